@@ -1,0 +1,37 @@
+"""Fast, accurate normalization for NumPy and PyTorch, in any memory layout and float dtype."""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+from . import testing
+from ._around import backward, explain, prepare
+from ._results import Grads, Stats
+from ._threads import get_num_threads, set_num_threads
+from .functional import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
+
+__version__ = "0.1.0"
+
+# `nn`, `convert` and `revert` are public too, but left out so that `import *` needs no PyTorch.
+__all__ = [
+    "Grads",
+    "Stats",
+    "backward",
+    "batch_norm",
+    "explain",
+    "get_num_threads",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "prepare",
+    "rms_norm",
+    "set_num_threads",
+    "standardize",
+    "testing",
+]
+
+
+def __getattr__(name: str) -> _Any:
+    if name not in ("nn", "convert", "revert"):
+        raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
+    nn = _importlib.import_module(".nn", __name__)
+    return nn if name == "nn" else getattr(nn, name)

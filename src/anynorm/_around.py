@@ -1,0 +1,126 @@
+"""The functions that take one of the six, and then its arguments."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import functional
+from ._arrays import Array, find_kind
+from ._explain import explanation
+from ._plan.job import STATISTICS
+from ._plan.problem import DIFFERENTIABLE, argument
+from ._request import Request, check_stats, named, resolve, run
+from ._results import Grads, Stats
+
+Function = Callable[..., Any]
+
+_STATES = {getattr(functional, n): getattr(functional, n).__wrapped__ for n in functional.__all__}
+_OPERANDS = {argument(name): name for name in DIFFERENTIABLE}
+
+
+def backward(
+    fn: Function,
+    grad_output: Array,
+    *args: Any,
+    saved: Stats | None = None,
+    grad_sum: Array | None = None,
+    wrt: str | Iterable[str] | None = None,
+    **kwargs: Any,
+) -> Grads:
+    """The gradients of `fn(*args, **kwargs)`, without autograd.
+
+    `saved` is the forward's `Stats`, and spares recomputing them. `grad_sum` is the gradient of the
+    sum that `return_sum` gives. `wrt` names the fields of `Grads` that are wanted; by default,
+    those of every operand given. Running statistics are not updated.
+    """
+    request = _state("backward", fn)(*args, **kwargs)
+    with _errors_of(fn):
+        call, arrays = resolve(request)
+        wanted = _wanted(wrt, arrays)
+        if saved is None:
+            arrays |= call.moments(arrays)
+        elif call.problem.given:
+            raise ValueError("saved cannot be given together with stats, which are constants")
+        else:
+            call.problem.check_centering("saved", check_stats("saved", saved).centered)
+            arrays |= zip(STATISTICS, (saved.mean, saved.var), strict=True)
+        arrays = call.needed_by_backward(arrays) | {"dy": grad_output}
+        if grad_sum is not None:
+            arrays["dsum"] = grad_sum
+        gradients = call.backward(arrays, wanted)
+    return Grads(**{argument(name): gradient for name, gradient in gradients.items()})
+
+
+def explain(fn: Function, *args: Any, **kwargs: Any) -> str:
+    """How `fn(*args, **kwargs)` would run, or why it is refused. Nothing is compiled or written."""
+    state = _state("explain", fn)
+    try:
+        call, arrays = resolve(state(*args, **kwargs))
+        call.check_writes(arrays)
+    except (TypeError, ValueError) as error:
+        return f"refused: {named(fn.__name__, error)}"
+    return explanation(fn.__name__, call)
+
+
+def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
+    """Check and compile `fn(*args, **kwargs)` now, and return a function that runs it.
+
+    That function takes `fn`'s arguments, with arrays of the same shapes, strides and dtypes. Any
+    but the input may be left out, and stay as given here. If all its positional arguments are
+    arrays, they replace the arrays given here, in order.
+    """
+    state = _state("prepare", fn)
+    request = state(*args, **kwargs)
+    with _errors_of(fn):
+        prepared, arrays = resolve(request)
+        prepared.check_writes(arrays)
+        prepared.compile(keep_stats=prepared.kind.needs_gradient(arrays))
+    expected = prepared.key
+    positions = list(inspect.signature(state).parameters)
+    bound = dict(zip(positions, args, strict=False)) | kwargs
+    slots = [name for name in (*positions, *kwargs) if find_kind(bound.get(name))]
+    slots = list(dict.fromkeys(slots))
+    del bound["input"]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        names = slots if all(map(find_kind, args)) else positions
+        if len(args) > len(names):
+            raise TypeError(f"{fn.__name__}: was prepared for the arrays {', '.join(slots)} only")
+        request: Request = state(**(bound | dict(zip(names, args, strict=False)) | kwargs))
+        try:
+            found, arrays = resolve(request)
+            if found is not prepared and found.key != expected:
+                raise ValueError(prepared.difference(found))
+            return run(request, prepared, arrays)
+        except (TypeError, ValueError) as error:
+            raise named(fn.__name__, error) from None
+
+    return call
+
+
+def _state(caller: str, fn: Function) -> Callable[..., Request]:
+    if not callable(fn) or fn not in _STATES:
+        choices = ", ".join(functional.__all__)
+        raise TypeError(f"{caller}: fn={fn!r} must be one of anynorm's {choices}")
+    return _STATES[fn]
+
+
+@contextmanager
+def _errors_of(fn: Function) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise named(fn.__name__, error) from None
+
+
+def _wanted(wrt: str | Iterable[str] | None, arrays: dict[str, Array]) -> tuple[str, ...]:
+    if wrt is None:
+        return tuple(name for name in DIFFERENTIABLE if name in arrays)
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    for name in names:
+        if name not in _OPERANDS:
+            raise ValueError(f"wrt has {name!r}, but may name only {', '.join(_OPERANDS)}")
+        if name == "negative_slope" and "slope" not in arrays:
+            raise ValueError("wrt has 'negative_slope', but that must then be given as an array")
+    return tuple(operand for name, operand in _OPERANDS.items() if name in names)

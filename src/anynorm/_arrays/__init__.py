@@ -1,0 +1,92 @@
+"""The two kinds of array. Each is a module with the functions that `Kind` lists."""
+
+import importlib
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from .._plan.spec import Spec
+
+Array = Any
+Arrays = dict[str, Array]
+
+
+class Facts(NamedTuple):
+    spec: Spec
+    device: Any
+    readable: bool  # If false, the memory does not hold the values plainly; `spec` is of a copy.
+
+
+class Kind(Protocol):
+    NAME: str
+
+    def describe(self, array: Array) -> Hashable:
+        """A quick cache key. It may raise anything for what is no array of this kind."""
+
+    def facts(self, name: str, description: Any) -> Facts:
+        """What a description means, or why the argument `name` is refused."""
+
+    def refuse(self, name: str, value: Any) -> TypeError:
+        """The error for a value that `describe` failed on."""
+
+    def dtype_name(self, dtype: Any) -> str | None: ...
+
+    def allocator(self, spec: Spec, device: Any) -> Callable[[], Array]: ...
+
+    def address(self, array: Array) -> int: ...
+
+    def plain(self, array: Array) -> Array:
+        """A readable, contiguous copy."""
+
+    def view(self, array: Array, spec: Spec) -> Array:
+        """The memory of `array`, from its first element, under another shape and strides."""
+
+    def assign(self, target: Array, source: Array) -> None:
+        """Copy, with broadcasting and one rounding."""
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """The values in float64."""
+
+    def from_numpy(self, values: np.ndarray) -> Array: ...
+
+    def widen(self, array: Array) -> Array:
+        """A detached float64 copy."""
+
+    def threads(self) -> int | None:
+        """The thread count that the array's own library is set to."""
+
+    def check_writable(self, name: str, array: Array) -> None:
+        """Refuse an array that cannot be written in place."""
+
+    def needs_gradient(self, arrays: Arrays) -> bool: ...
+
+    def run(self, call: Any, arrays: Arrays, momentum: float) -> Arrays:
+        """`call.forward`, under the library's own rules for gradients."""
+
+
+_KINDS: dict[type, Kind] = {}
+
+
+def find_kind(array: Any) -> Kind | None:
+    kind = _KINDS.get(type(array))
+    if kind is None:
+        torch = sys.modules.get("torch")
+        if isinstance(array, np.ndarray):
+            name = ".numpy"
+        elif torch is not None and isinstance(array, torch.Tensor):
+            name = ".torch"
+        else:
+            return None
+        kind = _KINDS[type(array)] = cast(Kind, importlib.import_module(name, __name__))
+    return kind
+
+
+def kind_of(array: Any, name: str) -> Kind:
+    kind = find_kind(array)
+    if kind is None:
+        raise TypeError(
+            f"{name} is a {type(array).__name__}, but must be a NumPy array or a PyTorch tensor"
+        )
+    return kind

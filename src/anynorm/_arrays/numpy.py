@@ -1,0 +1,116 @@
+"""NumPy arrays, as `Kind` describes."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._plan.spec import ITEMSIZE, Spec, dense
+from . import Arrays, Facts
+
+NAME = "NumPy array"
+
+_DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in ITEMSIZE}
+_CACHE_LINE = 64
+# NumPy aligns to 16 bytes, so every other vector would straddle two cache lines. Below this size,
+# aligning costs more time than that.
+_ALIGN_FROM = 1 << 17
+
+
+def describe(array: np.ndarray) -> Hashable:
+    return type(array), array.shape, array.strides, array.dtype
+
+
+def facts(name: str, description: Any) -> Facts:
+    cls, shape, strides, dtype = description
+    if not issubclass(cls, np.ndarray):
+        raise TypeError(f"{name} is a {cls.__name__}, but must be a {NAME}, as the input is")
+    if issubclass(cls, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, but must be a plain one: its mask would be lost"
+        )
+    known = dtype_name(dtype)
+    if known is None:
+        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(ITEMSIZE)}")
+    if not dtype.isnative or any(stride % dtype.itemsize for stride in strides):
+        return Facts(dense(shape, known), "cpu", readable=False)
+    steps = tuple(stride // dtype.itemsize for stride in strides)
+    return Facts(Spec(shape, steps, known), "cpu", readable=True)
+
+
+def refuse(name: str, value: Any) -> TypeError:
+    return TypeError(f"{name} is a {type(value).__name__}, but must be a {NAME}, as the input is")
+
+
+def dtype_name(dtype: Any) -> str | None:
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        return None
+    return name if name in ITEMSIZE else None
+
+
+def allocator(spec: Spec, device: Any) -> Callable[[], np.ndarray]:
+    shape, dtype, nbytes = spec.shape, _DTYPES[spec.dtype], spec.nbytes
+    strides = _byte_strides(spec)
+    if nbytes < _ALIGN_FROM:
+        return partial(np.ndarray, shape, dtype, None, 0, strides if nbytes else None)
+
+    def allocate() -> np.ndarray:
+        memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+        return np.ndarray(shape, dtype, memory, -address(memory) % _CACHE_LINE, strides)
+
+    return allocate
+
+
+def address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def plain(array: np.ndarray) -> np.ndarray:
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def view(array: np.ndarray, spec: Spec) -> np.ndarray:
+    # as_strided goes through the array interface, which cannot name bfloat16.
+    bits = np.asarray(array).view(f"u{array.itemsize}")
+    return np.lib.stride_tricks.as_strided(bits, spec.shape, _byte_strides(spec)).view(array.dtype)
+
+
+def assign(target: np.ndarray, source: np.ndarray) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(target, source, casting="unsafe")
+
+
+def to_numpy(array: np.ndarray) -> np.ndarray:
+    return np.array(array, np.float64)
+
+
+widen = to_numpy
+
+
+def from_numpy(values: np.ndarray) -> np.ndarray:
+    return values
+
+
+def threads() -> None:
+    return None
+
+
+def check_writable(name: str, array: np.ndarray) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, but must be writable")
+
+
+def needs_gradient(arrays: Arrays) -> bool:
+    return False
+
+
+def run(call: Any, arrays: Arrays, momentum: float) -> Arrays:
+    return call.forward(arrays, momentum)
+
+
+def _byte_strides(spec: Spec) -> tuple[int, ...]:
+    return tuple(stride * ITEMSIZE[spec.dtype] for stride in spec.strides)

@@ -1,0 +1,108 @@
+"""PyTorch tensors, as `Kind` describes."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _system
+from .._plan.spec import ITEMSIZE, Spec, dense
+from . import Facts
+from .autograd import needs_gradient as needs_gradient
+from .autograd import run as run
+
+NAME = "PyTorch tensor"
+
+DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+address = torch.Tensor.data_ptr
+threads = torch.get_num_threads
+
+
+def describe(tensor: torch.Tensor) -> Hashable:
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.layout,
+        tensor.is_neg(),
+    )
+
+
+def facts(name: str, description: Any) -> Facts:
+    cls, shape, strides, dtype, device, layout, negated = description
+    if layout != torch.strided:
+        raise TypeError(f"{name} has layout {layout}, but must be a dense (strided) tensor")
+    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} is a {cls.__name__}, but must be a tensor with memory of its own")
+    if dtype not in _NAMES:
+        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(ITEMSIZE)}")
+    if negated:
+        return Facts(dense(tuple(shape), _NAMES[dtype]), device, readable=False)
+    return Facts(Spec(tuple(shape), strides, _NAMES[dtype]), device, readable=True)
+
+
+def refuse(name: str, value: Any) -> TypeError:
+    if not isinstance(value, torch.Tensor):
+        return TypeError(
+            f"{name} is a {type(value).__name__}, but must be a {NAME}, as the input is"
+        )
+    found = "is a nested tensor" if value.is_nested else f"has layout {value.layout}"
+    return TypeError(f"{name} {found}, but must be a dense (strided) tensor")
+
+
+def dtype_name(dtype: Any) -> str | None:
+    return dtype if dtype in ITEMSIZE else _NAMES.get(dtype)
+
+
+def allocator(spec: Spec, device: torch.device) -> Callable[[], torch.Tensor]:
+    empty = partial(
+        torch.empty_strided, spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device
+    )
+    nbytes = spec.nbytes
+    if device.type != "cpu" or nbytes < _system.HUGE_PAGES_FROM:
+        return empty
+
+    def allocate() -> torch.Tensor:
+        tensor = empty()
+        _system.advise_huge_pages(tensor.data_ptr(), nbytes)
+        return tensor
+
+    return allocate
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+def view(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+    # `data` has a version counter of its own, so writing through it is as silent as a kernel.
+    return tensor.data.as_strided(spec.shape, spec.strides)
+
+
+def assign(target: torch.Tensor, source: torch.Tensor) -> None:
+    target.copy_(source)
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return widen(tensor).numpy(force=True)
+
+
+def from_numpy(values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.array(values))
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(torch.float64, copy=True)
+
+
+def check_writable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(
+            f"{name} is an inference tensor, so it is read-only outside inference mode"
+        )

@@ -1,0 +1,209 @@
+"""A call, checked and compiled once for arrays of certain shapes, strides and dtypes."""
+
+from collections.abc import Hashable
+from functools import cached_property, lru_cache
+from typing import Any
+
+from ._arrays import Array, Arrays, Facts, Kind
+from ._backends import Backend, Run, Update
+from ._overlap import Overlaps
+from ._plan.job import STATISTICS, Job
+from ._plan.problem import DIFFERENTIABLE, RUNNING, Problem, Settings, argument
+from ._plan.spec import Spec, dense
+from ._results import Stats
+
+Descriptions = tuple[Hashable, ...]
+
+# Enough for every layer of a large model at many batch sizes; ever new shapes leave memory flat.
+CACHED_CALLS = 2048
+
+
+def describe(kind: Kind, arrays: Arrays) -> Descriptions:
+    try:
+        return tuple(map(kind.describe, arrays.values()))
+    except (AttributeError, TypeError, RuntimeError):
+        for name, value in arrays.items():
+            try:
+                kind.describe(value)
+            except (AttributeError, TypeError, RuntimeError):
+                raise kind.refuse(argument(name), value) from None
+        raise
+
+
+class Call:
+    def __init__(
+        self,
+        kind: Kind,
+        settings: Settings,
+        backend: str | None,
+        return_sum: bool,
+        return_stats: bool,
+        names: tuple[str, ...],
+        descriptions: Descriptions,
+    ) -> None:
+        self.kind, self.return_sum, self.return_stats = kind, return_sum, return_stats
+        self.device = kind.facts("input", descriptions[0]).device
+        facts = self._facts(names, descriptions)
+        if settings.out_dtype is not None:
+            dtype = kind.dtype_name(settings.out_dtype)
+            if dtype is None:
+                raise TypeError(
+                    f"out_dtype={settings.out_dtype!r} must be float64, float32, bfloat16 or "
+                    f"float16, as a {kind.NAME} has them"
+                )
+            settings = settings._replace(out_dtype=dtype)
+        self.problem = problem = Problem(settings, {n: f.spec for n, f in facts.items()})
+        self.backend = Backend(backend, kind, self.device)
+        self.has_out = "y" in names
+        self.unreadable = [name for name in names if not facts[name].readable]
+        self.written = ("y",) * self.has_out + (RUNNING if problem.running else ())
+        for name in set(self.written) & set(self.unreadable):
+            raise ValueError(
+                f"{argument(name)} is byte-swapped, negated or strided by part of an element, "
+                "but is written to, so it must be a plain array"
+            )
+        readable = {name: f.spec for name, f in facts.items() if f.readable}
+        self._overlaps = Overlaps(readable, self.written)
+        layouts = tuple(facts.items())
+        self.key = (kind, settings, self.backend.name, return_sum, return_stats, layouts)
+        self._runners: dict[bool, Run] = {}
+
+    def job(self, keep_stats: bool = False) -> Job:
+        keep_stats = keep_stats or self.return_stats
+        return self.problem.forward(keep_stats=keep_stats, keep_sum=self.return_sum)
+
+    def compile(self, keep_stats: bool) -> tuple[Run, Update | None]:
+        run = self._runners.get(keep_stats)
+        if run is None:
+            run = self._runners[keep_stats] = self.backend.runner(self.job(keep_stats))
+        return run, self._update
+
+    def check_writes(self, arrays: Arrays) -> None:
+        """The checks that depend on more than shapes, strides and dtypes."""
+        for name in self.written:
+            self.kind.check_writable(argument(name), arrays[name])
+        self._overlaps.check({name: self.kind.address(a) for name, a in arrays.items()})
+
+    def difference(self, other: "Call") -> str:
+        """Why `other` is not the call that was prepared."""
+        ours, theirs = self.problem.specs, other.problem.specs
+        for name in (*ours, *theirs):
+            if ours.get(name) != theirs.get(name):
+                found, expected = (_in_words(specs.get(name)) for specs in (theirs, ours))
+                return f"{argument(name)} is {found}, but the call was prepared for {expected}"
+        return "the options, device and kind of array must be those that the call was prepared for"
+
+    def forward(self, arrays: Arrays, momentum: float, keep_stats: bool = False) -> Arrays:
+        """Add `y` to `arrays`, and `sum`, `mean` and `var` if they are asked for."""
+        run, update = self.compile(keep_stats)
+        if self.written:
+            self.check_writes(arrays)
+        if self.problem.frozen:
+            arrays["mean"], arrays["var"] = arrays["running_mean"], arrays["running_var"]
+        run(arrays)
+        if update is not None:
+            update(arrays, momentum)
+        if self.problem.constant and (keep_stats or self.return_stats):
+            arrays |= self.constants(arrays)
+        return arrays
+
+    def moments(self, arrays: Arrays) -> Arrays:
+        """The statistics that `forward` would use, with nothing else written."""
+        if self.problem.constant:
+            return self.constants(arrays)
+        arrays = dict(arrays)
+        self._moments(arrays)
+        return {name: arrays[name] for name in STATISTICS}
+
+    def constants(self, arrays: Arrays) -> Arrays:
+        """Copies of the given statistics, which their owner may change before backward runs."""
+        sources = RUNNING if self.problem.frozen else STATISTICS
+        spec = dense(self.problem.norm.stats_shape, "float64")
+        copies = {}
+        for name, source in zip(STATISTICS, sources, strict=True):
+            copies[name] = self.kind.allocator(spec, self.device)()
+            self.kind.assign(copies[name], self.kind.widen(arrays[source]))
+        return copies
+
+    def stats(self, arrays: Arrays, given: Stats | None) -> Stats:
+        problem = self.problem
+        count = given.count if given else None if problem.frozen else problem.norm.count
+        return Stats(count, arrays["mean"], arrays["var"], problem.norm.center)
+
+    def needed_by_backward(self, arrays: Arrays) -> Arrays:
+        """Those of a forward's arrays that `backward` reads."""
+        needed = {name: arrays[name] for name in self._backward_reads if name in arrays}
+        if "sum" in arrays and "pre_add" in arrays:
+            # The caller holds the sum anyway, and it is one array to read in place of two.
+            needed["x"] = arrays["sum"]
+            del needed["pre_add"]
+        return needed
+
+    def backward(
+        self, arrays: Arrays, wanted: tuple[str, ...], share: bool = False
+    ) -> dict[str, Array]:
+        """The gradients of the `wanted` operands. With `share`, equal ones may be one array."""
+        descriptions = describe(self.kind, arrays)
+        unreadable, run, sources = _backward(self, tuple(arrays), descriptions, wanted, share)
+        for name in unreadable:
+            arrays[name] = self.kind.plain(arrays[name])
+        run(arrays)
+        return {name: arrays[source] for name, source in sources.items()}
+
+    @cached_property
+    def _update(self) -> Update | None:
+        return self.problem.running and self.backend.updater(self.problem.running)
+
+    @cached_property
+    def _moments(self) -> Run:
+        return self.backend.runner(self.problem.forward(keep_stats=True, step="moments"))
+
+    @cached_property
+    def _backward_reads(self) -> tuple[str, ...]:
+        # What only moves z matters only to an activation.
+        unused = ("bias", "residual") if self.problem.activation is None else ()
+        return (*(name for name in DIFFERENTIABLE if name not in unused), *STATISTICS)
+
+    def _facts(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
+        facts = {
+            name: self.kind.facts(argument(name), description)
+            for name, description in zip(names, descriptions, strict=True)
+        }
+        for name, (_, device, _) in facts.items():
+            if device != self.device:
+                raise ValueError(
+                    f"{argument(name)} is on device {device}, but must be on the input's, "
+                    f"{self.device}"
+                )
+        return facts
+
+
+def _in_words(spec: Spec | None) -> str:
+    return f"{spec.dtype} of shape {spec.shape} and strides {spec.strides}" if spec else "None"
+
+
+find_call = lru_cache(CACHED_CALLS)(Call)
+
+
+@lru_cache(CACHED_CALLS)
+def _backward(
+    call: Call,
+    names: tuple[str, ...],
+    descriptions: Descriptions,
+    wanted: tuple[str, ...],
+    share: bool,
+) -> tuple[list[str], Run, dict[str, str]]:
+    facts, problem = call._facts(names, descriptions), call.problem
+    sources = {name: "d" + name for name in wanted}
+    if share:
+        forms: dict[str, Any] = {name: (s.shape, s.dtype) for name, s in problem.specs.items()}
+        dy = facts["dy"].spec
+        if "x" in wanted and "pre_add" in wanted and forms["x"] == forms["pre_add"]:
+            sources["pre_add"] = "dx"
+        passes_through = not problem.activation and forms.get("residual") == (dy.shape, dy.dtype)
+        if "residual" in wanted and passes_through:
+            sources["residual"] = "dy"
+    computed = [name for name, source in sources.items() if source == "d" + name]
+    job = problem.backward({name: f.spec for name, f in facts.items()}, computed)
+    run = call.backend.runner(job) if computed else lambda arrays: None
+    return [name for name in names if not facts[name].readable], run, sources

@@ -1,0 +1,60 @@
+"""A plan in words."""
+
+from ._call import Call
+from ._plan import planner
+from ._plan.job import Job
+from ._plan.plan import Copy, Plan
+from ._plan.problem import argument
+
+_LABELS = {"y": "output", "mean": "mean", "var": "var"}
+
+
+def explanation(function: str, call: Call) -> str:
+    job, backend, x = call.job(), call.backend, call.problem.specs["x"]
+    lines = {"backend": f"{backend.name}, on {call.device}"}
+    if x.size == 0:
+        lines["kernel"] = "none: the input is empty"
+    elif backend.engine is None:
+        lines["kernel"] = "the formula in float64 NumPy"
+    else:
+        plan = planner.plan(job)
+        copies = [f"{_label(name)}, to make it readable" for name in call.unreadable]
+        copies += [_copy(copy, job) for copy in plan.copies]
+        lines |= {
+            "loops": _loops(plan),
+            "kernel": _kernel(plan),
+            "schedule": backend.engine.schedule(plan, call.kind, call.device),
+            "copies": "; ".join(copies) or "none",
+        }
+    lines["bytes moved"] = f"{planner.bytes_moved(job) if x.size else 0:,} at the least"
+    title = f"{function} of {x.dtype}, shape {x.shape}, strides {x.strides}"
+    return "\n".join([title, *(f"  {label + ':':13}{text}" for label, text in lines.items())])
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, argument(name))
+
+
+def _loops(plan: Plan) -> str:
+    outer = " x ".join(str(loop.size) for loop in plan.outer if loop.size > 1) or "1"
+    fold = f", fold {plan.fold.size}" if plan.fold.size > 1 else ""
+    return f"outer {outer}, run {plan.run.size}, lane {plan.lane.size}{fold}"
+
+
+def _kernel(plan: Plan) -> str:
+    variant = plan.variant
+    formula = variant.formula
+    operands = ", ".join(
+        f"{_label(name)} {dtype}" + (" transposed" if access == "transposed" else "")
+        for name, dtype, access in variant.operands
+    )
+    steps = "apply" if formula.constant else "reduce and apply"
+    activation = " with an activation" if formula.activation else ""
+    return f"{variant.sweep}, {steps}{activation}, in {formula.compute} ({operands})"
+
+
+def _copy(copy: Copy, job: Job) -> str:
+    if copy.home:
+        return f"{_label(copy.name)}, into the memory of the {_label(copy.home)}"
+    direction = "out of" if copy.name in job.outputs else "into"
+    return f"{_label(copy.name)}, {direction} a temporary of {copy.spec.nbytes:,} bytes"

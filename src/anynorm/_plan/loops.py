@@ -1,0 +1,85 @@
+"""Merging axes into the few loops of the canonical form."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from .plan import OUTER_LOOPS
+from .spec import Shape
+
+Axes = tuple[int, ...]  # The axes that one loop visits, outermost first; () is a loop of size 1.
+
+
+class Kinds(NamedTuple):
+    """What is known of the axes, apart from strides."""
+
+    shape: Shape
+    reduced: Collection[int]
+    varying: Collection[int]  # A parameter varies along these.
+    channels: Collection[int]  # A parameter would vary along these, if there were one.
+
+    def of(self, axis: int) -> tuple[bool, bool]:
+        return axis in self.reduced, axis in self.varying
+
+
+class Nest(NamedTuple):
+    sweep: Literal["rows", "columns"]
+    outer: tuple[Axes, ...]
+    run: Axes
+    lane: Axes
+    fold: Axes = ()
+
+    @property
+    def loops(self) -> tuple[Axes, ...]:
+        return (*self.outer, self.run, self.lane, self.fold)
+
+
+def adjacent(axes: Axes, shape: Shape, strides: Shape) -> bool:
+    """Whether one stride steps through all of `axes`."""
+    return all(strides[outer] == strides[inner] * shape[inner] for outer, inner in pairwise(axes))
+
+
+def coalesce(order: Iterable[int], kinds: Kinds, operands: Sequence[Shape]) -> list[Axes]:
+    """The fewest loops that visit the axes in `order` with one stride for each of `operands`."""
+    loops: list[Axes] = []
+    for axis in order:
+        if kinds.shape[axis] == 1:
+            continue
+        pair = (loops[-1][-1], axis) if loops else None
+        if (
+            pair
+            and kinds.of(pair[0]) == kinds.of(axis)
+            and all(adjacent(pair, kinds.shape, strides) for strides in operands)
+        ):
+            loops[-1] += (axis,)
+        else:
+            loops.append((axis,))
+    return loops
+
+
+def nest(loops: list[Axes], kinds: Kinds) -> Nest | None:
+    """Give each loop its role, or return None if they do not fit the canonical form."""
+    reduced = [loop for loop in loops if loop[0] in kinds.reduced]
+    kept = [loop for loop in loops if loop[0] not in kinds.reduced]
+
+    def is_channel(loop: Axes) -> bool:
+        return loop[0] in kinds.varying or loop[0] in kinds.channels
+
+    if kept and kept[-1] == loops[-1]:
+        run, lane = reduced[0] if reduced else (), kept.pop()
+        if len(reduced) > 1 or (run and run[0] in kinds.varying and lane[0] in kinds.varying):
+            return None
+        found = Nest("columns", (), run, lane)
+    elif len(reduced) == 2 and is_channel(reduced[1]) and not is_channel(reduced[0]):
+        lane = kept.pop() if kept and kept[-1] == loops[-2] else ()
+        found = Nest("columns", (), reduced[0], lane, fold=reduced[1])
+    elif len(reduced) <= 2:
+        run, lane = [(), (), *reduced][-2:]
+        found = Nest("rows", (), run, lane)
+    else:
+        return None
+    # A loop is held free for the batch even when it has size 1. Otherwise a sample could be summed
+    # in one order alone, and in another inside a batch.
+    if sum(loop != (0,) for loop in kept) >= OUTER_LOOPS:
+        return None
+    return found._replace(outer=((),) * (OUTER_LOOPS - len(kept)) + tuple(kept))

@@ -1,0 +1,175 @@
+"""The six definitions. Each owns the errors of its own arguments.
+
+Messages here and in `problem` leave out the function's name; the call path puts it in front.
+"""
+
+import operator
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Literal
+
+from .spec import Shape, Spec, broadcasts, dense
+
+
+@dataclass(frozen=True)
+class Norm:
+    input_shape: Shape
+    axes: Shape  # The reduced axes of `shape`.
+    parameter_axes: Shape | None  # The input's axes that a weight spans; None if it broadcasts.
+    order: Literal["contiguous", "channels", "input"]  # The rule for the output's memory order.
+    center: bool = True
+    groups: int | None = None  # Splits the channel axis into (groups, channels per group).
+    channel_axis: int | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.view(dense(self.input_shape, "float32")).shape
+
+    @property
+    def kept(self) -> Shape:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def stats_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.kept)
+
+    @property
+    def parameter_shape(self) -> Shape:
+        return tuple(self.input_shape[axis] for axis in self.parameter_axes or ())
+
+    def view(self, spec: Spec) -> Spec:
+        """An array that broadcasts against the input, over the axes of `shape`."""
+        rank = len(self.input_shape)
+        shape, strides, dtype = spec.placed(range(rank - len(spec.shape), rank), rank)
+        if self.groups is None or (axis := self.channel_axis) is None:
+            return Spec(shape, strides, dtype)
+        whole = shape[axis] == self.input_shape[axis]
+        groups, each = (self.groups, shape[axis] // self.groups) if whole else (1, 1)
+        return Spec(
+            (*shape[:axis], groups, each, *shape[axis + 1 :]),
+            (*strides[:axis], strides[axis] * each, *strides[axis:]),
+            dtype,
+        )
+
+    def parameter_view(self, argument: str, spec: Spec) -> Spec:
+        """A weight, bias or slope over the axes of `shape`."""
+        rank, axes = len(self.input_shape), self.parameter_axes
+        if axes is None:
+            return self.broadcast_view(argument, spec)
+        if spec.shape == self.parameter_shape:
+            return self.view(spec.placed(axes, rank))
+        if self.channel_axis is None:
+            if len(spec.shape) == rank and spec.shape[-len(axes) :] == self.parameter_shape:
+                return self.broadcast_view(argument, spec)
+        elif 0 in self.kept and axes != (0,) and spec.shape == self._per_sample_shape:
+            return self.view(spec.placed((0, *axes), rank))
+        raise ValueError(
+            f"{argument} has shape {spec.shape}, but must have shape {self.parameter_shape} "
+            f"for an input of shape {self.input_shape}"
+        )
+
+    def broadcast_view(self, argument: str, spec: Spec) -> Spec:
+        if not broadcasts(spec.shape, self.input_shape):
+            raise ValueError(
+                f"{argument} has shape {spec.shape}, but must broadcast to the input's shape "
+                f"{self.input_shape}"
+            )
+        return self.view(spec)
+
+    def output(self, x: Spec, dtype: str) -> Spec:
+        rank = len(x.shape)
+        if self.order == "input":
+            return x.like(dtype)
+        if self.order == "channels" and rank in (4, 5):
+            order = (0, *range(2, rank), 1)
+            last = dense(x.shape, dtype, order)
+            # With one channel or one pixel both orders are the same memory; only exact strides
+            # tell which of them the caller means.
+            ambiguous = last.steps == dense(x.shape, dtype).steps
+            if x.strides == last.strides or (not ambiguous and x.like(dtype).steps == last.steps):
+                return last
+        return dense(x.shape, dtype)
+
+    @property
+    def _per_sample_shape(self) -> Shape:
+        return (self.input_shape[0], *self.parameter_shape)
+
+
+def batch(shape: Shape, channel_axis: int) -> Norm:
+    axis = _channel_axis(shape, channel_axis, first=0)
+    axes = tuple(a for a in range(len(shape)) if a != axis)
+    return Norm(shape, axes, (axis,), _order(channel_axis), channel_axis=axis)
+
+
+def instance(shape: Shape, channel_axis: int) -> Norm:
+    axis = _channel_axis(shape, channel_axis, first=1)
+    axes = tuple(a for a in range(1, len(shape)) if a != axis)
+    return Norm(shape, axes, (axis,), _order(channel_axis), channel_axis=axis)
+
+
+def group(shape: Shape, num_groups: int, channel_axis: int) -> Norm:
+    axis = _channel_axis(shape, channel_axis, first=1)
+    groups = _integer("num_groups", num_groups)
+    if groups < 1 or shape[axis] % groups:
+        raise ValueError(
+            f"num_groups={groups} must be a positive divisor of the {shape[axis]} channels of "
+            f"the input, which has shape {shape}"
+        )
+    axes = tuple(a for a in range(1, len(shape) + 1) if a != axis)
+    return Norm(shape, axes, (axis,), _order(channel_axis), groups=groups, channel_axis=axis)
+
+
+def layer(shape: Shape, normalized_shape: Any, center: bool = True) -> Norm:
+    trailing = _integers("normalized_shape", normalized_shape)
+    if not trailing or shape[-len(trailing) :] != trailing:
+        raise ValueError(
+            f"normalized_shape={trailing} must be the last one or more sizes of the input, "
+            f"which has shape {shape}"
+        )
+    axes = tuple(range(len(shape) - len(trailing), len(shape)))
+    return Norm(shape, axes, axes, "contiguous", center)
+
+
+def rms(shape: Shape, normalized_shape: Any) -> Norm:
+    return layer(shape, normalized_shape, center=False)
+
+
+def standardize(shape: Shape, axes: Any, center: bool) -> Norm:
+    rank = len(shape)
+    given = tuple(range(rank)) if axes is None else _integers("axes", axes)
+    reduced = sorted({axis % rank for axis in given if -rank <= axis < rank})
+    if len(reduced) != len(given):
+        raise ValueError(f"axes={given} must be distinct axes of the input, of shape {shape}")
+    return Norm(shape, tuple(reduced), None, "input", bool(center))
+
+
+def _order(channel_axis: int) -> Literal["channels", "input"]:
+    return "channels" if channel_axis == 1 else "input"
+
+
+def _channel_axis(shape: Shape, channel_axis: int, first: int) -> int:
+    rank, axis = len(shape), _integer("channel_axis", channel_axis)
+    if rank < 2:
+        raise ValueError(f"input has shape {shape}, but must have a batch and a channel axis")
+    if not -rank <= axis < rank or axis % rank < first:
+        raise ValueError(
+            f"channel_axis={axis} must be an axis of the input, which has shape {shape}"
+            + (", other than the batch axis" if first else "")
+        )
+    return axis % rank
+
+
+def _integer(argument: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} has the value {value!r}, but takes integers only") from None
+
+
+def _integers(argument: str, value: Any) -> Shape:
+    values = value if isinstance(value, tuple) else (value,)
+    return tuple(_integer(argument, each) for each in values)

@@ -1,0 +1,88 @@
+"""The canonical form that every back end runs."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, NamedTuple
+
+from .job import PARAMETER_GRADIENTS, Formula, Scalars
+from .spec import Spec
+
+# How an operand lies along the innermost loop: with stride 1, with stride 0, or with stride 1
+# along the run instead. "strided" is anything, and only for what is read once per statistic or
+# column: the statistics, and the parameters of a column sweep.
+Access = Literal["vector", "uniform", "transposed", "strided"]
+
+OUTER_LOOPS = 3
+
+
+class Loop(NamedTuple):
+    size: int
+    strides: dict[str, int]  # For every operand, in elements; 0 where it broadcasts.
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: str
+    access: Access
+
+
+class Variant(NamedTuple):
+    """All that a compiled kernel depends on. No size is in it."""
+
+    formula: Formula
+    sweep: Literal["rows", "columns"]
+    # Whether the parameters vary along the loop that is summed first: the lane in rows, the run in
+    # columns. If they do not, their gradients are the very sums that dx needs.
+    crosswise: bool
+    operands: tuple[Operand, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in self.operands)
+
+    @property
+    def parameter_gradients(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name in PARAMETER_GRADIENTS)
+
+
+class Copy(NamedTuple):
+    """An operand that the loops cannot reach, and the dense stand-in that they see instead."""
+
+    name: str
+    spec: Spec
+    home: str | None  # An output whose memory the stand-in borrows, to be overwritten in place.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Loops, outermost first: `outer`, `run`, `lane`, `fold`.
+
+    Rows: a statistic spans run and lane, and the fold has size 1.
+    Columns: a statistic spans run and fold, and lane and fold together are the innermost loop.
+    With crosswise parameters, columns have no fold and the parameters are uniform along the lane.
+
+    All parameter gradients have the same strides, and fill `parameters` elements without gaps.
+    An output may share its memory with an input of the same strides.
+    """
+
+    variant: Variant
+    scalars: Scalars
+    outer: tuple[Loop, ...]  # Always OUTER_LOOPS of them, padded in front with size 1.
+    run: Loop
+    lane: Loop
+    fold: Loop
+    parameters: int
+    copies: tuple[Copy, ...]
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return (*self.outer, self.run, self.lane, self.fold)
+
+    @property
+    def size(self) -> int:
+        return prod(loop.size for loop in self.loops)
+
+    @property
+    def count(self) -> int:
+        """The number of values behind one statistic."""
+        return self.run.size * (self.lane if self.variant.sweep == "rows" else self.fold).size

@@ -1,0 +1,172 @@
+"""From a job to a plan: choose the loops, and copy the operands that they cannot reach."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from .job import PARAMETER_GRADIENTS, PARAMETERS, STATISTICS, STREAMS, Job
+from .loops import Axes, Kinds, Nest, adjacent, coalesce, nest
+from .plan import Access, Copy, Loop, Operand, Plan, Variant
+from .spec import ITEMSIZE, Spec, dense
+
+_MOMENTS = ("x", "pre_add", *STATISTICS)
+
+
+def plan(job: Job) -> Plan:
+    """The plan with the least copying. `job` must not be empty."""
+    varying = {
+        axis
+        for name in (*PARAMETERS, *PARAMETER_GRADIENTS)
+        if name in job.views
+        for axis, size in enumerate(job.views[name].shape)
+        if size > 1
+    }
+    kinds = Kinds(job.shape, job.axes, varying, job.channel_axes)
+    fits = []
+    for order, anchors in _candidates(job, kinds):
+        found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
+        if found is not None:
+            fits.append(_Fit(job, kinds, found, order))
+            if fits[-1].cost == (0, 0):
+                break
+    return min(fits, key=lambda fit: fit.cost).plan()
+
+
+def _candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequence[str]]]:
+    """Orders to visit the axes in, each with the operands that its loops must suit."""
+    order = job.views["x"].order
+    yield order, [name for name in job.views if name in STREAMS]
+    yield order, ["x"]
+    if "y" in job.views:
+        yield job.views["y"].order, ["y"]
+    yield order, []
+
+    # Sorted by kind, the axes make at most two kept and two reduced loops, which always fit.
+    def rank(axis: int) -> tuple[bool, int, bool]:
+        reduced, varying = kind = kinds.of(axis)
+        extent = prod(job.shape[a] for a in order if kinds.of(a) == kind)
+        return reduced, extent if reduced else 0, varying
+
+    yield sorted(order, key=rank), []
+
+
+class _Fit:
+    """How the operands of a job lie in one nest of loops."""
+
+    def __init__(self, job: Job, kinds: Kinds, found: Nest, order: Sequence[int]) -> None:
+        self.job, self.nest, self.order = job, found, order
+        summed_first = found.lane if found.sweep == "rows" else found.run
+        self.crosswise = any(axis in kinds.varying for axis in summed_first)
+        shape = tuple(size if a in kinds.varying else 1 for a, size in enumerate(job.shape))
+        self.gradient = dense(shape, "float64", order)
+        self.copies: dict[str, Copy] = {}
+        for name, view in job.views.items():
+            if not self._reaches(name, view):
+                spec = self._stand_in(name, view)
+                self.copies[name] = Copy(name, spec, self._home(name, spec))
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        """The number of large temporary arrays, then of large copies."""
+        large = [copy for copy in self.copies.values() if copy.name in STREAMS]
+        return sum(copy.home is None for copy in large), len(large)
+
+    def plan(self) -> Plan:
+        job, found = self.job, self.nest
+        views, copies = dict(job.views), list(self.copies.values())
+        views |= {copy.name: copy.spec for copy in copies}
+        if job.formula.step == "moments":
+            views = {name: view for name, view in views.items() if name in _MOMENTS}
+            copies = [copy._replace(home=None) for copy in copies if copy.name in _MOMENTS]
+        operands = []
+        for name, view in sorted(views.items()):
+            access = self._access(name, view)
+            assert access is not None
+            operands.append(Operand(name, view.dtype, access))
+        *outer, run, lane, fold = (
+            Loop(
+                prod(job.shape[axis] for axis in axes),
+                {name: _stride(view, axes) for name, view in views.items()},
+            )
+            for axes in found.loops
+        )
+        variant = Variant(job.formula, found.sweep, self.crosswise, tuple(operands))
+        return Plan(
+            variant, job.scalars, tuple(outer), run, lane, fold, self.gradient.size, tuple(copies)
+        )
+
+    def _reaches(self, name: str, view: Spec) -> bool:
+        if name in PARAMETER_GRADIENTS:
+            return view.steps == self.gradient.steps
+        if name in STREAMS and name in self.job.outputs and view.shape != self.job.shape:
+            return False
+        return (
+            all(adjacent(axes, self.job.shape, view.steps) for axes in self.nest.loops)
+            and self._access(name, view) is not None
+        )
+
+    def _access(self, name: str, view: Spec) -> Access | None:
+        found = self.nest
+        columns = found.sweep == "columns"
+        if name in (*STATISTICS, *PARAMETER_GRADIENTS):
+            return "strided"
+        if name in PARAMETERS and columns:
+            return "uniform" if self.crosswise else "strided"
+        inner = found.lane + found.fold
+        if not adjacent(inner, self.job.shape, view.steps):
+            return None
+        stride = _stride(view, inner)
+        if stride == 1 or (not inner and name in STREAMS):
+            return "vector"
+        if name == "x":
+            return None
+        if stride == 0:
+            return "uniform"
+        return "transposed" if columns and _stride(view, found.run) == 1 else None
+
+    def _stand_in(self, name: str, view: Spec) -> Spec:
+        job = self.job
+        if name in PARAMETER_GRADIENTS:
+            return self.gradient
+        if name in STREAMS and (name == "x" or name in job.outputs):
+            # A gradient that is yet to be summed over its broadcasts must not be rounded first.
+            dtype = view.dtype if view.shape == job.shape else job.formula.compute
+            return dense(job.shape, dtype, self.order)
+        found, shape = self.nest, list(view.shape)
+        inner = [found.lane + found.fold] if name in STREAMS else []
+        for axes in (*found.loops, *inner):
+            varies = any(view.steps[axis] for axis in axes)
+            for axis in axes:
+                shape[axis] = job.shape[axis] if varies else 1
+        return dense(tuple(shape), view.dtype, self.order)
+
+    def _home(self, name: str, spec: Spec) -> str | None:
+        """A fresh output of the stand-in's own layout costs no memory to copy into."""
+        job = self.job
+        if name not in STREAMS or name in job.outputs:
+            return None
+        taken = [copy.home for copy in self.copies.values()]
+        # Moments have no output to lend, but must choose the loops that the forward would.
+        for home in ("y",) if job.formula.step == "moments" else job.fresh:
+            view = job.views.get(home)
+            if (
+                view is not None
+                and home in STREAMS
+                and home not in taken
+                and (view.shape, view.steps) == (spec.shape, spec.steps)
+                and view.dtype == spec.dtype
+            ):
+                return home
+        return None
+
+
+def _stride(view: Spec, axes: Axes) -> int:
+    return view.steps[axes[-1]] if axes else 0
+
+
+def bytes_moved(job: Job) -> int:
+    """The least traffic that any implementation has: each operand read or written once."""
+    return sum(
+        prod(n for n, step in zip(view.shape, view.steps, strict=True) if step)
+        * ITEMSIZE[view.dtype]
+        for view in job.views.values()
+    )

@@ -1,0 +1,226 @@
+"""One call's arguments, checked, and the jobs that they make."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from . import activations
+from .job import PARAMETERS, STATISTICS, Formula, Job, Running, Scalars, Step
+from .norms import Norm
+from .spec import Shape, Spec, dense, promote
+
+RUNNING = ("running_mean", "running_var")
+DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
+
+_ARGUMENTS = {
+    "x": "input",
+    "y": "out",
+    "slope": "negative_slope",
+    "mean": "the statistics' mean",
+    "var": "the statistics' var",
+    "dy": "grad_output",
+    "dsum": "grad_sum",
+}
+
+
+def argument(operand: str) -> str:
+    """What the caller calls `operand`."""
+    return _ARGUMENTS.get(operand, operand)
+
+
+class Settings(NamedTuple):
+    """The arguments that are not arrays. Hashable, and unchecked until they make a `Problem`."""
+
+    define: Callable[..., Norm]
+    definition: tuple[Any, ...]  # What `define` takes after the input's shape.
+    eps: Any
+    training: Any = None  # None for a norm that has no running statistics.
+    activation: Any = None
+    negative_slope: Any = 0.01
+    weight_offset: Any = 0.0
+    out_dtype: Any = None
+    centered: bool | None = None  # That of `stats=`, if given.
+
+
+class Problem:
+    def __init__(self, settings: Settings, specs: Mapping[str, Spec]) -> None:
+        x = specs["x"]
+        self.specs = specs
+        self.norm = settings.define(x.shape, *settings.definition)
+        self.views = {name: self._view(name, spec) for name, spec in specs.items()}
+        self.given = settings.centered is not None
+        self.frozen = settings.training is not None and not settings.training and not self.given
+        self.constant = self.given or self.frozen
+        self.sum_dtype = promote(x.dtype, specs.get("pre_add", x).dtype)
+        self.activation = (
+            None if settings.activation is None else activations.define(settings.activation)
+        )
+        self.scalars = Scalars(
+            self._eps(settings),
+            finite("negative_slope", settings.negative_slope),
+            finite("weight_offset", settings.weight_offset),
+        )
+        self._check_options(settings)
+        self._check_statistics(settings)
+        self.y = self._output(settings.out_dtype)
+        self.running = self._running()
+        arithmetic = (spec.dtype for name, spec in specs.items() if name in DIFFERENTIABLE)
+        self.compute = "float64" if "float64" in (self.y.dtype, *arithmetic) else "float32"
+
+    def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Step = "forward") -> Job:
+        views = {name: view for name, view in self.views.items() if name not in RUNNING}
+        fresh = {} if "y" in views else {"y": self.y}
+        if keep_sum:
+            fresh["sum"] = self.y.like(self.sum_dtype)
+        if self.frozen:
+            views |= {"mean": self.views["running_mean"], "var": self.views["running_var"]}
+        elif not self.given and (keep_stats or self.running):
+            fresh |= dict.fromkeys(STATISTICS, dense(self.norm.stats_shape, "float64"))
+        views |= {name: self._view(name, spec) for name, spec in fresh.items()}
+        if step == "moments":
+            # The other operands stay in view: the loops, and so the bits, are then the forward's.
+            return self._job(step, views, STATISTICS, {name: fresh[name] for name in STATISTICS})
+        return self._job(step, views, tuple({"y": self.y} | fresh), fresh)
+
+    def backward(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> Job:
+        """`specs` describes the arrays as they are now: autograd may hand back other strides."""
+        views = {name: self._view(name, spec) for name, spec in specs.items()}
+        fresh = {"d" + name: self._gradient(name) for name in DIFFERENTIABLE if name in wanted}
+        views |= {name: self._view(name[1:], spec) for name, spec in fresh.items()}
+        return self._job("backward", views, tuple(fresh), fresh)
+
+    def _job(
+        self, step: Step, views: dict[str, Spec], outputs: tuple[str, ...], fresh: dict[str, Spec]
+    ) -> Job:
+        norm = self.norm
+        formula = Formula(
+            step,
+            norm.center,
+            self.constant,
+            self.activation,
+            self.scalars.offset != 0,
+            self.sum_dtype,
+            self.compute,
+        )
+        weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
+        channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
+        return Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
+
+    def _gradient(self, name: str) -> Spec:
+        x = self.specs["x"]
+        if name in ("weight", "bias") and name not in self.specs:
+            other = self.specs.get("bias" if name == "weight" else "weight")
+            like = other or dense(self.norm.parameter_shape, x.dtype)
+            return dense(like.shape, like.dtype)
+        spec = self.specs.get(name, x)
+        if name not in PARAMETERS and spec.shape == x.shape:
+            return x.like(spec.dtype)
+        return dense(spec.shape, spec.dtype)
+
+    def _view(self, name: str, spec: Spec) -> Spec:
+        norm = self.norm
+        if name == "slope" and spec.size == 1:
+            return norm.view(dense((), spec.dtype))
+        if name in PARAMETERS:
+            return norm.parameter_view(argument(name), spec)
+        if name in ("residual", "pre_add"):
+            return norm.broadcast_view(name, spec)
+        if name in RUNNING:
+            _check_shape(name, spec, norm.parameter_shape, norm)
+            return norm.parameter_view(name, spec)
+        if name in STATISTICS:
+            _check_shape(name, spec, norm.stats_shape, norm)
+            return spec.placed(norm.kept, len(norm.shape))
+        _check_shape(name, spec, norm.input_shape, norm)
+        return norm.view(spec)
+
+    def _eps(self, settings: Settings) -> float:
+        if settings.eps is None and not self.norm.center:
+            return 2.0**-52 if self.sum_dtype == "float64" else 2.0**-23
+        eps = finite("eps", settings.eps)
+        if eps < 0:
+            raise ValueError(f"eps={eps} must not be negative")
+        is_batch_norm = settings.training is not None and len(self.norm.kept) == 1
+        if eps == 0 and is_batch_norm and not self.constant:
+            raise ValueError(f"eps={eps} must be positive in training")
+        return eps
+
+    def _check_options(self, settings: Settings) -> None:
+        if "slope" in self.specs and settings.activation != "leaky_relu":
+            raise ValueError(
+                "an array as negative_slope needs activation='leaky_relu', "
+                f"not {settings.activation!r}"
+            )
+        if self.scalars.offset and "weight" not in self.specs:
+            raise ValueError(f"weight_offset={self.scalars.offset} needs a weight to be added to")
+
+    def _check_statistics(self, settings: Settings) -> None:
+        running = [name for name in RUNNING if name in self.specs]
+        if self.given and running:
+            raise ValueError(f"stats cannot be given together with {running[0]}; pass None for it")
+        if self.given:
+            self.check_centering("stats", settings.centered)
+        if len(running) == 1:
+            raise ValueError(
+                f"only {running[0]} is given; running_mean and running_var must come together"
+            )
+        if self.frozen and not running:
+            raise ValueError(
+                "running_mean and running_var are None, but must be given (or stats) when the "
+                "input's own statistics are not used"
+            )
+        if settings.training and not self.given and self.norm.count == 1:
+            raise ValueError(
+                f"input has shape {self.norm.input_shape}, but must have more than 1 value per "
+                "channel when training"
+            )
+
+    def check_centering(self, name: str, centered: bool | None) -> None:
+        if centered != self.norm.center:
+            raise ValueError(
+                f"{name} has centered={centered}, but this norm needs centered={self.norm.center}"
+            )
+
+    def _output(self, out_dtype: str | None) -> Spec:
+        out = self.specs.get("y")
+        if out is None:
+            return self.norm.output(self.specs["x"], out_dtype or self.sum_dtype)
+        if out.dtype != (out_dtype or self.sum_dtype):
+            raise TypeError(
+                f"out has dtype {out.dtype}, but the result has {out_dtype or self.sum_dtype}; "
+                "out_dtype sets another"
+            )
+        _check_writable("y", out)
+        return out
+
+    def _running(self) -> Running | None:
+        if self.constant or "running_mean" not in self.specs or self.specs["x"].size == 0:
+            return None
+        mean, var = (_check_writable(name, self.specs[name]) for name in RUNNING)
+        instances, count = math.prod(self.norm.stats_shape) // mean.size, self.norm.count
+        return Running(instances, mean.size, count / (count - 1), mean, var)
+
+
+def finite(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name}={value!r} must be a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}={value!r} must be finite")
+    return float(value)
+
+
+def _check_shape(name: str, spec: Spec, shape: Shape, norm: Norm) -> None:
+    if spec.shape != shape:
+        raise ValueError(
+            f"{argument(name)} has shape {spec.shape}, but must have shape {shape} for an input "
+            f"of shape {norm.input_shape}"
+        )
+
+
+def _check_writable(name: str, spec: Spec) -> Spec:
+    if spec.may_overlap_itself:
+        raise ValueError(
+            f"{argument(name)} has shape {spec.shape} and strides {spec.strides}, but is written "
+            "to, so its elements must not overlap"
+        )
+    return spec

@@ -1,0 +1,163 @@
+"""The six functions. The first five take the arguments of `torch.nn.functional`.
+
+Each takes NumPy arrays or PyTorch tensors, returns the same kind, and computes
+
+    s = input + pre_add
+    y = activation((s - mean) * rstd * (weight + weight_offset) + bias + residual)
+
+They share these keywords:
+
+    activation      "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish",
+                    "sigmoid", "tanh", or a function such as `lambda z, m: z * m.sigmoid(z)`
+    negative_slope  for "leaky_relu" (0.01); an array of one value or one per channel is PReLU
+    residual        added after the norm and before the activation
+    pre_add         added before the norm; `return_sum=True` returns `s` too
+    weight_offset   added to the weight (0.0)
+    out, out_dtype  where the result goes (it may be the input or the residual), and its dtype
+    stats           a `Stats` to use, as constants, in place of the input's own
+    return_stats    return the `Stats` too; extra results come as `(y, sum, stats)`
+    backend         "cpu" or "reference"; by default the input's device decides
+"""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from ._arrays import Array as _Array
+from ._plan import norms as _norms
+from ._plan.problem import Settings as _Settings
+from ._request import Options as _Options
+from ._request import Request as _Request
+from ._request import public as _public
+
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm", "standardize"]
+
+
+@_public
+def batch_norm(
+    input: _Array,
+    running_mean: _Array | None,
+    running_var: _Array | None,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    channel_axis: int = 1,
+    **options: Unpack[_Options],
+) -> Any:
+    """Normalize each channel over the batch and all other axes.
+
+    In training, use the input's statistics and move the running ones, if given, towards them by
+    `momentum`. Otherwise use the running ones. `anynorm.functional` lists the shared keywords.
+    """
+    arrays = _with_running(input, weight, bias, running_mean, running_var)
+    settings = _Settings(_norms.batch, (channel_axis,), eps, bool(training))
+    return _Request(settings, arrays, options, momentum)
+
+
+@_public
+def instance_norm(
+    input: _Array,
+    running_mean: _Array | None = None,
+    running_var: _Array | None = None,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    channel_axis: int = 1,
+    **options: Unpack[_Options],
+) -> Any:
+    """Normalize each channel of each sample over the spatial axes.
+
+    Running statistics move towards the batch's average, and are used if `use_input_stats` is
+    false. `anynorm.functional` lists the shared keywords.
+    """
+    arrays = _with_running(input, weight, bias, running_mean, running_var)
+    settings = _Settings(_norms.instance, (channel_axis,), eps, bool(use_input_stats))
+    return _Request(settings, arrays, options, momentum)
+
+
+@_public
+def group_norm(
+    input: _Array,
+    num_groups: int,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    eps: float = 1e-5,
+    *,
+    channel_axis: int = 1,
+    **options: Unpack[_Options],
+) -> Any:
+    """Normalize each of `num_groups` groups of channels of each sample, with the spatial axes.
+
+    `anynorm.functional` lists the shared keywords.
+    """
+    settings = _Settings(_norms.group, (num_groups, channel_axis), eps)
+    return _Request(settings, {"x": input, "weight": weight, "bias": bias}, options)
+
+
+@_public
+def layer_norm(
+    input: _Array,
+    normalized_shape: int | Sequence[int],
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    eps: float = 1e-5,
+    **options: Unpack[_Options],
+) -> Any:
+    """Normalize over the last axes, which have `normalized_shape`.
+
+    `anynorm.functional` lists the shared keywords.
+    """
+    settings = _Settings(_norms.layer, (_frozen(normalized_shape),), eps)
+    return _Request(settings, {"x": input, "weight": weight, "bias": bias}, options)
+
+
+@_public
+def rms_norm(
+    input: _Array,
+    normalized_shape: int | Sequence[int],
+    weight: _Array | None = None,
+    eps: float | None = None,
+    **options: Unpack[_Options],
+) -> Any:
+    """Divide by the root mean square over the last axes, which have `normalized_shape`.
+
+    The default `eps` is float64's epsilon for float64, and otherwise float32's.
+    `anynorm.functional` lists the shared keywords.
+    """
+    settings = _Settings(_norms.rms, (_frozen(normalized_shape),), eps)
+    return _Request(settings, {"x": input, "weight": weight}, options)
+
+
+@_public
+def standardize(
+    input: _Array,
+    axes: int | Sequence[int] | None,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    eps: float = 1e-5,
+    *,
+    center: bool = True,
+    **options: Unpack[_Options],
+) -> Any:
+    """Normalize over any `axes`; None is all of them. `weight` and `bias` broadcast as in NumPy.
+
+    With `center=False` no mean is subtracted, as in RMS norm. `anynorm.functional` lists the
+    shared keywords.
+    """
+    settings = _Settings(_norms.standardize, (_frozen(axes), center), eps)
+    return _Request(settings, {"x": input, "weight": weight, "bias": bias}, options)
+
+
+def _with_running(x: Any, weight: Any, bias: Any, mean: Any, var: Any) -> dict[str, Any]:
+    return {"x": x, "weight": weight, "bias": bias, "running_mean": mean, "running_var": var}
+
+
+def _frozen(sizes: Any) -> Any:
+    return tuple(sizes) if isinstance(sizes, (list, range, np.ndarray)) else sizes

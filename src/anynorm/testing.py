@@ -1,0 +1,69 @@
+"""Comparing results by the accuracy promise."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ._arrays import kind_of as _kind_of
+
+__all__ = ["assert_close"]
+
+
+def assert_close(actual: Any, expected: Any, *, scale: Any = None, gradient: bool = False) -> None:
+    """Raise `AssertionError` unless `actual` is as close to `expected` as its dtype promises.
+
+    An output may be off by 2e-6 (float64: 1e-13) times the larger of `|expected|` and `scale`.
+    Where the weight, bias, residual or `x_hat * weight` exceed 1, pass the largest of them as
+    `scale`, which broadcasts; for float64, multiply it by `|mean| / std` where that exceeds 1.
+
+    With `gradient=True` the factor is 1e-5 (float64: 1e-12) and applies to the largest expected
+    value, or to `scale`, if one is passed, where that is larger: the size of the terms that cancel.
+
+    A half type adds one rounding for each of the two arrays that has it. NaNs and infinities must
+    be in the same places.
+    """
+    (got, got_dtype), (want, want_dtype) = _read(actual, "actual"), _read(expected, "expected")
+    if got.shape != want.shape:
+        raise AssertionError(f"the shape is {got.shape}, but {want.shape} was expected")
+    size = np.abs(np.where(np.isfinite(want), want, 0))
+    exact = got_dtype == want_dtype == "float64"
+    if gradient:
+        allowed = (1e-12 if exact else 1e-5) * np.maximum(size.max(initial=0), _scale(scale, 0))
+    else:
+        allowed = (1e-13 if exact else 2e-6) * np.maximum(size, np.maximum(_scale(scale, 1), 1))
+    for dtype in (got_dtype, want_dtype):
+        if dtype in ("bfloat16", "float16"):
+            info = ml_dtypes.finfo(getattr(ml_dtypes, dtype, dtype))
+            allowed = allowed + np.maximum(size, float(info.tiny)) * float(info.eps) / 2
+    with np.errstate(all="ignore"):
+        rounded = want.astype(getattr(ml_dtypes, got_dtype, got_dtype)).astype(np.float64)
+        same = (got == rounded) | (np.isnan(got) & np.isnan(want))
+        excess = np.where(same, 0, np.nan_to_num(np.abs(got - want) / allowed, nan=np.inf))
+    wrong = excess > 1
+    if not wrong.any():
+        return
+
+    def place(flat: np.intp) -> str:
+        at = tuple(int(i) for i in np.unravel_index(flat, got.shape))
+        limit = np.broadcast_to(allowed, got.shape)[at]
+        return f"at {at}: {got[at]:.17g} for {want[at]:.17g}, allowed to differ by {limit:.3g}"
+
+    raise AssertionError(
+        f"{wrong.sum()} of {wrong.size} {got_dtype} values are off\n"
+        f"  first {place(wrong.argmax())}\n  worst {place(excess.argmax())}"
+    )
+
+
+def _read(array: Any, name: str) -> tuple[np.ndarray, str]:
+    kind = _kind_of(array, f"assert_close: {name}")
+    dtype = kind.dtype_name(array.dtype)
+    if dtype is None:
+        raise TypeError(f"assert_close: {name} has dtype {array.dtype}, but must have a float one")
+    return kind.to_numpy(array), dtype
+
+
+def _scale(scale: Any, default: float) -> Any:
+    if scale is None:
+        return default
+    return np.abs(scale if np.isscalar(scale) else _read(scale, "scale")[0])
