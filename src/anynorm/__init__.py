@@ -30,8 +30,12 @@ __all__ = [
 ]
 
 
+_NEED_PYTORCH = {"convert": ".nn._convert", "revert": ".nn._convert"}
+
+
 def __getattr__(name: str) -> _Any:
-    if name not in ("nn", "convert", "revert"):
+    if name == "nn":
+        return _importlib.import_module(".nn", __name__)
+    if name not in _NEED_PYTORCH:
         raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
-    nn = _importlib.import_module(".nn", __name__)
-    return nn if name == "nn" else getattr(nn, name)
+    return getattr(_importlib.import_module(_NEED_PYTORCH[name], __name__), name)
