@@ -1,0 +1,42 @@
+"""One suite for every back end: a test that takes `backend` runs on each of them."""
+
+import os
+
+import pytest
+
+# Tests run in several processes, and a spinning OpenMP pool would starve the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+pytest.register_assert_rewrite("support")
+
+from support import Backend  # noqa: E402
+
+BACKENDS = ["cpu", "reference"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="with 'cuda', the shared suite runs on the GPU's kernels, and on no others",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cpu":
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker
+    device = metafunc.config.getoption("device")
+    if device == "cpu":
+        names = [name for name in BACKENDS if name != "triton" or marker("interpreter")]
+    else:
+        names = ["triton"]
+    backends = [Backend(name, kind, device) for name in names for kind in ("numpy", "torch")]
+    backends = [each for each in backends if each.is_torch or each.name != "triton"]
+    for only in metafunc.definition.iter_markers("only"):
+        backends = [each for each in backends if {each.name, each.kind} & set(only.args)]
+    metafunc.parametrize("backend", backends, ids=str)

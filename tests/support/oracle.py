@@ -1,0 +1,192 @@
+"""The plain formula in float64, with gradients by autograd. It shares nothing with anynorm.
+
+No norm of PyTorch's is called: only its float64 arithmetic is trusted.
+"""
+
+import math
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from .arrays import dtype_name, is_array, values
+
+OPERANDS = ("input", "weight", "bias", "residual", "pre_add", "negative_slope")
+
+ACTIVATIONS = {
+    "relu": F.relu,
+    "relu6": F.relu6,
+    "leaky_relu": None,  # It needs the slope.
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "hardswish": lambda z: z * F.relu6(z + 3) / 6,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+KINKS = (-3, 0, 3, 6)
+
+
+def _on_tensors(function):
+    def lift(value):
+        return value if isinstance(value, torch.Tensor) else _tensor(np.array(float(value)))
+
+    return lambda *args: function(*map(lift, args))
+
+
+_NAMES = ("exp", "tanh", "sigmoid", "erf", "maximum", "minimum", "where")
+_MATH = SimpleNamespace(**{name: _on_tensors(getattr(torch, name)) for name in _NAMES})
+
+
+class Expected(NamedTuple):
+    """A true value, with the `scale` that `assert_close` takes for it."""
+
+    value: np.ndarray
+    scale: Any
+
+
+class Truth:
+    """What the function named `norm` must give for `arguments`, all of them keywords."""
+
+    def __init__(self, norm, **arguments):
+        given = {name: value for name, value in arguments.items() if value is not None}
+        self.leaves = {
+            name: _tensor(given[name]).requires_grad_()
+            for name in OPERANDS
+            if is_array(given.get(name))
+        }
+        # Each operand as the formula sees it, so that a gradient's terms can be had unsummed.
+        self._terms = {}
+        self._norm, self._given = norm, given
+        self._shape = shape = tuple(given["input"].shape)
+        self._channel = given.get("channel_axis", 1) % max(len(shape), 1)
+
+        s, self.sum_dtype = self._operand("input"), dtype_name(given["input"])
+        if "pre_add" in given:
+            dtypes = (getattr(torch, dtype_name(given[name])) for name in ("input", "pre_add"))
+            dtype = torch.promote_types(*dtypes)
+            s = s + self._operand("pre_add")
+            s = s + (s.to(dtype).double() - s).detach()
+            self.sum_dtype = str(dtype).removeprefix("torch.")
+        x_hat = self._standardize(s)
+        weight = self._operand("weight", 1) + given.get("weight_offset", 0)
+        bias, residual = self._operand("bias", 0), self._operand("residual", 0)
+        z = x_hat * weight + bias + residual
+        y = self._activate(z)
+
+        self._outputs, self._x_hat, self._weight = (y, s), x_hat.detach(), weight.detach()
+        sizes = torch.stack([torch.ones_like(z), weight, x_hat * weight, bias, residual])
+        self.z, self.sum = values(z), values(s)
+        self.y = Expected(values(y), values(sizes.abs().amax(0).nan_to_num(1, 1)))
+
+    def gradients(self, dy, dsum=None):
+        """An `Expected` for each operand. Its scale is the size of the terms that may cancel."""
+        dy = _tensor(dy)
+        dsum = torch.zeros_like(dy) if dsum is None else _tensor(dsum)
+        found = torch.autograd.grad(
+            self._outputs,
+            [*self.leaves.values(), *self._terms.values()],
+            (dy, dsum),
+            retain_graph=True,
+        )
+        count = len(self.leaves)
+        terms = dict(zip(self._terms, found[count:], strict=True))
+        through = (dy * self._weight * self._rstd).abs() + dsum.abs()
+        x_hat = torch.maximum(self._x_hat.abs(), self._typical)
+        # An activation's derivative is itself a sum of terms near 1, so `dy` is their size.
+        sizes = {"input": through, "pre_add": through, "weight": dy * x_hat}
+        expected = {}
+        for (name, leaf), gradient in zip(self.leaves.items(), found, strict=False):
+            size = torch.maximum(sizes.get(name, dy).abs(), terms[name].abs()).nan_to_num(0, 0)
+            # A sum of n terms of either sign is about sqrt(n) of them large.
+            squares = size.square().sum_to_size(self._placed(name, leaf).shape)
+            expected[name] = Expected(values(gradient), math.sqrt(values(squares).max(initial=0)))
+        return expected
+
+    def _standardize(self, s):
+        norm, given, shape = self._norm, self._given, self._shape
+        view, axes = _reduction(norm, given, shape, self._channel)
+        kept = tuple(size for axis, size in enumerate(view) if axis not in axes)
+        spread = tuple(1 if axis in axes else size for axis, size in enumerate(view))
+        self.count = math.prod(view[axis] for axis in axes)
+        self.centered = given.get("center", norm != "rms_norm")
+        default = torch.finfo(torch.float64 if self.sum_dtype == "float64" else torch.float32).eps
+        self.eps = given.get("eps", default if norm == "rms_norm" else 1e-5)
+
+        def average(t):
+            return t.mean(axes, keepdim=True) if axes else t
+
+        s = s.reshape(view)
+        if "stats" in given:
+            stats = given["stats"]
+            mean, var = (_tensor(t).reshape(spread) for t in (stats.mean, stats.var))
+            deviation = s - mean
+        elif not given.get("training", given.get("use_input_stats", norm != "batch_norm")):
+            running = (_tensor(given[name]) for name in ("running_mean", "running_var"))
+            mean, var = (self._placed("weight", t).expand(spread) for t in running)
+            deviation = s - mean
+        else:
+            # Any constant may be subtracted first. This one makes what is left small and exact.
+            pivot = average(s).detach() if self.centered else torch.zeros(spread).double()
+            rest = average(s - pivot) if self.centered else 0
+            mean, deviation = pivot + rest, s - pivot - rest
+            var = average(deviation * deviation)
+        rstd = 1 / torch.sqrt(var + self.eps)
+        x_hat = deviation * rstd
+        self.mean, self.var = (values(t).reshape(kept) for t in (mean, var))
+        ratio, self._rstd, self._typical = (
+            t.detach().expand(view).reshape(shape)
+            for t in (mean.abs() * rstd, rstd, average(x_hat * x_hat).sqrt())
+        )
+        # Float64's promise is weaker by this factor.
+        self.ratio = values(ratio.nan_to_num(1, 1).clamp(min=1))
+        return x_hat.reshape(shape)
+
+    def _activate(self, z):
+        activation = self._given.get("activation")
+        if activation == "leaky_relu":
+            slope = self._operand("negative_slope", self._given.get("negative_slope", 0.01))
+            return torch.where(z > 0, z, z * slope)
+        if callable(activation):
+            return activation(z, _MATH)
+        return ACTIVATIONS[activation](z) if activation else z
+
+    def _operand(self, name, absent=None):
+        if name not in self.leaves:
+            return torch.full(self._shape, absent, dtype=torch.float64)
+        self._terms[name] = self._placed(name, self.leaves[name]).expand(self._shape)
+        return self._terms[name]
+
+    def _placed(self, name, t):
+        """`t` in the shape in which it broadcasts against the input."""
+        if name == "negative_slope" and t.numel() == 1:
+            return t.reshape(())
+        if name in ("input", "residual", "pre_add") or self._norm not in _HAVE_CHANNELS:
+            return t
+        shape = [1] * len(self._shape)
+        shape[0] = t.shape[0] if t.ndim == 2 else 1
+        shape[self._channel] = t.shape[-1]
+        return t.reshape(shape)
+
+
+_HAVE_CHANNELS = ("batch_norm", "instance_norm", "group_norm")
+
+
+def _reduction(norm, given, shape, channel):
+    """A shape to view the input in, and the axes of it that one statistic spans."""
+    if norm == "group_norm":
+        groups = given["num_groups"]
+        shape = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
+    everything = range(len(shape))
+    if norm in _HAVE_CHANNELS:
+        kept = (channel,) if norm == "batch_norm" else (0, channel)
+        return shape, tuple(axis for axis in everything if axis not in kept)
+    if norm == "standardize":
+        return shape, tuple(int(a) % len(shape) for a in np.ravel(given.get("axes", everything)))
+    return shape, tuple(everything[-np.size(given["normalized_shape"]) :])
+
+
+def _tensor(array):
+    return torch.from_numpy(values(array).copy(order="C"))
