@@ -106,10 +106,11 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
 
 
 def _mean(values: np.ndarray, job: Job) -> np.ndarray:
-    # Dividing first keeps a long sum of squares from overflowing.
+    # Dividing first keeps a long sum of squares from overflowing; a power of two rounds nothing.
     count = math.prod(job.shape[axis] for axis in job.axes)
+    power = 2.0 ** count.bit_length()
     shape = tuple(1 if axis in job.axes else size for axis, size in enumerate(job.shape))
-    return _sum_to(values / count, shape)
+    return _sum_to(values / power, shape) / (count / power)
 
 
 def _sum_to(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
