@@ -9,7 +9,7 @@ the case on a `Backend`, forward and backward, and holds it to the float64 `orac
 
 from . import oracle
 from .arrays import DTYPES, assert_same_bits, dtype_name, noise, strides, to_numpy, values
-from .backends import Backend
+from .backends import Backend, on_kernels
 from .checks import Result, check, evaluate
 from .layouts import (
     channels_last,
@@ -23,10 +23,12 @@ from .layouts import (
     transposed,
 )
 from .norms import NORMS, arguments
+from .sweeps import SWEEPS, sweep_case
 
 __all__ = [
     "DTYPES",
     "NORMS",
+    "SWEEPS",
     "Backend",
     "Result",
     "arguments",
@@ -42,9 +44,11 @@ __all__ = [
     "flipped",
     "fortran",
     "noise",
+    "on_kernels",
     "oracle",
     "permuted",
     "strides",
+    "sweep_case",
     "to_numpy",
     "transposed",
     "values",

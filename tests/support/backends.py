@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 import torch
 from numpy.lib.stride_tricks import as_strided
 
@@ -11,6 +12,11 @@ import anynorm
 from .arrays import DTYPES
 
 _ALIGNMENT = 16  # Bytes. A GPU kernel is specialised on it.
+
+
+def on_kernels(test):
+    """For a costly test of the loops, to which the kind of array makes no difference."""
+    return pytest.mark.only("torch")(pytest.mark.only("cpu", "triton")(test))
 
 
 @dataclass(frozen=True)

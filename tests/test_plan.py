@@ -1,0 +1,99 @@
+"""The planner alone, on integers."""
+
+import itertools
+from math import prod
+
+import pytest
+
+from anynorm._plan import norms, planner
+from anynorm._plan.loops import Kinds, coalesce
+from anynorm._plan.problem import Problem, Settings
+from anynorm._plan.spec import Spec, dense
+
+SHAPE = (2, 12, 5, 7)
+FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
+
+
+def merged(spec, reduced, varying=(), others=()):
+    kinds = Kinds(spec.shape, reduced, varying, ())
+    return coalesce(spec.order, kinds, [spec.steps, *others])
+
+
+def test_neighbours_of_one_kind_merge():
+    assert merged(dense(SHAPE, "float32"), reduced=(2, 3)) == [(0, 1), (2, 3)]
+
+
+def test_axes_merge_in_memory_order():
+    assert merged(dense(SHAPE, "float32", LAST), reduced=(0, 2, 3)) == [(0, 2, 3), (1,)]
+
+
+def test_an_axis_with_weights_does_not_merge_with_one_without():
+    assert merged(dense(SHAPE, "float32"), reduced=(1, 2, 3), varying=(1,)) == [(0,), (1,), (2, 3)]
+
+
+def test_a_gap_in_any_operand_keeps_axes_apart():
+    padded = (480, 40, 8, 1)
+
+    assert merged(dense(SHAPE, "float32"), (2, 3), others=[padded]) == [(0, 1), (2,), (3,)]
+
+
+def test_axes_of_size_one_vanish_whatever_their_strides():
+    assert merged(Spec((3, 1, 5), (5, 2, 1), "float32"), reduced=(0, 2)) == [(0, 2)]
+
+
+def plan_of(define, definition, x, weight=None):
+    specs = {"x": x} | ({} if weight is None else {"weight": dense(weight, "float32")})
+    return planner.plan(Problem(Settings(define, definition, 1e-5), specs).forward(keep_stats=True))
+
+
+@pytest.mark.parametrize(
+    ("define", "definition", "order", "weight", "expected"),
+    [
+        (norms.layer, (7,), FIRST, (7,), ("rows", 120, 1, 7, 1)),
+        (norms.layer, (7,), FIRST, (2, 1, 1, 7), ("rows", 120, 1, 7, 1)),
+        (norms.instance, (1,), FIRST, (12,), ("rows", 24, 1, 35, 1)),
+        (norms.group, (4, 1), FIRST, (12,), ("rows", 8, 3, 35, 1)),
+        (norms.batch, (1,), FIRST, (12,), ("rows", 12, 2, 35, 1)),
+        (norms.batch, (1,), LAST, (12,), ("columns", 1, 70, 12, 1)),
+        (norms.instance, (1,), LAST, (12,), ("columns", 2, 35, 12, 1)),
+        (norms.group, (4, 1), LAST, (12,), ("columns", 2, 35, 4, 3)),
+        (norms.standardize, (1, True), FIRST, (12, 1, 1), ("columns", 2, 12, 35, 1)),
+    ],
+)
+def test_each_norm_has_its_canonical_loops(define, definition, order, weight, expected):
+    plan = plan_of(define, definition, dense(SHAPE, "float32", order), weight)
+
+    outer = prod(loop.size for loop in plan.outer)
+    assert (plan.variant.sweep, outer, plan.run.size, plan.lane.size, plan.fold.size) == expected
+    assert not plan.copies
+
+
+def test_for_any_order_and_axes_the_loops_pair_each_element_with_its_statistic():
+    shape = (2, 3, 4, 2)
+    subsets = [axes for n in range(5) for axes in itertools.combinations(range(4), n)]
+    for order, axes in itertools.product(itertools.permutations(range(4)), subsets):
+        x = dense(shape, "float32", order)
+        kept = [axis for axis in range(4) if axis not in axes]
+        mean = dense(tuple(shape[axis] for axis in kept), "float64").placed(kept, 4)
+
+        plan = plan_of(norms.standardize, (axes, True), x)
+
+        seen = {copy.name: copy.spec for copy in plan.copies}
+        specs = {"x": x, "y": x, "mean": mean} | seen
+        steps = [[loop.strides[name] for loop in plan.loops] for name in specs]
+        visited = offsets([loop.size for loop in plan.loops], steps)
+        assert visited == offsets(shape, [spec.steps for spec in specs.values()]), (order, axes)
+
+
+def offsets(sizes, operands):
+    return sorted(
+        [sum(i * stride for i, stride in zip(index, strides, strict=True)) for strides in operands]
+        for index in itertools.product(*map(range, sizes))
+    )
+
+
+def test_strides_past_two_to_the_32_are_planned_exactly():
+    plan = plan_of(norms.layer, (2**20,), dense((3, 2**13, 2**20), "bfloat16"))
+
+    assert plan.size == 3 * 2**33
+    assert plan.count == 2**20

@@ -1,0 +1,115 @@
+"""Random ranks, axes, strides, dtypes and options, against the oracle."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from anynorm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
+from support import DTYPES, check, cropped, every_other, expanded, noise, oracle, permuted
+
+
+def examples(count):
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def shapes(least):
+    sizes = st.lists(st.sampled_from([2, 3, 1, 4, 6, 17]), min_size=least, max_size=5)
+    return sizes.map(tuple).filter(lambda shape: np.prod(shape) < 20_000)
+
+
+@st.composite
+def arrays(draw, shape, dtypes, **options):
+    x = noise(shape, draw(dtypes), seed=draw(st.integers(0, 99)), **options)
+    order = draw(st.permutations(range(len(shape))))
+    gaps = draw(st.sampled_from([None, None, None, cropped, every_other, expanded]))
+    x = (
+        permuted(x, order)
+        if gaps is None
+        else gaps(x.transpose(order)).transpose(np.argsort(order))
+    )
+    return np.flip(x, draw(st.sampled_from([(), (), (), *range(len(shape))])))
+
+
+@st.composite
+def broadcast_shapes(draw, shape):
+    return tuple(draw(st.sampled_from([size, 1])) for size in shape)
+
+
+@st.composite
+def definitions(draw):
+    """A function, its own arguments, and the shapes of its input and parameters."""
+    fn = draw(
+        st.sampled_from([standardize, layer_norm, rms_norm, group_norm, instance_norm, batch_norm])
+    )
+    if fn is standardize:
+        shape = draw(shapes(1))
+        axes = tuple(draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
+        own = {"axes": axes, "center": draw(st.booleans())}
+        return fn, own, shape, draw(broadcast_shapes(shape))
+    if fn in (layer_norm, rms_norm):
+        shape = draw(shapes(1))
+        trailing = shape[draw(st.integers(0, len(shape) - 1)) :]
+        return fn, {"normalized_shape": trailing}, shape, trailing
+    # Training needs two values per statistic, which an axis of 5 at the end gives.
+    shape = (*draw(shapes(2))[:4], 5)
+    axis = draw(st.integers(1, len(shape) - 2))
+    own, channels = {"channel_axis": axis}, shape[axis]
+    if fn is group_norm:
+        own["num_groups"] = draw(st.sampled_from([g for g in range(1, 18) if channels % g == 0]))
+    if fn is batch_norm:
+        own |= {"running_mean": None, "running_var": None, "training": True}
+    return fn, own, shape, (channels,)
+
+
+@st.composite
+def cases(draw, fused):
+    fn, case, shape, parameters = draw(definitions())
+    dtypes = st.sampled_from(list(DTYPES) if fused else ["float32"])
+    case["input"] = draw(arrays(shape, dtypes, mean=draw(st.sampled_from([0, 3, 1000]))))
+    names = ["weight"] if fn is rms_norm else ["weight", "bias"]
+    operands = dict.fromkeys(names, parameters)
+    if fused:
+        added = st.one_of(st.just(shape), broadcast_shapes(shape))
+        operands |= {"residual": draw(added), "pre_add": draw(added)}
+        operands = {name: size for name, size in operands.items() if draw(st.booleans())}
+        case["activation"] = draw(st.sampled_from([None, *oracle.ACTIVATIONS]))
+        case["out_dtype"] = draw(st.one_of(st.none(), dtypes))
+        case["return_sum"] = draw(st.booleans())
+        case["weight_offset"] = draw(st.sampled_from([0.0, 1.0])) * ("weight" in operands)
+    else:
+        case["dy"] = draw(arrays(shape, dtypes))
+    return fn, case | {name: draw(arrays(size, dtypes)) for name, size in operands.items()}
+
+
+@examples(150)
+@given(case=cases(fused=False))
+def test_any_rank_axes_and_strides_are_right(backend, case):
+    fn, arguments = case
+
+    check(backend, fn, **arguments)
+
+
+# Nearly every example compiles two kernels of its own, so the long run is in the slow set.
+@pytest.mark.only("torch")
+@examples(25)
+@given(case=cases(fused=True))
+def test_any_dtypes_and_options_are_right(backend, case):
+    fn, arguments = case
+
+    check(backend, fn, **arguments)
+
+
+@pytest.mark.slow
+@examples(1000)
+@given(case=cases(fused=True))
+def test_any_dtypes_and_options_are_right_at_length(backend, case):
+    fn, arguments = case
+
+    check(backend, fn, **arguments)

@@ -1,0 +1,119 @@
+"""Results do not depend on the thread count, the batch, or how a result is asked for."""
+
+import numpy as np
+import pytest
+
+import anynorm
+from anynorm import backward
+from support import (
+    SWEEPS,
+    Backend,
+    assert_same_bits,
+    evaluate,
+    noise,
+    on_kernels,
+    sweep_case,
+)
+
+SIZES = [(19, 3), (521, 389), (100_003, 2), (3, 100_003)]
+PER_SAMPLE = [sweep for sweep in SWEEPS if not sweep.startswith("batch")]
+
+
+def gradient_for(x):
+    dy = np.empty_like(x)
+    dy[...] = noise(x.shape, seed=9)
+    return dy
+
+
+def assert_same_results(actual, expected):
+    for name, array in expected.arrays().items():
+        assert_same_bits(actual.arrays()[name], array, name)
+
+
+@pytest.fixture
+def set_threads():
+    yield anynorm.set_num_threads
+    anynorm.set_num_threads(None)
+
+
+@pytest.mark.only("cpu", "triton")
+@pytest.mark.parametrize(("lane", "run"), SIZES[1:])
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_the_thread_count_changes_no_bit(backend, set_threads, sweep, lane, run):
+    fn, given = sweep_case(sweep, lane, run, mean=3)
+    if fn is anynorm.batch_norm:
+        given |= {"running_mean": given["bias"], "running_var": given["weight"]}
+    dy = gradient_for(given["input"])
+
+    results = []
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        results.append(evaluate(backend, fn, **given, dy=dy))
+
+    for result in results[1:]:
+        assert_same_results(result, results[0])
+
+
+@on_kernels
+def test_the_thread_count_changes_no_bit_of_a_gradient_summed_over_broadcasts(backend, set_threads):
+    fn, given = sweep_case("layer", 521, 3001)
+    given |= {"pre_add": noise(521, seed=3), "dy": gradient_for(given["input"])}
+
+    results = []
+    for threads in (1, 3):
+        set_threads(threads)
+        results.append(evaluate(backend, fn, **given))
+
+    assert_same_results(*results)
+
+
+@on_kernels
+@pytest.mark.parametrize(("lane", "run"), [(19, 3), (67, 389), (20_003, 2), (3, 20_003)])
+@pytest.mark.parametrize("sweep", PER_SAMPLE)
+def test_a_sample_does_not_depend_on_the_batch_around_it(backend, sweep, lane, run):
+    fn, given = sweep_case(sweep, lane, run)
+    x = np.empty_like(given["input"], shape=(21, *given["input"].shape[1:]))
+    x[...] = noise(x.shape, mean=3)
+    x[1] *= 1e20  # A neighbour whose sums must be redone.
+    dy = gradient_for(x)
+    whole = evaluate(backend, fn, **given | {"input": x}, dy=dy).arrays()
+
+    for part in (np.s_[:1], np.s_[4:7], np.s_[20:]):
+        alone = evaluate(backend, fn, **given | {"input": x[part]}, dy=dy[part]).arrays()
+
+        for name in ("y", "dinput", "mean", "var"):
+            assert_same_bits(alone[name], whole[name][part], name)
+
+
+@on_kernels
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_saved_and_recomputed_statistics_give_the_same_gradients(backend, sweep):
+    for lane, run in SIZES:
+        fn, given = sweep_case(sweep, lane, run, mean=3)
+        dy = gradient_for(given["input"])
+
+        saved = evaluate(backend, fn, **given, dy=dy).grads
+        recomputed = backend.run(backward, fn, dy, **given)
+
+        for name, gradient in saved.items():
+            assert_same_bits(getattr(recomputed, name), gradient, name)
+
+
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_arrays_and_tensors_give_the_same_bits_with_or_without_gradients(sweep):
+    fn, given = sweep_case(sweep, 521, 389, mean=3)
+    dy = gradient_for(given["input"])
+
+    arrays, tensors = (evaluate(Backend("cpu", k), fn, **given, dy=dy) for k in ("numpy", "torch"))
+
+    assert_same_results(arrays, tensors)
+    assert_same_bits(fn(**given), arrays.y)
+
+
+def test_the_thread_count_can_be_set_and_read(set_threads):
+    set_threads(3)
+
+    for wrong, error in ((0, ValueError), (1.5, TypeError)):
+        with pytest.raises(error, match=f"set_num_threads: n={wrong}"):
+            set_threads(wrong)
+    assert anynorm.get_num_threads() == 3
