@@ -1,0 +1,29 @@
+PYTHON ?= python3
+# Installed first and pinned, so that nothing later pulls in another build of PyTorch.
+TORCH ?= torch==2.13.0
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: test test-slow lint demo
+
+test: lint
+	$(BIN)/pytest -n auto --dist worksteal
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/resnet50.py
+
+$(INSTALLED): pyproject.toml Makefile
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[torch,triton,demo,dev]'
+	touch $@
