@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from sys import modules
 from typing import Any
 
 from . import functional
@@ -10,7 +11,7 @@ from ._arrays import Array, find_kind
 from ._explain import explanation
 from ._plan.job import STATISTICS
 from ._plan.problem import DIFFERENTIABLE, argument
-from ._request import Request, check_stats, named, resolve, run
+from ._request import Request, check_stats, lookup, named, require_memory, resolve, run
 from ._results import Grads, Stats
 
 Function = Callable[..., Any]
@@ -45,10 +46,11 @@ def backward(
         else:
             call.problem.check_centering("saved", check_stats("saved", saved).centered)
             arrays |= zip(STATISTICS, (saved.mean, saved.var), strict=True)
-        arrays = call.needed_by_backward(arrays) | {"dy": grad_output}
+        arrays = {name: arrays[name] for name in call.needed_by_backward} | {"dy": grad_output}
         if grad_sum is not None:
             arrays["dsum"] = grad_sum
-        gradients = call.backward(arrays, wanted)
+        require_memory(arrays, call.backend.name)
+        gradients = call.differentiator(arrays, wanted)(arrays)
     return Grads(**{argument(name): gradient for name, gradient in gradients.items()})
 
 
@@ -87,12 +89,18 @@ def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
         names = slots if all(map(find_kind, args)) else positions
         if len(args) > len(names):
             raise TypeError(f"{fn.__name__}: was prepared for the arrays {', '.join(slots)} only")
-        request: Request = state(**(bound | dict(zip(names, args, strict=False)) | kwargs))
+        arguments = bound | dict(zip(names, args, strict=False)) | kwargs
+        torch = modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            return fn(**arguments)
+        request = state(**arguments)
         try:
-            found, arrays = resolve(request)
+            found = lookup(request)
+            if found is None:
+                return fn(**arguments)
             if found is not prepared and found.key != expected:
                 raise ValueError(prepared.difference(found))
-            return run(request, prepared, arrays)
+            return run(prepared, request)
         except (TypeError, ValueError) as error:
             raise named(fn.__name__, error) from None
 

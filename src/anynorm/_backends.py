@@ -40,10 +40,14 @@ class Engine(Protocol):
         """How the plan would be run, in words."""
 
 
+def default_backend(device: Any) -> str | None:
+    return _DEFAULTS.get(getattr(device, "type", device))
+
+
 class Backend:
     def __init__(self, name: str | None, kind: Kind, device: Any) -> None:
         self.kind, self.device = kind, device
-        self.name = _DEFAULTS.get(getattr(device, "type", device)) if name is None else name
+        self.name = default_backend(device) if name is None else name
         if self.name is None:
             raise ValueError(f"input is on device {device}, which has no back end")
         if self.name not in (*_MODULES, "reference"):

@@ -1,8 +1,8 @@
 """A call, checked and compiled once for arrays of certain shapes, strides and dtypes."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._arrays import Array, Arrays, Facts, Kind
 from ._backends import Backend, Run, Update
@@ -11,39 +11,52 @@ from ._plan.job import STATISTICS, Job
 from ._plan.problem import DIFFERENTIABLE, RUNNING, Problem, Settings, argument
 from ._plan.spec import Spec, dense
 from ._results import Stats
+from ._shortcuts import Shortcuts
 
 Descriptions = tuple[Hashable, ...]
+Differentiate = Callable[[Arrays], Arrays]
 
 # Enough for every layer of a large model at many batch sizes; ever new shapes leave memory flat.
 CACHED_CALLS = 2048
 
 
-def describe(kind: Kind, arrays: Arrays) -> Descriptions:
-    try:
-        return tuple(map(kind.describe, arrays.values()))
-    except (AttributeError, TypeError, RuntimeError):
-        for name, value in arrays.items():
-            try:
-                kind.describe(value)
-            except (AttributeError, TypeError, RuntimeError):
-                raise kind.refuse(argument(name), value) from None
-        raise
+class Choices(NamedTuple):
+    """The keywords that change nothing about what is computed."""
+
+    backend: str | None = None
+    return_sum: bool = False
+    return_stats: bool = False
 
 
-class Call:
+def describe(
+    kind: Kind, arrays: Arrays, each: Callable[[Array], Hashable] | None = None
+) -> Descriptions:
+    descriptions = []
+    for name, value in arrays.items():
+        try:
+            descriptions.append((each or kind.describe)(value))
+        except (AttributeError, TypeError, RuntimeError):
+            raise kind.refuse(argument(name), value) from None
+    return tuple(descriptions)
+
+
+class Checked:
+    """A call whose arguments are sound, whatever runs it."""
+
     def __init__(
         self,
         kind: Kind,
         settings: Settings,
-        backend: str | None,
-        return_sum: bool,
-        return_stats: bool,
+        choices: Choices,
         names: tuple[str, ...],
         descriptions: Descriptions,
     ) -> None:
-        self.kind, self.return_sum, self.return_stats = kind, return_sum, return_stats
+        self.kind, self.choices = kind, choices
+        _, self.return_sum, self.return_stats = choices
+        self.has_extras = self.return_sum or self.return_stats
+        self.has_out = "y" in names
         self.device = kind.facts("input", descriptions[0]).device
-        facts = self._facts(names, descriptions)
+        self.facts = self._facts(names, descriptions)
         if settings.out_dtype is not None:
             dtype = kind.dtype_name(settings.out_dtype)
             if dtype is None:
@@ -52,9 +65,36 @@ class Call:
                     f"float16, as a {kind.NAME} has them"
                 )
             settings = settings._replace(out_dtype=dtype)
-        self.problem = problem = Problem(settings, {n: f.spec for n, f in facts.items()})
-        self.backend = Backend(backend, kind, self.device)
-        self.has_out = "y" in names
+        self.settings = settings
+        self.problem = Problem(settings, {name: f.spec for name, f in self.facts.items()})
+
+    def stats(self, arrays: Arrays, given: Stats | None) -> Stats:
+        problem = self.problem
+        count = given.count if given else None if problem.frozen else problem.norm.count
+        return Stats(count, arrays["mean"], arrays["var"], problem.norm.center)
+
+    def _facts(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
+        facts = {
+            name: self.kind.facts(argument(name), description)
+            for name, description in zip(names, descriptions, strict=True)
+        }
+        for name, (_, device, _) in facts.items():
+            if device != self.device:
+                raise ValueError(
+                    f"{argument(name)} is on device {device}, but must be on the input's, "
+                    f"{self.device}"
+                )
+        return facts
+
+
+class Call(Checked):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        kind, problem, facts, names = self.kind, self.problem, self.facts, tuple(self.facts)
+        self.updates = problem.running is not None
+        self.differentiable = tuple(name for name in DIFFERENTIABLE if name in names)
+        self.backwards = Shortcuts[Differentiate](capacity=16)
+        self.backend = Backend(self.choices.backend, kind, self.device)
         self.unreadable = [name for name in names if not facts[name].readable]
         self.written = ("y",) * self.has_out + (RUNNING if problem.running else ())
         for name in set(self.written) & set(self.unreadable):
@@ -64,8 +104,8 @@ class Call:
             )
         readable = {name: f.spec for name, f in facts.items() if f.readable}
         self._overlaps = Overlaps(readable, self.written)
-        layouts = tuple(facts.items())
-        self.key = (kind, settings, self.backend.name, return_sum, return_stats, layouts)
+        choices = self.choices._replace(backend=self.backend.name)
+        self.key = (kind, self.settings, choices, tuple(facts.items()))
         self._runners: dict[bool, Run] = {}
 
     def job(self, keep_stats: bool = False) -> Job:
@@ -125,30 +165,34 @@ class Call:
             self.kind.assign(copies[name], self.kind.widen(arrays[source]))
         return copies
 
-    def stats(self, arrays: Arrays, given: Stats | None) -> Stats:
-        problem = self.problem
-        count = given.count if given else None if problem.frozen else problem.norm.count
-        return Stats(count, arrays["mean"], arrays["var"], problem.norm.center)
-
-    def needed_by_backward(self, arrays: Arrays) -> Arrays:
-        """Those of a forward's arrays that `backward` reads."""
-        needed = {name: arrays[name] for name in self._backward_reads if name in arrays}
-        if "sum" in arrays and "pre_add" in arrays:
-            # The caller holds the sum anyway, and it is one array to read in place of two.
-            needed["x"] = arrays["sum"]
-            del needed["pre_add"]
-        return needed
-
-    def backward(
-        self, arrays: Arrays, wanted: tuple[str, ...], share: bool = False
-    ) -> dict[str, Array]:
-        """The gradients of the `wanted` operands. With `share`, equal ones may be one array."""
-        descriptions = describe(self.kind, arrays)
-        unreadable, run, sources = _backward(self, tuple(arrays), descriptions, wanted, share)
-        for name in unreadable:
+    def make_readable(self, arrays: Arrays) -> None:
+        for name in self.unreadable:
             arrays[name] = self.kind.plain(arrays[name])
-        run(arrays)
-        return {name: arrays[source] for name, source in sources.items()}
+
+    def differentiator(
+        self, arrays: Arrays, wanted: tuple[str, ...], share: bool = False
+    ) -> Differentiate:
+        """A function from arrays like these to the gradients of the `wanted` operands.
+
+        With `share`, equal gradients may be one array.
+        """
+        return _differentiator(self, tuple(arrays), describe(self.kind, arrays), wanted, share)
+
+    @cached_property
+    def needed_by_backward(self) -> tuple[str, ...]:
+        # What only moves z matters only to an activation.
+        unused = ("bias", "residual") if self.problem.activation is None else ()
+        return (*(name for name in self.differentiable if name not in unused), *STATISTICS)
+
+    @cached_property
+    def saved(self) -> dict[str, str]:
+        """What autograd keeps: backward's name for each array, then forward's."""
+        saved = {name: name for name in self.needed_by_backward}
+        if self.return_sum and "pre_add" in saved:
+            # The caller holds the sum anyway, and it is one array to read in place of two.
+            saved["x"] = "sum"
+            del saved["pre_add"]
+        return saved
 
     @cached_property
     def _update(self) -> Update | None:
@@ -157,25 +201,6 @@ class Call:
     @cached_property
     def _moments(self) -> Run:
         return self.backend.runner(self.problem.forward(keep_stats=True, step="moments"))
-
-    @cached_property
-    def _backward_reads(self) -> tuple[str, ...]:
-        # What only moves z matters only to an activation.
-        unused = ("bias", "residual") if self.problem.activation is None else ()
-        return (*(name for name in DIFFERENTIABLE if name not in unused), *STATISTICS)
-
-    def _facts(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
-        facts = {
-            name: self.kind.facts(argument(name), description)
-            for name, description in zip(names, descriptions, strict=True)
-        }
-        for name, (_, device, _) in facts.items():
-            if device != self.device:
-                raise ValueError(
-                    f"{argument(name)} is on device {device}, but must be on the input's, "
-                    f"{self.device}"
-                )
-        return facts
 
 
 def _in_words(spec: Spec | None) -> str:
@@ -186,13 +211,13 @@ find_call = lru_cache(CACHED_CALLS)(Call)
 
 
 @lru_cache(CACHED_CALLS)
-def _backward(
+def _differentiator(
     call: Call,
     names: tuple[str, ...],
     descriptions: Descriptions,
     wanted: tuple[str, ...],
     share: bool,
-) -> tuple[list[str], Run, dict[str, str]]:
+) -> Differentiate:
     facts, problem = call._facts(names, descriptions), call.problem
     sources = {name: "d" + name for name in wanted}
     if share:
@@ -206,4 +231,12 @@ def _backward(
     computed = [name for name, source in sources.items() if source == "d" + name]
     job = problem.backward({name: f.spec for name, f in facts.items()}, computed)
     run = call.backend.runner(job) if computed else lambda arrays: None
-    return [name for name in names if not facts[name].readable], run, sources
+    unreadable = [name for name in names if not facts[name].readable]
+
+    def differentiate(arrays: Arrays) -> Arrays:
+        for name in unreadable:
+            arrays[name] = call.kind.plain(arrays[name])
+        run(arrays)
+        return {name: arrays[source] for name, source in sources.items()}
+
+    return differentiate

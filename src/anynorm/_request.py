@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypedDict
+from sys import modules
+from typing import Any, ParamSpec, TypedDict
 
 from ._arrays import Array, Arrays, find_kind, kind_of
-from ._call import Call, describe, find_call
+from ._call import CACHED_CALLS, Call, Checked, Choices, describe, find_call
 from ._plan import activations
 from ._plan.problem import Settings, finite
 from ._results import Stats
+from ._shortcuts import Shortcuts
 
 P = ParamSpec("P")
 
@@ -29,64 +31,113 @@ class Options(TypedDict, total=False):
     backend: str | None
 
 
-class Request(NamedTuple):
-    """A call's arguments in one form, unchecked."""
+# A call's arguments in one form, unchecked: the first fields of `Settings`, the arrays by operand
+# (`x` first, and only those present), the keywords and the momentum. Named tuples here would add
+# a fifth to the time of a small call.
+Request = tuple[tuple[Any, ...], Arrays, Options, Any]
 
-    settings: Settings
-    arrays: Arrays  # By operand, `x` first; None where absent.
-    options: Options
-    momentum: Any = 0.0
+_OPERANDS = {"residual": "residual", "pre_add": "pre_add", "out": "y"}
+_SHORTCUTS = Shortcuts[Call](CACHED_CALLS)
 
 
 def public(state: Callable[P, Request]) -> Callable[P, Any]:
     """Make a function that runs the request that `state` makes of its arguments."""
+    name = state.__name__
 
     @wraps(state)
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
+        torch = modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            # Dynamo really runs an import that it meets, so this registers all that it needs.
+            from ._compile.capture import record
+
+            return record(name, args, kwargs)
         request = state(*args, **kwargs)
         try:
-            return run(request, *resolve(request))
-        except (TypeError, ValueError) as error:
-            raise named(state.__name__, error) from None
+            call = lookup(request)
+            if call is not None:
+                return run(call, request)
+            from ._arrays import detour
 
+            return detour.take(function, args, kwargs, request)
+        except (TypeError, ValueError) as error:
+            raise named(name, error) from None
+
+    # Dynamo limits recompilations per code object, which the six would otherwise share.
+    function.__code__ = function.__code__.replace(co_name=name)
     return function
 
 
 def named(function: str, error: Exception) -> Exception:
-    error.args = (f"{function}: {error}",)
+    # A tensor subclass sends a call through its function twice.
+    if not str(error).startswith(f"{function}: "):
+        error.args = (f"{function}: {error}",)
     return error
 
 
-def resolve(request: Request) -> tuple[Call, Arrays]:
-    """The checked call for a request, and its arrays, all of them readable."""
-    settings, given, options, _ = request
-    kind = kind_of(given["x"], "input")
-    arrays = {name: array for name, array in given.items() if array is not None}
-    if options:
-        settings = _apply(options, settings, arrays)
-    extras = options.get("return_sum", False), options.get("return_stats", False)
-    descriptions = describe(kind, arrays)
+def lookup(request: Request) -> Call | None:
+    """The checked call for a request, or None if its tensors must take PyTorch's own way."""
+    head, arrays, options, _ = request
+    keywords = _keywords(options, arrays) if options else ()
     try:
-        call = find_call(kind, settings, options.get("backend"), *extras, (*arrays,), descriptions)
-    except TypeError:
-        _check_hashable(settings, options)
-        raise
-    for name in call.unreadable:
-        arrays[name] = kind.plain(arrays[name])
+        key = (head, keywords, arrays["x"].shape, *arrays)
+        call = _SHORTCUTS.find(key, arrays)
+    except (AttributeError, TypeError, RuntimeError):
+        key = call = None  # Not an array with definite sizes, or an argument without a hash.
+    if call is None:
+        kind = find_kind(arrays["x"])
+        if _overridden(arrays) or (kind and kind.obstacle(arrays, options.get("backend"))):
+            return None
+        call = _find(request)
+        if key is not None and not call.unreadable:
+            _SHORTCUTS.add(key, call.kind, arrays, call)
+        call.make_readable(arrays)
+    return call
+
+
+def resolve(request: Request) -> tuple[Call, Arrays]:
+    """The checked call for a request that must reach a back end, and its arrays, all readable."""
+    _, arrays, options, _ = request
+    _keywords(options, arrays)
+    require_memory(arrays, options.get("backend"))
+    call = _find(request)
+    call.make_readable(arrays)
     return call, arrays
 
 
-def run(request: Request, call: Call, arrays: Arrays) -> Any:
-    momentum = finite("momentum", request.momentum) if call.problem.running else 0.0
-    arrays = call.kind.run(call, arrays, momentum)
-    if not (call.return_sum or call.return_stats):
-        return arrays["y"]
-    results = [arrays["y"]]
+def require_memory(arrays: Arrays, backend: str | None) -> None:
+    if reason := kind_of(arrays["x"], "input").obstacle(arrays, backend):
+        raise ValueError(f"no kernel can run, since {reason}; the plain call uses stock operators")
+
+
+def run(call: Call, request: Request) -> Any:
+    _, arrays, options, momentum = request
+    call.kind.run(call, arrays, finite("momentum", momentum) if call.updates else 0.0)
+    return results(call, arrays, options) if call.has_extras else arrays["y"]
+
+
+def results(call: Checked, arrays: Arrays, options: Options) -> Any:
+    found = [arrays["y"]]
     if call.return_sum:
-        results.append(arrays["sum"])
+        found.append(arrays["sum"])
     if call.return_stats:
-        results.append(call.stats(arrays, request.options.get("stats")))
-    return tuple(results)
+        found.append(call.stats(arrays, options.get("stats")))
+    return tuple(found) if call.has_extras else found[0]
+
+
+def sort(request: Request) -> tuple[Settings, Choices, Arrays]:
+    """A request's arguments, by what they are for."""
+    head, arrays, options, _ = request
+    for name in options:
+        if name not in Options.__optional_keys__:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+    given = {name: value for name, value in _keywords(options, arrays) if value is not None}
+    choices = Choices(**{name: given.pop(name) for name in Choices._fields if name in given})
+    settings = Settings(*head, **given)
+    kind = find_kind(arrays["x"])
+    if kind and settings.out_dtype is None and "y" not in arrays:
+        settings = settings._replace(out_dtype=kind.autocast(settings.define.__name__, arrays))
+    return settings, choices, arrays
 
 
 def check_stats(name: str, stats: Any) -> Stats:
@@ -95,38 +146,57 @@ def check_stats(name: str, stats: Any) -> Stats:
     return stats
 
 
-_OPERANDS = {"residual": "residual", "pre_add": "pre_add", "out": "y"}
-
-
-def _apply(options: Options, settings: Settings, arrays: Arrays) -> Settings:
-    """Sort the keywords into `arrays` and the settings."""
-    changes: dict[str, Any] = {}
+def _keywords(options: Options, arrays: Arrays) -> tuple[tuple[str, Any], ...]:
+    """Put the keywords that are arrays among `arrays`, and return the rest."""
+    rest = []
     value: Any
     for name, value in options.items():
-        if name not in Options.__optional_keys__:
-            raise TypeError(f"got an unexpected keyword argument {name!r}")
         if value is None:
+            pass
+        elif name in _OPERANDS:
+            arrays.setdefault(_OPERANDS[name], value)
             continue
-        if name in _OPERANDS:
-            arrays[_OPERANDS[name]] = value
-        elif name == "stats":
-            changes["centered"] = bool(check_stats(name, value).centered)
-            arrays["mean"], arrays["var"] = value.mean, value.var
-        elif name == "negative_slope" and find_kind(value):
-            arrays["slope"] = value
         elif name == "activation" and callable(value):
             # Traced on every call: the function may close over a value that has changed.
-            changes[name] = activations.trace(value)
-        elif name in Settings._fields:
-            changes[name] = value
-    return settings._replace(**changes) if changes else settings
+            value = activations.trace(value)
+        elif name == "negative_slope" and not hasattr(value, "is_integer") and _is_array(value):
+            arrays.setdefault("slope", value)
+            continue
+        elif name == "stats":
+            arrays.setdefault("mean", check_stats(name, value).mean)
+            arrays.setdefault("var", value.var)
+            name, value = "centered", bool(value.centered)
+        rest.append((name, value))
+    return tuple(rest)
 
 
-def _check_hashable(settings: Settings, options: Options) -> None:
+def _is_array(value: Any) -> bool:
+    return find_kind(value) is not None or hasattr(value, "__torch_function__")
+
+
+def _overridden(arrays: Arrays) -> bool:
+    if "torch" not in modules or not hasattr(arrays["x"], "__torch_function__"):
+        return False
+    from ._arrays.routes import overriders
+
+    return bool(overriders(arrays.values()))
+
+
+def _find(request: Request) -> Call:
+    settings, choices, arrays = sort(request)
+    kind = kind_of(arrays["x"], "input")
+    descriptions = describe(kind, arrays)
+    try:
+        return find_call(kind, settings, choices, tuple(arrays), descriptions)
+    except TypeError:
+        _check_hashable(settings, choices)
+        raise
+
+
+def _check_hashable(settings: Settings, choices: Choices) -> None:
     names = settings.define.__code__.co_varnames[1:]
-    plain = {name: options.get(name) for name in ("backend", "return_sum", "return_stats")}
-    values = dict(zip(names, settings.definition, strict=False)) | settings._asdict() | plain
-    for name, value in values.items():
+    values = dict(zip(names, settings.definition, strict=False))
+    for name, value in (values | settings._asdict() | choices._asdict()).items():
         try:
             hash(value)
         except TypeError:

@@ -26,9 +26,7 @@ import numpy as np
 
 from ._arrays import Array as _Array
 from ._plan import norms as _norms
-from ._plan.problem import Settings as _Settings
 from ._request import Options as _Options
-from ._request import Request as _Request
 from ._request import public as _public
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm", "standardize"]
@@ -53,9 +51,8 @@ def batch_norm(
     In training, use the input's statistics and move the running ones, if given, towards them by
     `momentum`. Otherwise use the running ones. `anynorm.functional` lists the shared keywords.
     """
-    arrays = _with_running(input, weight, bias, running_mean, running_var)
-    settings = _Settings(_norms.batch, (channel_axis,), eps, bool(training))
-    return _Request(settings, arrays, options, momentum)
+    arrays = _present(input, weight, bias, running_mean, running_var)
+    return (_norms.batch, (channel_axis,), eps, bool(training)), arrays, options, momentum
 
 
 @_public
@@ -77,9 +74,8 @@ def instance_norm(
     Running statistics move towards the batch's average, and are used if `use_input_stats` is
     false. `anynorm.functional` lists the shared keywords.
     """
-    arrays = _with_running(input, weight, bias, running_mean, running_var)
-    settings = _Settings(_norms.instance, (channel_axis,), eps, bool(use_input_stats))
-    return _Request(settings, arrays, options, momentum)
+    arrays = _present(input, weight, bias, running_mean, running_var)
+    return (_norms.instance, (channel_axis,), eps, bool(use_input_stats)), arrays, options, momentum
 
 
 @_public
@@ -97,8 +93,8 @@ def group_norm(
 
     `anynorm.functional` lists the shared keywords.
     """
-    settings = _Settings(_norms.group, (num_groups, channel_axis), eps)
-    return _Request(settings, {"x": input, "weight": weight, "bias": bias}, options)
+    settings = (_norms.group, (num_groups, channel_axis), eps)
+    return settings, _present(input, weight, bias), options, None
 
 
 @_public
@@ -114,8 +110,8 @@ def layer_norm(
 
     `anynorm.functional` lists the shared keywords.
     """
-    settings = _Settings(_norms.layer, (_frozen(normalized_shape),), eps)
-    return _Request(settings, {"x": input, "weight": weight, "bias": bias}, options)
+    settings = (_norms.layer, (_frozen(normalized_shape),), eps)
+    return settings, _present(input, weight, bias), options, None
 
 
 @_public
@@ -131,8 +127,8 @@ def rms_norm(
     The default `eps` is float64's epsilon for float64, and otherwise float32's.
     `anynorm.functional` lists the shared keywords.
     """
-    settings = _Settings(_norms.rms, (_frozen(normalized_shape),), eps)
-    return _Request(settings, {"x": input, "weight": weight}, options)
+    settings = (_norms.rms, (_frozen(normalized_shape),), eps)
+    return settings, _present(input, weight), options, None
 
 
 @_public
@@ -151,12 +147,21 @@ def standardize(
     With `center=False` no mean is subtracted, as in RMS norm. `anynorm.functional` lists the
     shared keywords.
     """
-    settings = _Settings(_norms.standardize, (_frozen(axes), center), eps)
-    return _Request(settings, {"x": input, "weight": weight, "bias": bias}, options)
+    settings = (_norms.standardize, (_frozen(axes), center), eps)
+    return settings, _present(input, weight, bias), options, None
 
 
-def _with_running(x: Any, weight: Any, bias: Any, mean: Any, var: Any) -> dict[str, Any]:
-    return {"x": x, "weight": weight, "bias": bias, "running_mean": mean, "running_var": var}
+def _present(x: Any, weight: Any, bias: Any = None, mean: Any = None, var: Any = None) -> Any:
+    arrays = {"x": x}
+    if weight is not None:
+        arrays["weight"] = weight
+    if bias is not None:
+        arrays["bias"] = bias
+    if mean is not None:
+        arrays["running_mean"] = mean
+    if var is not None:
+        arrays["running_var"] = var
+    return arrays
 
 
 def _frozen(sizes: Any) -> Any:

@@ -25,6 +25,15 @@ class Kind(Protocol):
     def describe(self, array: Array) -> Hashable:
         """A quick cache key. It may raise anything for what is no array of this kind."""
 
+    def matcher(self, arrays: Arrays) -> Callable[..., bool] | None:
+        """A quick test that other arrays have the same descriptions, and meet no obstacle."""
+
+    def obstacle(self, arrays: Arrays, backend: str | None) -> str | None:
+        """Why no kernel may read these arrays, though the library's own operators can."""
+
+    def autocast(self, norm: str, arrays: Arrays) -> str | None:
+        """The output dtype that the library asks for at present, if not the usual one."""
+
     def facts(self, name: str, description: Any) -> Facts:
         """What a description means, or why the argument `name` is refused."""
 

@@ -6,6 +6,8 @@ import torch
 
 from .._plan.problem import DIFFERENTIABLE, argument
 from . import Arrays
+from .formula import Formula
+from .routes import obstacle
 
 _TRACKED = frozenset((*DIFFERENTIABLE, "y"))
 
@@ -18,50 +20,74 @@ def needs_gradient(arrays: Arrays) -> bool:
     return False
 
 
+def refuse_out(arrays: Arrays) -> ValueError:
+    cause = next(name for name, t in arrays.items() if t.requires_grad and name in _TRACKED)
+    return ValueError(
+        f"out cannot be used while grad mode is on and {argument(cause)} requires grad"
+    )
+
+
 def run(call: Any, arrays: Arrays, momentum: float) -> Arrays:
-    if needs_gradient(arrays):
-        return _record(call, arrays, momentum)
-    call.forward(arrays, momentum)
-    if call.has_out:
-        torch.autograd.graph.increment_version(arrays["y"])
+    if not needs_gradient(arrays):
+        call.forward(arrays, momentum)
+        if call.has_out:
+            torch.autograd.graph.increment_version(arrays["y"])
+    elif call.has_out:
+        raise refuse_out(arrays)
+    else:
+        # The outputs are the very tensors that forward has put among the arrays.
+        _apply((call, arrays, momentum), *map(arrays.__getitem__, call.differentiable))
     return arrays
-
-
-def _record(call: Any, arrays: Arrays, momentum: float) -> Arrays:
-    if call.has_out:
-        cause = next(n for n, tensor in arrays.items() if tensor.requires_grad and n in _TRACKED)
-        raise ValueError(
-            f"out cannot be used while grad mode is on and {argument(cause)} requires grad"
-        )
-    results: Arrays = {}
-    operands = [arrays.get(name) for name in DIFFERENTIABLE]
-    outputs = _Norm.apply((call, arrays, momentum, results), *operands)
-    return results | dict(zip(("y", "sum"), outputs, strict=False))
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, context: tuple[Any, Arrays, float, Arrays], *operands: Any) -> Any:
-        call, arrays, momentum, results = context
-        results |= call.forward(arrays, momentum, keep_stats=True)
-        saved = call.needed_by_backward(results)
-        ctx.call, ctx.names = call, tuple(saved)
-        ctx.save_for_backward(*saved.values())
+    def forward(ctx: Any, context: tuple[Any, Arrays, float], *operands: Any) -> Any:
+        call, arrays, momentum = context
+        call.forward(arrays, momentum, True)
+        ctx.call = call
+        ctx.save_for_backward(*map(arrays.__getitem__, call.saved.values()))
         ctx.set_materialize_grads(False)
-        return (results["y"], results["sum"]) if "sum" in results else (results["y"],)
+        return (arrays["y"], arrays["sum"]) if call.return_sum else arrays["y"]
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Any, dsum: Any = None) -> Any:
-        arrays = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        needs = zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=True)
-        wanted = [name for name, needed in needs if needed]
-        if dy is None:
-            # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
-            return None, *(dsum if n in ("x", "pre_add") and n in wanted else None
-                           for n in DIFFERENTIABLE)  # fmt: skip
+        if torch.compiler.is_dynamo_compiling():
+            # A compiled function has called `backward()`, and Dynamo takes up every frame below.
+            from .._compile.capture import untraced
+
+            return untraced(_backward, ctx, dy, dsum)
+        return _backward(ctx, dy, dsum)
+
+
+# `Function.apply` is a wrapper for torch.func, which never comes this way, and doubles the cost.
+_apply = super(torch.autograd.Function, _Norm).apply
+
+
+def _backward(ctx: Any, dy: Any, dsum: Any) -> Any:
+    call = ctx.call
+    needs = zip(call.differentiable, ctx.needs_input_grad[1:], strict=True)
+    wanted = tuple([name for name, needed in needs if needed])
+    if dy is None:
+        # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
+        gradients = {name: dsum for name in wanted if name in ("x", "pre_add")}
+    else:
+        arrays = dict(zip(call.saved, ctx.saved_tensors, strict=True))
         arrays["dy"] = dy
         if dsum is not None:
             arrays["dsum"] = dsum
-        gradients = ctx.call.backward(arrays, tuple(wanted), share=True)
-        return None, *(gradients.get(name) for name in DIFFERENTIABLE)
+        gradients = _gradients(call, arrays, wanted)
+    return None, *map(gradients.get, call.differentiable)
+
+
+def _gradients(call: Any, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    # Grad mode is on here only if the gradients are to be differentiated in turn.
+    if not torch.is_grad_enabled():
+        key = (wanted, *arrays)
+        differentiate = call.backwards.find(key, arrays)
+        if differentiate is None and not obstacle(arrays, call.backend.name):
+            differentiate = call.differentiator(arrays, wanted, share=True)
+            call.backwards.add(key, call.kind, arrays, differentiate)
+        if differentiate is not None:
+            return differentiate(arrays)
+    return Formula(call.problem, arrays, wide=call.device.type == "cpu").gradients(wanted)

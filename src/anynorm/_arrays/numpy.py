@@ -23,6 +23,19 @@ def describe(array: np.ndarray) -> Hashable:
     return type(array), array.shape, array.strides, array.dtype
 
 
+def matcher(arrays: Arrays) -> Callable[..., bool]:
+    descriptions = list(map(describe, arrays.values()))
+    return lambda *others: list(map(describe, others)) == descriptions
+
+
+def obstacle(arrays: Arrays, backend: str | None) -> None:
+    return None
+
+
+def autocast(norm: str, arrays: Arrays) -> None:
+    return None
+
+
 def facts(name: str, description: Any) -> Facts:
     cls, shape, strides, dtype = description
     if not issubclass(cls, np.ndarray):

@@ -9,9 +9,12 @@ import torch
 
 from .. import _system
 from .._plan.spec import ITEMSIZE, Spec, dense
-from . import Facts
+from . import Arrays, Facts
 from .autograd import needs_gradient as needs_gradient
 from .autograd import run as run
+from .routes import matcher as matcher
+from .routes import obstacle as obstacle
+from .routes import route as route
 
 NAME = "PyTorch tensor"
 
@@ -24,7 +27,6 @@ threads = torch.get_num_threads
 
 def describe(tensor: torch.Tensor) -> Hashable:
     return (
-        type(tensor),
         tensor.shape,
         tensor.stride(),
         tensor.dtype,
@@ -34,12 +36,22 @@ def describe(tensor: torch.Tensor) -> Hashable:
     )
 
 
+def autocast(norm: str, arrays: Arrays) -> str | None:
+    """Where autocast has a rule for a norm, that rule is float32 for every narrower dtype."""
+    device = arrays["x"].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return None
+    if any(getattr(arrays.get(name), "dtype", None) == torch.float64 for name in ("x", "pre_add")):
+        return None
+    operator = "aten::layer_norm" if norm == "standardize" else f"aten::{norm}_norm"
+    key = "Autocast" + torch._C._dispatch_key_for_device(device)
+    return "float32" if torch._C._dispatch_has_kernel_for_dispatch_key(operator, key) else None
+
+
 def facts(name: str, description: Any) -> Facts:
-    cls, shape, strides, dtype, device, layout, negated = description
+    shape, strides, dtype, device, layout, negated = description
     if layout != torch.strided:
         raise TypeError(f"{name} has layout {layout}, but must be a dense (strided) tensor")
-    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} is a {cls.__name__}, but must be a tensor with memory of its own")
     if dtype not in _NAMES:
         raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(ITEMSIZE)}")
     if negated:
