@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 _LINUX = sys.platform == "linux"
 
@@ -44,6 +45,14 @@ def openmp_parallel(library: str) -> int:
     """The address of `GOMP_parallel` in the runtime that `library` is linked to, or 0."""
     function = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if _LINUX else None
     return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def hold_across_fork(lock: Any) -> None:
+    """Make a fork wait for `lock`, so that the child inherits nothing half done."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
 
 def after_fork(reset: Callable[[], None]) -> None:

@@ -1,0 +1,255 @@
+"""The column sweep: the innermost loop is kept, so each lane of a vector sums for itself.
+
+A tile's lanes are (repeat, statistic, fold): a short line is widened by taking `repeat` of them as
+one, and `fold` neighbours share a statistic. Chunks are walked in blocks of lines that stay in cache.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from .._plan.plan import Variant
+from . import moments
+from .frame import Frame
+from .schedule import COLUMN_BLOCK, COLUMN_GROUP
+from .sweep import INPUTS, Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add
+from .trace import INDEX, Type, Value
+from .vector import Memory, Span, halve, register_slot, spans, transpose
+
+Block = tuple[Value, Value]
+
+
+class Columns(Sweep):
+    def __init__(self, frame: Frame, variant: Variant) -> None:
+        super().__init__(frame, variant)
+        # A transposed operand goes through scratch, a block at a time.
+        self._stages = {
+            name: frame.table(f"stage.{name}", dtype)._replace(scratch=False)
+            for name, dtype, access in variant.operands
+            if access == "transposed"
+        }
+        self._staged = {name: self.code.variable(0, INDEX) for name in self._stages}
+
+    @property
+    def lanes(self) -> Value:
+        frame = self.frame
+        return self.scope.once("lanes", lambda: frame["repeat"] * self.statistics * frame["fold"])
+
+    def count(self, chunk: Chunk) -> Value:
+        return chunk.runs
+
+    def locate(self, name: str, line: Line) -> Memory:
+        if name in self._stages:
+            return self._stages[name].plus((line.run - self._block[0]) * self.frame["entries"])
+        return self.base(name).plus(line.run * self.stride(name, "run"))
+
+    def lookup(self, name: str, at: Position) -> Value:
+        return at.span.scope.once(name, lambda: self.table(name).load(at.span))
+
+    def entries(self) -> Iterator[Entry]:
+        for start in self.code.range(0, self.lanes, self.width, full=True):
+            span = Span(
+                start, self.width, self.code.min(self.lanes - start, self.width), self.paired
+            )
+            yield Entry(self, span, span)
+
+    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
+        code, zero = self.code, self.code.constant(INDEX, 0)
+        # Lanes without a fold are usually neighbours in the operands too, and move as vectors.
+        direct = self.lanes.equals(self.statistics)
+        for name in names:
+            direct &= self.stride(name, "tile").equals(1)
+        for taken in code.branch(direct):
+            if taken:
+                for span in self._spans():
+                    yield Entry(self, span, span, dict.fromkeys(names, zero))
+                continue
+            for statistic in code.range(0, self.statistics, full=True):
+                for fold, slot in self._slots(statistic):
+                    offsets = {
+                        name: statistic * self.stride(name, "tile")
+                        + fold * self.stride(name, "inner")
+                        for name in names
+                    }
+                    yield Entry(self, slot, Span(zero), offsets)
+
+    def moments(self, source: Callable[[Position], Value]) -> None:
+        code, center = self.code, self.formula.center
+        for chunk in self.reducing():
+            for block in self._blocks(chunk, reading=INPUTS[:2]):
+                count = block[1] - block[0]
+                if center:
+                    self._sample(source, block)
+                self._add_block(
+                    lambda at: moments.deviations(source(at), at["pivot"] if center else None),
+                    1 + center,
+                    block,
+                )
+                weight = count.to("float64") / (block[1] - chunk.run[0]).to("float64")
+                for entry in self.entries():
+                    found = self._settle(source, block, entry)
+                    self._deposit(chunk, block, entry, found, moments.merge, weight)
+
+    def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+        for chunk in self.reducing():
+            for block in self._blocks(chunk, reading=INPUTS[:4]):
+                self._add_block(terms, len(names), block)
+                for entry in self.entries():
+                    sums = [entry[f"sum{which}"].to("float64") for which in range(len(names))]
+                    self._deposit(chunk, block, entry, sums, add, sums[0])
+
+    def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
+        totals = [f"total_{name}" for name in names]
+        self.merge(totals, add)
+        if not self.variant.crosswise:
+            if gradients := self.variant.parameter_gradients:
+                with self.publishing():
+                    for entry in self.placed_entries(gradients):
+                        for name in gradients:
+                            entry.memory(name).add(entry.span, entry[f"total_{name}"])
+            for entry in self.entries():
+                if (factor := scale(entry)) is not None:
+                    for name in totals:
+                        entry[name] *= factor.to("float64")
+        self.fold(totals, add)
+
+    def fold(self, names: Sequence[str], combine: Combine) -> None:
+        code, tables = self.code, [self.table(name) for name in names]
+        with code.when(self.lanes > self.statistics):
+            for statistic in code.range(0, self.statistics, full=True):
+                *merged, seen = self._zeros(Type("float64"), len(names) + 1)
+                for _, slot in self._slots(statistic):
+                    seen.value += 1
+                    new = [table.load(slot) for table in tables]
+                    values = combine([each.value for each in merged], new, 1 / seen.value)
+                    for each, value in zip(merged, values, strict=True):
+                        each.value = value
+                for _, slot in self._slots(statistic):
+                    for table, each in zip(tables, merged, strict=True):
+                        table.store(slot, each.value)
+
+    def apply(self, write: Write) -> None:
+        gradients = self.variant.parameter_gradients if self.variant.crosswise else ()
+        for chunk in self.chunks(backwards=True):
+            for block in self._blocks(chunk, reading=INPUTS):
+                for run in self.code.range(*block, full=True):
+                    line, sums = Line(self, run), self._zeros(self.vector, len(gradients))
+                    for span in self._spans():
+                        at = Position(line, span)
+                        self.prefetch(at, "apply")
+                        self.accumulate(sums, write(at), span)
+                    for name, total in zip(gradients, sums, strict=True):
+                        partial = self.gradient(name, line, chunk)
+                        partial.set(partial.get() + halve(total.value, 0).to("float64"))
+                for name in self._stages:
+                    if name not in INPUTS:
+                        self._move(name, block)
+
+    def _sample(self, source: Callable[[Position], Value], block: Block) -> None:
+        code, count = self.code, block[1] - block[0]
+        step = code.max(moments.sample_step(count), 1)
+        for span in self._spans():
+
+            def sample(index: Value, span: Span = span) -> Value:
+                return source(Position(Line(self, block[0] + index * step), span))
+
+            pivot = moments.sampled_pivot(sample, code.min(count, moments.SAMPLES))
+            self.table("pivot").store(span, pivot)
+
+    def _add_block(self, terms: Terms, count: int, block: Block) -> None:
+        """Fill the tables sum0, sum1...: a group of lines adds up in registers, then into these."""
+        code, tables = self.code, [self.table(f"sum{which}") for which in range(count)]
+        for entry in self.entries():
+            for table in tables:
+                table.store(entry.slot, code.constant(self.vector, 0))
+        for first in code.range(*block, COLUMN_GROUP, full=True):
+            last = code.min(first + COLUMN_GROUP, block[1])
+            for span in self._spans():
+                unroll = self.unroll if span.count is None else 1
+                sets = [self._zeros(self.vector, count) for _ in range(unroll)]
+                for place, run in self._lines(first, last, unroll):
+                    at = Position(Line(self, run), span)
+                    self.prefetch(at, "reduce")
+                    self.accumulate(sets[place], terms(at), None)
+                for table, one, *others in zip(tables, *sets, strict=True):
+                    table.add(span, sum((other.value for other in others), one.value))
+
+    def _lines(self, first: Value, last: Value, unroll: int) -> Iterator[tuple[int, Value]]:
+        rounds_end = first + ((last - first) & -unroll)
+        for run in self.code.range(first, rounds_end, unroll):
+            for place in range(unroll):
+                yield place, run + place
+        if unroll > 1:
+            with self.code.when(rounds_end < last):
+                yield 0, rounds_end
+
+    def _settle(
+        self, source: Callable[[Position], Value], block: Block, entry: Entry
+    ) -> list[Value]:
+        """A block's mean and variance. Lanes whose sums are not good are redone in float64."""
+        code, center, span = self.code, self.formula.center, entry.span
+        count = block[1] - block[0]
+        sums = [entry[f"sum{which}"].to("float64") for which in range(1 + center)]
+        found = moments.settle(sums, entry["pivot"] if center else None, count, self.compute)
+        mean, var = code.variable(found.mean), code.variable(found.var)
+        with code.when((~found.good & span.mask()).any()):
+            first = source(Position(Line(self, block[0]), span))
+            pivot = moments.better_pivot(found, first).to("float64") if center else None
+            wide = self._zeros(Type("float64", self.width), 1 + center)
+            for run in code.range(*block, full=True):
+                value = source(Position(Line(self, run), span)).to("float64")
+                self.accumulate(wide, moments.deviations(value, pivot), None)
+            again = moments.settle([each.value for each in wide], pivot, count, "float64")
+            mean.value = code.where(found.good, found.mean, again.mean)
+            var.value = code.where(found.good, found.var, again.var)
+        return [mean.value, var.value]
+
+    def _deposit(
+        self,
+        chunk: Chunk,
+        block: Block,
+        entry: Entry,
+        values: Sequence[Value],
+        combine: Combine,
+        weight: Value,
+    ) -> None:
+        """Merge a block's result into its chunk's partial."""
+        partials = [self.partial(chunk.index, which) for which in range(len(values))]
+        for first in self.code.branch(block[0].equals(chunk.run[0])):
+            old = [] if first else [partial.load(entry.slot) for partial in partials]
+            new = values if first else combine(old, values, weight)
+            for partial, value in zip(partials, new, strict=True):
+                partial.store(entry.slot, value)
+
+    def _blocks(self, chunk: Chunk, reading: Sequence[str]) -> Iterator[Block]:
+        code = self.code
+        for first in code.range(*chunk.run, COLUMN_BLOCK, full=True):
+            self._block = block = first, code.min(first + COLUMN_BLOCK, chunk.run[1])
+            for name, staged in self._staged.items():
+                if name in reading:
+                    # A tile of one block is still there from the reduction.
+                    number = self.number * self.frame["run.size"] + first + 1
+                    with code.when(~staged.value.equals(number)):
+                        self._move(name, block)
+                        staged.value = number
+            yield block
+
+    def _move(self, name: str, block: Block) -> None:
+        """Bring an input's block into its stage, or an output's out of it."""
+        lines, stage = block[1] - block[0], self._stages[name]
+        operand = self.base(name).plus(block[0])
+        strides = self.frame[f"{name}.across"], self.frame["entries"]
+        if name in INPUTS:
+            transpose(operand, stage, strides, self.lanes, lines, follow_source=True)
+        else:
+            transpose(stage, operand, strides[::-1], lines, self.lanes, follow_source=False)
+
+    def _slots(self, statistic: Value) -> Iterator[tuple[Value, Span]]:
+        """Loop over the entries of one statistic, each with its index in the fold."""
+        code, folded = self.code, self.frame["fold"]
+        for start in code.range(
+            statistic * folded, self.lanes, self.statistics * folded, full=True
+        ):
+            for fold in code.range(0, folded, full=True):
+                yield fold, Span(register_slot(start + fold, self.width, self.paired))
+
+    def _spans(self) -> Iterator[Span]:
+        return (span for _, span in spans(self.code, 0, self.lanes, self.width, self.paired))

@@ -1,0 +1,115 @@
+"""From traced text to machine code for this processor: on first use, once, under a lock."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar
+
+import llvmlite.binding as llvm
+
+from .. import _system
+from .._plan.plan import Variant
+from .backward import backward, clear_and_collect
+from .columns import Columns
+from .driver import trace_driver
+from .forward import forward
+from .frame import Frame, Step
+from .rows import Rows
+from .running import trace_update
+from .vector import fence
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_lock = threading.RLock()
+_system.hold_across_fork(_lock)
+_engines: list[Any] = []  # They own the machine code.
+
+
+class Host(NamedTuple):
+    cpu: str
+    features: str
+    vector_bits: int
+
+
+class Kernel(NamedTuple):
+    address: int
+    words: dict[str, str]  # The geometry, as `struct` formats by name.
+    tables: dict[str, int]
+
+
+def _once(function: F) -> Any:
+    cached = cache(function)
+
+    @wraps(function)
+    def locked(*args: Any) -> Any:
+        with _lock:
+            return cached(*args)
+
+    locked.cache_info = cached.cache_info  # type: ignore[attr-defined]
+    return locked
+
+
+@_once
+def host() -> Host:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    if "sse2" in features and not all(features.get(name) for name in ("fma", "f16c")):
+        # LLVM would call into a compiler's support library, which the process may not have.
+        raise RuntimeError("anynorm's CPU kernels need an x86 processor with FMA and F16C")
+    bits = 512 if features.get("avx512f") else 256 if features.get("avx") else 128
+    return Host(llvm.get_host_cpu_name(), features.flatten(), bits)
+
+
+def trace_kernel(variant: Variant) -> tuple[str, Frame]:
+    frame = Frame(variant)
+    code = frame.code
+    if variant.parameter_gradients:
+        clear_and_collect(frame, variant.parameter_gradients)
+    with code.when(frame.step.equals(Step.REDUCE) | frame.step.equals(Step.MAIN)):
+        sweep = (Rows if variant.sweep == "rows" else Columns)(frame, variant)
+        (backward if variant.formula.step == "backward" else forward)(sweep)
+        with code.when(frame["bypass"] > 0):
+            fence(code)
+    return code.finish(), frame
+
+
+def optimize(text: str, triple: str, cpu: str, features: str) -> tuple[Any, Any]:
+    """The module, and the machine that turns it into code."""
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    # The trace is already vectorised, unrolled and hoisted; a full pipeline only adds compile time.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return module, machine
+
+
+def _load(text: str, function: str) -> int:
+    cpu, features, _ = host()
+    engine = llvm.create_mcjit_compiler(*optimize(text, llvm.get_process_triple(), cpu, features))
+    engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address(function)
+
+
+@_once
+def kernel(variant: Variant) -> Kernel:
+    text, frame = trace_kernel(variant)
+    words = {name: "d" if type.is_float else "q" for name, type in frame.words.items()}
+    return Kernel(_load(text, "kernel"), words, frame.tables)
+
+
+@_once
+def driver() -> Callable[[bytes], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(_load(trace_driver(), "run"))
+
+
+@_once
+def update(dtypes: tuple[str, str]) -> Callable[[bytes], None]:
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_load(trace_update(dtypes), "update"))

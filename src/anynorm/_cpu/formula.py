@@ -1,0 +1,73 @@
+"""The steps that forward and backward have in common."""
+
+import numpy as np
+
+from .._plan.activations import Program
+from .._plan.job import PARAMETERS, STATISTICS
+from .elementary import at_most, operations
+from .sweep import Entry, Position, Sweep
+from .trace import Value
+from .vector import rounded
+
+
+def fetch(sweep: Sweep, statistics: bool) -> None:
+    """Bring the tile's parameters, where they are per lane, and its statistics into the tables."""
+    operands = sweep.frame.operands
+    tables = {n: n for n in PARAMETERS if n in operands and operands[n].access == "strided"}
+    if statistics:
+        tables |= {name: f"total_{name}" for name in STATISTICS}
+    if tables:
+        for entry in sweep.placed_entries(list(tables)):
+            for name, table in tables.items():
+                entry[table] = entry.memory(name).load(entry.span)
+
+
+def derive(sweep: Sweep) -> None:
+    """From the statistics to the tables that `standardized` reads."""
+    code, compute = sweep.code, sweep.compute
+    for entry in sweep.entries():
+        exact = 1 / code.intrinsic(
+            "sqrt", entry["total_var"] + sweep.frame.number("eps", "float64")
+        )
+        # With a tiny eps, rstd may pass float32's range; a constant must still give 0 and not NaN.
+        rstd = code.where(exact < float("inf"), at_most(exact, np.finfo(compute).max), exact)
+        entry["rstd"] = rstd
+        if sweep.formula.center:
+            # The mean as a high and a low part: x - high is exact when the two are close.
+            entry["high"] = high = entry["total_mean"].to(compute)
+            entry["low"] = (high.to("float64") - entry["total_mean"]) * rstd
+
+
+def summed_input(sweep: Sweep, at: Position) -> Value:
+    return rounded(at["x"] + at["pre_add"], sweep.formula.sum_dtype) if "pre_add" in at else at["x"]
+
+
+def standardized(sweep: Sweep, at: Position, s: Value) -> Value:
+    if not sweep.formula.center:
+        return s * at["rstd"]
+    if sweep.compute == "float64":
+        return (s - at["high"]) * at["rstd"]
+    return sweep.code.fma(s - at["high"], at["rstd"], at["low"])
+
+
+def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
+    if "weight" not in sweep.frame.operands:
+        return None
+    if sweep.formula.has_offset:
+        return at["weight"] + sweep.frame.number("offset", sweep.compute)
+    return at["weight"]
+
+
+def before_activation(sweep: Sweep, at: Position, x_hat: Value) -> Value:
+    weight = scale(sweep, at)
+    if weight is None:
+        z = x_hat + at["bias"] if "bias" in at else x_hat
+    else:
+        z = sweep.code.fma(x_hat, weight, at["bias"]) if "bias" in at else x_hat * weight
+    return z + at["residual"] if "residual" in at else z
+
+
+def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> list[Value]:
+    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", sweep.compute)
+    results = program.run(operations(sweep.code, sweep.compute), slope=slope, **inputs)
+    return [sweep.code.like(result, sweep.vector) for result in results]

@@ -1,0 +1,301 @@
+"""What the two sweeps share: tasks, tiles of statistics, chunks, and the merging of partials.
+
+A task is a piece of each kept loop, and holds one or more tiles. A tile's values are cut into
+chunks. Each chunk reduces to a partial result; partials merge in order, in float64, into tables
+with an entry for each statistic (rows) or lane (columns), and the tables are applied to the chunks.
+A whole schedule does all that in one go. A split one deals a tile's chunks out to several shares.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._plan.plan import Variant
+from .frame import KEPT, Frame, Step, width
+from .trace import Scope, Type, Value, Variable
+from .vector import Memory, Span
+
+Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
+Terms = Callable[["Position"], Sequence[Factors]]
+Scale = Callable[["Position | Entry"], Value | None]
+Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
+Write = Callable[["Position"], Sequence[Factors]]  # Returns the terms of crosswise gradients.
+
+INPUTS = ("x", "pre_add", "residual", "dy", "dsum")
+
+
+class Chunk(NamedTuple):
+    index: Value
+    run: tuple[Value, Value]
+    inner: tuple[Value, Value]
+    slot: Value  # Which copy of the parameter gradients it adds to.
+
+    @property
+    def runs(self) -> Value:
+        return self.run[1] - self.run[0]
+
+
+class Line:
+    """One stretch of the innermost loop. Whatever is constant along it is read once, up front."""
+
+    def __init__(self, sweep: "Sweep", run: Value, statistic: Value | None = None) -> None:
+        self.sweep, self.run, self.statistic = sweep, run, statistic
+        self.scope = Scope(sweep.code)
+
+    def memory(self, name: str) -> Memory:
+        return self.scope.once(name, lambda: self.sweep.locate(name, self))
+
+
+@dataclass
+class Position:
+    """Operands and tables at one span of one line, in the compute dtype."""
+
+    line: Line
+    span: Span
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.line.sweep.frame.operands
+
+    def __getitem__(self, name: str) -> Value:
+        line, span = self.line, self.span
+        sweep = line.sweep
+        operand = sweep.frame.operands.get(name)
+        if operand is None or operand.access == "strided":
+            return sweep.lookup(name, self)
+        if operand.access == "uniform":
+            return line.scope.once(
+                (name, span.width), lambda: sweep.spread(line.memory(name), span)
+            )
+        return line.memory(name).load(span).to(sweep.compute)
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        line, sweep = self.line, self.line.sweep
+        memory, bypass = line.memory(name), None
+        if sweep.frame.operands[name].access == "vector":
+            bypass = line.scope.once((name, "bypass"), lambda: sweep.may_bypass(memory))
+        memory.store(self.span, value, bypass)
+
+
+@dataclass
+class Entry:
+    """Some entries of the tile's tables, and where their statistics lie in the operands."""
+
+    sweep: "Sweep"
+    slot: Span
+    span: Span
+    offsets: dict[str, Value] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.sweep.table(name).load(self.slot)
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        self.sweep.table(name).store(self.slot, value)
+
+    def memory(self, name: str) -> Memory:
+        return self.sweep.base(name).plus(self.offsets[name])
+
+
+class Sweep(ABC):
+    def __init__(self, frame: Frame, variant: Variant) -> None:
+        self.frame, self.code, self.variant = frame, frame.code, variant
+        self.formula, self.compute = variant.formula, variant.formula.compute
+        self.width = width(variant)
+        self.vector = Type(self.compute, self.width)
+        self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
+        # Two sets of accumulators hide the latency of an add. An activation's own work does too.
+        self.unroll = 1 if self.formula.activation and self.formula.step == "backward" else 2
+
+    def tiles(self) -> Iterator[None]:
+        """Loop over this share's tiles."""
+        code, frame = self.code, self.frame
+        chunks, self.split = frame["chunks"], frame["split"] > 0
+        first, last = frame.portion(frame["tasks"] * chunks, code.where(self.split, 1, chunks))
+        for task in code.range(first // chunks, (last + chunks - 1) // chunks):
+            self._mine = code.max(first - task * chunks, 0), code.min(last - task * chunks, chunks)
+            ranges, self._slot = [], code.like(0, chunks.type)
+            for loop in reversed(KEPT):
+                pieces = frame[f"{loop}.pieces"]
+                task, piece = task // pieces, task % pieces
+                ranges.insert(0, self._piece(loop, piece))
+                self._slot += piece * frame[f"{loop}.slots"]
+            yield from self._nest(ranges, [])
+
+    def finishing(self) -> AbstractContextManager[None]:
+        """What needs every chunk's partial."""
+        return self.code.when(self.frame.step.equals(Step.MAIN))
+
+    def publishing(self) -> AbstractContextManager[None]:
+        """What only one of the shares that finish a tile may do."""
+        return self.code.when(self._mine[0].equals(0))
+
+    def chunks(self, backwards: bool = False) -> Iterator[Chunk]:
+        """Loop over this share's chunks of the tile."""
+        first, last = self._mine
+        for index in self.code.range(first, last, full=True):
+            yield self.chunk(first + last - 1 - index if backwards else index)
+
+    def reducing(self) -> Iterator[Chunk]:
+        with self.code.when(self.frame.step.equals(Step.REDUCE) | ~self.split):
+            yield from self.chunks()
+
+    def chunk(self, index: Value) -> Chunk:
+        frame = self.frame
+        run, inner = index // frame["inner.pieces"], index % frame["inner.pieces"]
+        slot = self._slot + run * frame["run.slots"] + inner * frame["inner.slots"]
+        return Chunk(index, self._piece("run", run), self._piece("inner", inner), slot)
+
+    def partial(self, chunk: Value | int, which: int) -> Memory:
+        frame = self.frame
+
+        def start() -> Memory:
+            shared = frame.shared("partials").plus(self.number * frame["partials"]).address
+            private = frame.table("partial", "float64")
+            return private._replace(address=self.code.where(self.split, shared, private.address))
+
+        row = frame["terms"] * chunk + which
+        return self.scope.once("partials", start).plus(row * frame["entries"])
+
+    def merge(self, names: Sequence[str], combine: Combine) -> None:
+        """Fill the tables `names` from the partials. `combine` is told the newcomer's weight."""
+        code = self.code
+        for entry in self.entries():
+            for which, name in enumerate(names):
+                entry[name] = self.partial(0, which).load(entry.slot)
+        seen = code.variable(self.count(self.chunk(code.like(0, self._slot.type))))
+        for index in code.range(1, self.frame["chunks"]):
+            count = self.count(self.chunk(index))
+            seen.value += count
+            weight = count.to("float64") / seen.value.to("float64")
+            for entry in self.entries():
+                new = [self.partial(index, which).load(entry.slot) for which in range(len(names))]
+                merged = combine([entry[name] for name in names], new, weight)
+                for name, value in zip(names, merged, strict=True):
+                    entry[name] = value
+
+    def table(self, name: str) -> Memory:
+        """Statistics and sums, whose names start with "total", are float64."""
+        return self.frame.table(f"entry.{name}", "float64" if "total" in name else self.compute)
+
+    def base(self, name: str) -> Memory:
+        """An operand at the start of the tile. A parameter gradient is this task's partial sums."""
+
+        def start() -> Memory:
+            gradients = self.variant.parameter_gradients
+            if name in gradients:
+                which = self._slot * len(gradients) + gradients.index(name)
+                memory = self.frame.shared("gradients").plus(which * self.frame["parameters"])
+            else:
+                memory = self.frame.operand(name)
+            for loop, index in zip(KEPT, self._origin, strict=True):
+                memory = memory.plus(index * self.stride(name, loop))
+            return memory
+
+        return self.scope.once(("base", name), start)
+
+    def gradient(self, name: str, line: Line, chunk: Chunk) -> Memory:
+        slots = (chunk.slot - self._slot) * len(self.variant.parameter_gradients)
+        return line.memory(name).plus(slots * self.frame["parameters"])
+
+    def stride(self, name: str, loop: str) -> Value:
+        gradients = self.variant.parameter_gradients
+        return self.frame[f"{gradients[0] if name in gradients else name}.{loop}"]
+
+    def spread(self, memory: Memory, span: Span) -> Value:
+        return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
+
+    def may_bypass(self, memory: Memory) -> Value:
+        return (self.frame["bypass"] > 0) & memory.aligned(self.width)
+
+    def accumulate(self, sums: list[Variable], terms: Sequence[Factors], mask: Span | None) -> None:
+        for total, factors in zip(sums, terms, strict=True):
+            old = total.value
+            new = add_term(old, factors)
+            total.value = new if mask is None else mask.select(new, old)
+
+    def prefetch(self, at: Position, phase: str) -> None:
+        if at.span.count is None and at.span.width:
+            for name in INPUTS[
+                : 2 if (self.formula.step, phase) == ("forward", "reduce") else None
+            ]:
+                if name in at and self.frame.operands[name].access == "vector":
+                    ahead = self.frame[f"{name}.ahead.{phase}"]
+                    at.line.memory(name).plus(ahead).prefetch(at.span, level=2)
+
+    def _zeros(self, type: Type, count: int) -> list[Variable]:
+        return [self.code.variable(0, type) for _ in range(count)]
+
+    def _piece(self, loop: str, piece: Value) -> tuple[Value, Value]:
+        start = piece * self.frame[f"{loop}.step"]
+        return start, self.code.min(start + self.frame[f"{loop}.step"], self.frame[f"{loop}.size"])
+
+    def _nest(self, ranges: list[tuple[Value, Value]], origin: list[Value]) -> Iterator[None]:
+        code, frame = self.code, self.frame
+        (start, stop), *rest = ranges
+        for index in code.range(start, stop, 1 if rest else frame["statistics"], full=True):
+            if rest:
+                yield from self._nest(rest, [*origin, index])
+                continue
+            self._origin = [*origin, index]
+            self.statistics = code.min(frame["statistics"], stop - index)
+            self.ends_piece = (index + self.statistics).equals(stop)
+            self.number = origin[0]
+            for loop, position in zip(KEPT[1:], origin[1:], strict=False):
+                self.number = self.number * frame[f"{loop}.size"] + position
+            self.number = self.number * frame["tiles"] + index // frame["statistics"]
+            self.scope = Scope(code)
+            yield
+
+    @abstractmethod
+    def count(self, chunk: Chunk) -> Value:
+        """The number of values behind an entry of the chunk's partial."""
+
+    @abstractmethod
+    def locate(self, name: str, line: Line) -> Memory:
+        """Where an operand's line starts."""
+
+    @abstractmethod
+    def lookup(self, name: str, at: Position) -> Value:
+        """A table's entries for a position."""
+
+    @abstractmethod
+    def entries(self) -> Iterator[Entry]:
+        """Loop over the tables, padding included."""
+
+    @abstractmethod
+    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
+        """Loop over the tables, to exchange entries with the operands `names`."""
+
+    @abstractmethod
+    def moments(self, source: Callable[[Position], Value]) -> None:
+        """Reduce each chunk to the mean and variance of `source`."""
+
+    @abstractmethod
+    def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+        """Reduce each chunk to the sums of `terms`, which `names` names."""
+
+    @abstractmethod
+    def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
+        """Fill the table `total_<name>` for each name, per statistic.
+
+        Unless the parameters are crosswise, a sum that is named after a parameter gradient is
+        added to that gradient on the way, and then all are multiplied by `scale`.
+        """
+
+    @abstractmethod
+    def fold(self, names: Sequence[str], combine: Combine) -> None:
+        """Combine the entries that belong to one statistic, and give each of them the result."""
+
+    @abstractmethod
+    def apply(self, write: Write) -> None:
+        """Visit every position of this share's chunks."""
+
+
+def add(old: Sequence[Value], new: Sequence[Value], weight: Value) -> list[Value]:
+    """The `Combine` of plain sums."""
+    return [a + b for a, b in zip(old, new, strict=True)]
+
+
+def add_term(total: Value, factors: Factors) -> Value:
+    return total + factors[0] if len(factors) == 1 else total.code.fma(*factors, total)

@@ -1,0 +1,267 @@
+"""Vectors in and out of memory. A storage dtype exists here and nowhere else in a kernel."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._plan.spec import ITEMSIZE
+from .trace import BOOL, INDEX, Code, Scope, Type, Value
+
+# The logical vector, on every processor: two AVX2 registers, one of AVX-512, four of NEON.
+# Sums are ordered by it, so their bits do not depend on the instruction set.
+VECTOR_BYTES = 64
+
+
+class Span:
+    """`width` neighbouring elements from `start`; only the first `count`, if that is given.
+
+    A `paired` span has the even elements in the first half of a register and the odd ones in the
+    second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
+    Width 0 is a single element, as a scalar.
+    """
+
+    def __init__(
+        self, start: Value, width: int = 0, count: Value | None = None, paired: bool = False
+    ) -> None:
+        self.start, self.width, self.count, self.paired = start, width, count, paired
+        self.code, self.scope = start.code, Scope(start.code)
+
+    @property
+    def elements(self) -> list[int]:
+        """Which element each lane holds."""
+        natural = list(range(self.width))
+        return natural[::2] + natural[1::2] if self.paired else natural
+
+    def mask(self, elements: list[int] | None = None) -> Value:
+        """Which lanes count, if they hold `elements`."""
+        count, held = self.count, elements or self.elements
+        assert count is not None
+        lanes = self.code.constant(Type("i32", len(held)), held)
+        return self.scope.once(tuple(held), lambda: lanes < count.to("i32"))
+
+    def select(self, inside: Value, outside: Any) -> Value:
+        return inside if self.count is None else self.code.where(self.mask(), inside, outside)
+
+
+def spans(
+    code: Code, start: Any, stop: Value, width: int, paired: bool, unroll: int = 1
+) -> Iterator[tuple[int, Span]]:
+    """Cover a range, each span with its place in a round of `unroll` (1 or 2)."""
+    length = stop - start
+    rounds_end, whole_end = start + (length & -(width * unroll)), start + (length & -width)
+    for first in code.range(start, rounds_end, width * unroll):
+        for place in range(unroll):
+            yield place, Span(first + place * width, width, paired=paired)
+    if unroll > 1:
+        with code.when(rounds_end < whole_end):
+            yield 0, Span(rounds_end, width, paired=paired)
+    with code.when(whole_end < stop):
+        yield unroll - 1, Span(whole_end, width, stop - whole_end, paired)
+
+
+class Memory(NamedTuple):
+    """Elements from an address on. Half types load as float32, and masked lanes as zero."""
+
+    address: Value
+    dtype: str
+    # Scratch of our own is padded to whole vectors and kept in register order.
+    scratch: bool = False
+
+    def plus(self, count: Value | int) -> "Memory":
+        return self._replace(address=self.address.advance(count, ITEMSIZE[self.dtype]))
+
+    def get(self) -> Value:
+        return self.load(Span(self.address.code.constant(INDEX, 0)))
+
+    def set(self, value: Value) -> None:
+        self.store(Span(self.address.code.constant(INDEX, 0)), value)
+
+    def load(self, span: Span) -> Value:
+        address, type = self.plus(span.start).address, self._type(span)
+        if self.scratch or span.count is None:
+            raw = load(address, type)
+        elif type.bits == 16:
+            raw = _load_some_halves(address, span)
+        else:
+            raw = _masked_load(address, type, span.mask(list(range(span.width))))
+        if self.dtype == "bfloat16":
+            return _from_bfloat16(raw, span.paired)
+        value = raw.view("float16").to("float32") if self.dtype == "float16" else raw
+        return value.pick(span.elements) if span.paired and not self.scratch else value
+
+    def store(self, span: Span, value: Value, bypass: Value | None = None) -> None:
+        """If `bypass` holds, which needs an `aligned` address, write past the caches."""
+        code, address = value.code, self.plus(span.start).address
+        half = ITEMSIZE[self.dtype] == 2
+        value = value.to("float32" if half else self.dtype)
+        raw = code.like(value, Type(value.type.element, span.width))
+        if self.dtype == "bfloat16":
+            raw = _to_bfloat16(raw, span.paired)
+        else:
+            if span.paired and not self.scratch:
+                raw = raw.pick([span.elements.index(i) for i in range(span.width)])
+            raw = raw.to("float16").view("i16") if half else raw
+        if span.count is not None and not self.scratch:
+            if half:
+                _store_some_halves(address, span, raw)
+            else:
+                _masked_store(address, raw, span.mask(list(range(span.width))))
+        elif bypass is None:
+            store(address, raw)
+        else:
+            for taken in code.branch(bypass):
+                # Volatile, or LLVM merges the two stores into an ordinary one.
+                streaming = f"store volatile {raw}, {address}, align {self._alignment(span.width)}"
+                code.do(streaming + ", !nontemporal !{i32 1}") if taken else store(address, raw)
+
+    def add(self, span: Span, value: Value) -> None:
+        self.store(span, self.load(span) + value.to(self.dtype))
+
+    def aligned(self, width: int) -> Value:
+        return (self.address.to("i64") & (self._alignment(width) - 1)).equals(0)
+
+    def prefetch(self, span: Span, level: int) -> None:
+        """A hint, which may name any address: it reads nothing and cannot fault."""
+        code = span.code
+        options = (code.constant(Type("i32"), each) for each in (0, 4 - level, 1))
+        code.call(None, "llvm.prefetch.p0", self.plus(span.start).address, *options)
+
+    def _type(self, span: Span) -> Type:
+        return Type("i16" if ITEMSIZE[self.dtype] == 2 else self.dtype, span.width)
+
+    def _alignment(self, width: int) -> int:
+        return min(VECTOR_BYTES, width * ITEMSIZE[self.dtype])
+
+
+def load(address: Value, type: Type) -> Value:
+    return address.code.emit(type, f"load {type}, {address}, align 1")
+
+
+def store(address: Value, value: Value) -> None:
+    address.code.do(f"store {value}, {address}, align 1")
+
+
+def fence(code: Code) -> None:
+    """Stores that bypass the caches are not ordered by anything weaker."""
+    code.do("fence seq_cst")
+
+
+def rounded(value: Value, dtype: str) -> Value:
+    """The sum of two `dtype` values as `dtype` would hold it, still in the type of `value`."""
+    if dtype == "bfloat16":
+        # A NaN here came from bfloat16 or from the processor, so its low half cannot carry.
+        bits = value.to("float32").view("i32")
+        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).view("float32")
+    else:
+        nearest = value.to("float32").to(dtype) if dtype == "float16" else value.to(dtype)
+    return nearest.to(value.type.element)
+
+
+def halve(value: Value, lanes: int) -> Value:
+    """Add a vector's upper half to its lower half, until `lanes` are left; 0 gives the scalar."""
+    while value.type.lanes > max(lanes, 1):
+        half = value.type.lanes // 2
+        value = value.pick(range(half)) + value.pick(range(half, 2 * half))
+    return value if lanes else value.lane(0)
+
+
+def register_slot(index: Value, width: int, paired: bool) -> Value:
+    """Where scratch that is kept in register order holds element `index`."""
+    if not paired:
+        return index
+    return (index & -width) + (index & 1) * (width // 2) + ((index & (width - 1)) >> 1)
+
+
+def transpose(source: Memory, target: Memory, strides: tuple[Value, Value], rows: Value,
+              columns: Value, follow_source: bool) -> None:  # fmt: skip
+    """Copy `source[row, column]` to `target[column, row]`, in the order that suits one of them."""
+    code, itemsize = rows.code, ITEMSIZE[source.dtype]
+    element, side = f"i{8 * itemsize}", 16 // itemsize
+    whole_rows, whole_columns = rows & -(2 * side), columns & -side
+
+    def place(memory: Memory, row: Value, column: Value) -> Value:
+        return memory.plus(row * strides[memory is target] + column).address
+
+    def block(row: Value, column: Value) -> None:
+        # Shuffles across the two halves of a register are slow, so the loads fill the halves.
+        parts = [load(place(source, row + i, column), Type(element, side)) for i in range(2 * side)]
+        vectors = [parts[i].pick(range(2 * side), parts[i + side]) for i in range(side)]
+        for _ in range(side.bit_length() - 1):
+            vectors = [
+                vectors[i].pick(_interleaved(side, first), vectors[i + side // 2])
+                for i in range(side // 2)
+                for first in (0, side // 2)
+            ]
+        for i, vector in enumerate(vectors):
+            store(place(target, column + i, row), vector)
+
+    loops = [(0, whole_rows, 2 * side), (0, whole_columns, side)][:: 1 if follow_source else -1]
+    for outer in code.range(*loops[0]):
+        for inner in code.range(*loops[1]):
+            block(*((outer, inner) if follow_source else (inner, outer)))
+    for row in code.range(code.where(whole_columns < columns, 0, whole_rows), rows):
+        for column in code.range(code.where(row < whole_rows, whole_columns, 0), columns):
+            store(place(target, column, row), load(place(source, row, column), Type(element)))
+
+
+def _interleaved(side: int, first: int) -> list[int]:
+    return [
+        half + first + i + other
+        for half in (0, side)
+        for i in range(side // 2)
+        for other in (0, 2 * side)
+    ]
+
+
+def _from_bfloat16(raw: Value, paired: bool) -> Value:
+    if not paired:
+        return (raw.to("i32") << 16).view("float32")
+    words = raw.view("i32")
+    return (words << 16).pick(range(raw.type.lanes), words & -0x10000).view("float32")
+
+
+def _to_bfloat16(value: Value, paired: bool) -> Value:
+    """Round to nearest even on 16-bit lanes, of which a register holds twice as many."""
+    code, bits, width = value.code, value.view("i32"), value.type.lanes
+    if paired:
+        even, odd = bits.pick(range(width // 2)), bits.pick(range(width // 2, width))
+        blend = [i + width * (i % 2) for i in range(width)]
+        high = (even >> 16).view("i16").pick(blend, odd.view("i16"))
+        low = even.view("i16").pick(blend, (odd << 16).view("i16"))
+    else:
+        high, low = (bits >> 16).to("i16"), bits.to("i16")
+    # The top bit of low, if it is still set after a tie with an even `high` is taken below half.
+    carry = code.intrinsic("usub.sat", low, (high & 1) ^ 1) >> 15
+    # Saturating, and then the signed maximum, keep the two all-ones NaNs from wrapping to zero.
+    return code.intrinsic("smax", code.intrinsic("uadd.sat", high, carry), high)
+
+
+def _masked_load(address: Value, type: Type, mask: Value) -> Value:
+    code = address.code
+    arguments = address, code.constant(Type("i32"), 1), mask, code.constant(type, 0)
+    return code.call(type, f"llvm.masked.load.{type.suffix}.p0", *arguments)
+
+
+def _masked_store(address: Value, value: Value, mask: Value) -> None:
+    code = address.code
+    arguments = value, address, code.constant(Type("i32"), 1), mask
+    code.call(None, f"llvm.masked.store.{value.type.suffix}.p0", *arguments)
+
+
+# AVX2 masks words but not halves. So the whole pairs move as words, and the last element alone.
+
+
+def _load_some_halves(address: Value, span: Span) -> Value:
+    assert span.count is not None
+    code, last = span.code, span.count - 1
+    pairs = span.mask(list(range(1, span.width, 2)))
+    halves = _masked_load(address, Type("i32", span.width // 2), pairs).view("i16")
+    is_last = code.constant(Type("i16", span.width), range(span.width)).equals(last.to("i16"))
+    return code.where(is_last, load(address.advance(last, 2), Type("i16")), halves)
+
+
+def _store_some_halves(address: Value, span: Span, halves: Value) -> None:
+    assert span.count is not None
+    last = span.count - 1
+    _masked_store(address, halves.view("i32"), span.mask(list(range(1, span.width, 2))))
+    with span.code.when(span.count.to(BOOL.element)):
+        store(address.advance(last, 2), halves.lane(last))
