@@ -17,8 +17,8 @@ from ._plan.spec import Spec, dense
 Run = Callable[[Arrays], None]
 Update = Callable[[Arrays, float], None]
 
-_MODULES = {"cpu": "._cpu.launch"}
-_DEFAULTS = {"cpu": "cpu"}
+_MODULES = {"cpu": "._cpu.launch", "triton": "._gpu.launch"}
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 
 
 class Engine(Protocol):

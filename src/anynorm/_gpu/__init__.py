@@ -1,0 +1,1 @@
+"""The Triton back end. `launch` is its entry; only `device` imports Triton."""

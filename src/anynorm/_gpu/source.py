@@ -1,0 +1,159 @@
+"""Tracing Python arithmetic into the text of one Triton kernel.
+
+The text is flat: no helper functions, tuples or compile-time arguments, which is the part of the
+language that every Triton version and its interpreter agree on. Each expression is written once,
+outside every loop that it does not depend on.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+Term: TypeAlias = "Value | float"
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: str  # With a `*` in front for an array.
+    multiple: int = 1  # What the compiler may assume that an integer is divisible by.
+
+
+class Code(NamedTuple):
+    """All that a compiled kernel depends on, but for the alignment of its arrays."""
+
+    name: str
+    text: str
+    parameters: tuple[Parameter, ...]  # The arrays first.
+    threads: int
+
+
+class Kernel(NamedTuple):
+    code: Code
+    programs: int
+    arrays: tuple[str, ...]
+    numbers: tuple[float, ...]  # The arguments after the arrays.
+    partials: dict[str, int]  # The scratch arrays of partial sums that it fills, and their sizes.
+
+
+def _operator(symbol: str, swap: bool = False) -> Callable[["Value", Term], "Value"]:
+    template = f"{{1}} {symbol} {{0}}" if swap else f"{{0}} {symbol} {{1}}"
+    dtype = "int1" if symbol in ("<", "<=", "!=") else None
+    return lambda a, b: a.source.emit(template, a, a.like(b), dtype=dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A scalar or a tile in the kernel."""
+
+    source: "Source"
+    text: str
+    dtype: str
+    depth: int = 0  # The number of loops that it changes with.
+
+    __add__, __radd__ = _operator("+"), _operator("+", swap=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", swap=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", swap=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swap=True)
+    __floordiv__, __mod__ = _operator("//"), _operator("%")
+    __lt__, __le__, differs = _operator("<"), _operator("<="), _operator("!=")
+    __and__, __or__ = _operator("&"), _operator("|")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+
+    def __neg__(self) -> "Value":
+        return self.source.emit("-{}", self)
+
+    def like(self, other: Term) -> "Value":
+        if isinstance(other, Value):
+            return other
+        if "float" in self.dtype:
+            return self.source.constant(other, self.dtype)
+        return Value(self.source, str(other), self.dtype)
+
+    def call(self, function: str, *others: Term, options: str = "") -> "Value":
+        slots = ", ".join(["{}"] * (1 + len(others)) + [options] * bool(options))
+        return self.source.emit(f"tl.{function}({slots})", self, *map(self.like, others))
+
+    def where(self, condition: "Value", otherwise: Term) -> "Value":
+        return self.source.emit("tl.where({1}, {0}, {2})", self, condition, self.like(otherwise))
+
+    def to(self, dtype: str, bitcast: bool = False) -> "Value":
+        if dtype == self.dtype:
+            return self
+        options = ", bitcast=True" * bitcast
+        return self.source.emit(f"{{}}.to(tl.{dtype}{options})", self, dtype=dtype)
+
+
+class Source:
+    def __init__(self, name: str, interpreted: bool) -> None:
+        self.name, self.interpreted = name, interpreted
+        self._arrays: dict[str, Parameter] = {}
+        self._numbers: dict[Parameter, float] = {}
+        self._blocks: list[list[str]] = [[]]  # The lines of the body, and of each open loop.
+        self._known: dict[str, Value] = {}
+        self._names = 0
+
+    def array(self, name: str, dtype: str) -> Value:
+        self._arrays[name] = Parameter(name, "*" + dtype)
+        return Value(self, name, dtype)
+
+    def integer(self, name: str, value: int, dtype: str, multiple: int = 1) -> Value:
+        assert value % multiple == 0
+        self._numbers[Parameter(name, dtype, multiple)] = value
+        # The interpreter types an integer by its value.
+        return self.emit(f"{name}.to(tl.{dtype})", dtype=dtype)
+
+    def real(self, name: str, value: float) -> Value:
+        """A float64 argument."""
+        self._numbers[Parameter(name, "float64")] = float(value)
+        return self.emit(f"tl.full((), {name}, tl.float64)", dtype="float64")
+
+    def constant(self, value: float, dtype: str) -> Value:
+        # A bare literal would pass through float32.
+        return self.emit(f"tl.full((), float('{float(value)}'), tl.{dtype})", dtype=dtype)
+
+    def emit(self, template: str, *values: Value, dtype: str | None = None) -> Value:
+        """An expression without side effects; by default of its first value's dtype."""
+        text = template.format(*(value.text for value in values))
+        if text not in self._known:
+            depth = max((value.depth for value in values), default=0)
+            self._known[text] = self._define(text, dtype or values[0].dtype, depth)
+        return self._known[text]
+
+    def do(self, template: str, *values: Value) -> None:
+        self._blocks[-1].append(template.format(*(value.text for value in values)))
+
+    def accumulate(self, term: Value, shape: list[int]) -> Value:
+        """The sum of `term` over the open loop, to be used after it."""
+        zeros = f"tl.full({shape}, 0, tl.{term.dtype})"
+        total = self._define(zeros, term.dtype, len(self._blocks) - 2)
+        self.do("{0} = {0} + {1}", total, term)
+        return total
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: int, stages: int) -> Iterator[Value]:
+        index = Value(self, self._name(), start.dtype, len(self._blocks))
+        self._blocks.append([])
+        # The interpreter counts in Python integers.
+        yield self.emit(f"tl.full((), {{}}, tl.{index.dtype})", index)
+        body = self._blocks.pop()
+        self.do(
+            f"for {{}} in tl.range({{}}, {{}}, {step}, num_stages={stages}):", index, start, stop
+        )
+        self._blocks[-1] += ["    " + line for line in body]
+
+    def finish(self, programs: int, threads: int, partials: dict[str, int]) -> Kernel:
+        parameters = (*self._arrays.values(), *self._numbers)
+        header = f"def {self.name}({', '.join(each.name for each in parameters)}):"
+        text = "\n    ".join([header, *self._blocks[0]]) + "\n"
+        code = Code(self.name, text, parameters, threads)
+        return Kernel(code, programs, tuple(self._arrays), tuple(self._numbers.values()), partials)
+
+    def _define(self, text: str, dtype: str, depth: int) -> Value:
+        value = Value(self, self._name(), dtype, depth)
+        self._blocks[depth].append(f"{value.text} = {text}")
+        return value
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"v{self._names}"
