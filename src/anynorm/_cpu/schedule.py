@@ -22,6 +22,7 @@ COLUMN_BLOCK = 256
 TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
 
 ROW_CHUNK = 16384  # Values; a redo finds them in L2.
+ROW_TILE_BYTES = 32 << 10  # A common L1. Not this machine's: tiles set the order of dweight's sum.
 ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
 COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
 COLUMN_LANES = 512  # Their tables fit L1 beside the data.
@@ -94,7 +95,7 @@ class Cuts:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
             group = 1 if any(plan.run.strides[name] for name in parameters) else group
         # Several short rows make a tile, so that their square roots do not wait for each other.
-        statistics = min(max(1, cache_bytes(1) // (plan.count * self.value_bytes)), TALLY_ROWS)
+        statistics = min(max(1, ROW_TILE_BYTES // (plan.count * self.value_bytes)), TALLY_ROWS)
         flush = TALLY_ROWS
         if self.gradients and plan.variant.crosswise:
             if self.varies("tile"):
