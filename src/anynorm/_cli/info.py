@@ -1,0 +1,40 @@
+"""Show the CPU, vector width, threads, GPU and versions that the kernels would use."""
+
+import argparse
+import platform
+from importlib import metadata
+
+from .. import __version__, get_num_threads
+from .._cpu.compile import host
+
+_PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton")
+_ABSENT = "not installed"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    versions = {package: _version(package) for package in _PACKAGES}
+    machine = host()
+    lines = {
+        "anynorm": __version__,
+        "CPU": f"{machine.cpu} ({platform.machine()})",
+        "vector width": f"{machine.vector_bits} bits",
+        "threads": get_num_threads(),
+        "GPU": "unknown without PyTorch" if versions["torch"] == _ABSENT else _gpus(),
+        "Python": platform.python_version(),
+    }
+    for label, text in (lines | versions).items():
+        print(f"{label:14}{text}")
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return _ABSENT
+
+
+def _gpus() -> str:
+    import torch
+
+    names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+    return ", ".join(names) or "none"
