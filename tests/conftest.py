@@ -9,6 +9,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("support")
 
 from support import Backend  # noqa: E402
+from support.machines import *  # noqa: E402, F403 (fixtures)
 
 BACKENDS = ["cpu", "reference"]
 

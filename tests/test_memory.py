@@ -4,13 +4,14 @@ import ctypes
 import mmap
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from anynorm import backward, batch_norm
 from anynorm._arrays import numpy as numpy_kind
-from anynorm._call import find_call
+from anynorm._cpu import launch
 from support import DTYPES, SWEEPS, sweep_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
@@ -31,7 +32,7 @@ def guarded(shape, strides, dtype, side):
 
 
 @pytest.fixture(params=["before", "after"])
-def guard(request, monkeypatch):
+def guard(request, monkeypatch, fresh_calls):
     """Guard every array that anynorm allocates, and return a function that guards the others."""
 
     def allocator(spec, device):
@@ -49,9 +50,13 @@ def guard(request, monkeypatch):
         return array
 
     monkeypatch.setattr(numpy_kind, "allocator", allocator)
-    find_call.cache_clear()  # A cached call keeps its allocators.
-    yield copy
-    find_call.cache_clear()
+    # Only Python's threads take their scratch memory from NumPy.
+    scratch = SimpleNamespace(
+        uint8=np.uint8,
+        empty=lambda size, dtype: guarded(size, None, np.dtype(dtype), request.param),
+    )
+    monkeypatch.setattr(launch, "np", scratch)
+    return copy
 
 
 def assert_all_written(*arrays):
@@ -62,6 +67,7 @@ def assert_all_written(*arrays):
 def run_guarded(guard, fn, given):
     given = guard(given)
     y, *sums, stats = fn(**given, return_stats=True)
+    assert isinstance(y.base.base.obj, mmap.mmap), "the output is not guarded"
     dy = np.ones_like(given["input"])
     grads = backward(fn, guard(dy), **given, saved=stats, grad_sum=guard(dy) if sums else None)
     assert_all_written(y, *sums, stats.mean, stats.var, *vars(grads).values())
@@ -84,7 +90,7 @@ def test_no_tail_reaches_past_its_array_or_is_left_unwritten(guard, sweep, dtype
 
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 @pytest.mark.parametrize("sweep", ["layer", "group-last"])
-def test_nor_does_it_in_the_other_dtypes(guard, sweep, dtype):
+def test_no_tail_of_the_other_dtypes_reaches_past_its_array(guard, sweep, dtype):
     for lane, run in TAILS:
         run_guarded(guard, *sweep_case(sweep, lane, run, dtype))
 
@@ -104,6 +110,12 @@ def test_fused_operands_stay_inside_their_arrays(guard, sweep):
         given |= {"pre_add": given["input"], "residual": given["input"], "weight_offset": 0.5}
         given |= {"activation": "leaky_relu", "negative_slope": given["bias"], "return_sum": True}
         run_guarded(guard, fn, given)
+
+
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_threads_stay_inside_their_scratch_memory(guard, python_threads, small_machine, sweep):
+    for lane, run in [*TAILS[::7], (3, 1024), (67, 301), (1031, 40), (20_003, 2)]:
+        run_guarded(guard, *sweep_case(sweep, lane, run))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -132,7 +144,7 @@ def test_the_gaps_between_the_rows_of_out_are_not_written(sweep):
 
 
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_scratch_memory_is_under_five_percent_of_a_large_input(sweep):
+def test_scratch_memory_is_under_five_percent_of_a_large_input(python_threads, sweep):
     fn, given = sweep_case(sweep, 512, 4096)
     x = given["input"]
 
@@ -147,5 +159,5 @@ def test_scratch_memory_is_under_five_percent_of_a_large_input(sweep):
     forward, (y, stats) = scratch(lambda: fn(**given, return_stats=True))
     gradient, _ = scratch(lambda: backward(fn, y, **given, saved=stats))
 
-    assert 0 <= forward < 0.05 * x.nbytes
-    assert 0 <= gradient < 0.05 * x.nbytes
+    assert 0 < forward < 0.05 * x.nbytes
+    assert 0 < gradient < 0.05 * x.nbytes

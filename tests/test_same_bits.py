@@ -16,6 +16,7 @@ from support import (
 )
 
 SIZES = [(19, 3), (521, 389), (100_003, 2), (3, 100_003)]
+CPU = Backend("cpu")
 PER_SAMPLE = [sweep for sweep in SWEEPS if not sweep.startswith("batch")]
 
 
@@ -30,13 +31,7 @@ def assert_same_results(actual, expected):
         assert_same_bits(actual.arrays()[name], array, name)
 
 
-@pytest.fixture
-def set_threads():
-    yield anynorm.set_num_threads
-    anynorm.set_num_threads(None)
-
-
-@pytest.mark.only("cpu", "triton")
+@on_kernels
 @pytest.mark.parametrize(("lane", "run"), SIZES[1:])
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_the_thread_count_changes_no_bit(backend, set_threads, sweep, lane, run):
@@ -52,6 +47,22 @@ def test_the_thread_count_changes_no_bit(backend, set_threads, sweep, lane, run)
 
     for result in results[1:]:
         assert_same_results(result, results[0])
+
+
+@pytest.mark.parametrize("change", ["python_threads", "small_machine"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_the_pool_and_the_cache_sizes_change_no_bit(request, fresh_calls, sweep, dtype, change):
+    def run_all():
+        cases = (sweep_case(sweep, *sizes, dtype, mean=3) for sizes in [*SIZES, (64, 4096)])
+        return [evaluate(CPU, fn, **given, dy=gradient_for(given["input"])) for fn, given in cases]
+
+    expected = run_all()
+    request.getfixturevalue(change)
+    fresh_calls()
+
+    for pair in zip(run_all(), expected, strict=True):
+        assert_same_results(*pair)
 
 
 @on_kernels

@@ -52,6 +52,16 @@ def test_work_that_is_split_between_tasks_is_right(backend, sweep, lane, run):
 
 
 @on_kernels
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("sweep", ["batch-last", "instance-last", "group-last"])
+def test_few_channels_last_are_right_over_many_pixels(backend, sweep, dtype):
+    # A count of pixels with many divisors lets short lines be joined into whole vectors.
+    for channels in (1, 2, 3, 5, 8, 12, 24):
+        fn, given = sweep_case(sweep, channels, 48 * 60, dtype, mean=1)
+        check(backend, fn, **given)
+
+
+@on_kernels
 def test_one_statistic_may_span_a_whole_large_array(backend):
     check(backend, standardize, noise((701, 1003), mean=5), None)
 
