@@ -3,23 +3,49 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from sys import modules
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from . import functional
 from ._arrays import Array, find_kind
 from ._explain import explanation
 from ._plan.job import STATISTICS
 from ._plan.problem import DIFFERENTIABLE, argument
-from ._request import Request, check_stats, lookup, named, require_memory, resolve, run
+from ._request import (
+    Request,
+    check_stats,
+    is_compiling,
+    lookup,
+    named,
+    require_memory,
+    resolve,
+    run,
+)
 from ._results import Grads, Stats
 
 Function = Callable[..., Any]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _STATES = {getattr(functional, n): getattr(functional, n).__wrapped__ for n in functional.__all__}
 _OPERANDS = {argument(name): name for name in DIFFERENTIABLE}
 
 
+def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep `torch.compile` from tracing the planner and the code generator."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if is_compiling():
+            from ._compile.capture import untraced
+
+            return untraced(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+@_outside_graphs
 def backward(
     fn: Function,
     grad_output: Array,
@@ -54,6 +80,7 @@ def backward(
     return Grads(**{argument(name): gradient for name, gradient in gradients.items()})
 
 
+@_outside_graphs
 def explain(fn: Function, *args: Any, **kwargs: Any) -> str:
     """How `fn(*args, **kwargs)` would run, or why it is refused. Nothing is compiled or written."""
     state = _state("explain", fn)
@@ -65,6 +92,7 @@ def explain(fn: Function, *args: Any, **kwargs: Any) -> str:
     return explanation(fn.__name__, call)
 
 
+@_outside_graphs
 def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
     """Check and compile `fn(*args, **kwargs)` now, and return a function that runs it.
 
@@ -90,8 +118,7 @@ def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
         if len(args) > len(names):
             raise TypeError(f"{fn.__name__}: was prepared for the arrays {', '.join(slots)} only")
         arguments = bound | dict(zip(names, args, strict=False)) | kwargs
-        torch = modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             return fn(**arguments)
         request = state(**arguments)
         try:

@@ -40,14 +40,18 @@ _OPERANDS = {"residual": "residual", "pre_add": "pre_add", "out": "y"}
 _SHORTCUTS = Shortcuts[Call](CACHED_CALLS)
 
 
+def is_compiling() -> bool:
+    torch = modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def public(state: Callable[P, Request]) -> Callable[P, Any]:
     """Make a function that runs the request that `state` makes of its arguments."""
     name = state.__name__
 
     @wraps(state)
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
-        torch = modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             # Dynamo really runs an import that it meets, so this registers all that it needs.
             from ._compile.capture import record
 

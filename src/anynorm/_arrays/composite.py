@@ -34,7 +34,8 @@ def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
     y = _stock_activation(call.settings, arrays, z) if exporting else None
     y = (activate(problem, arrays, z) if y is None else y).to(getattr(torch, problem.y.dtype))
     if call.return_sum:
-        arrays["sum"] = _like_output(call, s if "pre_add" in arrays else s.clone())
+        s = s.to(getattr(torch, problem.sum_dtype), copy="pre_add" not in arrays)
+        arrays["sum"] = _like_output(call, s)
     arrays["y"] = arrays["y"].copy_(y) if call.has_out else _like_output(call, y)
     return arrays
 

@@ -22,8 +22,8 @@ class Formula:
     def __init__(self, problem: Problem, arrays: Arrays, wide: bool) -> None:
         self.problem, self.norm, self.arrays = problem, problem.norm, arrays
         self.dtype = torch.float64 if wide else getattr(torch, problem.compute)
-        self.sum = summed(problem, arrays)
-        s = self._grouped(self.sum.to(self.dtype))
+        self.sum = self._sum()
+        s = self._grouped(self.sum)
         if problem.constant:
             names = STATISTICS if "mean" in arrays else RUNNING
             self.mean, self.var = (self._spread(arrays[name].detach()) for name in names)
@@ -76,6 +76,14 @@ class Formula:
             dx = self._ungrouped(g * self.rstd)
             found["x"] = found["pre_add"] = dx + arrays["dsum"] if "dsum" in arrays else dx
         return {name: self._gathered(name, found[name]) for name in wanted}
+
+    def _sum(self) -> Tensor:
+        rounded = summed(self.problem, self.arrays)
+        if "pre_add" not in self.arrays or rounded.element_size() > 2:
+            return rounded.to(self.dtype)
+        # The value is rounded to a half type, but its gradient must not be before it is summed.
+        exact = self._operand("x") + self._operand("pre_add")
+        return exact + (rounded - exact).detach().nan_to_num(0, math.inf, -math.inf)
 
     def _gathered(self, name: str, gradient: Tensor) -> Tensor:
         shape, _, dtype = self.problem.specs[name]

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from .._backends import Backend
+from .._backends import _MODULES, Backend
 from .._call import Checked, Choices, describe
+from .._plan import norms
 from .._plan.problem import Settings
 from .._plan.spec import Shape, Spec
 from . import Arrays, kind_of
@@ -16,11 +17,19 @@ from . import Arrays, kind_of
 def check(settings: Settings, choices: Choices, arrays: Arrays) -> Checked:
     """Check a call on the example's sizes, which leaves symbolic ones free to vary."""
     kind = kind_of(arrays["x"], "input")
+    sizes = settings.definition[0] if settings.define in (norms.layer, norms.rms) else None
+    if sizes is not None:
+        settings = settings._replace(definition=(_example(sizes),))
     with _untraced():
         descriptions = describe(kind, arrays, _outline)
-        settings = Settings(*_example(settings))
-    checked = Checked(kind, settings, choices, tuple(arrays), descriptions)
-    if choices.backend is not None and checked.device.type != "meta":
+        checked = Checked(kind, settings, choices, tuple(arrays), descriptions)
+        if sizes is not None:
+            sizes = sizes if isinstance(sizes, tuple) else (sizes,)
+            for size, actual in zip(sizes[::-1], arrays["x"].shape[::-1], strict=False):
+                if isinstance(same := actual == size, torch.SymBool):
+                    torch._check(same)
+    stands_in = checked.device.type == "meta" and choices.backend in _MODULES
+    if choices.backend is not None and not stands_in:
         Backend(choices.backend, kind, checked.device)
     return checked
 
@@ -46,7 +55,7 @@ def _outline(tensor: torch.Tensor) -> Hashable:
 
 def _example(value: Any) -> Any:
     """`value`, with each symbolic size in it replaced by the one it has in the example."""
-    if isinstance(value, tuple) and not hasattr(value, "steps"):
+    if isinstance(value, tuple):
         return tuple(map(_example, value))
     if not isinstance(value, torch.SymInt):
         return value
@@ -62,8 +71,10 @@ def _example(value: Any) -> Any:
 def _untraced() -> Iterator[None]:
     """Under `torch.jit.trace`, sizes are tensors."""
     state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    if state is not None:
+        torch._C._set_tracing_state(None)
     try:
         yield
     finally:
-        torch._C._set_tracing_state(state)
+        if state is not None:
+            torch._C._set_tracing_state(state)

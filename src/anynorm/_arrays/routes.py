@@ -83,6 +83,16 @@ def matcher(arrays: Arrays) -> Callable[..., bool] | None:
     return matches
 
 
+def check_allocated(arrays: Arrays) -> None:
+    """Refuse freed memory, as FSDP leaves it. Stock operators would crash on some of it too."""
+    for name, tensor in arrays.items():
+        if not _allocated(tensor):
+            raise ValueError(
+                f"{argument(name)} has shape {tuple(tensor.shape)}, but its storage has been "
+                "freed; it must have memory"
+            )
+
+
 def _overrides(cls: Any) -> bool:
     disabled = _C._disabled_torch_function_impl
     return cls is not Tensor and getattr(cls, "__torch_function__", disabled) is not disabled
@@ -102,12 +112,7 @@ def _lack(name: str, tensor: Tensor) -> str | None:
         return None
     if not _C._has_storage(tensor) or tensor._is_zerotensor() or _is_wrapper(tensor):
         return f"{name} has no memory of its own"
-    if not _allocated(tensor):
-        # Stock operators crash on some of these.
-        raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}, but its storage has been freed; it must "
-            "have memory"
-        )
+    check_allocated({name: tensor})
     return None
 
 

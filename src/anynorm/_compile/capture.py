@@ -1,0 +1,99 @@
+"""A call of one of the six functions, as a single node of Dynamo's graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from .. import functional
+from .._arrays import outline, routes
+from .._plan.activations import _Z, _Math, _Node, _node
+from .._request import named, results, sort
+from .._results import Stats
+from . import ops
+
+Tree = tuple[Any, ...]
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+@torch.compiler.disable
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Dynamo traces this. A node's arguments and results may be only tensors and plain data."""
+    function = getattr(functional, name)
+    x = args[0] if args else kwargs.get("input")
+    if not isinstance(x, torch.Tensor):
+        return untraced(function, *args, **kwargs)
+    plain, stats = dict(kwargs), kwargs.get("stats")
+    if callable(kwargs.get("activation")):
+        # Running the function here makes Dynamo guard the values that it closes over.
+        plain["activation"] = _tree(_node(kwargs["activation"](_Z, _Math)))
+    if isinstance(stats, Stats):
+        plain["stats"] = {"mean": stats.mean, "var": stats.var, "centered": stats.centered}
+    found = norm(name, *args, **plain)
+    if not kwargs.get("return_stats"):
+        return found
+    *rest, mean, var = found
+    head = function.__wrapped__(*args, **kwargs)[0]
+    if stats is not None:
+        count = stats.count
+    elif len(head) > 3 and not head[3]:
+        count = None  # The running statistics were used.
+    else:
+        count = x.numel() // max(mean.numel(), 1)
+    centered = name != "rms_norm" and bool(kwargs.get("center", True))
+    return (*rest, Stats(count, mean, var, centered))
+
+
+@torch.compiler.allow_in_graph
+def norm(name: str, *args: Any, **plain: Any) -> Any:
+    """The node. On real tensors it is the eager call; traced further, it is the custom operator."""
+    function, options = getattr(functional, name), restore(plain)
+    x = args[0] if args else options["input"]
+    traced = isinstance(x, FakeTensor | FunctionalTensor)
+    found = _traced(function, args, options) if traced else function(*args, **options)
+    return (*found[:-1], found[-1].mean, found[-1].var) if plain.get("return_stats") else found
+
+
+def restore(plain: dict[str, Any]) -> dict[str, Any]:
+    options = dict(plain)
+    if isinstance(tree := plain.get("activation"), tuple):
+        options["activation"] = lambda z, m: _grown(tree)
+    if isinstance(stats := plain.get("stats"), dict):
+        options["stats"] = Stats(None, **stats)
+    return options
+
+
+def _traced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    request = function.__wrapped__(*args, **options)
+    try:
+        settings, choices, arrays = sort(request)
+        if (
+            any(type(tensor) not in _ORDINARY for tensor in arrays.values())
+            or routes.transformation()
+            or routes.missing_backend(arrays["x"].device, choices.backend)
+        ):
+            return function(*args, **options)
+        call = outline.check(settings, choices, arrays)
+        return results(call, ops.run(call, arrays, request[3]), request[2])
+    except (TypeError, ValueError) as error:
+        raise named(function.__name__, error) from None
+
+
+def _tree(node: _Node) -> Tree:
+    if node.op in ("input", "constant"):
+        return (node.op, node.args[0])
+    return (node.op, *[_tree(arg) for arg in node.args])
+
+
+def _grown(tree: Tree) -> _Node:
+    op, *args = tree
+    if op in ("input", "constant"):
+        return _Node(op, args[0] if op == "input" else float(args[0]))
+    return _Node(op, *map(_grown, args))

@@ -1,0 +1,177 @@
+"""The custom operators that stand for the kernels in a compiled graph.
+
+They write to no argument, so running statistics and `out` are written by stock operators after
+them. Their `recipe` is text, which means the same in the process that reads a compile cache.
+"""
+
+import json
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._arrays import Arrays, composite, outline, routes
+from .._arrays import torch as tensors
+from .._arrays.formula import update_running
+from .._call import Call, Checked, Choices, describe, find_call
+from .._plan import norms
+from .._plan.activations import Program, Step
+from .._plan.job import STATISTICS
+from .._plan.problem import DIFFERENTIABLE, RUNNING, Settings
+from .._plan.spec import Spec
+
+_KIND: Any = tensors
+_OPERANDS = (*DIFFERENTIABLE, *STATISTICS)
+_RESULTS = ("y", "sum", *STATISTICS)
+_SCHEMA = "str recipe, Tensor x, " + ", ".join(f"Tensor? {name}" for name in _OPERANDS[1:])
+
+
+def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
+    momentum = composite.check_writes(call, arrays, momentum)
+    operands = [arrays.get(name) for name in DIFFERENTIABLE]
+    constants = RUNNING if call.problem.frozen else STATISTICS
+    operands += [arrays[name].detach() if name in arrays else None for name in constants]
+    out = arrays.get("y")
+    arrays |= zip(_RESULTS, forward(_recipe(call), *operands), strict=True)
+    if call.problem.running:
+        update_running(call.problem, arrays, momentum)
+    if out is not None:
+        arrays["y"] = out.copy_(arrays["y"])
+    return arrays
+
+
+@torch.library.custom_op(
+    "anynorm::forward", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+def forward(recipe: str, *operands: Any) -> Any:
+    call, arrays = _real_call(recipe, operands)
+    call.forward(arrays, 0.0)
+    arrays.setdefault("sum", operands[0].new_empty(0))
+    return tuple(arrays[name] for name in _RESULTS)
+
+
+@torch.library.custom_op(
+    "anynorm::backward",
+    mutates_args=(),
+    schema=f"(Tensor dy, Tensor? dsum, bool[] wanted, {_SCHEMA}) -> Tensor[]",
+)
+def backward(dy: Tensor, dsum: Any, wanted: list[bool], recipe: str, *operands: Any) -> Any:
+    call, arrays = _real_call(recipe, operands)
+    arrays = {name: arrays[name] for name in call.differentiable}
+    arrays |= {"mean": operands[-2], "var": operands[-1], "dy": dy}
+    if dsum is not None:
+        arrays["dsum"] = dsum
+    routes.check_allocated(arrays)
+    return list(call.differentiator(arrays, _names(wanted))(arrays).values())
+
+
+@forward.register_fake
+def _forward_outline(recipe: str, *operands: Any) -> Any:
+    call, x = outline.check(*_arguments(recipe, operands)), operands[0]
+    problem, norm = call.problem, call.problem.norm
+    total = _empty(x, problem.y.like(problem.sum_dtype)) if call.return_sum else x.new_empty(0)
+    sizes = [
+        x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
+    ]
+    mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
+    return _empty(x, problem.y), total, mean, var
+
+
+@backward.register_fake
+def _backward_outline(dy: Tensor, dsum: Any, wanted: Any, recipe: str, *operands: Any) -> Any:
+    settings, choices, arrays = _arguments(recipe, operands)
+    names = _names(wanted)
+    fresh = outline.check(settings, choices, arrays).problem.backward({}, names).fresh
+    return [_empty(arrays[name], fresh["d" + name]) for name in names]
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.recipe, *operands = inputs
+    _, total, mean, var = output
+    saved = dict(zip(_OPERANDS, (*operands[:-2], mean, var), strict=True))
+    settings, choices = _parsed(ctx.recipe)
+    ctx.has_sum, ctx.sources = choices.return_sum, {name: name for name in DIFFERENTIABLE}
+    if choices.return_sum and saved["pre_add"] is not None:
+        saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
+    if settings.activation is None:
+        saved["residual"], ctx.sources["residual"] = None, "dy"
+    ctx.save_for_backward(*saved.values())
+    ctx.mark_non_differentiable(mean, var, *([] if ctx.has_sum else [total]))
+
+
+def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
+    needs = zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=False)
+    sources = {name: ctx.sources[name] for name, needed in needs if needed}
+    wanted = [name in sources.values() for name in DIFFERENTIABLE]
+    found = {"dy": dy}
+    if any(wanted):
+        dsum_or_none = dsum if ctx.has_sum else None
+        gradients = backward(dy, dsum_or_none, wanted, ctx.recipe, *ctx.saved_tensors)
+        found |= zip(_names(wanted), gradients, strict=True)
+    # Autograd fits a shared gradient to each operand's shape and dtype.
+    return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _recipe(call: Checked) -> str:
+    settings, problem = call.settings, call.problem
+    norm, define = problem.norm, settings.define
+    if define is norms.standardize:
+        definition: Any = [norm.axes, norm.center]
+    elif norm.channel_axis is None:
+        definition = len(norm.axes)  # Their sizes may be symbolic.
+    else:
+        axis = int(settings.definition[-1])
+        definition = [axis] if norm.groups is None else [norm.groups, axis]
+    eps, slope, offset = problem.scalars
+    fields = Settings(
+        define.__name__, definition, eps, settings.training, settings.activation,  # type: ignore[arg-type]
+        slope, offset, problem.y.dtype, settings.centered,
+    )  # fmt: skip
+    return json.dumps([fields, call.choices.backend, bool(call.return_sum)])
+
+
+@cache
+def _parsed(recipe: str) -> tuple[Settings, Choices]:
+    fields, backend, return_sum = _tuples(json.loads(recipe))
+    settings = Settings(getattr(norms, fields[0]), *fields[1:])
+    if isinstance(settings.activation, tuple):
+        steps, results = settings.activation
+        settings = settings._replace(activation=Program(tuple(Step(*s) for s in steps), results))
+    return settings, Choices(backend, return_sum, return_stats=True)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _arguments(recipe: str, operands: Any) -> tuple[Settings, Choices, Arrays]:
+    settings, choices = _parsed(recipe)
+    if isinstance(rank := settings.definition, int):
+        settings = settings._replace(definition=(tuple(operands[0].shape[-rank:]),))
+    arrays = {n: t for n, t in zip(DIFFERENTIABLE, operands, strict=False) if t is not None}
+    if settings.centered is not None:
+        arrays |= zip(STATISTICS, operands[-2:], strict=True)
+    elif settings.training is False:
+        # Backward gets forward's copies of them, which for instance norm repeat over the batch.
+        rows = (t if t.ndim == 1 else t.new_empty(t.shape[-1:]) for t in operands[-2:])
+        arrays |= zip(RUNNING, rows, strict=True)
+    return settings, choices, arrays
+
+
+def _real_call(recipe: str, operands: Any) -> tuple[Call, Arrays]:
+    settings, choices, arrays = _arguments(recipe, operands)
+    routes.check_allocated(arrays)
+    return find_call(_KIND, settings, choices, tuple(arrays), describe(_KIND, arrays)), arrays
+
+
+def _names(wanted: list[bool]) -> tuple[str, ...]:
+    return tuple(name for name, chosen in zip(DIFFERENTIABLE, wanted, strict=True) if chosen)
+
+
+def _empty(like: Tensor, spec: Spec) -> Tensor:
+    dtype = tensors.DTYPES[spec.dtype]
+    return torch.empty_permuted(like.shape, spec.order, dtype=dtype, device=like.device)

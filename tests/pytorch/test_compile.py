@@ -1,0 +1,204 @@
+"""Our functions and modules inside `torch.compile(fullgraph=True)`."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+import anynorm
+from anynorm.testing import assert_close
+from support import noise
+
+from .cases import (
+    Operators,
+    Tagged,
+    assert_same_step,
+    check_through,
+    differentiable,
+    every_case,
+    exact_step,
+    images,
+    network,
+    step,
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def compiled(function, compiler="aot_eager", **options):
+    return torch.compile(function, backend=compiler, fullgraph=True, **options)
+
+
+@every_case
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+def test_every_keyword_compiles_with_dynamic_shapes(name, compiler):
+    check_through(lambda fn: compiled(fn, compiler, dynamic=True), name)
+
+
+def test_mixed_dtypes_compile():
+    changes = {"weight": noise((7,)), "pre_add": noise((3, 1), "bfloat16"), "out_dtype": "float32"}
+    check_through(compiled, "layer", "bfloat16", **changes | {"bias": None})
+
+
+@every_case
+def test_the_operators_pass_opcheck(name):
+    function, leaves = differentiable(name)
+    operators = Operators()
+
+    def recording(graph, _):
+        def run(*inputs):
+            with operators:
+                return graph(*inputs)
+
+        return make_boxed_func(run)
+
+    compiled(function, aot_autograd(fw_compiler=recording))(*leaves).sum().backward()
+    calls = {op: args for op, args in operators.calls if op.namespace == "anynorm"}
+
+    assert len(calls) == 2
+    for op, args in calls.items():
+        tracked = op is torch.ops.anynorm.forward.default
+        args = [
+            arg.detach().requires_grad_(tracked and index < 7) if torch.is_tensor(arg) else arg
+            for index, arg in enumerate(args)
+        ]
+        torch.library.opcheck(op, tuple(args))
+
+
+def test_eager_calls_use_no_custom_operator():
+    with torch.profiler.profile() as profile:
+        step(network(), images())
+
+    assert not [event.name for event in profile.events() if "anynorm::" in event.name]
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+def test_one_graph_trains_the_modules_at_every_size(compiler):
+    model, exact = network(), network(torch.nn).double()
+    run = compiled(model, compiler, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for x in (images(2, 6, 3, 5), images(7, 6, 4, 5), images(3, 6, 9, 5)):
+            assert_same_step(step(model, x, run=run), step(exact, x.double()))
+
+
+def test_inductor_trains_the_modules():
+    # In eval mode and with nothing between the norms, so that there is little C++ to compile.
+    model, exact = (
+        torch.nn.Sequential(*network(nn)[1:4:2]).eval() for nn in (anynorm.nn, torch.nn)
+    )
+    x = images(2, 4, 3, 5).to(memory_format=torch.channels_last)
+    found = step(model, x, run=compiled(model, "inductor", dynamic=True))
+
+    assert_same_step(found, step(exact.double(), x.double()))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+def test_a_cumulative_average_compiles_once(compiler):
+    module, counter = anynorm.nn.BatchNorm2d(6, momentum=None), CompileCounterWithBackend(compiler)
+    batches = [images(seed=seed) for seed in range(3)]
+    for x in batches:
+        compiled(module, counter)(x)
+
+    assert counter.frame_count == 1 and module.num_batches_tracked == 3
+    assert_close(module.running_mean, torch.cat(batches).double().mean((0, 2, 3)))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+def test_an_activation_follows_the_value_that_it_closes_over(compiler):
+    def function(x, gain):
+        return anynorm.layer_norm(x, x.shape[-1], activation=lambda z, m: abs(z) ** 2 * gain)
+
+    run = compiled(function, compiler)
+    for gain in (2.0, 3.0, 0.5):
+        assert_close(run(images(), gain), function(images().double(), gain), scale=10)
+
+
+def test_the_normalized_size_may_vary():
+    counter = CompileCounterWithBackend("aot_eager")
+    run = compiled(lambda x: anynorm.rms_norm(x, x.shape[1:], eps=1e-6), counter, dynamic=True)
+    for x in (images(2, 3, 5), images(4, 7, 9)):
+        assert_close(run(x), anynorm.rms_norm(x.double(), x.shape[1:], eps=1e-6))
+
+    assert counter.frame_count == 1
+
+
+def test_a_fixed_normalized_shape_is_still_checked_when_sizes_vary():
+    run = torch.compile(lambda x: anynorm.layer_norm(x, 5), backend="aot_eager")
+    x = images(3, 5)
+    torch._dynamo.maybe_mark_dynamic(x, 1)
+    run(x)
+
+    with pytest.raises(Exception, match=r"layer_norm: normalized_shape=\(5,\) must be the last"):
+        run(images(3, 7))
+
+
+def test_a_size_may_depend_on_the_data():
+    def function(x):
+        return anynorm.layer_norm(x[x[:, 0] > 0], 5)
+
+    x = images(9, 5)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(compiled(function)(x), function(x.double()))
+
+
+def test_statistics_pass_from_one_call_to_the_next_and_into_out():
+    def function(x, tile):
+        _, stats = anynorm.group_norm(x, 2, return_stats=True)
+        return anynorm.group_norm(tile, 2, stats=stats, out=tile)
+
+    tile = images(seed=1)
+    compiled(function)(images(), tile)
+
+    assert_close(tile, function(images().double(), images(seed=1).double()))
+
+
+def test_a_prepared_call_compiles():
+    prepared = anynorm.prepare(anynorm.layer_norm, images(), 5, images(5))
+
+    assert torch.equal(compiled(lambda x: prepared(x))(images()), prepared(images()))
+
+
+def test_transforms_and_subclasses_compile():
+    def function(x):
+        return anynorm.layer_norm(x, 5).sin()
+
+    per_sample, x = torch.vmap(torch.func.grad(lambda x: function(x).sum())), images()
+
+    assert_close(compiled(per_sample)(x), per_sample(x.double()), gradient=True)
+    assert_close(compiled(function)(TwoTensor(x + 1, x)).b, function(x.double()))
+    assert type(compiled(function, "anynorm")(x.as_subclass(Tagged))) is Tagged
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+def test_a_checkpointed_region_compiles(compiler):
+    model, exact = network().eval(), network(torch.nn).eval().double()
+    run = compiled(lambda x: checkpoint(model, x, use_reentrant=False), compiler)
+
+    assert_same_step(step(model, images(), run=run), step(exact, images().double()))
+
+
+def test_a_compiled_step_may_call_backward():
+    model = network()
+    found = torch.compile(lambda x: step(model, x), backend="anynorm")(images())
+
+    assert_same_step(found, exact_step(images()))
+
+
+def test_numpy_arrays_and_backward_run_outside_the_graph():
+    def function(x, array):
+        dx = anynorm.backward(anynorm.layer_norm, x.sin(), x, 5).input
+        return dx, anynorm.layer_norm(array, 5)
+
+    inputs = images(), noise((3, 5))
+    found = torch.compile(function, backend="aot_eager")(*copy.deepcopy(inputs))
+
+    for each, expected in zip(found, function(*inputs), strict=True):
+        assert (each == expected).all()
