@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: test test-slow lint demo
+.PHONY: test test-slow lint demo gpu-check
 
 test: lint
 	$(BIN)/pytest -n auto --dist worksteal
@@ -21,6 +21,10 @@ lint: $(INSTALLED)
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/resnet50.py
+
+# With the machine's own Python: a GPU machine may have no network. ARGS=--rehearse needs no GPU.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 $(INSTALLED): pyproject.toml Makefile
 	test -d .venv || $(PYTHON) -m venv .venv

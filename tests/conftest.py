@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("support")
 from support import Backend  # noqa: E402
 from support.machines import *  # noqa: E402, F403 (fixtures)
 
-BACKENDS = ["cpu", "reference"]
+BACKENDS = ["cpu", "triton", "reference"]
 
 
 def pytest_addoption(parser):

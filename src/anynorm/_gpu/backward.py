@@ -19,7 +19,7 @@ MEANS = ("mean_gx", "mean_g")  # Of g * x_hat and of g, for each statistic.
 
 
 class Terms(NamedTuple):
-    """All but `g` are zero past the ends of the axes."""
+    """All are zero past the ends of the axes."""
 
     x_hat: Value
     dz: Value
@@ -59,8 +59,7 @@ def _terms(f: Formula, at: Tile) -> Terms:
 
 def _summands(f: Formula, at: Tile) -> list[Value]:
     terms = _terms(f, at)
-    g = at.inside(terms.g) if "weight" in f.names else terms.g
-    return [g * terms.x_hat, g][: 1 + f.options.center]
+    return [terms.g * terms.x_hat, terms.g][: 1 + f.options.center]
 
 
 def _means(f: Formula, summands: list[Value]) -> list[Value]:

@@ -96,7 +96,8 @@ class Sweep:
 
     def store_partial(self, name: str, value: Value, result: str) -> None:
         """Store into an array of `tiling.slots(result)` rows, each laid out as `result` is."""
-        self._partials[name] = self.tiling.slots(result) * self.tiling.size(result)
+        size = self.tiling.size(result)
+        self._partials[name] = self.tiling.slots(result) * size
         slot = self.zero
         for i, axis in enumerate(self.axes):
             if axis.sums_into(result):
@@ -107,7 +108,7 @@ class Sweep:
                     slot = slot * self.integer(f"size{i}_{k}", loop.size) + index
         offset, mask = self.first.locate(result)
         folded = [self.first.masks.get(i) for i, a in enumerate(self.axes) if len(a.loops) > 1]
-        offset += slot * self.integer("results", self.tiling.size(result))
+        offset += slot * self.integer("results", size, self.tiling.multiple(result))
         self.store(name, offset, _all([mask, *folded]), value)
 
     def store(self, name: str, offset: Value, mask: Value | None, value: Value) -> None:
@@ -182,13 +183,14 @@ class Tile:
         self.sweep.store(name, *self.locate(name), value)
 
     def load(self, name: str) -> Value:
-        """In the array's own dtype. The masked positions hold anything."""
+        """In the array's own dtype. Past the ends, a parameter is 0 and the rest anything."""
         source = self.sweep.source
         array = source.array(name, self.sweep.context.dtypes[name])
         offset, mask = self.locate(name)
         if mask is None:
             return source.emit("tl.load({} + {})", array, offset)
-        return source.emit("tl.load({} + {}, {})", array, offset, mask)
+        other = ", 0.0" if name in PARAMETERS else ""
+        return source.emit("tl.load({} + {}, {}" + other + ")", array, offset, mask)
 
     def inside(self, value: Value, otherwise: Term = 0) -> Value:
         """A whole tile: `value`, and `otherwise` past the ends of the axes."""
@@ -203,8 +205,7 @@ class Tile:
     def locate(self, name: str) -> tuple[Value, Value | None]:
         """Offsets into an array, and which of them exist."""
         sweep, layout = self.sweep, self.sweep.layout(name)
-        # The rows of an array are aligned if its strides and their length are.
-        multiple = max([a.multiple for a in sweep.axes if a.stride(name) == 1], default=1)
+        multiple = sweep.tiling.multiple(name)
         is_parameter = name in (*PARAMETERS, *PARAMETER_GRADIENTS)
         terms, masks = [], []
         for i, axis in enumerate(sweep.axes):

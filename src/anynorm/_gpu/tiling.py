@@ -63,6 +63,10 @@ class Tiling(NamedTuple):
     def shape(self) -> list[int]:
         return [axis.block for axis in self.axes if axis.block > 1]
 
+    def multiple(self, name: str) -> int:
+        """Of the length of an array's contiguous lines. Its strides are trusted no further."""
+        return max([axis.multiple for axis in self.axes if axis.stride(name) == 1], default=1)
+
     def size(self, result: str) -> int:
         """The number of elements of a result without gaps."""
         return prod(loop.size for a in self.axes for loop in a.loops if loop.strides[result])

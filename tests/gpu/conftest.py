@@ -1,0 +1,73 @@
+"""Fixtures for the Triton back end's own tests."""
+
+import numpy as np
+import pytest
+
+from anynorm._gpu import schedule
+
+
+@pytest.fixture
+def small_tiles(monkeypatch, fresh_calls):
+    """Tiles so small that arrays of a few thousand values are split, walked and merged in steps."""
+    resident = schedule.Resident(per_thread=4, least=128, most=256)
+    numbers = {"FORWARD": resident, "BACKWARD": resident, "RESIDENT_THREADS": 64}
+    numbers |= {"STREAM_THREADS": 32, "STREAM_PROGRAMS": 1, "LEAST_STEPS": 8}
+    numbers |= {"MERGE_THREADS": 32, "MERGE_TILE": 128, "MERGE_SLOTS": 2}
+    for name, number in numbers.items():
+        monkeypatch.setattr(schedule, name, number)
+    monkeypatch.setattr("anynorm._gpu.device.processors", lambda device: 2)
+
+
+@pytest.fixture
+def launched(request, monkeypatch):
+    """The names of the kernels that were interpreted, with every access of theirs checked.
+
+    An access must lie inside the array that it names. The interpreter runs one program after
+    another, so it shows no race by itself: here no address may be written twice, or be written by
+    one program and read by another.
+    """
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    from anynorm._gpu import device
+
+    names, accesses = [], {"load": [], "store": []}
+    if request.config.getoption("device") != "cpu":
+        return None
+
+    def watch(kind, mask_position):
+        method = getattr(builder, f"create_masked_{kind}")
+
+        def watched(*args):
+            addresses = args[0].data[np.broadcast_to(args[mask_position].data, args[0].data.shape)]
+            inside = any(((low <= addresses) & (addresses <= high)).all() for low, high in spans)
+            assert inside, f"a {kind} leaves its array"
+            accesses[kind].append((addresses, np.full(addresses.size, builder.grid_idx[0])))
+            return method(*args)
+
+        monkeypatch.setattr(builder, f"create_masked_{kind}", watched)
+
+    def interpret(kernel, arrays, last):
+        spans[:] = [span(arrays[name]) for name in kernel.arrays]
+        run(kernel, arrays, last)
+        (read, readers), (written, writers) = (
+            map(np.concatenate, zip(*found, strict=True)) for found in accesses.values()
+        )
+        order = np.argsort(written)
+        assert np.diff(written[order]).all(), "an address is written twice"
+        nearest = order[np.searchsorted(written[order], read).clip(max=written.size - 1)]
+        assert not ((written[nearest] == read) & (writers[nearest] != readers)).any(), "a race"
+        names.append(kernel.code.name.removeprefix("anynorm_"))
+        for found in accesses.values():
+            found.clear()
+
+    spans, run = [], device._interpret
+    watch("load", 1)
+    watch("store", 2)
+    monkeypatch.setattr(device, "_interpret", interpret)
+    return names
+
+
+def span(tensor):
+    """The addresses of the first and the last element."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + last * tensor.itemsize

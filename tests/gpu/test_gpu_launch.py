@@ -1,0 +1,149 @@
+"""What stands between a call and its kernels: refusals, arguments, streams and graphs."""
+
+import contextlib
+import ctypes
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+
+import anynorm
+from anynorm import batch_norm, layer_norm
+from anynorm._gpu import device
+from support import Backend, assert_same_bits, channels_last, evaluate, noise, sweep_case
+
+on_triton = pytest.mark.only("triton")
+
+
+def test_numpy_arrays_are_refused():
+    with pytest.raises(TypeError, match=r"layer_norm: input is a NumPy .* PyTorch tensors only"):
+        layer_norm(noise((2, 3)), 3, backend="triton")
+
+
+def test_cpu_tensors_are_refused_outside_the_interpreter(monkeypatch, fresh_calls):
+    monkeypatch.setattr(device, "INTERPRETED", False)
+
+    with pytest.raises(ValueError, match=r"input is on device cpu, but .* needs a CUDA or ROCm"):
+        layer_norm(torch.ones(2, 3), 3, backend="triton")
+
+
+def test_a_missing_triton_is_named_with_its_remedy(monkeypatch, fresh_calls):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, device.__name__)
+    monkeypatch.delattr(anynorm._gpu, "device")
+
+    with pytest.raises(ImportError, match=r"need Triton .* 'anynorm\[triton\]'"):
+        layer_norm(torch.ones(2, 3), 3, backend="triton")
+
+
+@on_triton
+@pytest.mark.interpreter
+def test_mixed_devices_are_refused(backend):
+    weight = torch.ones(3, device="meta" if backend.device == "cpu" else "cpu")
+
+    with pytest.raises(ValueError, match=r"weight is on device \w+, but must be on the input's"):
+        backend(layer_norm, backend.array(noise((2, 3))), 3, weight)
+
+
+class InterpretedBinary:
+    """Takes what a compiled kernel does, addresses included, and hands it to the interpreter."""
+
+    function = packed_metadata = None
+
+    def __init__(self, code, index, aligned):
+        self.code, self.aligned = code, aligned
+
+    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter, leave, *arguments):
+        assert stream == "the current stream"
+        values = []
+        for i, (parameter, value) in enumerate(zip(self.code.parameters, arguments, strict=True)):
+            assert type(value) is (float if parameter.dtype == "float64" else int)
+            if parameter.dtype.startswith("*"):
+                assert (value % 16 == 0) == (self.aligned is None or self.aligned[i])
+                first = (ctypes.c_char * 8).from_address(value)
+                value = torch.frombuffer(first, dtype=getattr(torch, parameter.dtype[1:]), count=1)
+            values.append(value)
+        device._function(self.code)[x, y, z](*values)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_compiled_kernels_get_the_arguments_that_the_interpreter_gets(monkeypatch, fresh_calls):
+    backend, (_, given) = Backend("triton", "torch"), sweep_case("batch-last", 3, 5000)
+    given |= {"running_mean": noise(4)[1:], "running_var": given["weight"], "momentum": 0.3}
+    given["dy"] = channels_last(noise(given["input"].shape, seed=9))
+    expected = evaluate(backend, batch_norm, **given).arrays()
+    fresh_calls()
+    driver = SimpleNamespace(get_current_stream=lambda index: "the current stream")
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)
+    monkeypatch.setattr(device, "_interpreted", device._compiled)
+    monkeypatch.setattr(device, "_load", InterpretedBinary)
+
+    for name, actual in evaluate(backend, batch_norm, **given).arrays().items():
+        assert_same_bits(actual, expected[name], name)
+
+
+# The rest runs on a device only.
+
+
+def training_step(backend, sweep):
+    """A function that runs forward and backward on tensors that stay in place, and its input."""
+    _, given = sweep_case(sweep, 64, 5000 if sweep == "batch-last" else 8)
+    running = {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
+    given = backend.place(given | running)
+
+    def step():
+        y, stats = batch_norm(**given, return_stats=True)
+        grads = anynorm.backward(batch_norm, y, **given, saved=stats)
+        return y, grads.input, grads.weight
+
+    return step, given["input"]
+
+
+def assert_all_same(actual, expected):
+    for pair in zip(actual, expected, strict=True):
+        assert_same_bits(*pair)
+
+
+@on_triton
+@pytest.mark.parametrize("sweep", ["batch", "batch-last"])
+def test_a_step_can_be_captured_in_a_graph(backend, sweep):
+    step, x = training_step(backend, sweep)
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+
+    x.square_()
+    graph.replay()
+
+    assert_all_same(captured, step())
+
+
+@on_triton
+def test_a_step_runs_on_the_current_stream_and_never_waits_for_it(backend):
+    step, x = training_step(backend, "batch-last")
+    expected, values = step(), x.clone()
+    x.zero_()
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(torch.cuda.Stream()), contextlib.ExitStack() as stack:
+        torch.cuda._sleep(10**8)  # On another stream, the kernels would overtake the copy.
+        x.copy_(values)
+        stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        torch.cuda.set_sync_debug_mode("error")
+        actual = step()
+    torch.cuda.synchronize()
+
+    assert_all_same(actual, expected)
+
+
+@on_triton
+def test_the_input_may_be_on_another_device_than_the_current_one(backend):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    here, there = (training_step(Backend("triton", "torch", f"cuda:{i}"), "batch") for i in (0, 1))
+
+    assert_all_same(there[0](), here[0]())
