@@ -127,14 +127,20 @@ def two_values_and_a_spike(z):
     return x
 
 
+def two_values(z):
+    return np.where(z > 1.5, np.float32(1.7), np.float32(0.3))
+
+
 def a_step(z):
     return z + np.float32(1e4) * (np.arange(z.shape[-1]) >= 5)
 
 
+@on_kernels
 @every_norm
-@pytest.mark.parametrize("pattern", [rectified, two_values_and_a_spike, a_step])
-def test_values_that_all_round_one_way_cost_no_accuracy(backend, fn, layout, pattern):
-    check(backend, fn, **arguments(fn, layout(pattern(noise((2, 4, 1, 4096))))))
+@pytest.mark.parametrize("pattern", [rectified, two_values, two_values_and_a_spike, a_step])
+@pytest.mark.parametrize("length", [4096, 16384])
+def test_values_that_all_round_one_way_cost_no_accuracy(backend, fn, layout, pattern, length):
+    check(backend, fn, **arguments(fn, layout(pattern(noise((2, 4, 1, length))))))
 
 
 @on_kernels
