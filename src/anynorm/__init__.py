@@ -11,7 +11,7 @@ from .functional import batch_norm, group_norm, instance_norm, layer_norm, rms_n
 
 __version__ = "0.1.0"
 
-# `nn`, `convert` and `revert` are public too, but left out so that `import *` needs no PyTorch.
+# `nn` and the names in `_NEED_PYTORCH` are public too, but left out so that `import *` works.
 __all__ = [
     "Grads",
     "Stats",
@@ -30,7 +30,12 @@ __all__ = [
 ]
 
 
-_NEED_PYTORCH = {"convert": ".nn._convert", "revert": ".nn._convert"}
+_NEED_PYTORCH = {
+    "convert": ".nn._convert",
+    "revert": ".nn._convert",
+    "report": ".nn._report",
+    "verify": ".nn._verify",
+}
 
 
 def __getattr__(name: str) -> _Any:

@@ -1,5 +1,7 @@
 """PyTorch modules that run anynorm's kernels."""
 
+from ._adapters import register
+from ._convert import _Unpickling as _Unpickling
 from ._modules import (
     BatchNorm1d,
     BatchNorm2d,
@@ -24,6 +26,7 @@ __all__ = [
     "LayerNorm",
     "LayerNorm2d",
     "RMSNorm",
+    "register",
 ]
 
 # Pickles name a class by its module, and must outlive any move among the private files.

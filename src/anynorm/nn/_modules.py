@@ -6,49 +6,65 @@ import torch
 from torch import Tensor
 
 from .. import functional
+from ._runs import note, note_words
+
+NESTED = "its stock forward: the input is a nested tensor"
 
 
-def batch_norm(self: Any, x: Tensor, **options: Any) -> Tensor:
-    mean, var, momentum = self.running_mean, self.running_var, self.momentum
-    training = self.training
+def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
+    """The forward of any module with the attributes of PyTorch's batch norm."""
+    mean, var, momentum = module.running_mean, module.running_var, module.momentum
+    training = module.training
     if not training:
         training = mean is None and var is None
-    elif not self.track_running_stats:
+    elif not module.track_running_stats:
         mean = var = None
-    elif (counter := self.num_batches_tracked) is not None:
-        if momentum is None:
-            # A tensor while compiling: reading the counter's value would break the graph.
-            batches = counter.double() if torch.compiler.is_compiling() else int(counter)
-            momentum = 1 / (batches + 1)
-        y = functional.batch_norm(
-            x, mean, var, self.weight, self.bias, True, momentum, self.eps, **options
-        )
+    elif (counter := module.num_batches_tracked) is not None:
         counter.add_(1)
-        return y
+        if momentum is None:
+            # Reading the counter would break a graph, and on the meta device it has no value.
+            unreadable = torch.compiler.is_compiling() or counter.is_meta
+            momentum = 1 / (counter.double() if unreadable else int(counter))
+    if momentum is None:
+        momentum = 0.0
     return functional.batch_norm(
-        x, mean, var, self.weight, self.bias, training, momentum or 0.0, self.eps, **options
+        x, mean, var, module.weight, module.bias, training, momentum, module.eps, **options
     )
 
 
 class _BatchNorm:
-    def forward(self: Any, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        return batch_norm(self, input)
+    def forward(self, input: Tensor) -> Tensor:
+        return self._normalize(input)
+
+    def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
+        self._check_input_dim(x)
+        note(self, x, options.get("activation"))
+        return batch_norm(self, x, **options)
+
+    def _fuses(self, x: Tensor) -> bool:
+        return True
 
 
 class _InstanceNorm:
-    # PyTorch's forward checks the input and handles an unbatched one, then calls this.
-    def _apply_instance_norm(self: Any, input: Tensor) -> Tensor:
+    def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
+        note(self, x, options.get("activation"))
         return functional.instance_norm(
-            input,
+            x,
             self.running_mean,
             self.running_var,
             self.weight,
             self.bias,
             self.training or not self.track_running_stats,
-            self.momentum or 0.0,
+            0.0 if self.momentum is None else self.momentum,
             self.eps,
+            **options,
         )
+
+    # PyTorch's forward checks the input and batches an unbatched one, then calls this.
+    _apply_instance_norm: Any = _normalize
+
+    def _fuses(self: Any, x: Tensor) -> bool:
+        return x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
 
 
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
@@ -79,13 +95,27 @@ class GroupNorm(torch.nn.GroupNorm):
     """`torch.nn.GroupNorm` on anynorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+        return self._normalize(input)
+
+    def _normalize(self, x: Tensor, **options: Any) -> Tensor:
+        note(self, x, options.get("activation"))
+        return functional.group_norm(
+            x, self.num_groups, self.weight, self.bias, self.eps, **options
+        )
+
+    def _fuses(self, x: Tensor) -> bool:
+        return True
 
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on anynorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
+        # `TransformerEncoder` makes nested tensors of a padded batch, unasked.
+        if getattr(input, "is_nested", False):
+            note_words(self, NESTED)
+            return super().forward(input)
+        note(self, input)
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
@@ -93,12 +123,40 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on anynorm's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if getattr(x, "is_nested", False):
+            note_words(self, NESTED)
+            return super().forward(x)
+        note(self, x)
         return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class LayerNorm2d(torch.nn.LayerNorm):
-    """Layer norm over the channels of (N, C, H, W), in the input's own memory order."""
+    """Layer norm over the channels of an (N, C, H, W) input, whose memory order it keeps.
+
+    It takes the arguments of `torch.nn.LayerNorm`, with C as `normalized_shape`.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = (p if p is None else p.view(-1, 1, 1) for p in (self.weight, self.bias))
+        if input.dim() != 4 or input.shape[1:2] != self.normalized_shape:
+            raise ValueError(
+                f"LayerNorm2d: input has shape {tuple(input.shape)}, but must have shape "
+                f"(N, C, H, W), with normalized_shape={self.normalized_shape} as (C,)"
+            )
+        note(self, input)
+        weight, bias = over_pixels(self.weight), over_pixels(self.bias)
         return functional.standardize(input, 1, weight, bias, self.eps)
+
+
+def over_pixels(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.view(-1, 1, 1)
+
+
+# The norms over channels: `_normalize` takes an activation wherever `_fuses` says so.
+FUSING = (
+    *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
+    *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
+    GroupNorm,
+)
+REPLACEMENTS: dict[type, type] = {
+    getattr(torch.nn, cls.__name__): cls for cls in (*FUSING, LayerNorm, RMSNorm)
+}

@@ -1,0 +1,114 @@
+"""The forward that `convert` gives to a class that is not PyTorch's own, and the registry."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import functional
+from . import _fusing, _probe
+from ._recipes import Forward, Recipe
+from ._runs import note
+
+# Only these libraries' norms are run to find out what they are. Other code may do what no probe
+# sees, so it is left alone until it is registered.
+_PROBED = ("transformers.models.", "diffusers.", "timm.", "torchvision.", "monai.")
+
+
+class Adapter(NamedTuple):
+    name: str  # What the class is taken for, in `report`.
+    forward: Forward
+
+
+_REGISTERED: dict[type, Adapter] = {}
+
+
+def register(cls: type[nn.Module], forward: Callable[..., Any]) -> None:
+    """Make `convert` run `forward(module, ...)` in place of the forward of modules of class `cls`.
+
+    Only that exact class is meant, not its subclasses. `forward` is taken on trust, and comes
+    before what `convert` knows by itself; `verify` checks it.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"register: cls={cls!r} must be a subclass of torch.nn.Module")
+    if not callable(forward):
+        raise TypeError(f"register: forward={forward!r} must be a function of (module, input)")
+
+    def noted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        note(self, (*args, *kwargs.values(), None)[0])
+        return forward(self, *args, **kwargs)
+
+    _REGISTERED[cls] = Adapter("registered", noted)
+
+
+def registered(cls: type) -> Adapter | None:
+    return _REGISTERED.get(cls)
+
+
+def looks_like_a_norm(module: nn.Module) -> bool:
+    """Whether to probe and report it. A block that holds a norm is neither: the norm itself is."""
+    named = any("norm" in cls.__name__.lower() for cls in type(module).__mro__)
+    of_weights = type(module).__module__.startswith("torch.nn.utils.")
+    return named and not of_weights and set(module._modules) <= {"drop", "act", "parametrizations"}
+
+
+def find(module: nn.Module) -> Adapter | str | None:
+    """The adapter for `module`; or why there is none, if it seems to be a norm."""
+    cls = type(module)
+    if known := _KNOWN.get((cls.__module__.partition(".")[0], cls.__name__)):
+        return known(cls) or "its forward is not the one that anynorm knows"
+    if not looks_like_a_norm(module):
+        return None
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "it is lazy; run the model once, then convert it"
+    if not cls.__module__.startswith(_PROBED):
+        return "its class is unknown; anynorm.nn.register can add it"
+    recipe = _probe.identify(module)
+    return recipe if isinstance(recipe, str) else _from_recipe(recipe, cls.forward)
+
+
+@cache
+def _from_recipe(recipe: Recipe, stock: Forward) -> Adapter:
+    return Adapter(recipe.name, recipe.forward(stock))
+
+
+SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence)
+
+
+def _sequence(cls: Any) -> Adapter | None:
+    return SEQUENCE if cls.forward is nn.Sequential.forward else None
+
+
+def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Tensor:
+    scale, shift = self.linear(self.act(emb) if self.act else emb).chunk(2, dim=1)
+    scale, shift = (each.expand(x.shape[0], -1) for each in (scale, shift))
+    note(self, x)
+    if x.dtype != scale.dtype:
+        options["out_dtype"] = torch.promote_types(x.dtype, scale.dtype)
+    return functional.group_norm(
+        x, self.num_groups, scale, shift, self.eps, weight_offset=1.0, **options
+    )
+
+
+@cache
+def _modulated(cls: Any) -> Adapter | None:
+    with _probe.undisturbed():
+        try:
+            example = cls(embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3).float()
+            x, emb = torch.randn(3, 6, 4, 2).float(), torch.randn(3, 5).float()
+            found = _modulated_forward(example, x, emb, backend="reference")
+            proven = _probe.agree([found], [example.forward(x, emb)])
+        except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
+            return None
+    return Adapter("modulated group norm", _modulated_forward) if proven else None
+
+
+# By library and class name, so that no library is imported. Each entry checks the class.
+_KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
+    ("monai", "ADN"): _sequence,
+    ("torchvision", "Conv2dNormActivation"): _sequence,
+    ("torchvision", "Conv3dNormActivation"): _sequence,
+    ("diffusers", "AdaGroupNorm"): _modulated,
+}

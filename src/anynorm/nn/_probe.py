@@ -1,0 +1,190 @@
+"""Finding out what a module computes, by running a stand-in for it. Names prove nothing: of the
+classes called RMSNorm, some add 1 to the weight, some take groups, and some return only rstd."""
+
+import inspect
+import itertools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ._recipes import FORMS, Dtypes, Form, Forward, Recipe
+
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
+_MACHINERY = frozenset(vars(nn.Module()))
+# So large that a class which ignores it, or adds it anywhere but under the root, gives itself away.
+_EPS = 0.3
+
+_FOUND: dict[tuple[Any, ...], Recipe | str] = {}
+
+
+def identify(module: nn.Module) -> Recipe | str:
+    """The recipe that gives the results, gradients, strides and dtypes of `module`, or why none."""
+    cls, tensors = type(module), _tensors(module)
+    if len(inspect.signature(cls.forward).parameters) != 2:
+        return "its forward takes more than an input"
+    if hasattr(module, "process_group"):
+        return "it takes statistics across processes"
+    if set(module._modules) not in (set(), {"drop", "act"}) or not set(tensors) <= _TENSORS:
+        return "it has parameters or children that a plain norm has not"
+    eps = [
+        n for n in ("variance_epsilon", "eps", "epsilon") if isinstance(vars(module).get(n), Real)
+    ]
+    if not eps:
+        return "it has no eps attribute"
+    shapes = tuple((name, getattr(tensor, "shape", None)) for name, tensor in tensors.items())
+    key = (cls, cls.forward, repr(_settings(module)), shapes, tuple(module._modules))
+    if key not in _FOUND:
+        with undisturbed():
+            _FOUND[key] = _search(module, eps[0])
+    return _FOUND[key]
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Modes of the caller's change no probe, and a probe leaves the random numbers as they were."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def agree(ours: list[Any], theirs: list[Any]) -> bool:
+    return all(
+        a is b if a is None or b is None else a.shape == b.shape and _close(a.double(), b.double())
+        for a, b in zip(ours, theirs, strict=True)
+    )
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() <= 1e-4 * b.abs().max())
+
+
+def _search(module: nn.Module, eps: str) -> Recipe | str:
+    stock = type(module).forward
+    has = hasattr(module, "weight"), hasattr(module, "bias"), bool(module._modules)
+    for form, offset in itertools.product(FORMS, (0.0, 1.0)):
+        recipe = Recipe(form, eps, *has, offset)
+        if _explains(recipe, module):
+            dtypes = _dtypes(module, recipe, autocast=False)
+            # Autocast lets some functions take more pairs; those go to the stock forward.
+            if not set(dtypes) <= set(_dtypes(module, recipe, autocast=True)):
+                return "it has a rule of its own for autocast"
+            with _Widening():
+                y = stock(_stand_in(module, eps), _input(module, form, 4))
+            return recipe._replace(dtypes=dtypes, follows_autocast=y.dtype == torch.float64)
+    return "a probe found it to compute no formula that anynorm has"
+
+
+def _explains(recipe: Recipe, module: nn.Module) -> bool:
+    def unproven(*args: Any) -> None:
+        raise LookupError
+
+    dtypes = tuple(((torch.float32, weight), torch.float32) for weight in (torch.float32, None))
+    # The reference compiles nothing.
+    ours = recipe._replace(dtypes=dtypes).forward(unproven, backend="reference")
+    form = recipe.form
+    for rank, training, contiguous in itertools.product((4, 3), (True, False), (True, False)):
+        if form.rank not in (None, rank):
+            continue
+        x = _input(module, form, rank)
+        if not contiguous:
+            # Channels-last for an image, heads and tokens swapped for a sequence.
+            other = -1 if form.axis == 1 else 2
+            x = x.movedim(1, other).contiguous().movedim(other, 1)
+        try:
+            found = _results(ours, _stand_in(module, recipe.eps).train(training), x)
+            truth = _results(type(module).forward, _stand_in(module, recipe.eps).train(training), x)
+        except Exception:  # Another library's code, on an input that may not suit it.
+            return False
+        if not agree(found, truth) or found[0].stride() != truth[0].stride():
+            return False
+    return True
+
+
+def _results(forward: Forward, module: nn.Module, x: Tensor) -> list[Any]:
+    x = x.detach().requires_grad_()
+    y = forward(module, x)
+    leaves = [x, *module.parameters()]
+    gradients = torch.autograd.grad(y, leaves, _noise(y.shape, seed=1), allow_unused=True)
+    return [y.detach(), *gradients, *module.buffers()]
+
+
+def _dtypes(module: nn.Module, recipe: Recipe, autocast: bool) -> Dtypes:
+    found = {}
+    x = _input(module, recipe.form, 4)
+    for x_dtype, dtype in itertools.product(_FLOATS, _FLOATS):
+        stand_in = _stand_in(module, recipe.eps).to(dtype)
+        weight = getattr(stand_in, "weight", None)
+        try:
+            with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+                y = stand_in.forward(x.to(x_dtype))
+        except RuntimeError:
+            continue  # PyTorch refuses this mix.
+        found[x_dtype, None if weight is None else dtype] = y.dtype
+    return tuple(found.items())
+
+
+class _Widening(torch.overrides.TorchFunctionMode):
+    """Does to the norm functions what autocast does on a GPU, to see if the module casts back."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_norm = func in (F.layer_norm, F.group_norm, F.batch_norm, F.rms_norm)
+        return result.double() if is_norm else result
+
+
+def _stand_in(module: nn.Module, eps: str) -> nn.Module:
+    """A module of the same class and settings, with no hooks and with random float32 tensors."""
+    stand_in = object.__new__(type(module))
+    nn.Module.__init__(stand_in)
+    vars(stand_in).update(_settings(module) | {eps: _EPS})
+    for seed, (name, tensor) in enumerate(_tensors(module).items(), start=2):
+        if tensor is not None:
+            value = _noise(tensor.shape, seed)
+            if not tensor.is_floating_point():
+                value = torch.full(tensor.shape, 2)
+            tensor = value.abs() if name == "running_var" else value
+        if name in module._buffers:
+            stand_in._buffers[name] = tensor
+        else:
+            stand_in._parameters[name] = None if tensor is None else nn.Parameter(tensor)
+    if module._modules:
+        # Two functions that do not commute, to prove the order.
+        stand_in._modules.update(drop=nn.Softplus(), act=nn.Softsign())
+    return stand_in
+
+
+def _input(module: nn.Module, form: Form, rank: int) -> Tensor:
+    sizes = [t.shape[-1] for t in _tensors(module).values() if t is not None and t.dim()]
+    stated = getattr(module, "normalized_shape", None) or getattr(module, "num_channels", 12)
+    channels = sizes[0] if sizes else stated if isinstance(stated, int) else stated[-1]
+    shape = [2, 3, 2][: rank - 1]
+    shape.insert(form.axis % rank, channels)
+    x = _noise(shape, seed=0) + 0.5
+    x[1] *= 1000  # Large enough to meet a clamp.
+    return x
+
+
+def _noise(shape: Any, seed: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _MACHINERY}
+
+
+def _tensors(module: nn.Module) -> dict[str, Any]:
+    return {**module._parameters, **module._buffers}

@@ -1,0 +1,118 @@
+"""The formulas that other libraries' norm classes turn out to have, and how to run one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import functional
+from . import _fusing
+from ._modules import batch_norm, over_pixels
+from ._runs import note, note_words
+
+Forward = Callable[..., Any]
+
+
+def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1], weight, bias, eps, **options)
+
+
+def _rms(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1], weight, eps, **options)
+
+
+def _permuted(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
+    return _layer(module, x.permute(0, 2, 3, 1), *operands, **options).permute(0, 3, 1, 2)
+
+
+def _written_out(axis: int, center: bool) -> Forward:
+    """Elementwise operators keep the input's memory order, and so does `standardize`."""
+
+    def run(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
+        if axis == 1:
+            weight, bias = over_pixels(weight), over_pixels(bias)
+        return functional.standardize(x, axis, weight, bias, eps, center=center, **options)
+
+    return run
+
+
+def _group(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
+    return functional.group_norm(x, module.num_groups, *operands, **options)
+
+
+def _batch(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
+    return batch_norm(module, x, **options)
+
+
+def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
+    mean, var = module.running_mean, module.running_var
+    return functional.batch_norm(x, mean, var, weight, bias, False, 0.0, eps, **options)
+
+
+class Form(NamedTuple):
+    name: str
+    run: Forward
+    axis: int  # Where the channels are.
+    rank: int | None = None  # The only one that it takes, if not all.
+
+
+FORMS = (
+    Form("RMS norm", _written_out(-1, center=False), -1),
+    Form("RMS norm", _rms, -1),
+    Form("layer norm", _layer, -1),
+    Form("layer norm", _written_out(-1, center=True), -1),
+    Form("layer norm over channels", _permuted, 1, 4),
+    Form("layer norm over channels", _written_out(1, center=True), 1, 4),
+    Form("RMS norm over channels", _written_out(1, center=False), 1, 4),
+    Form("group norm", _group, 1),
+    Form("batch norm", _batch, 1, 4),
+    Form("frozen batch norm", _frozen, 1, 4),
+)
+
+Dtypes = tuple[tuple[tuple[torch.dtype, torch.dtype | None], torch.dtype], ...]
+
+
+class Recipe(NamedTuple):
+    form: Form
+    eps: str  # The attribute that holds it.
+    has_weight: bool  # Whether the attribute exists; it may still be None.
+    has_bias: bool
+    has_tail: bool  # The children `drop` and `act` follow the norm, as in timm.
+    offset: float = 0.0
+    dtypes: Dtypes = ()  # The output's dtype for each pair of the input's and the weight's.
+    follows_autocast: bool = False  # Its dtype is that of one of PyTorch's norm functions.
+
+    @property
+    def name(self) -> str:
+        return self.form.name + " with 1 + weight" * bool(self.offset)
+
+    def forward(self, stock: Forward, **fixed: Any) -> Forward:
+        """A replacement for `stock`, which still takes every input that the probe did not cover."""
+        run, rank, eps = self.form.run, self.form.rank, self.eps
+        has_weight, has_bias, has_tail = self.has_weight, self.has_bias, self.has_tail
+        dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
+        per_channel = self.form.run in (_group, _batch, _frozen)
+        if self.offset:
+            fixed["weight_offset"] = self.offset
+
+        def forward(self: Any, x: Any = None, /, **by_name: Any) -> Any:
+            if x is None and len(by_name) == 1:
+                (x,) = by_name.values()
+            weight = self.weight if has_weight else None
+            dtype = dtypes.get((x.dtype, None if weight is None else weight.dtype))
+            if dtype is None or x.is_nested or (rank is not None and x.dim() != rank):
+                note_words(self, "its stock forward: the probe covered no such input")
+                return stock(self, x)
+            options = dict(fixed)
+            if not follows_autocast and not (dtype is x.dtype is torch.float32):
+                options["out_dtype"] = dtype
+            fused = None
+            if has_tail and _fusing.is_idle(self.drop):
+                fused = _fusing.keywords(self.act, per_channel)
+                options.update(fused or {})
+            note(self, x, options.get("activation"))
+            y = run(self, x, weight, self.bias if has_bias else None, getattr(self, eps), **options)
+            return self.act(self.drop(y)) if has_tail and not fused else y
+
+        return forward

@@ -1,0 +1,45 @@
+"""What `convert` did to a model, and what has run since."""
+
+from collections import defaultdict
+
+from torch import nn
+
+from . import _adapters
+from ._convert import ADAPTERS, checked, replacement, stock_class
+from ._modules import LayerNorm2d
+from ._runs import runs
+
+
+def report(model: nn.Module) -> str:
+    """Which norms of `model` are converted and what they have run on, which are not, and why."""
+    modules = dict(checked("report", model).named_modules())
+    groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    for name, module in modules.items():
+        cls = type(module)
+        if stock_class(module) or cls is LayerNorm2d:
+            parent = modules.get(name.rpartition(".")[0])
+            groups[True, cls.__name__, _converted(module, parent)].append(name)
+        elif found := replacement(module):
+            why = found if isinstance(found, str) else "convert has not been called on it"
+            groups[False, cls.__name__, why].append(name)
+    lines = []
+    for converted, title in ((True, "converted"), (False, "skipped")):
+        rows = [(*key[1:], names) for key, names in groups.items() if key[0] == converted]
+        lines.append(f"{title}: {sum(len(names) for *_, names in rows)}")
+        for cls_name, words, names in rows:
+            where = (names[0] or "the model itself") + ", ..." * (len(names) > 1)
+            lines.append(f"  {len(names)} {cls_name} ({where}): {words}")
+    return "\n".join(lines)
+
+
+def _converted(module: nn.Module, parent: nn.Module | None) -> str:
+    adapter = ADAPTERS.get(type(module))
+    if adapter is _adapters.SEQUENCE:
+        return adapter.name
+    if ran := runs(module):
+        words = "ran on " + " and on ".join(ran)
+    elif isinstance(parent, nn.TransformerEncoderLayer):
+        words = "has not run; in inference its layer's fast path never calls it"
+    else:
+        words = "has not run, or only under torch.compile"
+    return f"{adapter.name}; {words}" if adapter else words

@@ -1,0 +1,157 @@
+"""Comparing a converted model with the stock one."""
+
+import copy
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from . import _adapters
+from ._convert import ADAPTERS, checked, convert, revert, stock_class
+from ._fusing import DROPOUTS
+
+Results = dict[tuple[str, str], Tensor]  # By kind and name.
+
+_KINDS = ("output", "gradient", "buffer")
+# About a hundred float32 roundings: enough that the nudged run crosses a ReLU's kink wherever two
+# right implementations might.
+_NUDGE = 1e-5
+_MARGIN = 5
+
+
+def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
+    """Check that `model(*inputs, **keywords)` is the same with anynorm's norms as with stock ones.
+
+    Outputs, gradients and buffers (running statistics among them) are compared, on copies, in the
+    model's present mode. An input's gradient counts if it requires one. Returns a summary, or
+    raises `AssertionError` naming what differs.
+
+    A deep model amplifies rounding, so no fixed tolerance serves. A difference is allowed if it is
+    comparable to what the stock model shows when its norms' inputs are nudged by rounding errors.
+    """
+    ours = convert(copy.deepcopy(checked("verify", model)))
+    norms = [
+        name
+        for name, module in ours.named_modules()
+        if stock_class(module) and ADAPTERS.get(type(module)) is not _adapters.SEQUENCE
+    ]
+    found = _run(ours, inputs, keywords)
+    del ours
+    stock = _run(revert(copy.deepcopy(model)), inputs, keywords)
+    # A float32 gradient that has come through a half type is no more precise than that.
+    precision = max(_precision(value) for (kind, _), value in stock.items() if kind != "buffer")
+    nudged = _run(_nudging(revert(copy.deepcopy(model)), norms, precision), inputs, keywords)
+
+    faults = [f"{kind} {name} exists in one model only" for kind, name in set(found) ^ set(stock)]
+    lines = [f"{len(norms)} converted modules agree with the stock model"]
+    for kind in _KINDS:
+        keys = [key for key in stock if key[0] == kind and key in found]
+        sizes = {key: _distance(stock[key], torch.zeros_like(stock[key]), 0.0) for key in keys}
+        # A gradient that is truly zero, as of a bias before a norm, holds the others' rounding.
+        floor = max(sizes.values(), default=0.0) * (kind == "gradient")
+        differences = []
+        for key in keys:
+            got, want = found[key], stock[key]
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                faults.append(
+                    f"{' '.join(key)} is {_form(got)}, but the stock one is {_form(want)}"
+                )
+                continue
+            difference, noise = _distance(got, want), _distance(nudged.get(key, want), want, 0.0)
+            allowed = _MARGIN * noise + precision * sizes[key] + _NUDGE / 10 * floor
+            differences.append(difference)
+            if not difference <= allowed:
+                faults.append(
+                    f"{' '.join(key)}, of size {sizes[key]:.3g}, differs by {difference:.3g}; "
+                    f"rounding explains {allowed:.3g}"
+                )
+        if total := math.hypot(*sizes.values()):
+            lines.append(f"  {kind}s: {len(keys)}, apart by {math.hypot(*differences) / total:.1e}")
+    if faults:
+        more = [f"and {len(faults) - 8} more"] * (len(faults) > 8)
+        raise AssertionError("\n  ".join(["verify: the models differ", *faults[:8], *more]))
+    return "\n".join(lines)
+
+
+def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
+    for module in model.modules():
+        if isinstance(module, DROPOUTS) and module.training and module.p:
+            # A mask is drawn in memory order, which a converted instance norm may change.
+            module.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
+    leaves: dict[str, Tensor] = {}
+
+    def duplicate(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value)  # Such as a cache, which the model fills.
+        x = value.detach().clone()
+        if value.requires_grad:
+            leaves[f"input {len(leaves)}"] = x.requires_grad_()
+        return x if value.is_leaf else x.clone()
+
+    with torch.inference_mode(False), torch.enable_grad(), _same_random_numbers(model):
+        args, kwargs = tree_map(duplicate, (inputs, keywords))
+        leaves |= {name: p for name, p in model.named_parameters() if p.requires_grad}
+        outputs = [y for y in tree_leaves(model(*args, **kwargs)) if isinstance(y, Tensor)]
+        if not outputs:
+            raise ValueError("verify: the model returned no tensor, so nothing can be compared")
+        results = {("output", str(index)): y.detach() for index, y in enumerate(outputs)}
+        generator = torch.Generator().manual_seed(0)
+        if tracked := [y for y in outputs if y.requires_grad]:
+            dys = [_noise_like(y, generator) for y in tracked]
+            gradients = torch.autograd.grad(tracked, [*leaves.values()], dys, allow_unused=True)
+            pairs = zip(leaves, gradients, strict=True)
+            results |= {("gradient", f"of {name}"): g for name, g in pairs if g is not None}
+    results |= {("buffer", name): buffer for name, buffer in model.named_buffers()}
+    return {key: tensor.to_dense() for key, tensor in results.items()}
+
+
+@contextmanager
+def _same_random_numbers(model: nn.Module) -> Iterator[None]:
+    """Models draw from all three generators: wav2vec2 masks its input with NumPy's."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _nudging(model: nn.Module, norms: list[str], precision: float) -> nn.Module:
+    def nudge(module: nn.Module, args: Any) -> Any:
+        if not (args and isinstance(x := args[0], Tensor) and x.is_floating_point()):
+            return args
+        # The same noise on every call, as checkpointing needs.
+        noise = _noise_like(x, torch.Generator().manual_seed(1))
+        return x + noise * (max(precision, _precision(x)) * x.detach().abs().mean()), *args[1:]
+
+    for name in norms:
+        model.get_submodule(name).register_forward_pre_hook(nudge)
+    return model
+
+
+def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(x.shape, generator=generator, device="cpu").to(x.device, x.dtype)
+
+
+def _precision(x: Tensor) -> float:
+    return max(_NUDGE, torch.finfo(x.dtype).eps) if x.is_floating_point() else 0.0
+
+
+def _distance(a: Tensor, b: Tensor, non_finite: float = math.inf) -> float:
+    """The Euclidean one, with NaNs and infinities equal to themselves and `non_finite` from all
+    else."""
+    wide = torch.promote_types(a.dtype, torch.float64)
+    a, b = a.cpu().to(wide), b.cpu().to(wide)
+    apart = torch.where((a == b) | (a.isnan() & b.isnan()), 0, a - b).abs()
+    return float(apart.nan_to_num(non_finite, non_finite).norm())
+
+
+def _form(x: Tensor) -> str:
+    return f"{x.dtype} of shape {tuple(x.shape)}"

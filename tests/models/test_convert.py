@@ -1,0 +1,306 @@
+"""`convert`, `revert`, `register`, `report` and `verify` on PyTorch's own classes."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import anynorm
+from anynorm.testing import assert_close
+
+from .common import assert_like_float64, classes, converted, noise, shaken
+
+
+def network():
+    return shaken(
+        nn.Sequential(
+            *(nn.Conv2d(3, 6, 1), nn.BatchNorm2d(6), nn.ReLU(inplace=True), nn.Dropout(0.2)),
+            *(nn.InstanceNorm2d(6), nn.GroupNorm(2, 6), nn.LayerNorm(7), nn.RMSNorm(7)),
+        )
+    )
+
+
+X = noise(4, 3, 5, 7)
+
+
+class Scale(nn.Module):
+    """An RMS norm that no library has."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(noise(7))
+
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt() * self.gain
+
+
+def scale_forward(module, x):
+    return anynorm.rms_norm(x, 7, module.gain, 0.1)
+
+
+@pytest.fixture(autouse=True)
+def empty_registry(monkeypatch):
+    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
+
+
+def test_convert_changes_classes_and_nothing_else_and_revert_is_exact():
+    model = network().eval()
+    before, state, y = classes(model), model.state_dict(keep_vars=True), model(X)
+    pickled = pickle.dumps(copy.deepcopy(model[4]))
+
+    assert anynorm.convert(anynorm.convert(model)) is model
+    assert [cls.__module__ for cls in classes(model)].count("anynorm.nn") == 5
+    assert [cls.__name__ for cls in classes(model)] == [cls.__name__ for cls in before]
+    after = model.state_dict(keep_vars=True)
+    assert list(after) == list(state) and all(after[key] is state[key] for key in state)
+    model(X)
+
+    assert anynorm.revert(model) is model
+    assert classes(model) == before and torch.equal(model(X), y)
+    assert pickle.dumps(copy.deepcopy(model[4])) == pickled
+
+
+def test_hooks_stay():
+    model, seen = network(), []
+    model[1].register_forward_hook(lambda module, args, y: seen.append(type(module)))
+
+    anynorm.convert(model)(X)
+
+    assert seen == [anynorm.nn.BatchNorm2d]
+
+
+def test_a_subclass_is_left_alone_and_reported():
+    class Doubled(nn.BatchNorm2d):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    patched = nn.LayerNorm(3)
+    patched.forward = torch.neg
+    model = nn.ModuleDict(
+        {"a": Doubled(3), "b": patched, "c": nn.LazyBatchNorm2d(), "d": nn.SyncBatchNorm(3)}
+    )
+    before = classes(model)
+
+    assert classes(anynorm.convert(model)) == before
+    report = anynorm.report(model)
+    assert "converted: 0\nskipped: 4" in report
+    assert "Doubled (a): its class is unknown" in report
+    assert "LayerNorm (b): its forward was replaced" in report
+    assert "LazyBatchNorm2d (c): it is lazy" in report
+
+
+@pytest.mark.parametrize("function", ["convert", "revert", "report", "verify"])
+def test_what_is_no_module_is_a_type_error(function):
+    with pytest.raises(TypeError, match=f"{function}: model is a list"):
+        getattr(anynorm, function)([])
+
+
+def test_a_registered_class_is_converted_but_not_its_subclass():
+    class Child(Scale):
+        pass
+
+    anynorm.nn.register(Scale, scale_forward)
+    ours = converted(Scale())
+
+    assert_like_float64(ours, Scale(), X)
+    assert "registered; ran on cpu" in anynorm.report(ours)
+    assert type(anynorm.revert(ours)) is Scale
+    assert type(converted(Child())) is Child
+
+
+@pytest.mark.parametrize("args", [(Scale(), scale_forward), (int, scale_forward), (Scale, None)])
+def test_register_refuses_wrong_arguments(args):
+    with pytest.raises(TypeError, match="register: "):
+        anynorm.nn.register(*args)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_converted_and_uses_its_own_weights(duplicate):
+    anynorm.nn.register(Scale, lambda module, x: scale_forward(module, x))
+    model = anynorm.convert(nn.Sequential(network(), Scale())).eval()
+    twin, y = duplicate(model), model(X)
+
+    for parameter in model.parameters():
+        parameter.data.zero_()
+
+    assert classes(twin) == classes(model)
+    assert torch.equal(twin(X), y)
+
+
+def test_a_pickle_loads_as_the_stock_class_where_it_is_not_registered(monkeypatch):
+    anynorm.nn.register(Scale, scale_forward)
+    pickled = pickle.dumps(converted(Scale()))
+    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
+
+    assert type(pickle.loads(pickled)) is Scale
+    assert b"anynorm.nn._" not in pickled
+
+
+def test_convert_imports_no_model_library():
+    code = """if True:
+        import sys, torch, anynorm
+        anynorm.report(anynorm.convert(torch.nn.Sequential(torch.nn.LayerNorm(3))))
+        loaded = {"timm", "transformers", "diffusers", "monai", "torchvision", "torch._dynamo"}
+        assert not loaded & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_report_tells_what_really_ran():
+    model = nn.Sequential(nn.LayerNorm(7), nn.LayerNorm(7))
+    assert "2 LayerNorm (0, ...): convert has not been called" in anynorm.report(model)
+    assert "2 LayerNorm (0, ...): has not run" in anynorm.report(anynorm.convert(model))
+
+    model[0](X)
+    model[1].to("meta")(X.to("meta"))
+
+    assert "(0): ran on cpu\n" in anynorm.report(model)
+    assert "(1): ran on composite: device meta has no back end" in anynorm.report(model)
+    torch.vmap(model[0])(X)
+    assert "(0): ran on composite: a torch.func transform is active and on cpu" in anynorm.report(
+        model
+    )
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return shaken(nn.TransformerEncoder(layer, 1)).eval()
+
+
+@torch.no_grad()
+def test_report_says_that_the_encoder_fast_path_calls_no_norm():
+    model = converted(encoder())
+
+    model(noise(2, 5, 8))
+
+    assert "has not run; in inference its layer's fast path" in anynorm.report(model)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_the_nested_tensors_that_an_encoder_makes_still_work():
+    stock = encoder()
+    stock.layers[0].register_forward_hook(lambda *args: None)  # Turns the layer's fast path off.
+    ours, x, padding = converted(stock), noise(2, 5, 8), torch.arange(5) > torch.tensor([[2], [4]])
+
+    assert torch.equal(*(model(x, src_key_padding_mask=padding) for model in (ours, stock)))
+    assert "nested tensor" in anynorm.report(ours)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tools_that_need_the_stock_classes_work_after_revert():
+    model = converted(network()).eval()
+    y = model(X)
+    with pytest.raises(AssertionError, match="fuser method"):
+        torch.ao.quantization.fuse_modules(model, ["0", "1"])
+
+    anynorm.revert(model)
+
+    for tool in (
+        lambda model: torch.ao.quantization.fuse_modules(model, ["0", "1"]),
+        torch.jit.script,
+        torch.fx.symbolic_trace,
+    ):
+        torch.testing.assert_close(tool(model)(X), y)
+
+
+def test_a_converted_model_exports_as_stock_operators():
+    model = converted(network()).eval()
+
+    program = torch.export.export(model, (X,))
+
+    assert not [node for node in program.graph.nodes if "anynorm" in str(node.target)]
+    torch.testing.assert_close(program.module()(X), model(X))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_verify_passes_and_leaves_everything_as_it_was(dtype):
+    def snapshot():
+        torch.save((model.state_dict(), x, torch.get_rng_state()), file := io.BytesIO())
+        return file.getvalue(), classes(model), anynorm.report(model)
+
+    model = anynorm.convert(network()).to(dtype, memory_format=torch.channels_last)
+    x = X.to(dtype, memory_format=torch.channels_last)
+    before = snapshot()
+
+    summary = anynorm.verify(model, x)
+
+    assert all(words in summary for words in ("5 converted", "outputs", "gradients", "buffers"))
+    assert snapshot() == before
+    assert not x.requires_grad and all(p.grad is None for p in model.parameters())
+
+
+def test_verify_allows_for_autocast():
+    with torch.autocast("cpu"):
+        assert "agree" in anynorm.verify(network(), X)
+
+
+def wrong_eps(module, x):
+    return anynorm.batch_norm(x, None, None, module.weight, module.bias, True, eps=1e-3)
+
+
+def wrong_gradient(module, x):
+    y = nn.BatchNorm2d.forward(module, x)
+    return y + 0.01 * (y - y.detach())
+
+
+def wrong_momentum(module, x):
+    module.momentum = 0.11
+    return nn.BatchNorm2d.forward(module, x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "blamed"),
+    [
+        (wrong_eps, "output 0"),
+        (wrong_gradient, "gradient of"),
+        (wrong_momentum, "buffer 1.running_mean"),
+        (lambda module, x: nn.BatchNorm2d.forward(module, x).double(), "float64"),
+        (lambda module, x: nn.BatchNorm2d.forward(module, x) * torch.nan, "output 0"),
+    ],
+)
+def test_verify_finds_a_small_fault(forward, blamed):
+    anynorm.nn.register(nn.BatchNorm2d, forward)
+
+    with pytest.raises(AssertionError, match=blamed):
+        anynorm.verify(network()[:2], X)
+
+
+def test_training_on_digits_ends_at_stock_accuracy():
+    from sklearn.datasets import load_digits
+
+    pixels, labels = map(torch.from_numpy, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels))
+    images, labels = pixels[order].float().view(-1, 1, 8, 8), labels[order]
+    stock = nn.Sequential(
+        *(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU()),
+        *(nn.Conv2d(8, 16, 3), nn.GroupNorm(4, 16), nn.ReLU()),
+        *(nn.Flatten(), nn.LayerNorm(256), nn.Linear(256, 10)),
+    )
+
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+        for batch in torch.arange(1280).split(64) * 6:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+            optimizer.step()
+        return (model.eval()(images[1280:]).argmax(1) == labels[1280:]).float().mean().item()
+
+    ours, theirs = train(converted(stock)), train(stock)
+
+    print(f"accuracy: {ours:.4f} converted, {theirs:.4f} stock")
+    assert theirs > 0.96 and ours > theirs - 0.005
+
+
+def test_a_parametrized_weight_is_followed():
+    stock = shaken(nn.LayerNorm(7))
+    ours = converted(stock)
+    for norm in (stock, ours):
+        nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())
+
+    assert_close(ours(X), stock.double()(X.double()))
