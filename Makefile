@@ -26,8 +26,10 @@ demo: $(INSTALLED)
 gpu-check:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
-$(INSTALLED): pyproject.toml Makefile
+$(INSTALLED): pyproject.toml Makefile tests/models/libraries.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[torch,triton,demo,dev]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/model-libraries \
+		--requirement tests/models/libraries.txt
 	touch $@
