@@ -106,17 +106,15 @@ class Call(Checked):
         self._overlaps = Overlaps(readable, self.written)
         choices = self.choices._replace(backend=self.backend.name)
         self.key = (kind, self.settings, choices, tuple(facts.items()))
-        self._runners: dict[bool, Run] = {}
+        # Most calls are one launch, with nothing to check before it or to add after it.
+        self.is_bare = not (self.written or problem.constant or self.has_extras)
 
     def job(self, keep_stats: bool = False) -> Job:
         keep_stats = keep_stats or self.return_stats
         return self.problem.forward(keep_stats=keep_stats, keep_sum=self.return_sum)
 
     def compile(self, keep_stats: bool) -> tuple[Run, Update | None]:
-        run = self._runners.get(keep_stats)
-        if run is None:
-            run = self._runners[keep_stats] = self.backend.runner(self.job(keep_stats))
-        return run, self._update
+        return self._launch_keeping_stats if keep_stats else self.launch, self._update
 
     def check_writes(self, arrays: Arrays) -> None:
         """The checks that depend on more than shapes, strides and dtypes."""
@@ -135,7 +133,8 @@ class Call(Checked):
 
     def forward(self, arrays: Arrays, momentum: float, keep_stats: bool = False) -> Arrays:
         """Add `y` to `arrays`, and `sum`, `mean` and `var` if they are asked for."""
-        run, update = self.compile(keep_stats)
+        run = self._launch_keeping_stats if keep_stats else self.launch
+        update = self._update
         if self.written:
             self.check_writes(arrays)
         if self.problem.frozen:
@@ -157,13 +156,8 @@ class Call(Checked):
 
     def constants(self, arrays: Arrays) -> Arrays:
         """Copies of the given statistics, which their owner may change before backward runs."""
-        sources = RUNNING if self.problem.frozen else STATISTICS
-        spec = dense(self.problem.norm.stats_shape, "float64")
-        copies = {}
-        for name, source in zip(STATISTICS, sources, strict=True):
-            copies[name] = self.kind.allocator(spec, self.device)()
-            self.kind.assign(copies[name], self.kind.widen(arrays[source]))
-        return copies
+        mean, var = RUNNING if self.problem.frozen else STATISTICS
+        return {"mean": self._copy(arrays[mean]), "var": self._copy(arrays[var])}
 
     def make_readable(self, arrays: Arrays) -> None:
         for name in self.unreadable:
@@ -177,6 +171,14 @@ class Call(Checked):
         With `share`, equal gradients may be one array.
         """
         return _differentiator(self, tuple(arrays), describe(self.kind, arrays), wanted, share)
+
+    @cached_property
+    def launch(self) -> Run:
+        return self.backend.runner(self.job())
+
+    @cached_property
+    def _launch_keeping_stats(self) -> Run:
+        return self.backend.runner(self.job(keep_stats=True))
 
     @cached_property
     def needed_by_backward(self) -> tuple[str, ...]:
@@ -193,6 +195,20 @@ class Call(Checked):
             saved["x"] = "sum"
             del saved["pre_add"]
         return saved
+
+    @cached_property
+    def _copy(self) -> Callable[[Array], Array]:
+        """From a given statistic to a contiguous float64 one, repeated over any instances."""
+        kind, shape = self.kind, self.problem.norm.stats_shape
+        if len(shape) == 1:
+            return kind.widen
+        allocate = kind.allocator(dense(shape, "float64"), self.device)
+
+        def copy(statistic: Array) -> Array:
+            kind.assign(copied := allocate(), kind.widen(statistic))
+            return copied
+
+        return copy
 
     @cached_property
     def _update(self) -> Update | None:

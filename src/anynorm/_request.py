@@ -49,7 +49,6 @@ def public(state: Callable[P, Request]) -> Callable[P, Any]:
     """Make a function that runs the request that `state` makes of its arguments."""
     name = state.__name__
 
-    @wraps(state)
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         if is_compiling():
             # Dynamo really runs an import that it meets, so this registers all that it needs.
@@ -69,7 +68,7 @@ def public(state: Callable[P, Request]) -> Callable[P, Any]:
 
     # Dynamo limits recompilations per code object, which the six would otherwise share.
     function.__code__ = function.__code__.replace(co_name=name)
-    return function
+    return wraps(state)(function)
 
 
 def named(function: str, error: Exception) -> Exception:
@@ -83,8 +82,9 @@ def lookup(request: Request) -> Call | None:
     """The checked call for a request, or None if its tensors must take PyTorch's own way."""
     head, arrays, options, _ = request
     keywords = _keywords(options, arrays) if options else ()
+    key: Any
     try:
-        key = (head, keywords, arrays["x"].shape, *arrays)
+        key = head, keywords, arrays["x"].shape, tuple(arrays)
         call = _SHORTCUTS.find(key, arrays)
     except (AttributeError, TypeError, RuntimeError):
         key = call = None  # Not an array with definite sizes, or an argument without a hash.
@@ -116,6 +116,9 @@ def require_memory(arrays: Arrays, backend: str | None) -> None:
 
 def run(call: Call, request: Request) -> Any:
     _, arrays, options, momentum = request
+    if call.is_bare and not call.kind.needs_gradient(arrays):
+        call.launch(arrays)
+        return arrays["y"]
     call.kind.run(call, arrays, finite("momentum", momentum) if call.updates else 0.0)
     return results(call, arrays, options) if call.has_extras else arrays["y"]
 
@@ -138,6 +141,10 @@ def sort(request: Request) -> tuple[Settings, Choices, Arrays]:
     given = {name: value for name, value in _keywords(options, arrays) if value is not None}
     choices = Choices(**{name: given.pop(name) for name in Choices._fields if name in given})
     settings = Settings(*head, **given)
+    for name in ("eps", "weight_offset"):
+        # A tensor hashes by identity, so a call that was cached would miss a change of its value.
+        if find_kind(value := getattr(settings, name)):
+            raise TypeError(f"{name}={value!r} must be a plain number, not an array")
     kind = find_kind(arrays["x"])
     if kind and settings.out_dtype is None and "y" not in arrays:
         settings = settings._replace(out_dtype=kind.autocast(settings.define.__name__, arrays))
@@ -188,7 +195,7 @@ def _overridden(arrays: Arrays) -> bool:
 
 def _find(request: Request) -> Call:
     settings, choices, arrays = sort(request)
-    kind = kind_of(arrays["x"], "input")
+    kind: Any = kind_of(arrays["x"], "input")
     descriptions = describe(kind, arrays)
     try:
         return find_call(kind, settings, choices, tuple(arrays), descriptions)

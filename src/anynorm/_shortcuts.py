@@ -10,19 +10,19 @@ T = TypeVar("T")
 
 class Shortcuts(Generic[T]):
     def __init__(self, capacity: int) -> None:
-        self._entries: dict[Hashable, list[tuple[Callable[..., bool], T]]] = {}
+        self._entries: dict[Hashable, list[tuple[Callable[[Arrays], bool], T]]] = {}
         self._capacity = self._room = capacity
 
     def find(self, key: Hashable, arrays: Arrays) -> T | None:
         for matches, value in self._entries.get(key, ()):
-            if matches(*arrays.values()):
+            if matches(arrays):
                 return value
         return None
 
     def add(self, key: Hashable, kind: Kind, arrays: Arrays, value: T) -> None:
         matches = kind.matcher(arrays)
         # A matcher may reject even these arrays: PyTorch's does if one tensor is given twice.
-        if matches is None or not matches(*arrays.values()):
+        if matches is None or not matches(arrays):
             return
         if self._room <= 0:
             self._entries, self._room = {}, self._capacity

@@ -91,9 +91,7 @@ def test_one_graph_trains_the_modules_at_every_size(compiler):
 
 def test_inductor_trains_the_modules():
     # In eval mode and with nothing between the norms, so that there is little C++ to compile.
-    model, exact = (
-        torch.nn.Sequential(*network(nn)[1:4:2]).eval() for nn in (anynorm.nn, torch.nn)
-    )
+    model, exact = (network(nn)[1:4:2].eval() for nn in (anynorm.nn, torch.nn))
     x = images(2, 4, 3, 5).to(memory_format=torch.channels_last)
     found = step(model, x, run=compiled(model, "inductor", dynamic=True))
 

@@ -91,6 +91,7 @@ def test_meta_tensors_get_the_shape_strides_and_dtype_of_real_ones(name):
         {"weight": [1.0] * 6},
         {"residual": torch.ones(IMAGE, dtype=torch.int32)},
         {"eps": -1.0},
+        {"weight_offset": 1.0},
         {"activation": "swoosh"},
         {"out": torch.ones(IMAGE), "bias": torch.ones(6, requires_grad=True)},
         {"out_dtype": torch.int8},
@@ -140,12 +141,13 @@ def test_route_names_the_back_end_or_the_reason():
     assert route(TwoTensor(x, x + 1)).startswith("composite: input is a TwoTensor")
 
 
-def test_a_graph_recorded_from_real_tensors_holds_the_norm():
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_graph_recorded_from_real_tensors_holds_the_norm(pre_dispatch):
     def function(x):
         return anynorm.layer_norm(x, 5)
 
     function(images())  # The kernel's path is warm, and must still not be taken.
-    graph = make_fx(function)(images())
+    graph = make_fx(function, pre_dispatch=pre_dispatch)(images())
 
     assert_close(graph(images(seed=1)), function(images(seed=1).double()))
 
@@ -184,18 +186,20 @@ def test_backward_and_explain_say_why_no_kernel_runs():
     assert "device meta has no back end" in anynorm.explain(anynorm.layer_norm, x, 5)
 
 
+POSITIONAL = {
+    "batch_norm": (None, None, None, None, True),
+    "instance_norm": (),
+    "group_norm": (2,),
+    "layer_norm": ((5,),),
+    "rms_norm": ((5,),),
+}
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize(
-    "norm", ["batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm"]
-)
+@pytest.mark.parametrize("norm", POSITIONAL)
 def test_autocast_gives_the_dtype_that_pytorch_gives(norm, dtype, device):
-    arguments = {
-        "batch_norm": (None, None, None, None, True),
-        "group_norm": (2,),
-        "instance_norm": (),
-    }
-    arguments = arguments.get(norm, ((5,),))
+    arguments = POSITIONAL[norm]
     # Fake tensors follow a device's rules without the device.
     torch.set_autocast_enabled(device, True)
     try:

@@ -132,6 +132,23 @@ def test_a_model_trains_under_autocast_with_the_stock_dtypes():
     assert dtypes[anynorm.nn] == dtypes[torch.nn]
 
 
+def test_a_repeated_call_follows_autocast(monkeypatch):
+    # As on a GPU, where autocast has a rule for layer norm. No other test has this shape.
+    monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: True)
+    x, dtypes = images(13, 3).bfloat16(), []
+    for enabled in (False, True, False):
+        with torch.autocast("cpu", enabled=enabled):
+            dtypes.append(anynorm.layer_norm(x, 3).dtype)
+
+    assert dtypes == [torch.bfloat16, torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("name", ["eps", "weight_offset"])
+def test_a_tensor_is_refused_where_its_changes_and_gradient_would_be_lost(name):
+    with pytest.raises(TypeError, match=f"layer_norm: {name}=.* must be a plain number"):
+        anynorm.layer_norm(images(), 5, images(5), **{name: torch.tensor(0.5)})
+
+
 def test_module_and_tensor_hooks_change_the_step_as_they_do_the_stock_one():
     def hooked(model):
         model[3].register_forward_pre_hook(lambda _, inputs: inputs[0] + 1)

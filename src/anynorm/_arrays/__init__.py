@@ -25,7 +25,7 @@ class Kind(Protocol):
     def describe(self, array: Array) -> Hashable:
         """A quick cache key. It may raise anything for what is no array of this kind."""
 
-    def matcher(self, arrays: Arrays) -> Callable[..., bool] | None:
+    def matcher(self, arrays: Arrays) -> Callable[[Arrays], bool] | None:
         """A quick test that other arrays have the same descriptions, and meet no obstacle."""
 
     def obstacle(self, arrays: Arrays, backend: str | None) -> str | None:

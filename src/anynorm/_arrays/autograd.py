@@ -1,5 +1,6 @@
 """The hook into PyTorch's autograd."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -47,8 +48,10 @@ class _Norm(torch.autograd.Function):
         call.forward(arrays, momentum, True)
         ctx.call = call
         ctx.save_for_backward(*map(arrays.__getitem__, call.saved.values()))
+        if not call.return_sum:
+            return arrays["y"]
         ctx.set_materialize_grads(False)
-        return (arrays["y"], arrays["sum"]) if call.return_sum else arrays["y"]
+        return arrays["y"], arrays["sum"]
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dsum: Any = None) -> Any:
@@ -66,8 +69,7 @@ _apply = super(torch.autograd.Function, _Norm).apply
 
 def _backward(ctx: Any, dy: Any, dsum: Any) -> Any:
     call = ctx.call
-    needs = zip(call.differentiable, ctx.needs_input_grad[1:], strict=True)
-    wanted = tuple([name for name, needed in needs if needed])
+    wanted = tuple(compress(call.differentiable, ctx.needs_input_grad[1:]))
     if dy is None:
         # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
         gradients = {name: dsum for name in wanted if name in ("x", "pre_add")}

@@ -50,7 +50,7 @@ def check_writes(call: Checked, arrays: Arrays, momentum: Any) -> Any:
         return momentum if isinstance(momentum, torch.SymFloat) else finite("momentum", momentum)
     if momentum.numel() != 1:
         raise ValueError(f"momentum has shape {tuple(momentum.shape)}, but must be one number")
-    return momentum.reshape(())
+    return momentum.detach().reshape(())
 
 
 def _like_output(call: Checked, tensor: Tensor) -> Tensor:

@@ -138,14 +138,15 @@ def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
     """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
     shape = arrays["x"].shape
     count = math.prod(shape[axis] for axis in problem.norm.axes)
-    with torch.no_grad():
-        for name, statistic in zip(RUNNING, STATISTICS, strict=True):
-            running, new = arrays[name], arrays[statistic]
-            if new.ndim > 1:
-                new = new.mean(tuple(range(new.ndim - 1)))
-            if statistic == "var":
-                new = new + new / (count - 1)
-            running.copy_((1 - momentum) * running.to(new.dtype) + momentum * new)
+    for name, statistic in zip(RUNNING, STATISTICS, strict=True):
+        running, new = arrays[name], arrays[statistic]
+        if running.requires_grad:
+            running = running.detach()
+        if new.ndim > 1:
+            new = new.mean(tuple(range(new.ndim - 1)))
+        if statistic == "var":
+            new = new + new / (count - 1)
+        running.copy_((1 - momentum) * running.to(new.dtype) + momentum * new)
 
 
 def _slope(problem: Problem, arrays: Arrays, z: Tensor) -> Any:

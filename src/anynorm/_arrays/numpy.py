@@ -23,9 +23,9 @@ def describe(array: np.ndarray) -> Hashable:
     return type(array), array.shape, array.strides, array.dtype
 
 
-def matcher(arrays: Arrays) -> Callable[..., bool]:
+def matcher(arrays: Arrays) -> Callable[[Arrays], bool]:
     descriptions = list(map(describe, arrays.values()))
-    return lambda *others: list(map(describe, others)) == descriptions
+    return lambda others: list(map(describe, others.values())) == descriptions
 
 
 def obstacle(arrays: Arrays, backend: str | None) -> None:

@@ -71,10 +71,12 @@ def _example(value: Any) -> Any:
 def _untraced() -> Iterator[None]:
     """Under `torch.jit.trace`, sizes are tensors."""
     state = torch._C._get_tracing_state()
-    if state is not None:
-        torch._C._set_tracing_state(None)
+    if state is None:
+        yield
+        return
+    set_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
     try:
         yield
     finally:
-        if state is not None:
-            torch._C._set_tracing_state(state)
+        set_state(state)

@@ -16,7 +16,6 @@ from . import Arrays
 # systems every real address is, which spares a closer look.
 _SURELY_ALLOCATED = 1 << 40
 
-_address = Tensor.data_ptr
 _dispatch_modes = _C._len_torch_dispatch_stack
 
 
@@ -64,7 +63,7 @@ def overriders(values: Iterable[Any]) -> list[Any]:
     return [value for value in values if _overrides(type(value))]
 
 
-def matcher(arrays: Arrays) -> Callable[..., bool] | None:
+def matcher(arrays: Arrays) -> Callable[[Arrays], bool] | None:
     if any(_overrides(type(tensor)) for tensor in arrays.values()):
         return None
     # One call compares type, shape, strides, dtype, device, requires_grad and dispatch keys, in a
@@ -72,13 +71,14 @@ def matcher(arrays: Arrays) -> Callable[..., bool] | None:
     # autocast, inference mode, torch.func and the tracer.
     alike = TensorGuards(*arrays.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def matches(*tensors: Tensor) -> bool:
-        return (
-            alike(*tensors)
-            and not _dispatch_modes()
-            and forward_ad._current_level < 0
-            and (min(map(_address, tensors)) > _SURELY_ALLOCATED or all(map(_allocated, tensors)))
-        )
+    def matches(others: Arrays) -> bool:
+        tensors = others.values()
+        if not alike(*tensors) or _dispatch_modes() or forward_ad._current_level >= 0:
+            return False
+        for tensor in tensors:
+            if tensor.data_ptr() < _SURELY_ALLOCATED and not _allocated(tensor):
+                return False
+        return True
 
     return matches
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from .. import _system
 from .._plan.spec import ITEMSIZE, Spec, dense
@@ -73,11 +74,12 @@ def dtype_name(dtype: Any) -> str | None:
 
 
 def allocator(spec: Spec, device: torch.device) -> Callable[[], torch.Tensor]:
-    empty = partial(
-        torch.empty_strided, spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device
-    )
-    nbytes = spec.nbytes
-    if device.type != "cpu" or nbytes < _system.HUGE_PAGES_FROM:
+    shape, strides, dtype, nbytes = spec.shape, spec.strides, DTYPES[spec.dtype], spec.nbytes
+    if device.type != "cpu":
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    # Inductor's own way to allocate skips the dispatcher, and takes half the time.
+    empty = partial(_empty_strided_cpu, shape, strides, dtype)
+    if nbytes < _system.HUGE_PAGES_FROM:
         return empty
 
     def allocate() -> torch.Tensor:
@@ -110,7 +112,7 @@ def from_numpy(values: np.ndarray) -> torch.Tensor:
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(torch.float64, copy=True)
+    return tensor.detach().to(dtype=torch.float64, copy=True)
 
 
 def check_writable(name: str, tensor: torch.Tensor) -> None:

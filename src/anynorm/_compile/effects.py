@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from . import norms
-from .graph import bind, spelling, value
+from .graph import bind, is_float, spelling, value
 from .match import Match
 
 Memory = frozenset[Hashable]
@@ -31,9 +31,9 @@ def reshapes_in_place(graph: Graph) -> bool:
 def order_mutations(graph: Graph) -> None:
     """After `y.relu_()`, let later nodes use that call's result, so that users tell the truth."""
     for node in graph.nodes:
-        if _is_in_place(node) and isinstance(target := node.args[0], Node):
-            if isinstance(value(node), torch.Tensor) and value(node) is value(target):
-                target.replace_all_uses_with(node, lambda user, node=node: user > node)
+        target = node.args[0] if _is_in_place(node) else None
+        if isinstance(target, Node) and is_float(node) and value(node) is value(target):
+            target.replace_all_uses_with(node, node.__lt__)
 
 
 class Effects:

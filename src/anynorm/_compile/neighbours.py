@@ -47,7 +47,8 @@ def after(match: Match) -> Iterator[Match]:
 
 def before(match: Match) -> Iterator[Match]:
     """The ways to take in what makes the match's input or weight."""
-    x, weight = match.arguments["input"], match.arguments.get("weight")
+    x: Node = match.arguments["input"]
+    weight: Any = match.arguments.get("weight")
     if not match.has("weight_offset"):
         for base, offset in pair(weight, "add"):
             if is_float(base) and type(offset) in (int, float):
