@@ -32,7 +32,7 @@ class Overlaps:
         same = same and first.size == second.size and first.nbytes == second.nbytes
         if same and target == "y" and other in ("x", "residual"):
             return
-        if np.shares_memory(*(_phantom(addresses[n], self.specs[n]) for n in (target, other))):
+        if np.shares_memory(_phantom(addresses[target], first), _phantom(addresses[other], second)):
             allowed = ", unless it is exactly the input or the residual" if target == "y" else ""
             raise ValueError(
                 f"{argument(target)} overlaps {argument(other)}, but is written to, so it must "

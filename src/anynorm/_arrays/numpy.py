@@ -1,7 +1,6 @@
 """NumPy arrays, as `Kind` describes."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -19,7 +18,7 @@ _CACHE_LINE = 64
 _ALIGN_FROM = 1 << 17
 
 
-def describe(array: np.ndarray) -> Hashable:
+def describe(array: Any) -> Hashable:
     return type(array), array.shape, array.strides, array.dtype
 
 
@@ -69,7 +68,7 @@ def allocator(spec: Spec, device: Any) -> Callable[[], np.ndarray]:
     shape, dtype, nbytes = spec.shape, _DTYPES[spec.dtype], spec.nbytes
     strides = _byte_strides(spec)
     if nbytes < _ALIGN_FROM:
-        return partial(np.ndarray, shape, dtype, None, 0, strides if nbytes else None)
+        return lambda: np.ndarray(shape, dtype, None, 0, strides if nbytes else None)
 
     def allocate() -> np.ndarray:
         memory = np.empty(nbytes + _CACHE_LINE, np.uint8)

@@ -30,7 +30,7 @@ def backward(sweep: Sweep) -> None:
     def terms(at: Position) -> dict[str, Factors]:
         x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
         dz, dslope = at["dy"], at["dy"]
-        if activation := sweep.formula.activation:
+        if (activation := sweep.formula.activation) is not None:
             z = formula.before_activation(sweep, at, x_hat)
             dz, dslope = formula.evaluate(sweep, at, activation.gradient, z=z, dy=dz)
         weight = formula.scale(sweep, at)
@@ -50,7 +50,7 @@ def backward(sweep: Sweep) -> None:
     def write(at: Position) -> list[Factors]:
         found = terms(at)
         if needs_dx:
-            dx = _input_gradient(sweep, at, *found["gx"], needs_means)
+            dx = _input_gradient(sweep, at, found["gx"], needs_means)
             for name in ("dx", "dpre_add"):
                 if name in at:
                     at[name] = dx
@@ -74,7 +74,8 @@ def backward(sweep: Sweep) -> None:
                 sweep.apply(write)
 
 
-def _input_gradient(sweep: Sweep, at: Position, g: Value, x_hat: Value, means: bool) -> Value:
+def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -> Value:
+    g, x_hat = factors
     if means:
         g = sweep.code.fma(-x_hat, at["mean_gx"], g - at["mean_g"] if sweep.formula.center else g)
     return sweep.code.fma(g, at["rstd"], at["dsum"]) if "dsum" in at else g * at["rstd"]

@@ -1,7 +1,7 @@
 """The column sweep: the innermost loop is kept, so each lane of a vector sums for itself.
 
 A tile's lanes are (repeat, statistic, fold): a short line is widened by taking `repeat` of them as
-one, and `fold` neighbours share a statistic. Chunks are walked in blocks of lines that stay in cache.
+one, and `fold` neighbours share a statistic. Chunks are walked in cache-sized blocks of lines.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,8 @@ from .frame import Frame
 from .schedule import COLUMN_BLOCK, COLUMN_GROUP
 from .sweep import INPUTS, Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add
 from .trace import INDEX, Type, Value
-from .vector import Memory, Span, halve, register_slot, spans, transpose
+from .transpose import transpose
+from .vector import Memory, Span, halve, register_slot, spans
 
 Block = tuple[Value, Value]
 
@@ -72,9 +73,9 @@ class Columns(Sweep):
                     yield Entry(self, slot, Span(zero), offsets)
 
     def moments(self, source: Callable[[Position], Value]) -> None:
-        code, center = self.code, self.formula.center
+        center = self.formula.center
         for chunk in self.reducing():
-            for block in self._blocks(chunk, reading=INPUTS[:2]):
+            for block in self._blocks(chunk, "reduce"):
                 count = block[1] - block[0]
                 if center:
                     self._sample(source, block)
@@ -90,7 +91,7 @@ class Columns(Sweep):
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
         for chunk in self.reducing():
-            for block in self._blocks(chunk, reading=INPUTS[:4]):
+            for block in self._blocks(chunk, "reduce"):
                 self._add_block(terms, len(names), block)
                 for entry in self.entries():
                     sums = [entry[f"sum{which}"].to("float64") for which in range(len(names))]
@@ -127,12 +128,13 @@ class Columns(Sweep):
                         table.store(slot, each.value)
 
     def apply(self, write: Write) -> None:
+        # Line by line: holding a span's tables in registers for several lines measured slower.
         gradients = self.variant.parameter_gradients if self.variant.crosswise else ()
         for chunk in self.chunks(backwards=True):
-            for block in self._blocks(chunk, reading=INPUTS):
+            for block in self._blocks(chunk, "apply"):
                 for run in self.code.range(*block, full=True):
                     line, sums = Line(self, run), self._zeros(self.vector, len(gradients))
-                    for span in self._spans():
+                    for span in self._spans(self.unroll["apply"], self.far):
                         at = Position(line, span)
                         self.prefetch(at, "apply")
                         self.accumulate(sums, write(at), span)
@@ -162,8 +164,8 @@ class Columns(Sweep):
                 table.store(entry.slot, code.constant(self.vector, 0))
         for first in code.range(*block, COLUMN_GROUP, full=True):
             last = code.min(first + COLUMN_GROUP, block[1])
-            for span in self._spans():
-                unroll = self.unroll if span.count is None else 1
+            for span in self._spans(1, self.far):
+                unroll = self.unroll["reduce"] if span.count is None else 1
                 sets = [self._zeros(self.vector, count) for _ in range(unroll)]
                 for place, run in self._lines(first, last, unroll):
                     at = Position(Line(self, run), span)
@@ -212,19 +214,19 @@ class Columns(Sweep):
         weight: Value,
     ) -> None:
         """Merge a block's result into its chunk's partial."""
-        partials = [self.partial(chunk.index, which) for which in range(len(values))]
+        partials = [self.partial(chunk.number, which) for which in range(len(values))]
         for first in self.code.branch(block[0].equals(chunk.run[0])):
             old = [] if first else [partial.load(entry.slot) for partial in partials]
             new = values if first else combine(old, values, weight)
             for partial, value in zip(partials, new, strict=True):
                 partial.store(entry.slot, value)
 
-    def _blocks(self, chunk: Chunk, reading: Sequence[str]) -> Iterator[Block]:
+    def _blocks(self, chunk: Chunk, phase: str) -> Iterator[Block]:
         code = self.code
         for first in code.range(*chunk.run, COLUMN_BLOCK, full=True):
             self._block = block = first, code.min(first + COLUMN_BLOCK, chunk.run[1])
             for name, staged in self._staged.items():
-                if name in reading:
+                if name in self.reads(phase):
                     # A tile of one block is still there from the reduction.
                     number = self.number * self.frame["run.size"] + first + 1
                     with code.when(~staged.value.equals(number)):
@@ -251,5 +253,8 @@ class Columns(Sweep):
             for fold in code.range(0, folded, full=True):
                 yield fold, Span(register_slot(start + fold, self.width, self.paired))
 
-    def _spans(self) -> Iterator[Span]:
-        return (span for _, span in spans(self.code, 0, self.lanes, self.width, self.paired))
+    def _spans(self, unroll: int = 1, far: Value | None = None) -> Iterator[Span]:
+        return (
+            span
+            for _, span in spans(self.code, 0, self.lanes, self.width, self.paired, unroll, far)
+        )

@@ -77,7 +77,8 @@ def trace_kernel(variant: Variant) -> tuple[str, Frame]:
 
 def optimize(text: str, triple: str, cpu: str, features: str) -> tuple[Any, Any]:
     """The module, and the machine that turns it into code."""
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=2, jit=True)
+    target = llvm.Target.from_triple(triple)
+    machine = target.create_target_machine(cpu, features, reloc="pic", codemodel="small", jit=True)
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
@@ -92,7 +93,9 @@ def optimize(text: str, triple: str, cpu: str, features: str) -> tuple[Any, Any]
 
 def _load(text: str, function: str) -> int:
     cpu, features, _ = host()
-    engine = llvm.create_mcjit_compiler(*optimize(text, llvm.get_process_triple(), cpu, features))
+    module, machine = optimize(text, llvm.get_process_triple(), cpu, features)
+    # The small code model needs constants near the code, which llvmlite's own allocator ensures.
+    engine = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
     engine.finalize_object()
     _engines.append(engine)
     return engine.get_function_address(function)

@@ -12,10 +12,6 @@ def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -
     return load(load(call, ADDRESS).advance(HEADER.index(name), 8).advance(plus, 8), type)
 
 
-def trace_driver() -> str:
-    return _work() + _run()
-
-
 def _work() -> str:
     """Threads take shares by ticket, so the runtime may send fewer than were asked for."""
     code = Code("work", [ADDRESS])
@@ -30,11 +26,11 @@ def _work() -> str:
     return code.finish()
 
 
-def _run() -> str:
+def trace_driver() -> str:
     """Returns 0, or 1 if there was no memory for the scratch."""
     code = Code("run", [ADDRESS], INDEX)
     (call,) = code.arguments
-    state, work = code.emit(ADDRESS, "alloca [4 x i64]"), Value(code, ADDRESS, "@work")
+    state, work = code.emit(ADDRESS, "alloca [4 x i64]"), code.define("work", _work)
     memory = code.call(ADDRESS, "malloc", _header(call, "scratch") + VECTOR_BYTES)
     failed = memory.to("i64").equals(0)
     with code.when(~failed):

@@ -56,7 +56,7 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         ),
         "minimum": lambda a, b: at_most(a, b) if b.is_constant else code.intrinsic("minimum", a, b),
         "exp": _exp,
-        "sigmoid": lambda x: 1 / (1 + _exp(-x)),
+        "sigmoid": lambda x: 1 / _exp(-x, plus=1),
         "tanh": _tanh,
         "erf": _erf,
     }
@@ -71,11 +71,12 @@ def at_most(x: Value, bound: Any) -> Value:
     return x.code.where(x > bound, bound, x)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result: Any = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        result = x.code.fma(result, x, coefficient)
-    return result
+def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
+    """Estrin's scheme: these kernels wait for results more than they lack arithmetic units."""
+    pairs = zip(coefficients[::2], coefficients[1::2], strict=False)
+    terms = [x.code.fma(high, x, low) for low, high in pairs]
+    terms += coefficients[2 * len(terms) :]
+    return terms[0] if len(terms) == 1 else _polynomial(x * x, terms)
 
 
 def _split_exp(x: Value) -> tuple[Value, Value, Value]:
@@ -90,11 +91,12 @@ def _split_exp(x: Value) -> tuple[Value, Value, Value]:
     return scale, r, _polynomial(r, (1, *format.exp))
 
 
-def _exp(x: Value) -> Value:
+def _exp(x: Value, plus: float = 0) -> Value:
     # At these bounds the scale's bits are those of zero and of infinity.
     limit = _FORMATS[x.type.element].bias
     scale, r, p = _split_exp(at_most(at_least(x, -limit * math.log(2)), (limit + 1) * math.log(2)))
-    return scale * x.code.fma(r, p, 1)
+    rest = x.code.fma(r, p, 1)
+    return x.code.fma(scale, rest, plus) if plus else scale * rest
 
 
 def _expm1(x: Value) -> Value:

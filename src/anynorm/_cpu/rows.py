@@ -52,7 +52,7 @@ class Rows(Sweep):
         for chunk in self.reducing():
             for statistic in self._each_statistic():
                 for which, value in enumerate(self._moments(source, chunk, statistic)):
-                    self.partial(chunk.index, which).store(Span(statistic), value)
+                    self.partial(chunk.number, which).store(Span(statistic), value)
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
         for chunk in self.reducing():
@@ -71,7 +71,7 @@ class Rows(Sweep):
                             partial.set(partial.get() + value)
                         total.value += value if factor is None else value * factor.to("float64")
                 for which, total in enumerate(totals):
-                    self.partial(chunk.index, which).store(Span(statistic), total.value)
+                    self.partial(chunk.number, which).store(Span(statistic), total.value)
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
         self.merge([f"total_{name}" for name in names], add)
@@ -81,14 +81,13 @@ class Rows(Sweep):
 
     def apply(self, write: Write) -> None:
         for chunk in self.chunks(backwards=True):
-            for statistic in self._each_statistic():
-                for run in self.code.range(*chunk.run, full=True):
-                    line, tallies = Line(self, run, statistic), self._tallies_at(chunk, run)
-                    for _, span in self._spans(*chunk.inner):
-                        at = Position(line, span)
-                        self.prefetch(at, "apply")
-                        for tally, factors in zip(tallies, write(at), strict=True):
-                            tally.store(span, add_term(tally.load(span), factors))
+            for statistic, run in self._lines(chunk):
+                line, tallies = Line(self, run, statistic), self._tallies_at(chunk, run)
+                for _, span in self._spans(*chunk.inner, self.unroll["apply"], self.far):
+                    at = Position(line, span)
+                    self.prefetch(at, "apply")
+                    for tally, factors in zip(tallies, write(at), strict=True):
+                        tally.store(span, add_term(tally.load(span), factors))
             if self._tallies:
                 self._tallied.value += self.statistics
                 with self.code.when(self.ends_piece | (self._tallied.value >= self.frame["flush"])):
@@ -137,6 +136,13 @@ class Rows(Sweep):
                 attempt("float64")
         return mean.value, var.value
 
+    def _lines(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
+        """Loop over each statistic's runs, in the order of memory."""
+        code, swap = self.code, self.frame["runs.outside"] > 0
+        for outer in code.range(0, code.where(swap, chunk.runs, self.statistics), full=True):
+            for inner in code.range(0, code.where(swap, self.statistics, chunk.runs), full=True):
+                yield code.where(swap, inner, outer), chunk.run[0] + code.where(swap, outer, inner)
+
     def _groups(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
         """Short lines share their accumulators, a few at a time."""
         group = self.frame["group"]
@@ -153,13 +159,13 @@ class Rows(Sweep):
         dtype: str,
     ) -> None:
         code = self.code
-        unroll = self.unroll if dtype == self.compute else 1
+        unroll, far = (self.unroll["reduce"], self.far) if dtype == self.compute else (1, None)
         for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
             stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
             sets = [self._zeros(Type(dtype, self.width), len(wide)) for _ in range(unroll)]
             for run in code.range(*runs, full=True):
                 line = Line(self, run, statistic)
-                for place, span in self._spans(start, stop, unroll):
+                for place, span in self._spans(start, stop, unroll, far):
                     at = Position(line, span)
                     self.prefetch(at, "reduce")
                     self.accumulate(sets[place], terms(at), span)
@@ -186,5 +192,7 @@ class Rows(Sweep):
     def _each_statistic(self) -> Iterator[Value]:
         return self.code.range(0, self.statistics, full=True)
 
-    def _spans(self, start: Value, stop: Value, unroll: int = 1) -> Iterator[tuple[int, Span]]:
-        return spans(self.code, start, stop, self.width, self.paired, unroll)
+    def _spans(
+        self, start: Value, stop: Value, unroll: int = 1, far: Value | None = None
+    ) -> Iterator[tuple[int, Span]]:
+        return spans(self.code, start, stop, self.width, self.paired, unroll, far)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from math import prod
 
 from .._plan.job import STREAMS
-from .._plan.plan import Loop, Plan
+from .._plan.plan import Loop, Operand, Plan
 from .._plan.spec import ITEMSIZE, ceil_div
 from .._system import cache_bytes
 from .frame import KEPT, REDUCED, Step, width
@@ -23,6 +23,7 @@ TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
 
 ROW_CHUNK = 16384  # Values; a redo finds them in L2.
 ROW_TILE_BYTES = 32 << 10  # A common L1. Not this machine's: tiles set the order of dweight's sum.
+STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
 ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
 COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
 COLUMN_LANES = 512  # Their tables fit L1 beside the data.
@@ -83,6 +84,13 @@ class Cuts:
             for loop in self.loops
         }
 
+    def keeps_alignment(self, stream: Operand) -> bool:
+        """Whether every whole vector of a stream is as aligned as its first element."""
+        strides = {loop: self.loops[loop].strides[stream.name] for loop in (*KEPT, "run")}
+        if not self.rows:
+            strides["tile"] *= self.statistics * (self.tiles > 1)
+        return stream.access == "vector" and not any(s % self.width for s in strides.values())
+
     def gradient_bytes(self) -> int:
         return prod(self.slots().values()) * len(self.gradients) * self.plan.parameters * 8
 
@@ -95,7 +103,13 @@ class Cuts:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
             group = 1 if any(plan.run.strides[name] for name in parameters) else group
         # Several short rows make a tile, so that their square roots do not wait for each other.
-        statistics = min(max(1, ROW_TILE_BYTES // (plan.count * self.value_bytes)), TALLY_ROWS)
+        statistics = ROW_TILE_BYTES // (plan.count * self.value_bytes)
+        outside = abs(plan.run.strides["x"]) > abs(plan.outer[-1].strides["x"]) > 0
+        if outside:
+            # Neighbouring statistics join their short lines into long stretches of memory.
+            statistics = STRIDED_TILE_BYTES // (plan.count * self.value_bytes)
+        statistics = min(max(1, statistics), TALLY_ROWS)
+        self.words["runs.outside"] = outside
         flush = TALLY_ROWS
         if self.gradients and plan.variant.crosswise:
             if self.varies("tile"):
@@ -182,6 +196,7 @@ class Schedule:
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
+        self.far = plan.size * cuts.value_bytes > cache_bytes(3) // 2
         self.bypass = plan.size * cuts.value_bytes > cache_bytes(3)
 
     def __str__(self) -> str:
@@ -205,8 +220,13 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
+        words |= {f"{s.name}.bypass": self.bypass and cuts.keeps_alignment(s) for s in cuts.streams}
         words |= {"slots": slots, "parameters": plan.parameters, "share": 1 / plan.count}
-        return words | {"split": self.split, "bypass": self.bypass}
+        return words | {
+            "split": self.split,
+            "bypass": self.bypass,
+            "far": self.far,
+        }
 
     def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:
         """Each share's tables, one share after another, and then what all of them see."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .._plan.plan import Variant
 from .frame import KEPT, Frame, Step, width
-from .trace import Scope, Type, Value, Variable
+from .trace import Code, Scope, Type, Value, Variable
 from .vector import Memory, Span
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
@@ -24,10 +24,11 @@ Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
 Write = Callable[["Position"], Sequence[Factors]]  # Returns the terms of crosswise gradients.
 
 INPUTS = ("x", "pre_add", "residual", "dy", "dsum")
+_LONG = ("exp", "tanh", "sigmoid", "erf")
 
 
 class Chunk(NamedTuple):
-    index: Value
+    number: Value
     run: tuple[Value, Value]
     inner: tuple[Value, Value]
     slot: Value  # Which copy of the parameter gradients it adds to.
@@ -71,11 +72,8 @@ class Position:
         return line.memory(name).load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
-        line, sweep = self.line, self.line.sweep
-        memory, bypass = line.memory(name), None
-        if sweep.frame.operands[name].access == "vector":
-            bypass = line.scope.once((name, "bypass"), lambda: sweep.may_bypass(memory))
-        memory.store(self.span, value, bypass)
+        bypass = self.line.sweep.bypasses(name) if self.span.far else None
+        self.line.memory(name).store(self.span, value, bypass)
 
 
 @dataclass
@@ -99,13 +97,18 @@ class Entry:
 
 class Sweep(ABC):
     def __init__(self, frame: Frame, variant: Variant) -> None:
-        self.frame, self.code, self.variant = frame, frame.code, variant
+        self.frame, self.variant = frame, variant
+        self.code: Code = frame.code
         self.formula, self.compute = variant.formula, variant.formula.compute
         self.width = width(variant)
         self.vector = Type(self.compute, self.width)
         self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
-        # Two sets of accumulators hide the latency of an add. An activation's own work does too.
-        self.unroll = 1 if self.formula.activation and self.formula.step == "backward" else 2
+        self.far = frame["far"] > 0
+        # Two vectors a round hide the latency of an add and halve the loop's overhead. A long
+        # activation does both by itself, and twice its code would be slow to compile.
+        activation, backward = self.formula.activation, self.formula.step == "backward"
+        long = activation is not None and any(op in _LONG for op, _ in activation.value.steps)
+        self.unroll = {"reduce": 1 if activation and backward else 2, "apply": 1 if long else 2}
 
     def tiles(self) -> Iterator[None]:
         """Loop over this share's tiles."""
@@ -114,7 +117,8 @@ class Sweep(ABC):
         first, last = frame.portion(frame["tasks"] * chunks, code.where(self.split, 1, chunks))
         for task in code.range(first // chunks, (last + chunks - 1) // chunks):
             self._mine = code.max(first - task * chunks, 0), code.min(last - task * chunks, chunks)
-            ranges, self._slot = [], code.like(0, chunks.type)
+            ranges: list[tuple[Value, Value]] = []
+            self._slot = code.like(0, chunks.type)
             for loop in reversed(KEPT):
                 pieces = frame[f"{loop}.pieces"]
                 task, piece = task // pieces, task % pieces
@@ -205,8 +209,10 @@ class Sweep(ABC):
     def spread(self, memory: Memory, span: Span) -> Value:
         return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
 
-    def may_bypass(self, memory: Memory) -> Value:
-        return (self.frame["bypass"] > 0) & memory.aligned(self.width)
+    def bypasses(self, name: str) -> Value:
+        """Whether an output is stored past the caches. The schedule vouches for its strides."""
+        wanted, aligned = self.frame[f"{name}.bypass"], self.frame.operand(name).aligned
+        return self.code.entry.once((name, "bypass"), lambda: (wanted > 0) & aligned(self.width))
 
     def accumulate(self, sums: list[Variable], terms: Sequence[Factors], mask: Span | None) -> None:
         for total, factors in zip(sums, terms, strict=True):
@@ -215,13 +221,17 @@ class Sweep(ABC):
             total.value = new if mask is None else mask.select(new, old)
 
     def prefetch(self, at: Position, phase: str) -> None:
-        if at.span.count is None and at.span.width:
-            for name in INPUTS[
-                : 2 if (self.formula.step, phase) == ("forward", "reduce") else None
-            ]:
-                if name in at and self.frame.operands[name].access == "vector":
-                    ahead = self.frame[f"{name}.ahead.{phase}"]
-                    at.line.memory(name).plus(ahead).prefetch(at.span, level=2)
+        """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
+        for name in self.reads(phase) if at.span.far else ():
+            if self.frame.operands[name].access == "vector":
+                at.line.memory(name).plus(self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
+
+    def reads(self, phase: str) -> list[str]:
+        """The streams that the "reduce" or the "apply" pass reads."""
+        unread = (
+            () if phase == "apply" else ("dsum",) if "dy" in self.variant.names else ("residual",)
+        )
+        return [name for name in INPUTS if name in self.variant.names and name not in unread]
 
     def _zeros(self, type: Type, count: int) -> list[Variable]:
         return [self.code.variable(0, type) for _ in range(count)]
@@ -298,4 +308,4 @@ def add(old: Sequence[Value], new: Sequence[Value], weight: Value) -> list[Value
 
 
 def add_term(total: Value, factors: Factors) -> Value:
-    return total + factors[0] if len(factors) == 1 else total.code.fma(*factors, total)
+    return total + factors[0] if len(factors) == 1 else total.code.intrinsic("fma", *factors, total)

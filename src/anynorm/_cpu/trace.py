@@ -141,7 +141,7 @@ class Variable:
 
 
 class Scope:
-    """A point in the code that later steps can go back to, to compute a thing once, out of loops."""
+    """A point in the code to go back to, so that a thing is computed once and out of loops."""
 
     def __init__(self, code: "Code") -> None:
         self.code = code
@@ -191,6 +191,12 @@ class Code:
         callee = f"@{function}" if isinstance(function, str) else function.name
         text = f"call {result or 'void'} {callee}({', '.join(map(str, args))})"
         return self.emit(result, text) if result else self.do(text)
+
+    def define(self, name: str, trace: Callable[[], str]) -> Value:
+        """The address of another function of this module, which is traced once."""
+        if name not in self._declarations:
+            self._declarations[name] = trace()
+        return Value(self, ADDRESS, f"@{name}")
 
     def intrinsic(self, name: str, *args: Any) -> Value:
         """One whose arguments and result all have one type."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._plan.spec import ITEMSIZE
-from .trace import BOOL, INDEX, Code, Scope, Type, Value
+from .trace import INDEX, Code, Scope, Type, Value
 
 # The logical vector, on every processor: two AVX2 registers, one of AVX-512, four of NEON.
 # Sums are ordered by it, so their bits do not depend on the instruction set.
@@ -16,13 +16,19 @@ class Span:
 
     A `paired` span has the even elements in the first half of a register and the odd ones in the
     second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
-    Width 0 is a single element, as a scalar.
+    A `far` span is expected in main memory. Width 0 is a single element, as a scalar.
     """
 
     def __init__(
-        self, start: Value, width: int = 0, count: Value | None = None, paired: bool = False
+        self,
+        start: Value,
+        width: int = 0,
+        count: Value | None = None,
+        paired: bool = False,
+        far: bool = False,
     ) -> None:
         self.start, self.width, self.count, self.paired = start, width, count, paired
+        self.far = far
         self.code, self.scope = start.code, Scope(start.code)
 
     @property
@@ -43,17 +49,27 @@ class Span:
 
 
 def spans(
-    code: Code, start: Any, stop: Value, width: int, paired: bool, unroll: int = 1
+    code: Code,
+    start: Any,
+    stop: Value,
+    width: int,
+    paired: bool,
+    unroll: int = 1,
+    far: Value | None = None,
 ) -> Iterator[tuple[int, Span]]:
-    """Cover a range, each span with its place in a round of `unroll` (1 or 2)."""
+    """Cover a range, each span with its place in a round of `unroll` (1 or 2).
+
+    With `far`, the main loop is written twice, and that value chooses between them.
+    """
     length = stop - start
     rounds_end, whole_end = start + (length & -(width * unroll)), start + (length & -width)
-    for first in code.range(start, rounds_end, width * unroll):
-        for place in range(unroll):
-            yield place, Span(first + place * width, width, paired=paired)
+    for is_far in [False] if far is None else code.branch(far):
+        for first in code.range(start, rounds_end, width * unroll):
+            for place in range(unroll):
+                yield place, Span(first + place * width, width, None, paired, is_far)
     if unroll > 1:
         with code.when(rounds_end < whole_end):
-            yield 0, Span(rounds_end, width, paired=paired)
+            yield 0, Span(rounds_end, width, None, paired)
     with code.when(whole_end < stop):
         yield unroll - 1, Span(whole_end, width, stop - whole_end, paired)
 
@@ -101,10 +117,7 @@ class Memory(NamedTuple):
                 raw = raw.pick([span.elements.index(i) for i in range(span.width)])
             raw = raw.to("float16").view("i16") if half else raw
         if span.count is not None and not self.scratch:
-            if half:
-                _store_some_halves(address, span, raw)
-            else:
-                _masked_store(address, raw, span.mask(list(range(span.width))))
+            _store_some(address, raw, span.count)
         elif bypass is None:
             store(address, raw)
         else:
@@ -119,10 +132,10 @@ class Memory(NamedTuple):
     def aligned(self, width: int) -> Value:
         return (self.address.to("i64") & (self._alignment(width) - 1)).equals(0)
 
-    def prefetch(self, span: Span, level: int) -> None:
+    def prefetch(self, span: Span) -> None:
         """A hint, which may name any address: it reads nothing and cannot fault."""
         code = span.code
-        options = (code.constant(Type("i32"), each) for each in (0, 4 - level, 1))
+        options = (code.constant(Type("i32"), each) for each in (0, 3, 1))
         code.call(None, "llvm.prefetch.p0", self.plus(span.start).address, *options)
 
     def _type(self, span: Span) -> Type:
@@ -171,47 +184,6 @@ def register_slot(index: Value, width: int, paired: bool) -> Value:
     return (index & -width) + (index & 1) * (width // 2) + ((index & (width - 1)) >> 1)
 
 
-def transpose(source: Memory, target: Memory, strides: tuple[Value, Value], rows: Value,
-              columns: Value, follow_source: bool) -> None:  # fmt: skip
-    """Copy `source[row, column]` to `target[column, row]`, in the order that suits one of them."""
-    code, itemsize = rows.code, ITEMSIZE[source.dtype]
-    element, side = f"i{8 * itemsize}", 16 // itemsize
-    whole_rows, whole_columns = rows & -(2 * side), columns & -side
-
-    def place(memory: Memory, row: Value, column: Value) -> Value:
-        return memory.plus(row * strides[memory is target] + column).address
-
-    def block(row: Value, column: Value) -> None:
-        # Shuffles across the two halves of a register are slow, so the loads fill the halves.
-        parts = [load(place(source, row + i, column), Type(element, side)) for i in range(2 * side)]
-        vectors = [parts[i].pick(range(2 * side), parts[i + side]) for i in range(side)]
-        for _ in range(side.bit_length() - 1):
-            vectors = [
-                vectors[i].pick(_interleaved(side, first), vectors[i + side // 2])
-                for i in range(side // 2)
-                for first in (0, side // 2)
-            ]
-        for i, vector in enumerate(vectors):
-            store(place(target, column + i, row), vector)
-
-    loops = [(0, whole_rows, 2 * side), (0, whole_columns, side)][:: 1 if follow_source else -1]
-    for outer in code.range(*loops[0]):
-        for inner in code.range(*loops[1]):
-            block(*((outer, inner) if follow_source else (inner, outer)))
-    for row in code.range(code.where(whole_columns < columns, 0, whole_rows), rows):
-        for column in code.range(code.where(row < whole_rows, whole_columns, 0), columns):
-            store(place(target, column, row), load(place(source, row, column), Type(element)))
-
-
-def _interleaved(side: int, first: int) -> list[int]:
-    return [
-        half + first + i + other
-        for half in (0, side)
-        for i in range(side // 2)
-        for other in (0, 2 * side)
-    ]
-
-
 def _from_bfloat16(raw: Value, paired: bool) -> Value:
     if not paired:
         return (raw.to("i32") << 16).view("float32")
@@ -241,16 +213,8 @@ def _masked_load(address: Value, type: Type, mask: Value) -> Value:
     return code.call(type, f"llvm.masked.load.{type.suffix}.p0", *arguments)
 
 
-def _masked_store(address: Value, value: Value, mask: Value) -> None:
-    code = address.code
-    arguments = value, address, code.constant(Type("i32"), 1), mask
-    code.call(None, f"llvm.masked.store.{value.type.suffix}.p0", *arguments)
-
-
-# AVX2 masks words but not halves. So the whole pairs move as words, and the last element alone.
-
-
 def _load_some_halves(address: Value, span: Span) -> Value:
+    """AVX2 masks words but not halves, so whole pairs load as words, and the last one alone."""
     assert span.count is not None
     code, last = span.code, span.count - 1
     pairs = span.mask(list(range(1, span.width, 2)))
@@ -259,9 +223,13 @@ def _load_some_halves(address: Value, span: Span) -> Value:
     return code.where(is_last, load(address.advance(last, 2), Type("i16")), halves)
 
 
-def _store_some_halves(address: Value, span: Span, halves: Value) -> None:
-    assert span.count is not None
-    last = span.count - 1
-    _masked_store(address, halves.view("i32"), span.mask(list(range(1, span.width, 2))))
-    with span.code.when(span.count.to(BOOL.element)):
-        store(address.advance(last, 2), halves.lane(last))
+def _store_some(address: Value, value: Value, count: Value) -> None:
+    """Fewer than all lanes, in pieces of halving size: AMD's masked stores are microcoded."""
+    code, itemsize = address.code, value.type.bits // 8
+    while piece := value.type.lanes // 2:
+        low, high = value.pick(range(piece)), value.pick(range(piece, 2 * piece))
+        rest = code.variable(low)
+        with code.when((count & piece) > 0):
+            store(address.advance(count & (-2 * piece), itemsize), low)
+            rest.value = high
+        value = rest.value

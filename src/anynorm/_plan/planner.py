@@ -142,21 +142,20 @@ class _Fit:
     def _home(self, name: str, spec: Spec) -> str | None:
         """A fresh output of the stand-in's own layout costs no memory to copy into."""
         job = self.job
+
+        def suits(home: str) -> bool:
+            view = job.views.get(home)
+            return view is not None and view._replace(strides=view.steps) == steps
+
+        steps = spec._replace(strides=spec.steps)
+        if name == "dpre_add":  # Until it is summed over its broadcasts, this gradient is dx.
+            return "dx" if suits("dx") else None
         if name not in STREAMS or name in job.outputs:
             return None
         taken = [copy.home for copy in self.copies.values()]
         # Moments have no output to lend, but must choose the loops that the forward would.
-        for home in ("y",) if job.formula.step == "moments" else job.fresh:
-            view = job.views.get(home)
-            if (
-                view is not None
-                and home in STREAMS
-                and home not in taken
-                and (view.shape, view.steps) == (spec.shape, spec.steps)
-                and view.dtype == spec.dtype
-            ):
-                return home
-        return None
+        outputs = ("y",) if job.formula.step == "moments" else job.fresh
+        return next((n for n in outputs if n in STREAMS and n not in taken and suits(n)), None)
 
 
 def _stride(view: Spec, axes: Axes) -> int:
