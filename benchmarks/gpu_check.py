@@ -70,6 +70,7 @@ def run_cases(share, device, deadline, phase):
         if time.time() > deadline:
             break
         try:
+            torch.cuda.empty_cache()
             if phase == "prepare":
                 # The float64 reference is too slow for a filled card, whose kernels are the same.
                 results[case, scale] = {"errors": gpu.prepare(case, device, scale == "listed")}
@@ -77,7 +78,6 @@ def run_cases(share, device, deadline, phase):
                 results[case, scale] = gpu.measure(case, device)
         except Exception as error:
             results[case, scale] = {"failure": f"{type(error).__name__}: {error}"[:1000]}
-        torch.cuda.empty_cache()
     return results
 
 
@@ -89,7 +89,7 @@ def gather(pools, function, shares, device, deadline, *arguments):
     ]
     for each in pending:
         each.wait(max(deadline + GRACE - time.time(), 0))
-    return [each.get() if each.ready() else None for each in pending]
+    return [each.get() if each.ready() and each.successful() else None for each in pending]
 
 
 def start(workers):

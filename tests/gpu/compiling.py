@@ -1,6 +1,6 @@
 """Compile the workloads' kernels for a GPU that is not there, and print a JSON line for each.
 
-    python tests/gpu/compiling.py sm_90 [--one-per-tile]
+    python tests/gpu/compiling.py sm_90 [--one-per-tile | --batches WORD ...]
 
 It is a program of its own because Triton cannot compile in a process that interprets.
 """
@@ -142,6 +142,13 @@ def resources(binary):
     return {"registers": registers, "spilled": spilled, "shared": binary.metadata.shared}
 
 
+def order_of_sum(binary):
+    """How the first sum's operand lies across threads, which decides the order of its additions."""
+    ir = binary.asm["ttgir"]
+    found = re.search(r'"tt\.reduce".*?axis = (\d).*?\}\) : \(tensor<(\w+), (#\w+)>', ir, re.DOTALL)
+    return found and [found[1], found[2], re.search(rf"{found[3]} = (.*)", ir)[1]]
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("target", choices=TARGETS)
@@ -150,19 +157,26 @@ def main():
         action="store_true",
         help="of the kernels with one name, tile and dtype, only the longest",
     )
+    parser.add_argument("--batches", nargs="+", help="these workloads, at batch 1 and 67")
     arguments = parser.parse_args()
-    found = [(case, *each) for case in [*cases.load(), *extra_cases()] for each in record(case)]
+    chosen = [*cases.load(), *extra_cases()]
+    if arguments.batches:
+        named = [c for c in cases.load() if any(word in str(c) for word in arguments.batches)]
+        chosen = [replace(c, shape=(n, *c.shape[1:])) for c in named for n in (1, 67)]
+    found = [(case, *each) for case in chosen for each in record(case)]
     kernels = {}
     for case, kernel, plan in sorted(found, key=lambda each: len(each[1].code.text)):
         code = kernel.code
         blocks = frozenset(re.findall(r"arange\(0, \d+\)\S*", code.text))
         key = (code.name, blocks, code.parameters[0].dtype) if arguments.one_per_tile else code
-        kernels[key] = case, kernel, plan
+        kernels[key, arguments.batches and case] = case, kernel, plan
     for case, kernel, plan in kernels.values():
         binary = device.compile_for(kernel.code, TARGETS[arguments.target])
         facts = {
             "case": str(case),
             "kernel": kernel.code.name,
+            "batch": case.shape[0],
+            "order": order_of_sum(binary),
             "programs": kernel.programs,
             "threads": kernel.code.threads,
             "aligned": plan is not None and is_aligned(plan),

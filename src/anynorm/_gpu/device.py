@@ -24,7 +24,7 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 H100_PROCESSORS = 132
 
-# Takes the arrays and, if the last kernel wants one, a last argument in place of its own.
+# Takes the arrays, and the arguments that the kernels' own numbers leave open.
 Launch = Callable[..., None]
 
 _TYPES = {
@@ -84,17 +84,15 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
             for name, start in starts:
                 addresses[name] = base + start
         stream = current_stream(index)
-        for kernel, binary in loaded:
-            pointers = [addresses[name] for name in kernel.arrays]
+        for (code, programs, names, numbers, _), binary in loaded:
+            pointers = [addresses[name] for name in names]
             if misaligned:
-                binary = _load(kernel.code, index, tuple(p % ACCESS == 0 for p in pointers))
+                binary = _load(code, index, tuple(p % ACCESS == 0 for p in pointers))
             binary.run(
-                *(kernel.programs, 1, 1, stream, binary.function, binary.packed_metadata),
-                *(None, None, None),  # No profiler's hooks.
-                *pointers,
-                *kernel.numbers[: len(kernel.numbers) - len(last)],
-                *last,
-            )
+                programs, 1, 1, stream, binary.function, binary.packed_metadata,
+                None, None, None,  # No profiler's hooks.
+                *pointers, *numbers, *last,
+            )  # fmt: skip
 
     return launch
 
@@ -115,7 +113,7 @@ def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
 
 
 def _interpret(kernel: Kernel, arrays: Arrays, last: tuple[float, ...]) -> None:
-    numbers = (*kernel.numbers[: len(kernel.numbers) - len(last)], *last)
+    numbers = (*kernel.numbers, *last)
     _function(kernel.code)[kernel.programs,](*(arrays[n].data for n in kernel.arrays), *numbers)
 
 

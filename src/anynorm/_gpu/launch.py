@@ -13,7 +13,8 @@ from .sequence import Sequence, sequence
 def check(kind: Kind, device: Any) -> None:
     if not hasattr(device, "type"):
         raise TypeError(f"input is a {kind.NAME}, but backend='triton' takes PyTorch tensors only")
-    if device.type not in ("cuda", "cpu" if _device().INTERPRETED else "cuda"):
+    interpreted = _device().INTERPRETED
+    if device.type != "cuda" and not (interpreted and device.type == "cpu"):
         raise ValueError(
             f"input is on device {device}, but backend='triton' needs a CUDA or ROCm device "
             "(or the CPU, if TRITON_INTERPRET=1 is set before Triton is imported)"
@@ -35,9 +36,9 @@ def schedule(plan: Plan, kind: Kind, device: Any) -> str:
         f"{kernel.code.name} in {kernel.programs:,} x {kernel.code.threads} threads"
         for kernel in found.kernels
     )
-    if not found.scratch:
-        return f"whole: {steps}"
-    return f"split: {steps}; {found.scratch_bytes:,} bytes of scratch"
+    if found.scratch:
+        return f"split: {steps}; {found.scratch_bytes:,} bytes of scratch"
+    return f"whole: {steps}"
 
 
 def _sequence(plan: Plan, device: Any) -> Sequence:

@@ -44,7 +44,7 @@ def totals(producer: Tiling, result: str, names: Sequence[str], context: Context
 
 
 def update(running: Running, interpreted: bool) -> Kernel:
-    """The momentum is the last argument."""
+    """The momentum is the last argument, and left for the launch to add."""
     specs = dict(zip(RUNNING, (running.mean, running.var), strict=True))
     dtypes = dict.fromkeys(STATISTICS, "float64") | {n: spec.dtype for n, spec in specs.items()}
     strides = {name: spec.steps[0] or 1 for name, spec in specs.items()}
@@ -63,7 +63,7 @@ def update(running: Running, interpreted: bool) -> Kernel:
         at[name] = (1 - momentum) * old + momentum * new
     kernel = merging.finish()
     assert kernel.code.parameters[-1].name == "momentum"
-    return kernel
+    return kernel._replace(numbers=kernel.numbers[:-1])
 
 
 def _sweep(

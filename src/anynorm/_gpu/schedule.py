@@ -31,6 +31,7 @@ class Resident(NamedTuple):
 FORWARD = Resident(per_thread=32, least=2048, most=16384)
 # Backward holds x_hat, g, the weight and two running parameter gradients.
 BACKWARD = Resident(per_thread=16, least=1024, most=8192)
+STATISTICS_PER_THREAD = 4  # Each is finished in float64; 32 of them spilled.
 RESIDENT_THREADS = 512  # Of such programs, on one multiprocessor.
 PREFETCH_BYTES = 32 << 10  # Of shared memory for the next rows. Every target has 48 KiB.
 
@@ -55,14 +56,18 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     words = ITEMSIZE[variant.formula.compute] // 4
     per_thread, least, most = (size // words for size in sizes)
     run, lane = _power(plan.run.size), _power(plan.lane.size)
+    itemsize, threads = _itemsize(plan, ["x"]), least // per_thread
+    # What one thread holds of one statistic. Triton spreads a row over all the threads it can.
+    held = max(gcd(plan.lane.size, ACCESS // itemsize), run * lane // threads)
+    held = held if variant.sweep == "rows" else 2 * run
+    least = min(least, threads * held * STATISTICS_PER_THREAD)
     if variant.sweep == "columns":
-        itemsize = _itemsize(plan, ["x"])
         roomy = min(LINE // itemsize, most // 4 // run)
         lane = min(lane, max(roomy, least // run, SECTOR // itemsize))
     if plan.fold.size > 1 or run * lane > most:
         return None
     size = max(run * lane, least)
-    tiling = Tiling(_axes(plan, size, run, lane), threads=size // per_thread)
+    tiling = Tiling(_axes(plan, size, run, lane), max(size // per_thread, threads))
     if not (variant.crosswise and variant.parameter_gradients):
         return tiling
     # The partial gradients of one tile would be larger than the tile.
@@ -102,7 +107,7 @@ def merge(slots: Loop, results: Loop) -> Tiling:
     """Sums over all the rows of small arrays."""
     block = min(_power(slots.size), MERGE_SLOTS)
     down = Axis((slots,), block, steps=ceil_div(slots.size, block))
-    across = Axis((results,), MERGE_TILE // block, contiguous=True)
+    across = Axis((results,), min(MERGE_TILE // block, MERGE_THREADS), contiguous=True)
     return Tiling((down, across), MERGE_THREADS, walked=0 if down.steps > 1 else None)
 
 
@@ -145,7 +150,8 @@ def _walk(tiling: Tiling, allowed: Sequence[bool], steps: int) -> Tiling:
     """Give each program about `steps` tiles of the longest allowed axis."""
     lengths = [axis.tiles * ok for axis, ok in zip(tiling.axes, allowed, strict=True)]
     tiles = max(lengths)
-    if tiles <= 1:
+    # A whole tiling keeps its loop even for one tile, since a larger batch would have it.
+    if tiles == 0 or (tiles == 1 and tiling.unroll > 1):
         return tiling._replace(unroll=1)
     walked = lengths.index(tiles)
     even = ceil_div(tiles, ceil_div(tiles, steps))
