@@ -1,90 +1,32 @@
 """A call, checked and compiled once for arrays of certain shapes, strides and dtypes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-from ._arrays import Array, Arrays, Facts, Kind
+from ._arrays import Array, Arrays
 from ._backends import Backend, Run, Update
+from ._checked import Checked, Descriptions, describe
 from ._overlap import Overlaps
 from ._plan.job import STATISTICS, Job
-from ._plan.problem import DIFFERENTIABLE, RUNNING, Problem, Settings, argument
+from ._plan.problem import DIFFERENTIABLE, RUNNING, argument
 from ._plan.spec import Spec, dense
-from ._results import Stats
 from ._shortcuts import Shortcuts
 
-Descriptions = tuple[Hashable, ...]
+T = TypeVar("T")
 Differentiate = Callable[[Arrays], Arrays]
 
 # Enough for every layer of a large model at many batch sizes; ever new shapes leave memory flat.
 CACHED_CALLS = 2048
 
 
-class Choices(NamedTuple):
-    """The keywords that change nothing about what is computed."""
+class _once(cached_property[T]):
+    """Python 3.11's holds a lock while it compiles, which a forked child would find taken."""
 
-    backend: str | None = None
-    return_sum: bool = False
-    return_stats: bool = False
-
-
-def describe(
-    kind: Kind, arrays: Arrays, each: Callable[[Array], Hashable] | None = None
-) -> Descriptions:
-    descriptions = []
-    for name, value in arrays.items():
-        try:
-            descriptions.append((each or kind.describe)(value))
-        except (AttributeError, TypeError, RuntimeError):
-            raise kind.refuse(argument(name), value) from None
-    return tuple(descriptions)
-
-
-class Checked:
-    """A call whose arguments are sound, whatever runs it."""
-
-    def __init__(
-        self,
-        kind: Kind,
-        settings: Settings,
-        choices: Choices,
-        names: tuple[str, ...],
-        descriptions: Descriptions,
-    ) -> None:
-        self.kind, self.choices = kind, choices
-        _, self.return_sum, self.return_stats = choices
-        self.has_extras = self.return_sum or self.return_stats
-        self.has_out = "y" in names
-        self.device = kind.facts("input", descriptions[0]).device
-        self.facts = self._facts(names, descriptions)
-        if settings.out_dtype is not None:
-            dtype = kind.dtype_name(settings.out_dtype)
-            if dtype is None:
-                raise TypeError(
-                    f"out_dtype={settings.out_dtype!r} must be float64, float32, bfloat16 or "
-                    f"float16, as a {kind.NAME} has them"
-                )
-            settings = settings._replace(out_dtype=dtype)
-        self.settings = settings
-        self.problem = Problem(settings, {name: f.spec for name, f in self.facts.items()})
-
-    def stats(self, arrays: Arrays, given: Stats | None) -> Stats:
-        problem = self.problem
-        count = given.count if given else None if problem.frozen else problem.norm.count
-        return Stats(count, arrays["mean"], arrays["var"], problem.norm.center)
-
-    def _facts(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
-        facts = {
-            name: self.kind.facts(argument(name), description)
-            for name, description in zip(names, descriptions, strict=True)
-        }
-        for name, (_, device, _) in facts.items():
-            if device != self.device:
-                raise ValueError(
-                    f"{argument(name)} is on device {device}, but must be on the input's, "
-                    f"{self.device}"
-                )
-        return facts
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 class Call(Checked):
@@ -172,21 +114,21 @@ class Call(Checked):
         """
         return _differentiator(self, tuple(arrays), describe(self.kind, arrays), wanted, share)
 
-    @cached_property
+    @_once
     def launch(self) -> Run:
         return self.backend.runner(self.job())
 
-    @cached_property
+    @_once
     def _launch_keeping_stats(self) -> Run:
         return self.backend.runner(self.job(keep_stats=True))
 
-    @cached_property
+    @_once
     def needed_by_backward(self) -> tuple[str, ...]:
         # What only moves z matters only to an activation.
         unused = ("bias", "residual") if self.problem.activation is None else ()
         return (*(name for name in self.differentiable if name not in unused), *STATISTICS)
 
-    @cached_property
+    @_once
     def saved(self) -> dict[str, str]:
         """What autograd keeps: backward's name for each array, then forward's."""
         saved = {name: name for name in self.needed_by_backward}
@@ -196,7 +138,7 @@ class Call(Checked):
             del saved["pre_add"]
         return saved
 
-    @cached_property
+    @_once
     def _copy(self) -> Callable[[Array], Array]:
         """From a given statistic to a contiguous float64 one, repeated over any instances."""
         kind, shape = self.kind, self.problem.norm.stats_shape
@@ -210,11 +152,11 @@ class Call(Checked):
 
         return copy
 
-    @cached_property
+    @_once
     def _update(self) -> Update | None:
         return self.problem.running and self.backend.updater(self.problem.running)
 
-    @cached_property
+    @_once
     def _moments(self) -> Run:
         return self.backend.runner(self.problem.forward(keep_stats=True, step="moments"))
 
@@ -234,7 +176,7 @@ def _differentiator(
     wanted: tuple[str, ...],
     share: bool,
 ) -> Differentiate:
-    facts, problem = call._facts(names, descriptions), call.problem
+    facts, problem = call.read(names, descriptions), call.problem
     sources = {name: "d" + name for name in wanted}
     if share:
         forms: dict[str, Any] = {name: (s.shape, s.dtype) for name, s in problem.specs.items()}

@@ -6,7 +6,8 @@ from sys import modules
 from typing import Any, ParamSpec, TypedDict
 
 from ._arrays import Array, Arrays, find_kind, kind_of
-from ._call import CACHED_CALLS, Call, Checked, Choices, describe, find_call
+from ._call import CACHED_CALLS, Call, find_call
+from ._checked import Checked, Choices, describe
 from ._plan import activations
 from ._plan.problem import Settings, finite
 from ._results import Stats

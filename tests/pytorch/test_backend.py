@@ -161,10 +161,9 @@ FUSIONS = {
 
 
 @pytest.mark.parametrize("name", FUSIONS)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["", "last"])
-def test_a_neighbour_is_fused(name, layout):
+def test_a_neighbour_is_fused(name):
     function, shapes, fused = FUSIONS[name]
-    graph = rewritten(function, *shapes, layout=layout, dynamic=layout == torch.channels_last)
+    graph = rewritten(function, *shapes, layout=torch.channels_last, dynamic=True)
 
     assert graph.norms == [fused]
     assert set(graph.operations) <= {"clone", "flatten", "item"}

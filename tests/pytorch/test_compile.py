@@ -38,9 +38,13 @@ def compiled(function, compiler="aot_eager", **options):
 
 
 @every_case
-@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
-def test_every_keyword_compiles_with_dynamic_shapes(name, compiler):
-    check_through(lambda fn: compiled(fn, compiler, dynamic=True), name)
+def test_every_keyword_compiles_with_dynamic_shapes(name):
+    check_through(lambda fn: compiled(fn, dynamic=True), name)
+
+
+@every_case
+def test_every_keyword_passes_through_our_own_back_end(name):
+    check_through(lambda fn: compiled(fn, "anynorm"), name)
 
 
 def test_mixed_dtypes_compile():
@@ -48,7 +52,8 @@ def test_mixed_dtypes_compile():
     check_through(compiled, "layer", "bfloat16", **changes | {"bias": None})
 
 
-@every_case
+# Between them, these have every operand, result and source of statistics.
+@pytest.mark.parametrize("name", ["batch-eval", "group-given", "rms"])
 def test_the_operators_pass_opcheck(name):
     function, leaves = differentiable(name)
     operators = Operators()

@@ -1,4 +1,9 @@
-"""The two kinds of array. Each is a module with the functions that `Kind` lists."""
+"""The two kinds of array. Each is a module with the functions that `Kind` lists.
+
+The other modules here are PyTorch's. `routes` decides whether tensors may reach a kernel, and
+`autograd` records those that do. The rest take the `detour`: `outline` checks the arguments, and
+`composite` runs the `formula` in stock operators.
+"""
 
 import importlib
 import sys

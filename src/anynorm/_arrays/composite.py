@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._call import Checked
+from .._checked import Checked
 from .._plan import activations, norms
 from .._plan.problem import RUNNING, Settings, finite
 from . import Arrays

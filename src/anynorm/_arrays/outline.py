@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._backends import _MODULES, Backend
-from .._call import Checked, Choices, describe
+from .._checked import Checked, Choices, describe
 from .._plan import norms
 from .._plan.problem import Settings
 from .._plan.spec import Shape, Spec

@@ -14,7 +14,8 @@ from torch import Tensor
 from .._arrays import Arrays, composite, outline, routes
 from .._arrays import torch as tensors
 from .._arrays.formula import update_running
-from .._call import Call, Checked, Choices, describe, find_call
+from .._call import Call, find_call
+from .._checked import Checked, Choices, describe
 from .._plan import norms
 from .._plan.activations import Program, Step
 from .._plan.job import STATISTICS
@@ -126,11 +127,11 @@ def _recipe(call: Checked) -> str:
     else:
         axis = int(settings.definition[-1])
         definition = [axis] if norm.groups is None else [norm.groups, axis]
+    changes: dict[str, Any] = {"define": define.__name__, "definition": definition}
     eps, slope, offset = problem.scalars
-    fields = Settings(
-        define.__name__, definition, eps, settings.training, settings.activation,  # type: ignore[arg-type]
-        slope, offset, problem.y.dtype, settings.centered,
-    )  # fmt: skip
+    fields = settings._replace(
+        eps=eps, negative_slope=slope, weight_offset=offset, out_dtype=problem.y.dtype, **changes
+    )
     return json.dumps([fields, call.choices.backend, bool(call.return_sum)])
 
 

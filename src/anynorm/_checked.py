@@ -1,0 +1,75 @@
+"""A call's arguments, described and checked, whether a kernel or stock operators will run it."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from ._arrays import Array, Arrays, Facts, Kind
+from ._plan.problem import Problem, Settings, argument
+from ._results import Stats
+
+Descriptions = tuple[Hashable, ...]
+
+
+class Choices(NamedTuple):
+    """The keywords that change nothing about what is computed."""
+
+    backend: str | None = None
+    return_sum: bool = False
+    return_stats: bool = False
+
+
+def describe(
+    kind: Kind, arrays: Arrays, each: Callable[[Array], Hashable] | None = None
+) -> Descriptions:
+    descriptions = []
+    for name, value in arrays.items():
+        try:
+            descriptions.append((each or kind.describe)(value))
+        except (AttributeError, TypeError, RuntimeError):
+            raise kind.refuse(argument(name), value) from None
+    return tuple(descriptions)
+
+
+class Checked:
+    def __init__(
+        self,
+        kind: Kind,
+        settings: Settings,
+        choices: Choices,
+        names: tuple[str, ...],
+        descriptions: Descriptions,
+    ) -> None:
+        self.kind, self.choices = kind, choices
+        _, self.return_sum, self.return_stats = choices
+        self.has_extras = self.return_sum or self.return_stats
+        self.has_out = "y" in names
+        self.device = kind.facts("input", descriptions[0]).device
+        self.facts = self.read(names, descriptions)
+        if settings.out_dtype is not None:
+            dtype = kind.dtype_name(settings.out_dtype)
+            if dtype is None:
+                raise TypeError(
+                    f"out_dtype={settings.out_dtype!r} must be float64, float32, bfloat16 or "
+                    f"float16, as a {kind.NAME} has them"
+                )
+            settings = settings._replace(out_dtype=dtype)
+        self.settings = settings
+        self.problem = Problem(settings, {name: f.spec for name, f in self.facts.items()})
+
+    def stats(self, arrays: Arrays, given: Stats | None) -> Stats:
+        problem = self.problem
+        count = given.count if given else None if problem.frozen else problem.norm.count
+        return Stats(count, arrays["mean"], arrays["var"], problem.norm.center)
+
+    def read(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
+        facts = {
+            name: self.kind.facts(argument(name), description)
+            for name, description in zip(names, descriptions, strict=True)
+        }
+        for name, (_, device, _) in facts.items():
+            if device != self.device:
+                raise ValueError(
+                    f"{argument(name)} is on device {device}, but must be on the input's, "
+                    f"{self.device}"
+                )
+        return facts
