@@ -99,12 +99,10 @@ def _explains(recipe: Recipe, module: nn.Module) -> bool:
     for rank, training, contiguous in itertools.product((4, 3), (True, False), (True, False)):
         if form.rank not in (None, rank):
             continue
-        x = _input(module, form, rank)
-        if not contiguous:
-            # Channels-last for an image, heads and tokens swapped for a sequence.
-            other = -1 if form.axis == 1 else 2
-            x = x.movedim(1, other).contiguous().movedim(other, 1)
+        # The other order: channels-last for an image, heads and tokens swapped for a sequence.
+        place = 1 if contiguous else -1 if form.axis == 1 else 2
         try:
+            x = _input(module, form, rank).movedim(1, place).contiguous().movedim(place, 1)
             found = _results(ours, _stand_in(module, recipe.eps).train(training), x)
             truth = _results(type(module).forward, _stand_in(module, recipe.eps).train(training), x)
         except Exception:  # Another library's code, on an input that may not suit it.
@@ -131,8 +129,8 @@ def _dtypes(module: nn.Module, recipe: Recipe, autocast: bool) -> Dtypes:
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
                 y = stand_in.forward(x.to(x_dtype))
-        except RuntimeError:
-            continue  # PyTorch refuses this mix.
+        except Exception:
+            continue  # The stock forward will get this mix, and refuse it in its own words.
         found[x_dtype, None if weight is None else dtype] = y.dtype
     return tuple(found.items())
 
