@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from .._plan.plan import Variant
 from . import moments
 from .frame import Frame
-from .schedule import COLUMN_BLOCK, COLUMN_GROUP
+from .schedule import COLUMN_BLOCK, COLUMN_GROUP, COLUMN_SEGMENT
 from .sweep import INPUTS, Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add
 from .trace import INDEX, Type, Value
 from .transpose import transpose
@@ -94,7 +94,7 @@ class Columns(Sweep):
             for block in self._blocks(chunk, "reduce"):
                 self._add_block(terms, len(names), block)
                 for entry in self.entries():
-                    sums = [entry[f"sum{which}"].to("float64") for which in range(len(names))]
+                    sums = [entry[f"total{which}"] for which in range(len(names))]
                     self._deposit(chunk, block, entry, sums, add, sums[0])
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
@@ -157,22 +157,31 @@ class Columns(Sweep):
             self.table("pivot").store(span, pivot)
 
     def _add_block(self, terms: Terms, count: int, block: Block) -> None:
-        """Fill the tables sum0, sum1...: a group of lines adds up in registers, then into these."""
-        code, tables = self.code, [self.table(f"sum{which}") for which in range(count)]
-        for entry in self.entries():
-            for table in tables:
-                table.store(entry.slot, code.constant(self.vector, 0))
-        for first in code.range(*block, COLUMN_GROUP, full=True):
-            last = code.min(first + COLUMN_GROUP, block[1])
-            for span in self._spans(1, self.far):
-                unroll = self.unroll["reduce"] if span.count is None else 1
-                sets = [self._zeros(self.vector, count) for _ in range(unroll)]
-                for place, run in self._lines(first, last, unroll):
-                    at = Position(Line(self, run), span)
-                    self.prefetch(at, "reduce")
-                    self.accumulate(sets[place], terms(at), None)
-                for table, one, *others in zip(tables, *sets, strict=True):
-                    table.add(span, sum((other.value for other in others), one.value))
+        """Fill the tables total0, total1... through three levels: registers, sum0, and float64."""
+        code, names = self.code, [(f"sum{which}", f"total{which}") for which in range(count)]
+        for first in code.range(*block, COLUMN_SEGMENT, full=True):
+            for entry in self.entries():
+                for name, _ in names:
+                    entry[name] = code.constant(self.vector, 0)
+            last = code.min(first + COLUMN_SEGMENT, block[1])
+            for start in code.range(first, last, COLUMN_GROUP, full=True):
+                group = start, code.min(start + COLUMN_GROUP, last)
+                self._add_group(terms, [self.table(name) for name, _ in names], group)
+            for entry in self.entries():
+                for name, total in names:
+                    earlier = code.where(first > block[0], entry[total], 0)
+                    entry[total] = earlier + entry[name].to("float64")
+
+    def _add_group(self, terms: Terms, tables: list[Memory], group: Block) -> None:
+        for span in self._spans(1, self.far):
+            unroll = self.unroll["reduce"] if span.count is None else 1
+            sets = [self._zeros(self.vector, len(tables)) for _ in range(unroll)]
+            for place, run in self._lines(*group, unroll):
+                at = Position(Line(self, run), span)
+                self.prefetch(at, "reduce")
+                self.accumulate(sets[place], terms(at), None)
+            for table, one, *others in zip(tables, *sets, strict=True):
+                table.add(span, sum((other.value for other in others), one.value))
 
     def _lines(self, first: Value, last: Value, unroll: int) -> Iterator[tuple[int, Value]]:
         rounds_end = first + ((last - first) & -unroll)
@@ -189,7 +198,7 @@ class Columns(Sweep):
         """A block's mean and variance. Lanes whose sums are not good are redone in float64."""
         code, center, span = self.code, self.formula.center, entry.span
         count = block[1] - block[0]
-        sums = [entry[f"sum{which}"].to("float64") for which in range(1 + center)]
+        sums = [entry[f"total{which}"] for which in range(1 + center)]
         found = moments.settle(sums, entry["pivot"] if center else None, count, self.compute)
         mean, var = code.variable(found.mean), code.variable(found.var)
         with code.when((~found.good & span.mask()).any()):

@@ -70,7 +70,7 @@ def trace_kernel(variant: Variant) -> tuple[str, Frame]:
     with code.when(frame.step.equals(Step.REDUCE) | frame.step.equals(Step.MAIN)):
         sweep = (Rows if variant.sweep == "rows" else Columns)(frame, variant)
         (backward if variant.formula.step == "backward" else forward)(sweep)
-        with code.when(frame["bypass"] > 0):
+        with code.when(frame["far"] > 0):
             fence(code)
     return code.finish(), frame
 

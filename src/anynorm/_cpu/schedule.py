@@ -17,16 +17,20 @@ from .vector import VECTOR_BYTES
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
 # passed up a level: rows have 32 accumulators, and columns two levels before float64.
 ROW_SEGMENT = 512
-COLUMN_GROUP = 16
-COLUMN_BLOCK = 256
+COLUMN_GROUP = 8  # More lines at once collide in L1 when their stride is a power of two.
+COLUMN_SEGMENT = 128
 TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
 
 ROW_CHUNK = 16384  # Values; a redo finds them in L2.
 ROW_TILE_BYTES = 32 << 10  # A common L1. Not this machine's: tiles set the order of dweight's sum.
 STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
 ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
+COLUMN_BLOCK = 256  # Lines about one pivot.
 COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
-COLUMN_LANES = 512  # Their tables fit L1 beside the data.
+# Wide tiles read longer stretches of memory, and these still have their tables in L1. A plan that
+# would make fewer than FEW_UNITS pieces of work gets narrower ones.
+COLUMN_LANES = (1024, 512, 256, 128)
+FEW_UNITS = 8
 STAGED_LANES = 64
 WIDENED_LANES = 256
 
@@ -125,10 +129,16 @@ class Cuts:
         repeat = self._repeat()
         run = plan.run.size // repeat
         self.loops["run"] = Loop(run, {n: s * repeat for n, s in plan.run.strides.items()})
-        self.steps["run"] = COLUMN_BLOCK * ceil_div(run, COLUMN_BLOCK * COLUMN_CHUNKS)
+        blocks = ceil_div(run, COLUMN_BLOCK * COLUMN_CHUNKS)
+        self.steps["run"] = _even_step(run, blocks * COLUMN_BLOCK, COLUMN_GROUP)
         self.steps["inner"] = fold
         staged = [s.name for s in self.streams if s.access == "transposed"]
-        most = STAGED_LANES if staged else COLUMN_LANES
+        lines = prod(loop.size for loop in plan.outer) * self.pieces("run")
+        enough = (
+            n for n in COLUMN_LANES if lines * ceil_div(plan.lane.size * fold, n) >= FEW_UNITS
+        )
+        most = next(enough, COLUMN_LANES[-1])
+        most = WIDENED_LANES if repeat > 1 else STAGED_LANES if staged else most
         # Tiles of whole vectors, where the fold allows it.
         multiple = next(n for n in range(1, self.width + 1) if n * fold % self.width == 0)
         multiple = multiple if multiple * fold <= most else 1
@@ -196,14 +206,14 @@ class Schedule:
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
-        self.far = plan.size * cuts.value_bytes > cache_bytes(3) // 2
-        self.bypass = plan.size * cuts.value_bytes > cache_bytes(3)
+        # Prefetching and stores past the cache gain 20 to 35% here, and lose below.
+        self.far = plan.size * cuts.value_bytes > cache_bytes(3)
 
     def __str__(self) -> str:
         cuts = self.cuts
         return (
             f"{'split' if self.split else 'whole'}: {cuts.tasks} task(s) of {cuts.chunks} chunk(s) "
-            f"on {self.shares[Step.MAIN]} thread(s)" + ", stores past the cache" * self.bypass
+            f"on {self.shares[Step.MAIN]} thread(s)" + ", stores past the cache" * self.far
         )
 
     def words(self, tables: Mapping[str, int]) -> dict[str, float]:
@@ -220,13 +230,9 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
-        words |= {f"{s.name}.bypass": self.bypass and cuts.keeps_alignment(s) for s in cuts.streams}
+        words |= {f"{s.name}.bypass": cuts.keeps_alignment(s) for s in cuts.streams}
         words |= {"slots": slots, "parameters": plan.parameters, "share": 1 / plan.count}
-        return words | {
-            "split": self.split,
-            "bypass": self.bypass,
-            "far": self.far,
-        }
+        return words | {"split": self.split, "far": self.far}
 
     def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:
         """Each share's tables, one share after another, and then what all of them see."""
@@ -257,6 +263,7 @@ class Schedule:
             apply = near if cuts.rows else line * ceil_div(near, cuts.entries)
             if tile_bytes <= cache_bytes(2) // 2:
                 # This tile is in cache by now, so the memory system is free to fetch the next.
-                apply = cuts.statistics * cuts.loops["tile"].strides[name]
+                step, loop = (cuts.statistics, "tile") if cuts.tiles > 1 else (1, KEPT[-2])
+                apply = step * cuts.loops[loop].strides[name]
             words |= {f"{name}.ahead.reduce": reduce, f"{name}.ahead.apply": apply}
         return words

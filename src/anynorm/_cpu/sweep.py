@@ -179,7 +179,7 @@ class Sweep(ABC):
                     entry[name] = value
 
     def table(self, name: str) -> Memory:
-        """Statistics and sums, whose names start with "total", are float64."""
+        """Those named "total..." are float64, and the rest have the compute dtype."""
         return self.frame.table(f"entry.{name}", "float64" if "total" in name else self.compute)
 
     def base(self, name: str) -> Memory:
