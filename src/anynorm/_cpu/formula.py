@@ -30,12 +30,31 @@ def derive(sweep: Sweep) -> None:
             "sqrt", entry["total_var"] + sweep.frame.number("eps", "float64")
         )
         # With a tiny eps, rstd may pass float32's range; a constant must still give 0 and not NaN.
-        rstd = code.where(exact < float("inf"), at_most(exact, np.finfo(compute).max), exact)
+        finite = exact < float("inf")
+        rstd = code.where(finite, at_most(exact, np.finfo(compute).max), exact)
         entry["rstd"] = rstd
         if sweep.formula.center:
             # The mean as a high and a low part: x - high is exact when the two are close.
             entry["high"] = high = entry["total_mean"].to(compute)
-            entry["low"] = (high.to("float64") - entry["total_mean"]) * rstd
+            entry["low"] = (high.to("float64") - entry["total_mean"]) * code.where(finite, rstd, 0)
+
+
+def absorb_parameters(sweep: Sweep) -> bool:
+    """Make `standardized` apply a per-lane weight and bias too; tell whether it now does.
+
+    The apply loop of columns is bound by loads, and this saves a third of them. The mean stays
+    apart, so nothing cancels.
+    """
+    weight = sweep.frame.operands.get("weight")
+    formula = sweep.formula
+    if not (weight and weight.access == "strided" and formula.center and formula.bounded_rstd):
+        return False
+    for entry in sweep.entries():
+        factor = scale(sweep, entry)
+        bias = entry["bias"] if "bias" in sweep.frame.operands else 0
+        entry["rstd"] *= factor
+        entry["low"] = sweep.code.fma(entry["low"], factor, bias)
+    return True
 
 
 def summed_input(sweep: Sweep, at: Position) -> Value:
@@ -45,8 +64,6 @@ def summed_input(sweep: Sweep, at: Position) -> Value:
 def standardized(sweep: Sweep, at: Position, s: Value) -> Value:
     if not sweep.formula.center:
         return s * at["rstd"]
-    if sweep.compute == "float64":
-        return (s - at["high"]) * at["rstd"]
     return sweep.code.fma(s - at["high"], at["rstd"], at["low"])
 
 
@@ -58,9 +75,10 @@ def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
     return at["weight"]
 
 
-def before_activation(sweep: Sweep, at: Position, x_hat: Value) -> Value:
-    weight = scale(sweep, at)
-    if weight is None:
+def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool = False) -> Value:
+    if absorbed:
+        z = x_hat
+    elif (weight := scale(sweep, at)) is None:
         z = x_hat + at["bias"] if "bias" in at else x_hat
     else:
         z = sweep.code.fma(x_hat, weight, at["bias"]) if "bias" in at else x_hat * weight

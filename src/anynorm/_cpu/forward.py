@@ -1,5 +1,7 @@
 """The forward kernel: reduce, finish, apply."""
 
+from functools import partial
+
 from .._plan.job import STATISTICS
 from . import formula, moments
 from .sweep import Factors, Position, Sweep
@@ -10,9 +12,9 @@ _TOTALS = [f"total_{name}" for name in STATISTICS]
 def forward(sweep: Sweep) -> None:
     constant, activation = sweep.formula.constant, sweep.formula.activation
 
-    def write(at: Position) -> list[Factors]:
+    def write(absorbed: bool, at: Position) -> list[Factors]:
         s = formula.summed_input(sweep, at)
-        y = formula.before_activation(sweep, at, formula.standardized(sweep, at, s))
+        y = formula.before_activation(sweep, at, formula.standardized(sweep, at, s), absorbed)
         if activation:
             (y,) = formula.evaluate(sweep, at, activation.value, z=y)
         if "sum" in at:
@@ -29,7 +31,7 @@ def forward(sweep: Sweep) -> None:
             if sweep.formula.step == "forward":
                 formula.fetch(sweep, statistics=constant)
                 formula.derive(sweep)
-                sweep.apply(write)
+                sweep.apply(partial(write, formula.absorb_parameters(sweep)))
 
 
 def _finish(sweep: Sweep) -> None:

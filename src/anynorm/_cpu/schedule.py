@@ -27,10 +27,8 @@ STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
 ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
 COLUMN_BLOCK = 256  # Lines about one pivot.
 COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
-# Wide tiles read longer stretches of memory, and these still have their tables in L1. A plan that
-# would make fewer than FEW_UNITS pieces of work gets narrower ones.
-COLUMN_LANES = (1024, 512, 256, 128)
-FEW_UNITS = 8
+# Their tables still fit L1. Narrower tiles put two threads on one line, which measured far slower.
+COLUMN_LANES = 1024
 STAGED_LANES = 64
 WIDENED_LANES = 256
 
@@ -130,15 +128,13 @@ class Cuts:
         run = plan.run.size // repeat
         self.loops["run"] = Loop(run, {n: s * repeat for n, s in plan.run.strides.items()})
         blocks = ceil_div(run, COLUMN_BLOCK * COLUMN_CHUNKS)
-        self.steps["run"] = _even_step(run, blocks * COLUMN_BLOCK, COLUMN_GROUP)
+        chunks = ceil_div(run, blocks * COLUMN_BLOCK)
+        # An even number of chunks, once there is enough to share, keeps a pair of threads level.
+        chunks += chunks % 2 * (run > COLUMN_SEGMENT)
+        self.steps["run"] = _round_up(ceil_div(run, chunks), COLUMN_GROUP)
         self.steps["inner"] = fold
         staged = [s.name for s in self.streams if s.access == "transposed"]
-        lines = prod(loop.size for loop in plan.outer) * self.pieces("run")
-        enough = (
-            n for n in COLUMN_LANES if lines * ceil_div(plan.lane.size * fold, n) >= FEW_UNITS
-        )
-        most = next(enough, COLUMN_LANES[-1])
-        most = WIDENED_LANES if repeat > 1 else STAGED_LANES if staged else most
+        most = STAGED_LANES if staged else COLUMN_LANES
         # Tiles of whole vectors, where the fold allows it.
         multiple = next(n for n in range(1, self.width + 1) if n * fold % self.width == 0)
         multiple = multiple if multiple * fold <= most else 1
@@ -206,14 +202,16 @@ class Schedule:
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
-        # Prefetching and stores past the cache gain 20 to 35% here, and lose below.
-        self.far = plan.size * cuts.value_bytes > cache_bytes(3)
+        # Prefetching and stores past the cache gain 20 to 35% in main memory, and lose in cache.
+        # Backward prefetches sooner: in a model, its input has long left the cache.
+        load = plan.size * cuts.value_bytes / cache_bytes(3)
+        self.far, self.bypass = load > (0.25 if formula.step == "backward" else 1), load > 1
 
     def __str__(self) -> str:
         cuts = self.cuts
         return (
             f"{'split' if self.split else 'whole'}: {cuts.tasks} task(s) of {cuts.chunks} chunk(s) "
-            f"on {self.shares[Step.MAIN]} thread(s)" + ", stores past the cache" * self.far
+            f"on {self.shares[Step.MAIN]} thread(s)" + ", stores past the cache" * self.bypass
         )
 
     def words(self, tables: Mapping[str, int]) -> dict[str, float]:
@@ -230,7 +228,7 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
-        words |= {f"{s.name}.bypass": cuts.keeps_alignment(s) for s in cuts.streams}
+        words |= {f"{s.name}.bypass": self.bypass and cuts.keeps_alignment(s) for s in cuts.streams}
         words |= {"slots": slots, "parameters": plan.parameters, "share": 1 / plan.count}
         return words | {"split": self.split, "far": self.far}
 

@@ -39,6 +39,7 @@ class Formula(NamedTuple):
     has_offset: bool
     sum_dtype: str
     compute: str  # float32 or float64.
+    bounded_rstd: bool = False  # eps keeps rstd below 1e8, so rstd * weight cannot overflow.
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ class Problem:
             self.scalars.offset != 0,
             self.sum_dtype,
             self.compute,
+            bounded_rstd=self.scalars.eps >= 1e-16,
         )
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
