@@ -101,7 +101,7 @@ def test_a_mistake_is_named_and_nothing_is_written(backend, fn, wrong, error, me
     with pytest.raises(error, match=pattern) as caught:
         fn(**placed)
 
-    assert explain(fn, **placed) == f"refused: {caught.value}" or "momentum" in wrong
+    assert explain(fn, **placed) == f"refused: {caught.value}"
     for name in ("out", *RUNNING):
         if given.get(name) is not None:
             assert_same_bits(placed[name], given[name])

@@ -10,7 +10,7 @@ from . import functional
 from ._arrays import Array, find_kind
 from ._explain import explanation
 from ._plan.job import STATISTICS
-from ._plan.problem import DIFFERENTIABLE, argument
+from ._plan.problem import DIFFERENTIABLE, argument, finite
 from ._request import (
     Request,
     check_stats,
@@ -85,8 +85,10 @@ def explain(fn: Function, *args: Any, **kwargs: Any) -> str:
     """How `fn(*args, **kwargs)` would run, or why it is refused. Nothing is compiled or written."""
     state = _state("explain", fn)
     try:
-        call, arrays = resolve(state(*args, **kwargs))
+        call, arrays = resolve(request := state(*args, **kwargs))
         call.check_writes(arrays)
+        if call.updates:
+            finite("momentum", request[-1])
     except (TypeError, ValueError) as error:
         return f"refused: {named(fn.__name__, error)}"
     return explanation(fn.__name__, call)

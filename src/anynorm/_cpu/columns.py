@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .._plan.plan import Variant
 from . import moments
+from .cuts import COLUMN_BLOCK, COLUMN_GROUP, COLUMN_SEGMENT
 from .frame import Frame
-from .schedule import COLUMN_BLOCK, COLUMN_GROUP, COLUMN_SEGMENT
 from .sweep import INPUTS, Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add
 from .trace import INDEX, Type, Value
 from .transpose import transpose

@@ -15,8 +15,9 @@ from .._plan.job import STATISTICS, Running
 from .._plan.plan import Plan
 from .._plan.problem import RUNNING
 from . import compile, threads
+from .cuts import Cuts
 from .running import ARGUMENTS
-from .schedule import Cuts, Schedule
+from .schedule import Schedule
 from .vector import VECTOR_BYTES
 
 _SHARE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .._plan.plan import Variant
 from . import moments
+from .cuts import ROW_SAMPLING_FROM, ROW_SEGMENT
 from .frame import Frame
-from .schedule import ROW_SAMPLING_FROM, ROW_SEGMENT
 from .sweep import Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add, add_term
 from .trace import INDEX, Type, Value, Variable
 from .vector import Memory, Span, halve, spans

@@ -1,186 +1,20 @@
-"""How a plan is cut up for the CPU. Every tuning number is here.
+"""How a plan's cuts run on this machine: threads, scratch memory and prefetching.
 
-`Cuts` decides the order of all additions, and never sees the thread count. What it decides for the
-reduced loops depends on their extent alone. `Schedule` then deals the pieces out to threads.
+None of it changes a result.
 """
 
 from collections.abc import Mapping
 from math import prod
 
-from .._plan.job import STREAMS
-from .._plan.plan import Loop, Operand, Plan
-from .._plan.spec import ITEMSIZE, ceil_div
+from .._plan.spec import ITEMSIZE, ceil_div, round_up
 from .._system import cache_bytes
-from .frame import KEPT, REDUCED, Step, width
+from .cuts import COLUMN_GROUP, Cuts
+from .frame import KEPT, Step
 from .vector import VECTOR_BYTES
 
-# Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
-# passed up a level: rows have 32 accumulators, and columns two levels before float64.
-ROW_SEGMENT = 512
-COLUMN_GROUP = 8  # More lines at once collide in L1 when their stride is a power of two.
-COLUMN_SEGMENT = 128
-TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
-
-ROW_CHUNK = 16384  # Values; a redo finds them in L2.
-ROW_TILE_BYTES = 32 << 10  # A common L1. Not this machine's: tiles set the order of dweight's sum.
-STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
-ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
-COLUMN_BLOCK = 256  # Lines about one pivot.
-COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
-# Their tables still fit L1. Narrower tiles put two threads on one line, which measured far slower.
-COLUMN_LANES = 1024
-STAGED_LANES = 64
-WIDENED_LANES = 256
-
-TASK_VALUES = 8192
 SHARE_VALUES = {True: 16384, False: 262144}  # With OpenMP, and with Python's threads.
-SLOT_SHARE = 0.025  # Of the input's bytes, for partial sums of the parameter gradients.
-SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
 IMBALANCE = 1.1  # Beyond this ratio of the busiest thread's work to the mean, split.
 PREFETCH_BYTES = 2048
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
-
-
-def _even_step(size: int, most: int, multiple: int = 1) -> int:
-    """The step that cuts `size` into equal pieces of about `most`."""
-    return _round_up(ceil_div(size, ceil_div(size, max(most, 1))), multiple)
-
-
-class Cuts:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, variant = plan, plan.variant
-        self.width, self.gradients = width(variant), variant.parameter_gradients
-        self.streams = [operand for operand in variant.operands if operand.name in STREAMS]
-        self.value_bytes = sum(ITEMSIZE[s.dtype] for s in self.streams if s.access != "uniform")
-        self.rows = variant.sweep == "rows"
-        single = Loop(1, dict.fromkeys(variant.names, 0))
-        loops = (single, *plan.outer, plan.run, plan.lane) if self.rows else (
-            *plan.outer, plan.lane, plan.run, plan.fold)  # fmt: skip
-        self.loops = dict(zip((*KEPT, *REDUCED), loops, strict=True))
-        self.steps = dict.fromkeys(self.loops, 1)
-        self.words: dict[str, float] = {}
-        self.tables: dict[str, int] = {}  # The number of elements in each sort of table.
-        self.statistics, self.entries = self._cut_rows() if self.rows else self._cut_columns()
-        self._cut_tasks()
-        self.tasks = prod(self.pieces(loop) for loop in KEPT)
-        self.chunks = prod(self.pieces(loop) for loop in REDUCED)
-        self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
-        self.terms = 3 if "dslope" in self.gradients else 2
-        self.tables |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
-
-    def pieces(self, loop: str) -> int:
-        return ceil_div(self.loops[loop].size, self.steps[loop])
-
-    def varies(self, loop: str) -> bool:
-        return bool(self.gradients and self.loops[loop].strides[self.gradients[0]])
-
-    def slots(self) -> dict[str, int]:
-        """Pieces that add to the same parameters need a copy each: the count along every loop."""
-        # Columns add their ordinary gradients once, after the chunks have merged.
-        by_chunk = self.rows or self.plan.variant.crosswise
-        return {
-            loop: self.pieces(loop) if not self.varies(loop) and (by_chunk or loop in KEPT) else 1
-            for loop in self.loops
-        }
-
-    def keeps_alignment(self, stream: Operand) -> bool:
-        """Whether every whole vector of a stream is as aligned as its first element."""
-        strides = {loop: self.loops[loop].strides[stream.name] for loop in (*KEPT, "run")}
-        if not self.rows:
-            strides["tile"] *= self.statistics * (self.tiles > 1)
-        return stream.access == "vector" and not any(s % self.width for s in strides.values())
-
-    def gradient_bytes(self) -> int:
-        return prod(self.slots().values()) * len(self.gradients) * self.plan.parameters * 8
-
-    def _cut_rows(self) -> tuple[int, int]:
-        plan, steps = self.plan, self.steps
-        steps["inner"] = _even_step(plan.lane.size, ROW_CHUNK, 2 * self.width)
-        steps["run"] = _even_step(plan.run.size, ROW_CHUNK // steps["inner"])
-        group = max(1, ROW_SEGMENT // steps["inner"])
-        if plan.variant.formula.step == "backward" and not plan.variant.crosswise:
-            parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
-            group = 1 if any(plan.run.strides[name] for name in parameters) else group
-        # Several short rows make a tile, so that their square roots do not wait for each other.
-        statistics = ROW_TILE_BYTES // (plan.count * self.value_bytes)
-        outside = abs(plan.run.strides["x"]) > abs(plan.outer[-1].strides["x"]) > 0
-        if outside:
-            # Neighbouring statistics join their short lines into long stretches of memory.
-            statistics = STRIDED_TILE_BYTES // (plan.count * self.value_bytes)
-        statistics = min(max(1, statistics), TALLY_ROWS)
-        self.words["runs.outside"] = outside
-        flush = TALLY_ROWS
-        if self.gradients and plan.variant.crosswise:
-            if self.varies("tile"):
-                statistics = flush = 1
-            elif self.pieces("run") * self.pieces("inner") > 1:
-                statistics, flush = TALLY_ROWS // 4, 1
-        self.tables["tally"] = tally = steps["run"] * steps["inner"]
-        self.words |= {"group": group, "flush": flush, "tally": tally, "tally.run": steps["inner"]}
-        return statistics, _round_up(statistics, 8)
-
-    def _cut_columns(self) -> tuple[int, int]:
-        plan, fold = self.plan, self.plan.fold.size
-        repeat = self._repeat()
-        run = plan.run.size // repeat
-        self.loops["run"] = Loop(run, {n: s * repeat for n, s in plan.run.strides.items()})
-        blocks = ceil_div(run, COLUMN_BLOCK * COLUMN_CHUNKS)
-        chunks = ceil_div(run, blocks * COLUMN_BLOCK)
-        # An even number of chunks, once there is enough to share, keeps a pair of threads level.
-        chunks += chunks % 2 * (run > COLUMN_SEGMENT)
-        self.steps["run"] = _round_up(ceil_div(run, chunks), COLUMN_GROUP)
-        self.steps["inner"] = fold
-        staged = [s.name for s in self.streams if s.access == "transposed"]
-        most = STAGED_LANES if staged else COLUMN_LANES
-        # Tiles of whole vectors, where the fold allows it.
-        multiple = next(n for n in range(1, self.width + 1) if n * fold % self.width == 0)
-        multiple = multiple if multiple * fold <= most else 1
-        statistics = min(_even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
-        entries = _round_up(repeat * statistics * fold, self.width)
-        across = plan.fold if fold > 1 else plan.lane
-        self.words |= {"repeat": repeat, "fold": fold}
-        self.words |= {f"{name}.across": across.strides[name] for name in staged}
-        self.tables["stage"] = min(run, COLUMN_BLOCK) * entries
-        return statistics, entries
-
-    def _repeat(self) -> int:
-        """How many short lines to take as one, so that they fill whole vectors."""
-        plan, lanes = self.plan, self.plan.lane.size * self.plan.fold.size
-        if plan.variant.crosswise or any(
-            s.access != "vector" or plan.run.strides[s.name] != lanes for s in self.streams
-        ):
-            return 1
-        # Each lane costs scalar work at the finish, which only a long column pays back.
-        most = min(WIDENED_LANES // lanes, plan.run.size // (COLUMN_BLOCK // 4))
-        choices = [1, *(n for n in range(2, most + 1) if plan.run.size % n == 0)]
-
-        def cost(repeat: int) -> float:
-            whole, rest = divmod(repeat * lanes, self.width)
-            # In vectors: a line's own overhead is about one, and a partial vector costs three.
-            return (1 + whole + 3 * bool(rest)) / repeat
-
-        return min(choices, key=cost)
-
-    def _cut_tasks(self) -> None:
-        """Grow the pieces until a task is worth starting, and the gradients' copies are few."""
-        plan, steps = self.plan, self.steps
-        steps["tile"] = self.statistics
-        for loop in reversed(KEPT):
-            values = plan.count * prod(min(steps[k], self.loops[k].size) for k in KEPT)
-            steps[loop] *= max(1, TASK_VALUES // values)
-        x = next(s for s in self.streams if s.name == "x")
-        budget = max(SLOT_BYTES, int(SLOT_SHARE * plan.size * ITEMSIZE[x.dtype]))
-        for loop in reversed(KEPT):
-            used, pieces = self.gradient_bytes(), self.slots()[loop]
-            if used > budget and pieces > 1:
-                allowed = max(1, pieces * budget // used)
-                # A power of two of tasks divides evenly among most thread counts.
-                allowed = 1 << (allowed.bit_length() - 1)
-                multiple = self.statistics if loop == "tile" else 1
-                steps[loop] = _round_up(ceil_div(self.loops[loop].size, allowed), multiple)
 
 
 class Schedule:
@@ -240,14 +74,14 @@ class Schedule:
             if not (self.split and name == "partial"):
                 # The spare line keeps tables of a power of two bytes out of one cache set.
                 size = cuts.tables[name.partition(".")[0]] * itemsize
-                private += _round_up(size, VECTOR_BYTES) + VECTOR_BYTES
+                private += round_up(size, VECTOR_BYTES) + VECTOR_BYTES
         end = private * self.shares[Step.MAIN]
         words |= {"private": private, "partials": cuts.tables["partial"], "offset.partials": end}
         if self.shares[Step.REDUCE]:
             tiles = cuts.tiles * prod(cuts.loops[loop].size for loop in KEPT[:-1])
             end += tiles * cuts.tables["partial"] * 8
         # The gradients are cleared in whole vectors of float64.
-        scratch = end + _round_up(cuts.gradient_bytes(), 2 * VECTOR_BYTES)
+        scratch = end + round_up(cuts.gradient_bytes(), 2 * VECTOR_BYTES)
         return words | {"offset.gradients": end, "scratch": scratch}
 
     def _prefetches(self) -> dict[str, float]:
