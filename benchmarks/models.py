@@ -29,6 +29,8 @@ HERE = Path(__file__).resolve().parent
 sys.path[:] = [path for path in sys.path if Path(path).resolve() != HERE]
 runpy.run_path(str(HERE.parent / "tests/models/libraries.py"))
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would write into the table.
+
 NEW_TOKENS = 8
 MIN_ROUNDS = 6
 
@@ -128,9 +130,10 @@ def decoding(model, prompt):
 
     @torch.no_grad()
     def step():
-        for token in prompt[:, :NEW_TOKENS].split(1, dim=1):
-            logits = model(token.clone(), cache=start).logits
-        start.crop(-NEW_TOKENS)
+        # Cropping the cache would change its strides, and so compile the model once more.
+        cache = copy.deepcopy(start)
+        for token in prompt[0, :NEW_TOKENS].tolist():
+            logits = model(torch.tensor([[token]]), cache=cache).logits
         return logits
 
     return step
@@ -202,7 +205,7 @@ def row(case, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("filters", nargs="*", help="run the rows whose title has one of these")
-    parser.add_argument("--seconds", type=float, default=6, help="time to spend timing each row")
+    parser.add_argument("--seconds", type=float, default=5, help="time to spend timing each row")
     parser.add_argument("--no-compile", dest="compile", action="store_false")
     arguments = parser.parse_args()
     filters = [each.lower() for each in arguments.filters] or [""]
