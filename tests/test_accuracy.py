@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from anynorm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from anynorm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
 from anynorm.testing import assert_close
 from support import (
     DTYPES,
@@ -198,3 +198,21 @@ def test_a_nan_or_infinity_spoils_only_its_own_statistic(backend, fn, layout, po
     for name in ("y", "dinput"):
         found, wanted = (values(each.arrays()[name])[others] for each in (result, expected))
         assert_close(found.astype(np.float32), wanted)
+
+
+def test_rstd_may_leave_the_range_of_float32(backend):
+    x = np.full((1, 4096), 1e-30, np.float32)
+    x[0, 0] = np.nextafter(x[0, 0], 1)
+
+    y = backend.run(layer_norm, x, 4096, eps=0)
+
+    np.testing.assert_allclose(values(y)[0, 0], 4095**0.5, rtol=2e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_variance_below_the_range_of_float32_is_still_returned(backend, axis):
+    x = noise((40, 40)) * np.float32(1e-30)
+
+    _, stats = backend.run(standardize, x, axis, return_stats=True)
+
+    np.testing.assert_allclose(values(stats.var), x.astype(np.float64).var(axis), rtol=2e-6)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from anynorm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from anynorm import backward, batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from anynorm.testing import assert_close
 from support import (
     SWEEPS,
@@ -208,3 +208,15 @@ def test_all_fusions_work_together_at_small_and_large_sizes(backend, sweep):
         given |= {"activation": "leaky_relu", "negative_slope": given["bias"] / 4}
 
         check(backend, fn, **given, return_sum=True, dsum=dsum)
+
+
+def test_an_overflow_in_the_branch_not_taken_spoils_no_gradient(backend):
+    def elu(z, m):
+        return m.where(z > 0, z, m.exp(z) - 1)
+
+    case = layer_norm, noise((2, 50), seed=1), noise((2, 50)), 50, np.full(50, 200, np.float32)
+
+    actual = backend.run(backward, *case, activation=elu)
+
+    expected = backward(*case, activation=elu, backend="reference")
+    assert_close(actual.input, expected.input, gradient=True)

@@ -128,3 +128,25 @@ def test_the_thread_count_can_be_set_and_read(set_threads):
         with pytest.raises(error, match=f"set_num_threads: n={wrong}"):
             set_threads(wrong)
     assert anynorm.get_num_threads() == 3
+
+
+def test_a_residual_shared_by_the_batch_does_not_change_how_a_sample_is_summed(backend):
+    # Copying the residual costs the same as copying the input only when there is one sample.
+    x, residual = noise((3, 6, 20, 4)), noise((1, 20, 4, 6), seed=1).transpose(0, 3, 1, 2)
+
+    def first(batch):
+        return backend.run(anynorm.group_norm, x[:batch], 3, residual=residual)[:1]
+
+    assert_same_bits(first(3), first(1))
+
+
+def test_a_weight_for_each_sample_does_not_change_how_a_sample_is_summed():
+    x, dy = noise((3, 130, 11))[:, :, 1::2].transpose(0, 2, 1), noise((3, 5, 130), seed=1)
+    weight = noise((3, 130), seed=2)
+
+    def first(n):
+        return backward(anynorm.group_norm, dy[:n], x[:n], 26, weight[:n], channel_axis=-1).input[
+            :1
+        ]
+
+    assert_same_bits(first(3), first(1))

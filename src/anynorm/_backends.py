@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -65,6 +66,8 @@ class Backend:
             fill = self._zeros(job)
         elif self.engine is None:
             fill = self._reference(job)
+        elif _sums_dy(job):
+            fill = self._with_summed_dy(job)
         else:
             fill = self._planned(job, self.engine)
 
@@ -114,7 +117,7 @@ class Backend:
             return launch
         allocators = {name: kind.allocator(spec, self.device) for name, spec, _ in plan.copies}
         returns = {
-            name: self._summed(spec, job.views[name])
+            name: self._summed(spec, job.views[name], spec.dtype)
             for name, spec, _ in plan.copies
             if name in job.outputs
         }
@@ -134,7 +137,23 @@ class Backend:
 
         return fill
 
-    def _summed(self, source: Spec, target: Spec) -> Callable[[Array], Array]:
+    def _with_summed_dy(self, job: Job) -> Run:
+        views, kind = dict(job.views), self.kind
+        target = views.pop("dresidual")
+        outputs = tuple(name for name in job.outputs if name in views)
+        fresh = {name: job.fresh[name] for name in outputs}
+        rest = replace(job, views=views, outputs=outputs, fresh=fresh)
+        run = self._planned(rest, self.engine) if outputs and self.engine else None
+        summed = self._summed(views["dy"], target, job.formula.compute)
+
+        def fill(arrays: Arrays) -> None:
+            if run:
+                run(arrays)
+            kind.assign(kind.view(arrays["dresidual"], target), summed(arrays["dy"]))
+
+        return fill
+
+    def _summed(self, source: Spec, target: Spec, compute: str) -> Callable[[Array], Array]:
         """Sum over the axes that `target` broadcasts along.
 
         This takes a mean with the norm's own kernel: a framework's sum depends on the thread count.
@@ -143,16 +162,23 @@ class Backend:
             return lambda array: array
         axes = tuple(a for a, size in enumerate(target.shape) if size != source.shape[a])
         stats = dict.fromkeys(STATISTICS, dense(target.shape, "float64", source.order))
-        formula = Formula("moments", True, False, None, False, source.dtype, source.dtype)
+        formula = Formula("moments", True, False, None, False, source.dtype, compute)
         job = Job(formula, Scalars(), source.shape, axes, {"x": source} | stats, STATISTICS, stats)
         run, count = self.runner(job), source.size // target.size
 
         def summed(array: Array) -> Array:
             arrays = {"x": array}
             run(arrays)
-            return arrays["mean"] * count
+            arrays["mean"] *= count
+            return arrays["mean"]
 
         return summed
+
+
+def _sums_dy(job: Job) -> bool:
+    """With no activation, a broadcast residual's gradient needs no full-size stand-in: dy is it."""
+    view = job.views.get("dresidual")
+    return view is not None and view.shape != job.shape and job.formula.activation is None
 
 
 def _without_repeats(view: Spec) -> Spec:

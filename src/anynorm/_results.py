@@ -28,7 +28,7 @@ class Stats:
     def from_rstd(cls, mean: Array | None, rstd: Array, eps: float) -> "Stats":
         """Statistics from the form that other libraries save. `mean=None` is for RMS norm."""
         kind = kind_of(rstd, "Stats.from_rstd: rstd")
-        var = _array(kind.widen(rstd) ** -2 - eps, rstd)
+        var = _array((kind.widen(rstd) ** -2 - eps).clip(0, None), rstd)
         if mean is None:
             zero = kind.widen(rstd)
             zero[...] = 0

@@ -165,4 +165,6 @@ def _present(x: Any, weight: Any, bias: Any = None, mean: Any = None, var: Any =
 
 
 def _frozen(sizes: Any) -> Any:
-    return tuple(sizes) if isinstance(sizes, (list, range, np.ndarray)) else sizes
+    if isinstance(sizes, np.ndarray):
+        sizes = sizes.tolist()
+    return tuple(sizes) if isinstance(sizes, (list, range)) else sizes

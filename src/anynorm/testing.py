@@ -56,6 +56,7 @@ def assert_close(actual: Any, expected: Any, *, scale: Any = None, gradient: boo
 
 
 def _read(array: Any, name: str) -> tuple[np.ndarray, str]:
+    array = np.asarray(array) if isinstance(array, np.generic) else array
     kind = _kind_of(array, f"assert_close: {name}")
     dtype = kind.dtype_name(array.dtype)
     if dtype is None:

@@ -59,7 +59,7 @@ def refuse(name: str, value: Any) -> TypeError:
 def dtype_name(dtype: Any) -> str | None:
     try:
         name = np.dtype(dtype).name
-    except TypeError:
+    except (TypeError, SyntaxError):
         return None
     return name if name in ITEMSIZE else None
 

@@ -1,10 +1,8 @@
 """The steps that forward and backward have in common."""
 
-import numpy as np
-
 from .._plan.activations import Program
 from .._plan.job import PARAMETERS, STATISTICS
-from .elementary import at_most, operations
+from .elementary import operations
 from .sweep import Entry, Position, Sweep
 from .trace import Value
 from .vector import rounded
@@ -24,19 +22,14 @@ def fetch(sweep: Sweep, statistics: bool) -> None:
 
 def derive(sweep: Sweep) -> None:
     """From the statistics to the tables that `standardized` reads."""
-    code, compute = sweep.code, sweep.compute
+    code, compute, eps = sweep.code, sweep.compute, sweep.frame.number("eps", "float64")
     for entry in sweep.entries():
-        exact = 1 / code.intrinsic(
-            "sqrt", entry["total_var"] + sweep.frame.number("eps", "float64")
-        )
-        # With a tiny eps, rstd may pass float32's range; a constant must still give 0 and not NaN.
-        finite = exact < float("inf")
-        rstd = code.where(finite, at_most(exact, np.finfo(compute).max), exact)
-        entry["rstd"] = rstd
+        entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry["total_var"] + eps)
         if sweep.formula.center:
             # The mean as a high and a low part: x - high is exact when the two are close.
             entry["high"] = high = entry["total_mean"].to(compute)
-            entry["low"] = (high.to("float64") - entry["total_mean"]) * code.where(finite, rstd, 0)
+            low = (high.to("float64") - entry["total_mean"]) * rstd
+            entry["low"] = low if compute == "float32" else code.like(0, low.type)
 
 
 def absorb_parameters(sweep: Sweep) -> bool:
@@ -46,8 +39,7 @@ def absorb_parameters(sweep: Sweep) -> bool:
     apart, so nothing cancels.
     """
     weight = sweep.frame.operands.get("weight")
-    formula = sweep.formula
-    if not (weight and weight.access == "strided" and formula.center and formula.bounded_rstd):
+    if not (weight and weight.access == "strided" and sweep.formula.center):
         return False
     for entry in sweep.entries():
         factor = scale(sweep, entry)

@@ -9,8 +9,6 @@ from .source import Value
 from .tiles import Context, Sweep, Tile
 from .tiling import Tiling
 
-FLOAT32_MAX = 3.4028234663852886e38
-
 
 class Moments(NamedTuple):
     mean: Value  # Both in float64.
@@ -44,11 +42,7 @@ class Formula:
         return Moments(mean, var)
 
     def rstd(self, moments: Moments) -> Value:
-        rstd = (moments.var + self.scalar("eps")).call("rsqrt")
-        if self.options.compute == "float32" and 0 < self.plan.scalars.eps < FLOAT32_MAX**-2:
-            # A constant input must give zero, and not zero times infinity.
-            rstd = rstd.like(FLOAT32_MAX).where(rstd.like(FLOAT32_MAX) < rstd, rstd)
-        return rstd.to(self.options.compute)
+        return (moments.var + self.scalar("eps")).call("rsqrt").to(self.options.compute)
 
     def x_hat(self, at: Tile, moments: Moments) -> Value:
         centered = self.input(at)

@@ -153,7 +153,8 @@ _CHAIN_RULE: dict[str, Callable[..., tuple[_Node | None, ...]]] = {
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -(g / b * y)),
     "neg": lambda g, y, a: (-g,),
-    "exp": lambda g, y, a: (g * y,),
+    # The branch that `where` did not take may have overflowed, and 0 * inf is NaN.
+    "exp": lambda g, y, a: (_Node("where", abs(g) <= 0, 0, g * y),),
     "tanh": lambda g, y, a: (g * (1 - y * y),),
     "sigmoid": lambda g, y, a: (g * (y * (1 - y)),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi) * _Node("exp", -(a * a))),),

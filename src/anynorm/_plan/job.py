@@ -38,8 +38,7 @@ class Formula(NamedTuple):
     activation: Activation | None
     has_offset: bool
     sum_dtype: str
-    compute: str  # float32 or float64.
-    bounded_rstd: bool = False  # eps keeps rstd below 1e8, so rstd * weight cannot overflow.
+    compute: str  # float32 or float64. In float32, eps keeps rstd * weight from overflowing.
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,7 @@ def nest(loops: list[Axes], kinds: Kinds) -> Nest | None:
         found = Nest("rows", (), run, lane)
     else:
         return None
-    # A loop is held free for the batch even when it has size 1. Otherwise a sample could be summed
-    # in one order alone, and in another inside a batch.
+    # A loop is held free for the batch, which the planner adds to the nest of one sample.
     if sum(loop != (0,) for loop in kept) >= OUTER_LOOPS:
         return None
     return found._replace(outer=((),) * (OUTER_LOOPS - len(kept)) + tuple(kept))

@@ -1,6 +1,7 @@
 """From a job to a plan: choose the loops, and copy the operands that they cannot reach."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 
 from .job import PARAMETER_GRADIENTS, PARAMETERS, STATISTICS, STREAMS, Job
@@ -13,6 +14,26 @@ _MOMENTS = ("x", "pre_add", *STATISTICS)
 
 def plan(job: Job) -> Plan:
     """The plan with the least copying. `job` must not be empty."""
+    steps = [abs(step) for step in job.views["x"].steps]
+    if not steps or job.shape[0] == 1 or 0 in job.axes or steps[0] < max(steps):
+        return _best(job).plan()
+    # The batch must have no say in how a sample is summed: plan one sample, then add the batch.
+    views = {name: view._replace(shape=(1, *view.shape[1:])) for name, view in job.views.items()}
+    sample = _best(replace(job, shape=(1, *job.shape[1:]), views=views))
+    kinds, (_, *outer) = _kinds(job), sample.nest.outer
+    first = next((index for index, loop in enumerate(outer) if loop), None)
+    if first is None:
+        outer = [*outer, (0,)]
+    else:
+        operands = [view.steps for view in job.views.values()]
+        joined = (0, *outer[first])
+        merges = not sample.copies and len(coalesce(joined, kinds, operands)) == 1
+        outer[first : first + 1] = [(), joined] if merges else [(0,), outer[first]]
+    order = (0, *(axis for axis in sample.order if axis))
+    return _Fit(job, kinds, sample.nest._replace(outer=tuple(outer)), order).plan()
+
+
+def _kinds(job: Job) -> Kinds:
     varying = {
         axis
         for name in (*PARAMETERS, *PARAMETER_GRADIENTS)
@@ -20,15 +41,18 @@ def plan(job: Job) -> Plan:
         for axis, size in enumerate(job.views[name].shape)
         if size > 1
     }
-    kinds = Kinds(job.shape, job.axes, varying, job.channel_axes)
-    fits = []
+    return Kinds(job.shape, job.axes, varying, job.channel_axes)
+
+
+def _best(job: Job) -> "_Fit":
+    kinds, fits = _kinds(job), []
     for order, anchors in _candidates(job, kinds):
         found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
         if found is not None:
             fits.append(_Fit(job, kinds, found, order))
             if fits[-1].cost == (0, 0):
                 break
-    return min(fits, key=lambda fit: fit.cost).plan()
+    return min(fits, key=lambda fit: fit.cost)
 
 
 def _candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequence[str]]]:

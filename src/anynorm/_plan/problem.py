@@ -1,6 +1,7 @@
 """One call's arguments, checked, and the jobs that they make."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from .spec import Shape, Spec, dense, promote
 
 RUNNING = ("running_mean", "running_var")
 DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
+
+# This keeps rstd below 1e8. Without such a bound, rstd or rstd * weight can overflow float32.
+_SMALLEST_FLOAT32_EPS = 1e-16
 
 _ARGUMENTS = {
     "x": "input",
@@ -65,7 +69,8 @@ class Problem:
         self.y = self._output(settings.out_dtype)
         self.running = self._running()
         arithmetic = (spec.dtype for name, spec in specs.items() if name in DIFFERENTIABLE)
-        self.compute = "float64" if "float64" in (self.y.dtype, *arithmetic) else "float32"
+        wide = "float64" in (self.y.dtype, *arithmetic) or self.scalars.eps < _SMALLEST_FLOAT32_EPS
+        self.compute = "float64" if wide else "float32"
 
     def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Step = "forward") -> Job:
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
@@ -101,7 +106,6 @@ class Problem:
             self.scalars.offset != 0,
             self.sum_dtype,
             self.compute,
-            bounded_rstd=self.scalars.eps >= 1e-16,
         )
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
@@ -114,9 +118,12 @@ class Problem:
             like = other or dense(self.norm.parameter_shape, x.dtype)
             return dense(like.shape, like.dtype)
         spec = self.specs.get(name, x)
-        if name not in PARAMETERS and spec.shape == x.shape:
+        if name in PARAMETERS:
+            return dense(spec.shape, spec.dtype)
+        if spec.shape == x.shape:
             return x.like(spec.dtype)
-        return dense(spec.shape, spec.dtype)
+        missing = len(x.shape) - len(spec.shape)
+        return dense(spec.shape, spec.dtype, [a - missing for a in x.order if a >= missing])
 
     def _view(self, name: str, spec: Spec) -> Spec:
         norm = self.norm
@@ -205,7 +212,7 @@ class Problem:
 def finite(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name}={value!r} must be a number")
-    if not math.isfinite(value):
+    if (isinstance(value, int) and abs(value) > sys.float_info.max) or not math.isfinite(value):
         raise ValueError(f"{name}={value!r} must be finite")
     return float(value)
 
