@@ -1,6 +1,6 @@
 """NumPy arrays, as `Kind` describes."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -18,7 +18,7 @@ _CACHE_LINE = 64
 _ALIGN_FROM = 1 << 17
 
 
-def describe(array: Any) -> Hashable:
+def describe(array: Any) -> Any:
     return type(array), array.shape, array.strides, array.dtype
 
 
