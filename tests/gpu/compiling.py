@@ -155,7 +155,7 @@ def main():
     parser.add_argument(
         "--one-per-tile",
         action="store_true",
-        help="of the kernels with one name, tile and dtype, only the longest",
+        help="of the kernels with one name, dtype and tile of the input, only the longest",
     )
     parser.add_argument("--batches", nargs="+", help="these workloads, at batch 1 and 67")
     arguments = parser.parse_args()
@@ -168,7 +168,11 @@ def main():
     for case, kernel, plan in sorted(found, key=lambda each: len(each[1].code.text)):
         code = kernel.code
         blocks = frozenset(re.findall(r"arange\(0, \d+\)\S*", code.text))
-        key = (code.name, blocks, code.parameters[0].dtype) if arguments.one_per_tile else code
+        key = (
+            (code.name, "x" in kernel.arrays and blocks, code.parameters[0].dtype)
+            if arguments.one_per_tile
+            else code
+        )
         kernels[key, arguments.batches and case] = case, kernel, plan
     for case, kernel, plan in kernels.values():
         binary = device.compile_for(kernel.code, TARGETS[arguments.target])

@@ -13,7 +13,7 @@ KERNELS = {
     *("forward", "moments", "merge_moments", "apply", "update"),
     *("backward", "backward_sums", "backward_apply", "merge_sums"),
 }
-SUM_A_SAMPLE = ("forward", "moments", "merge_moments", "backward", "backward_sums")
+SUM_A_SAMPLE = {"forward", "moments", "merge_moments", "backward", "backward_sums"}
 SHARED_BYTES = 48 << 10  # What every target gives a program.
 
 
@@ -50,19 +50,16 @@ def test_kernels_compile_with_128_bit_accesses_and_no_spills(arguments):
             assert set(sorted(widths)[reads_pivot:]) == {128}, kernel
 
 
-@pytest.mark.parametrize(
-    "workload",
-    ["layer 8192x4096 contiguous bfloat16", "modulation", "instance 1x64x128x128 channels_last"],
-)
-def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch(workload):
-    output = run(sys.executable, HERE / "compiling.py", "sm_90", "--batches", workload)
+def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch():
+    workloads = ["modulation", "instance 1x64x128x128 channels_last"]
+    output = run(sys.executable, HERE / "compiling.py", "sm_90", "--batches", *workloads)
     orders = {}
     for kernel in map(json.loads, output.splitlines()):
         # The others sum nothing of a sample's, or sum parameter gradients as well.
-        if kernel["kernel"].removeprefix("anynorm_") in SUM_A_SAMPLE:
-            orders.setdefault(kernel["kernel"], {})[kernel["batch"]] = kernel["order"]
+        if (name := kernel["kernel"].removeprefix("anynorm_")) in SUM_A_SAMPLE:
+            orders.setdefault(name, {})[kernel["batch"]] = kernel["order"]
 
-    assert orders
+    assert orders.keys() == SUM_A_SAMPLE
     for name, by_batch in orders.items():
         assert by_batch[1] and by_batch[1] == by_batch[67], name
 

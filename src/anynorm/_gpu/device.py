@@ -54,6 +54,7 @@ def compile_for(code: Code, target: Any, aligned: Sequence[bool] | None = None) 
             hints[i,] = [["tt.divisibility", multiple]]
     # Fusing at the compiler's choice could round one formula in two ways in two kernels.
     options = {"num_warps": max(code.threads // target.warp_size, 1), "enable_fp_fusion": False}
+    options |= {"maxnreg": code.registers} if code.registers else {}
     return triton.compile(ASTSource(_function(code), signature, attrs=hints), target, options)
 
 

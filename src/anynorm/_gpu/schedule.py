@@ -43,6 +43,8 @@ LEAST_STEPS = 8  # Tiles that share the cost of a program's statistics and sums.
 REDUCE_STEPS = 32
 REDUCE_CHUNKS = 256  # Of one statistic, before chunks grow longer: enough at batch 1.
 GRADIENT_STEPS = 64  # Additions into one float32 accumulator; more would cost accuracy.
+# Left alone, ptxas for sm_80 spills a float32 backward to get it down to 40 registers.
+GRADIENT_REGISTERS = 128
 
 MERGE_THREADS = 128
 MERGE_TILE = 1024
@@ -99,6 +101,8 @@ def apply(plan: Plan, processors: int) -> Tiling:
         # Along a reduced axis the statistics stay in registers.
         shared = [axis.sums_into(STATISTIC) for axis in tiling.axes]
         return _walk(tiling, shared, min(steps, LEAST_STEPS))
+    if _itemsize(plan, STREAMS) == 4:
+        tiling = tiling._replace(registers=GRADIENT_REGISTERS)
     summed = [axis.sums_into(variant.parameter_gradients[0]) for axis in tiling.axes]
     return _walk(tiling, summed, min(max(steps, LEAST_STEPS), GRADIENT_STEPS))
 

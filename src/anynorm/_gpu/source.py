@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from .tiling import Tiling
+
 Term: TypeAlias = "Value | float"
 
 
@@ -26,6 +28,7 @@ class Code(NamedTuple):
     text: str
     parameters: tuple[Parameter, ...]  # The arrays first.
     threads: int
+    registers: int | None
 
 
 class Kernel(NamedTuple):
@@ -142,12 +145,14 @@ class Source:
         )
         self._blocks[-1] += ["    " + line for line in body]
 
-    def finish(self, programs: int, threads: int, partials: dict[str, int]) -> Kernel:
+    def finish(self, tiling: Tiling, partials: dict[str, int]) -> Kernel:
         parameters = (*self._arrays.values(), *self._numbers)
         header = f"def {self.name}({', '.join(each.name for each in parameters)}):"
         text = "\n    ".join([header, *self._blocks[0]]) + "\n"
-        code = Code(self.name, text, parameters, threads)
-        return Kernel(code, programs, tuple(self._arrays), tuple(self._numbers.values()), partials)
+        code = Code(self.name, text, parameters, tiling.threads, tiling.registers)
+        return Kernel(
+            code, tiling.programs, tuple(self._arrays), tuple(self._numbers.values()), partials
+        )
 
     def _define(self, text: str, dtype: str, depth: int) -> Value:
         value = Value(self, self._name(), dtype, depth)

@@ -120,7 +120,7 @@ class Sweep:
         self.source.do("tl.debug_barrier()")
 
     def finish(self) -> Kernel:
-        return self.source.finish(self.tiling.programs, self.tiling.threads, self._partials)
+        return self.source.finish(self.tiling, self._partials)
 
     @property
     def _steps(self) -> Value:

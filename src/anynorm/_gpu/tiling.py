@@ -54,6 +54,7 @@ class Tiling(NamedTuple):
     unroll: int = 1  # Tiles loaded before the first is used.
     stages: int = 1  # Tiles that Triton keeps on their way into shared memory.
     reverse: bool = False  # Start with what the kernel before has left in the cache.
+    registers: int | None = None  # For each thread; by default NVIDIA's assembler chooses.
 
     @property
     def programs(self) -> int:
