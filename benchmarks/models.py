@@ -25,8 +25,6 @@ from torch import nn
 import anynorm
 
 HERE = Path(__file__).resolve().parent
-# transformers imports a package named `kernels`, and would find this folder's script instead.
-sys.path[:] = [path for path in sys.path if Path(path).resolve() != HERE]
 runpy.run_path(str(HERE.parent / "tests/models/libraries.py"))
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would write into the table.

@@ -1,6 +1,6 @@
 """Time the workloads on the CPU against eager PyTorch, after validating each in float64.
 
-    python benchmarks/kernels.py [WORD ...]
+    python benchmarks/cpu.py [WORD ...]
 
 Runs the rows whose description has all the words; `plain`, `fused`, `tiny`, `cache` and `memory`
 count as words of it. Prints a Markdown table.
