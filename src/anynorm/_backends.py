@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
-import numpy as np
-
 from . import _reference
 from ._arrays import Array, Arrays, Kind
 from ._plan import planner
@@ -94,7 +92,7 @@ class Backend:
     def _zeros(self, job: Job) -> Run:
         def fill(arrays: Arrays) -> None:
             for name in job.fresh:
-                self.kind.assign(arrays[name], self.kind.from_numpy(np.zeros(())))
+                arrays[name][...] = 0
 
         return fill
 
