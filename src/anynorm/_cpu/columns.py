@@ -4,13 +4,26 @@ A tile's lanes are (repeat, statistic, fold): a short line is widened by taking 
 one, and `fold` neighbours share a statistic. Chunks are walked in cache-sized blocks of lines.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from .._plan.plan import Variant
 from . import moments
 from .cuts import COLUMN_BLOCK, COLUMN_GROUP, COLUMN_SEGMENT
 from .frame import Frame
-from .sweep import INPUTS, Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add
+from .sweep import (
+    INPUTS,
+    Chunk,
+    Combine,
+    Entry,
+    Line,
+    Position,
+    Scale,
+    Source,
+    Sweep,
+    Terms,
+    Write,
+    add,
+)
 from .trace import INDEX, Type, Value
 from .transpose import transpose
 from .vector import Memory, Span, halve, register_slot, spans
@@ -72,7 +85,7 @@ class Columns(Sweep):
                     }
                     yield Entry(self, slot, Span(zero), offsets)
 
-    def moments(self, source: Callable[[Position], Value]) -> None:
+    def moments(self, source: Source) -> None:
         center = self.formula.center
         for chunk in self.reducing():
             for block in self._blocks(chunk, "reduce"):
@@ -139,13 +152,12 @@ class Columns(Sweep):
                         self.prefetch(at, "apply")
                         self.accumulate(sums, write(at), span)
                     for name, total in zip(gradients, sums, strict=True):
-                        partial = self.gradient(name, line, chunk)
-                        partial.set(partial.get() + halve(total.value, 0).to("float64"))
+                        self.gradient(name, line, chunk).increase(halve(total.value, 0))
                 for name in self._stages:
                     if name not in INPUTS:
                         self._move(name, block)
 
-    def _sample(self, source: Callable[[Position], Value], block: Block) -> None:
+    def _sample(self, source: Source, block: Block) -> None:
         code, count = self.code, block[1] - block[0]
         step = code.max(moments.sample_step(count), 1)
         for span in self._spans():
@@ -192,9 +204,7 @@ class Columns(Sweep):
             with self.code.when(rounds_end < last):
                 yield 0, rounds_end
 
-    def _settle(
-        self, source: Callable[[Position], Value], block: Block, entry: Entry
-    ) -> list[Value]:
+    def _settle(self, source: Source, block: Block, entry: Entry) -> list[Value]:
         """A block's mean and variance. Lanes whose sums are not good are redone in float64."""
         code, center, span = self.code, self.formula.center, entry.span
         count = block[1] - block[0]
@@ -203,7 +213,7 @@ class Columns(Sweep):
         mean, var = code.variable(found.mean), code.variable(found.var)
         with code.when((~found.good & span.mask()).any()):
             first = source(Position(Line(self, block[0]), span))
-            pivot = moments.better_pivot(found, first).to("float64") if center else None
+            pivot = moments.better_pivot(found.mean, first).to("float64") if center else None
             wide = self._zeros(Type("float64", self.width), 1 + center)
             for run in code.range(*block, full=True):
                 value = source(Position(Line(self, run), span)).to("float64")

@@ -108,6 +108,7 @@ class Cuts:
                 statistics = flush = 1
             elif self.pieces("run") * self.pieces("inner") > 1:
                 statistics, flush = TALLY_ROWS // 4, 1
+        self.tables["wide"] = 4 * round_up(statistics, 8)
         self.tables["tally"] = tally = steps["run"] * steps["inner"]
         self.words |= {"group": group, "flush": flush, "tally": tally, "tally.run": steps["inner"]}
         return statistics, round_up(statistics, 8)

@@ -58,9 +58,9 @@ def sampled_pivot(value: Callable[[Value], Value], samples: Value) -> Value:
     return code.fma(total.value, 1 / samples.to(first.type.element), first)
 
 
-def better_pivot(found: Moments, first: Value) -> Value:
+def better_pivot(found: Value, first: Value) -> Value:
     """The mean just found, or else the first value, in that one's type."""
-    mean = found.mean.to(first.type.element)
+    mean = found.to(first.type.element)
     return mean.code.where(abs(mean) < float("inf"), mean, first)
 
 

@@ -1,13 +1,28 @@
 """The row sweep: the innermost loop is reduced, so a vector's lanes belong to one statistic."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from .._plan.plan import Variant
 from . import moments
 from .cuts import ROW_SAMPLING_FROM, ROW_SEGMENT
 from .frame import Frame
-from .sweep import Chunk, Combine, Entry, Line, Position, Scale, Sweep, Terms, Write, add, add_term
-from .trace import INDEX, Type, Value, Variable
+from .sweep import (
+    Chunk,
+    Combine,
+    Entry,
+    Factors,
+    Line,
+    Position,
+    Scale,
+    Source,
+    Sweep,
+    Terms,
+    Write,
+    add,
+    add_term,
+)
+from .trace import BOOL, INDEX, Type, Value, Variable
 from .vector import Memory, Span, halve, spans
 
 _WIDE = Type("float64", 4)
@@ -48,11 +63,32 @@ class Rows(Sweep):
             offsets = {name: index * self.stride(name, "tile") for name in names}
             yield Entry(self, Span(index), Span(self.code.constant(INDEX, 0)), offsets)
 
-    def moments(self, source: Callable[[Position], Value]) -> None:
+    def moments(self, source: Source) -> None:
+        code, center, pivots = self.code, self.formula.center, self.table("pivot")
+        sums = [self.frame.table(f"wide.{which}", "float64") for which in range(1 + center)]
         for chunk in self.reducing():
+            count = self.count(chunk)
             for statistic in self._each_statistic():
-                for which, value in enumerate(self._moments(source, chunk, statistic)):
-                    self.partial(chunk.number, which).store(Span(statistic), value)
+                pivot = self._first_pivot(source, chunk, statistic) if center else None
+                if pivot is not None:
+                    pivots.store(Span(statistic), pivot)
+                wide = self._deviations(source, chunk, statistic, pivot, self.compute, self.far)
+                for table, part in zip(sums, wide, strict=True):
+                    table.store(Span(statistic * _WIDE.lanes, _WIDE.lanes), part)
+            # Four statistics at a time: on short rows, this is most of the work.
+            for entry in self.entries():
+                start = entry.slot.start
+                totals = [_add_across(table.plus(start * _WIDE.lanes)) for table in sums]
+                found = moments.settle(
+                    totals, entry["pivot"] if center else None, count, self.compute
+                )
+                for which, value in enumerate(found[:2]):
+                    self.partial(chunk.number, which).store(entry.slot, value)
+                used = Span(start, _WIDE.lanes, code.min(self.statistics - start, _WIDE.lanes))
+                with code.when((~found.good & used.mask()).any()):
+                    for lane in code.range(0, used.count, full=True):
+                        with code.when(~found.good.lane(lane)):
+                            self._redo(source, chunk, start + lane, found.mean.lane(lane))
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
         for chunk in self.reducing():
@@ -60,15 +96,14 @@ class Rows(Sweep):
                 totals = self._zeros(Type("float64"), len(names))
                 for runs in self._groups(chunk):
                     wide = self._zeros(_WIDE, len(names))
-                    self._add_group(wide, terms, chunk, statistic, runs, self.compute)
+                    self._add_group(wide, terms, chunk, statistic, runs, self.compute, self.far)
                     line = Line(self, runs[0], statistic)
                     at = Position(line, Span(chunk.inner[0]))
                     factor = None if self.variant.crosswise else scale(at)
                     for name, total, part in zip(names, totals, wide, strict=True):
                         value = halve(part.value, 0)
                         if name in self.variant.parameter_gradients:
-                            partial = self.gradient(name, line, chunk)
-                            partial.set(partial.get() + value)
+                            self.gradient(name, line, chunk).increase(value)
                         total.value += value if factor is None else value * factor.to("float64")
                 for which, total in enumerate(totals):
                     self.partial(chunk.number, which).store(Span(statistic), total.value)
@@ -93,48 +128,51 @@ class Rows(Sweep):
                 with self.code.when(self.ends_piece | (self._tallied.value >= self.frame["flush"])):
                     self._flush(chunk)
 
-    def _moments(
-        self, source: Callable[[Position], Value], chunk: Chunk, statistic: Value
-    ) -> tuple[Value, Value]:
-        code, count, center = self.code, self.count(chunk), self.formula.center
-        mean, var = self._zeros(Type("float64"), 2)
-        pivot = code.variable(0, Type(self.compute))
+    def _sample(self, source: Source, chunk: Chunk, statistic: Value, index: Value) -> Value:
+        run = chunk.run[0] + index * chunk.runs // moments.SAMPLES
+        lane = chunk.inner[0] + index * moments.sample_step(chunk.inner[1] - chunk.inner[0])
+        return source(Position(Line(self, run, statistic), Span(lane)))
 
-        def sample(index: Value) -> Value:
-            run = chunk.run[0] + index * chunk.runs // moments.SAMPLES
-            lane = chunk.inner[0] + index * moments.sample_step(chunk.inner[1] - chunk.inner[0])
-            return source(Position(Line(self, run, statistic), Span(lane)))
+    def _first_pivot(self, source: Source, chunk: Chunk, statistic: Value) -> Value:
+        """A short row tries zero: that nearly always serves, and a second pass is cheap."""
+        code, pivot = self.code, self.code.variable(0, Type(self.compute))
+        with code.when(self.count(chunk) >= ROW_SAMPLING_FROM):
+            sample = partial(self._sample, source, chunk, statistic)
+            pivot.value = moments.sampled_pivot(sample, code.constant(INDEX, moments.SAMPLES))
+        return pivot.value
 
-        def attempt(dtype: str) -> moments.Moments:
-            about = pivot.value.to(dtype) if center else None
-            wide = self._zeros(_WIDE, 1 + center)
+    def _deviations(
+        self,
+        source: Source,
+        chunk: Chunk,
+        statistic: Value,
+        pivot: Value | None,
+        dtype: str,
+        far: Value | None = None,
+    ) -> list[Value]:
+        wide = self._zeros(_WIDE, 1 + self.formula.center)
 
-            def terms(at: Position) -> Sequence[tuple[Value, ...]]:
-                return moments.deviations(source(at).to(dtype), about)
+        def terms(at: Position) -> list[Factors]:
+            return moments.deviations(source(at).to(dtype), pivot)
 
-            for runs in self._groups(chunk):
-                self._add_group(wide, terms, chunk, statistic, runs, dtype)
-            found = moments.settle([halve(part.value, 0) for part in wide], about, count, dtype)
-            mean.value, var.value = found.mean, found.var
-            return found
+        for runs in self._groups(chunk):
+            self._add_group(wide, terms, chunk, statistic, runs, dtype, far)
+        return [part.value for part in wide]
 
-        if center:
-            # A short row tries zero first: that nearly always serves, and a second pass is cheap.
-            with code.when(count >= ROW_SAMPLING_FROM):
-                pivot.value = moments.sampled_pivot(sample, code.constant(INDEX, moments.SAMPLES))
-            tries = code.variable(2 if self.compute == "float32" else 3, INDEX)
-            for again in code.repeat():
-                found = attempt(self.compute)
-                with code.when(~found.good):
-                    pivot.value = moments.better_pivot(found, sample(code.constant(INDEX, 0)))
-                tries.value -= 1
-                again.value = ~found.good & (tries.value > 0)
-        else:
-            found = attempt(self.compute)
-        if self.compute == "float32":
-            with code.when(~found.good):
-                attempt("float64")
-        return mean.value, var.value
+    def _redo(self, source: Source, chunk: Chunk, statistic: Value, guess: Value) -> None:
+        """Sum about the mean just found, and if that fails too, once more in float64."""
+        code, center = self.code, self.formula.center
+        mean, good = code.variable(guess), code.variable(0, BOOL)
+        first = self._sample(source, chunk, statistic, code.constant(INDEX, 0))
+        for dtype in [self.compute] * center + ["float64"]:
+            with code.when(~good.value):
+                pivot = moments.better_pivot(mean.value, first).to(dtype) if center else None
+                wide = self._deviations(source, chunk, statistic, pivot, dtype)
+                totals = [halve(part, 0) for part in wide]
+                found = moments.settle(totals, pivot, self.count(chunk), dtype)
+                mean.value, good.value = found.mean, found.good
+                for which, value in enumerate(found[:2]):
+                    self.partial(chunk.number, which).store(Span(statistic), value)
 
     def _lines(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
         """Loop over each statistic's runs, in the order of memory."""
@@ -157,9 +195,10 @@ class Rows(Sweep):
         statistic: Value,
         runs: tuple[Value, Value],
         dtype: str,
+        far: Value | None,
     ) -> None:
         code = self.code
-        unroll, far = (self.unroll["reduce"], self.far) if dtype == self.compute else (1, None)
+        unroll = self.unroll["reduce"] if dtype == self.compute else 1
         for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
             stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
             sets = [self._zeros(Type(dtype, self.width), len(wide)) for _ in range(unroll)]
@@ -184,9 +223,9 @@ class Rows(Sweep):
         for run in self.code.range(*chunk.run, full=True):
             line = Line(self, run, self.code.constant(INDEX, 0))
             for name, tally in zip(self._tallies, self._tallies_at(chunk, run), strict=True):
-                partial = self.gradient(name, line, chunk)
+                gradient = self.gradient(name, line, chunk)
                 for _, span in self._spans(*chunk.inner):
-                    partial.add(span, tally.load(span))
+                    gradient.add(span, tally.load(span))
                     tally.store(span, self.code.constant(self.vector, 0))
 
     def _each_statistic(self) -> Iterator[Value]:
@@ -196,3 +235,11 @@ class Rows(Sweep):
         self, start: Value, stop: Value, unroll: int = 1, far: Value | None = None
     ) -> Iterator[tuple[int, Span]]:
         return spans(self.code, start, stop, self.width, self.paired, unroll, far)
+
+
+def _add_across(vectors: Memory) -> Value:
+    """The sum of each of four vectors, as one vector."""
+    code = vectors.address.code
+    a, b, c, d = (vectors.load(Span(code.constant(INDEX, i), 4)) for i in range(0, 16, 4))
+    ab, cd = (u.pick([0, 4, 2, 6], v) + u.pick([1, 5, 3, 7], v) for u, v in ((a, b), (c, d)))
+    return ab.pick([0, 1, 4, 5], cd) + ab.pick([2, 3, 6, 7], cd)

@@ -18,6 +18,7 @@ from .trace import Code, Scope, Type, Value, Variable
 from .vector import Memory, Span
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
+Source = Callable[["Position"], Value]
 Terms = Callable[["Position"], Sequence[Factors]]
 Scale = Callable[["Position | Entry"], Value | None]
 Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
@@ -278,7 +279,7 @@ class Sweep(ABC):
         """Loop over the tables, to exchange entries with the operands `names`."""
 
     @abstractmethod
-    def moments(self, source: Callable[[Position], Value]) -> None:
+    def moments(self, source: Source) -> None:
         """Reduce each chunk to the mean and variance of `source`."""
 
     @abstractmethod

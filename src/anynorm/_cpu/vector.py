@@ -88,8 +88,8 @@ class Memory(NamedTuple):
     def get(self) -> Value:
         return self.load(Span(self.address.code.constant(INDEX, 0)))
 
-    def set(self, value: Value) -> None:
-        self.store(Span(self.address.code.constant(INDEX, 0)), value)
+    def increase(self, value: Value) -> None:
+        self.add(Span(self.address.code.constant(INDEX, 0)), value)
 
     def load(self, span: Span) -> Value:
         address, type = self.plus(span.start).address, self._type(span)
