@@ -118,13 +118,13 @@ def shortcut_takes_the_sum(x, r):
 
 def block(x, r):
     s = x + r
-    return ln(s), s
+    return ln(s), s.clone()
 
 
 def block_in_place(x, r):
     s = x.clone()
     s += r
-    return ln(s), s
+    return ln(s), s.clone()
 
 
 X, C, W, NC = IMAGE, (6,), (5,), (2, 6, 1, 1)
@@ -231,6 +231,21 @@ def statistics_are_read_meanwhile(x, r):
     return y + r * mean.sum()
 
 
+def adds_without_a_gradient(x, r):
+    s = r * 2
+    with torch.no_grad():
+        s += ln(x)
+    return s * x
+
+
+def sums_without_a_gradient(x, r):
+    s = r * 2
+    with torch.no_grad():
+        s += x
+        y = ln(s)
+    return s * y
+
+
 def reshaped_in_place(x, r):
     y = gn(x) + r
     return y.transpose_(2, 3)
@@ -246,6 +261,8 @@ LEFT_ALONE = {
     sum_is_needed_earlier: ["residual"],
     grad_mode_changes: [""],
     statistics_are_read_meanwhile: [""],
+    adds_without_a_gradient: [""],
+    sums_without_a_gradient: [""],
     reshaped_in_place: [],
     lambda x, r: torch.add(gn(x), r, alpha=2): [""],
     lambda x, r: (y := gn(x)) + y: [""],
@@ -268,8 +285,60 @@ def test_what_could_be_noticed_is_not_fused(function):
     assert rewritten(function, X, X).norms == LEFT_ALONE[function]
 
 
-def test_a_cast_that_is_there_to_round_stays():
-    graph = Rewritten(lambda x: ln(x).bfloat16().float())
+@pytest.mark.parametrize("leave", [lambda s: s, lambda s: s.contiguous()])
+def test_a_hidden_state_that_leaves_the_graph_has_its_whole_gradient(leave):
+    def function(x, r):
+        s = x + r
+        return ln(s), leave(s)
+
+    def gradient(run, x):
+        y, s = run(x.requires_grad_(), x.detach().cos())
+        return {"s": torch.autograd.grad(y.sin().sum() + s.sum(), s)[0]}
+
+    found = gradient(Rewritten(function).run, images())
+    assert_same_step(found, gradient(function, images().double()))
+
+
+@pytest.mark.parametrize("compiler", ["anynorm", "aot_eager"])
+def test_the_sum_of_constants_needs_no_gradient(compiler):
+    def function(x, w):
+        return anynorm.layer_norm(x, 5, w, pre_add=x.cos(), return_sum=True)
+
+    weight, exact = images(5).requires_grad_(), images(5).double().requires_grad_()
+    y, s = torch.compile(function, backend=compiler)(images(), weight)
+    y.sin().sum().backward()
+    ln(images().double() + images().double().cos(), exact).sin().sum().backward()
+
+    assert not s.requires_grad
+    assert_same_step({"weight": weight.grad}, {"weight": exact.grad})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_folding_half_precision_parameters_neither_rounds_nor_overflows(dtype):
+    def function(x, a, b):
+        return ln(x) * a * b + a + b
+
+    graph, (a, b) = Rewritten(function), (400 * images(2, 5)).to(dtype)
+    y = graph.run(images(), a, b)
+
+    assert graph.norms == ["weight bias"]
+    assert_same_step({"y": y}, {"y": function(images().double(), a, b)})
+
+
+def test_an_embedding_that_renormalizes_its_table_counts_as_a_write():
+    def function(table):
+        return ln(table) + F.embedding(torch.arange(4), table, max_norm=0.01)
+
+    found = Rewritten(function).run(images(4, 5))
+    assert_same_step({"y": found}, {"y": function(images(4, 5).double())})
+
+
+@pytest.mark.parametrize(
+    "rounded",
+    [lambda x: ln(x).bfloat16(), lambda x: anynorm.layer_norm(x, 5, out_dtype="bfloat16")],
+)
+def test_a_cast_that_is_there_to_round_stays(rounded):
+    graph = Rewritten(lambda x: rounded(x).float())
     y = graph.run(images())
 
     assert torch.equal(y, y.bfloat16().float()) and graph.norms == [""]

@@ -51,6 +51,8 @@ class _Norm(torch.autograd.Function):
         if not call.return_sum:
             return arrays["y"]
         ctx.set_materialize_grads(False)
+        if not any(arrays[name].requires_grad for name in ("x", "pre_add") if name in arrays):
+            ctx.mark_non_differentiable(arrays["sum"])
         return arrays["y"], arrays["sum"]
 
     @staticmethod

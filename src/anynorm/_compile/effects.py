@@ -55,6 +55,8 @@ class Effects:
             and all(self._can_wait(node, match) for node in inside)
             and all(self._is_unseen(node) for node in inside if _is_in_place(node))
             and self._stays_saved(match)
+            and not any(_keeps_old_history(node) for node in inside if _is_in_place(node))
+            and not (match.sum and value(match.sum).requires_grad and _escapes(match.sum))
         )
 
     def _is_private(self, node: Node, match: Match) -> bool:
@@ -115,6 +117,8 @@ class Effects:
             # A custom operator or a subgraph may write to any of its arguments.
             return self._reads(node) if node.op != "output" else frozenset()
         written = [node.args[0] if _is_in_place(node) else None, node.kwargs.get("out")]
+        if name in ("embedding", "embedding_bag") and (given := _bound(node)).get("max_norm"):
+            written.append(given["weight"])
         return self._union(tree_leaves(written))
 
 
@@ -126,8 +130,38 @@ def _is_in_place(node: Node) -> bool:
         return name == "__setitem__" or name.startswith("__i")
     if name.endswith("_") or name == "setitem":
         return True  # Also for `operator.and_`, which at worst costs a fusion.
+    return bool(_bound(node).get("inplace"))
+
+
+def _bound(node: Node) -> dict[str, Any]:
     names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
-    return bool(bind(node, *names).get("inplace"))
+    return bind(node, *names)
+
+
+def _keeps_old_history(mutation: Node) -> bool:
+    """Changed under `no_grad`, a tensor still passes gradients to what made it; a new one won't."""
+    if not value(mutation).requires_grad:
+        return False
+    node = mutation
+    while (node := node.prev).op != "root":
+        if node.target is torch._C._set_grad_enabled:
+            return not node.args[0]
+        if node.target is torch.autograd.grad_mode._enter_inference_mode:
+            return True
+    return not torch.is_grad_enabled()
+
+
+def _escapes(node: Node) -> bool:
+    """Whether other code gets this very tensor, and so may ask for its gradient.
+
+    A returned sum is the sibling of the norm's result, so its gradient lacks the norm's share.
+    """
+    return any(
+        spelling(user) in ("retain_grad", "register_hook")
+        or (spelling(user) is None and not norms.called(user))
+        or (value(user) is value(node) and _escapes(user))
+        for user in node.users
+    )
 
 
 def _changes_modes(node: Node) -> bool:

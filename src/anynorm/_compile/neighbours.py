@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from .._arrays.outline import layout
 from .graph import bind, cast_source, holds, is_float, operation, pair, same_shape, value, widened
-from .match import Derived, Match
+from .match import Derived, Match, example
 
 ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "sigmoid", "tanh")
 
@@ -26,8 +27,11 @@ def after(match: Match) -> Iterator[Match]:
     y = match.result
     if not is_float(node) or not same_shape(node, y):
         return
-    # A cast to less than the input's precision is there for its rounding.
-    is_cast = cast_source(node) is y and holds(node, _narrowest(match.arguments["input"]))
+    # A cast to less than the input's precision is there for its rounding, as is such an out_dtype.
+    x = _narrowest(match.arguments["input"])
+    if not holds(y, x):
+        return
+    is_cast = cast_source(node) is y and holds(node, x)
     if is_cast or _is_idle_dropout(node):
         yield match.then(node)
     if match.has("activation"):
@@ -116,7 +120,7 @@ def _scaled(match: Match, node: Node, factor: Node) -> Iterator[Match]:
         return
     # Modulation after a norm's own weight and bias folds into them, on tensors that are small.
     folded = {
-        name: Derived("mul", match.arguments[name], scale)
+        name: _folded(node, "mul", match.arguments[name], scale)
         for name in ("weight", "bias")
         if match.has(name)
     }
@@ -126,7 +130,16 @@ def _scaled(match: Match, node: Node, factor: Node) -> Iterator[Match]:
 def _shifted(match: Match, node: Node, term: Node) -> Iterator[Match]:
     if match.function != "rms_norm" and (shift := _parameter(match, term)):
         bias = match.arguments.get("bias")
-        yield match.then(node, bias=shift if bias is None else Derived("add", bias, shift))
+        yield match.then(node, bias=shift if bias is None else _folded(node, "add", bias, shift))
+
+
+def _folded(node: Node, method: str, *operands: Node | Derived) -> Derived:
+    """The model never rounded these to each other, so they meet in the kernel's precision."""
+    dtype = torch.promote_types(value(node).dtype, torch.float32)
+    wide = (
+        each if example(each).dtype == dtype else Derived("to", each, dtype) for each in operands
+    )
+    return Derived(method, *wide)
 
 
 def _has_channels(match: Match) -> bool:

@@ -92,12 +92,14 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     _, total, mean, var = output
     saved = dict(zip(_OPERANDS, (*operands[:-2], mean, var), strict=True))
     settings, choices = _parsed(ctx.recipe)
+    summands = saved["x"], saved["pre_add"]
     ctx.has_sum, ctx.sources = choices.return_sum, {name: name for name in DIFFERENTIABLE}
     if choices.return_sum and saved["pre_add"] is not None:
         saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
     if settings.activation is None:
         saved["residual"], ctx.sources["residual"] = None, "dy"
     ctx.save_for_backward(*saved.values())
+    ctx.has_sum &= any(tensor is not None and tensor.requires_grad for tensor in summands)
     ctx.mark_non_differentiable(mean, var, *([] if ctx.has_sum else [total]))
 
 
