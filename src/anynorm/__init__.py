@@ -43,4 +43,6 @@ def __getattr__(name: str) -> _Any:
         return _importlib.import_module(".nn", __name__)
     if name not in _NEED_PYTORCH:
         raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
-    return getattr(_importlib.import_module(_NEED_PYTORCH[name], __name__), name)
+    function = getattr(_importlib.import_module(_NEED_PYTORCH[name], __name__), name)
+    function.__module__ = __name__  # Pickles name the public place.
+    return function

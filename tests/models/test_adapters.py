@@ -176,6 +176,16 @@ def test_a_hook_added_later_stops_the_fusion(build, path, kwargs, child):
     assert "with relu" not in anynorm.report(ours)
 
 
+def test_an_activation_that_becomes_a_plain_function_still_runs(build):
+    stock = build(BATCH_NORM_ACT, 8)
+    ours = converted(stock)
+    for model in (stock, ours):
+        del model.act
+        model.act = torch.sin
+
+    assert_like_float64(ours, stock, noise(*IMAGE))
+
+
 def test_dropout_before_the_activation_stops_the_fusion_in_training_only(build):
     model = converted(build(ADN, **MONAI, act="sigmoid", dropout=0.5))
 

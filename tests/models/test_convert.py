@@ -209,6 +209,13 @@ def test_tools_that_need_the_stock_classes_work_after_revert():
         torch.testing.assert_close(tool(model)(X), y)
 
 
+@pytest.mark.parametrize("name", ["convert", "revert", "report", "verify"])
+def test_a_pickled_function_names_its_public_place(name):
+    pickled = pickle.dumps(getattr(anynorm, name))
+
+    assert b"._" not in pickled and pickle.loads(pickled) is getattr(anynorm, name)
+
+
 def test_a_converted_model_exports_as_stock_operators():
     model = converted(network()).eval()
 

@@ -25,7 +25,7 @@ DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 def keywords(module: Any, per_channel: bool) -> dict[str, Any] | None:
     """The keywords that make a norm do the work of `module` too, if there are any."""
     cls = type(module)
-    if not _may_be_bypassed(module):
+    if not (isinstance(module, nn.Module) and _may_be_bypassed(module)):
         return None
     if cls in _ACTIVATIONS:
         return {"activation": _ACTIVATIONS[cls]}
