@@ -180,6 +180,16 @@ def test_transforms_and_subclasses_compile():
     assert type(compiled(function, "anynorm")(x.as_subclass(Tagged))) is Tagged
 
 
+def test_a_subclass_survives_a_graph_that_has_already_asked_it_something():
+    def function(x):
+        return anynorm.instance_norm(x) if x.dim() == 4 else x
+
+    y = compiled(function, "anynorm")(images().as_subclass(Tagged))
+
+    assert type(y) is Tagged and y.tag == "instance_norm"
+    assert_close(y.as_subclass(torch.Tensor), function(images().double()))
+
+
 @pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
 def test_a_checkpointed_region_compiles(compiler):
     model, exact = network().eval(), network(torch.nn).eval().double()

@@ -30,6 +30,9 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = args[0] if args else kwargs.get("input")
     if not isinstance(x, torch.Tensor):
         return untraced(function, *args, **kwargs)
+    if type(x) not in _ORDINARY and routes.overriders([x]):
+        # Dynamo would not show our node to the subclass, and may run the graph with it disabled.
+        return type(x).__torch_function__(function, (type(x),), args, kwargs)
     plain, stats = dict(kwargs), kwargs.get("stats")
     if callable(kwargs.get("activation")):
         # Running the function here makes Dynamo guard the values that it closes over.
