@@ -43,7 +43,7 @@ LEAST_STEPS = 8  # Tiles that share the cost of a program's statistics and sums.
 REDUCE_STEPS = 32
 REDUCE_CHUNKS = 256  # Of one statistic, before chunks grow longer: enough at batch 1.
 GRADIENT_STEPS = 64  # Additions into one float32 accumulator; more would cost accuracy.
-# Left alone, ptxas for sm_80 spills a float32 backward to get it down to 40 registers.
+# Left alone, ptxas for sm_80 spills a float32 backward to get it down to 40 or 64 registers.
 GRADIENT_REGISTERS = 128
 
 MERGE_THREADS = 128
@@ -69,7 +69,10 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     if plan.fold.size > 1 or run * lane > most:
         return None
     size = max(run * lane, least)
-    tiling = Tiling(_axes(plan, size, run, lane), max(size // per_thread, threads))
+    threads = max(size // per_thread, threads)
+    # The largest programs cannot have more registers anyway; smaller ones may need them.
+    registers = _registers(plan) if size == most else None
+    tiling = Tiling(_axes(plan, size, run, lane), threads, registers=registers)
     if not (variant.crosswise and variant.parameter_gradients):
         return tiling
     # The partial gradients of one tile would be larger than the tile.
@@ -95,14 +98,12 @@ def apply(plan: Plan, processors: int) -> Tiling:
     """The elementwise step, once the statistics and the sums over them are known."""
     variant = plan.variant
     tiling = _streaming(plan, [name for name in variant.names if name in STREAMS])
-    tiling = tiling._replace(reverse=not variant.formula.constant)
+    tiling = tiling._replace(reverse=not variant.formula.constant, registers=_registers(plan))
     steps = ceil_div(tiling.programs, processors * STREAM_PROGRAMS)
     if not variant.parameter_gradients:
         # Along a reduced axis the statistics stay in registers.
         shared = [axis.sums_into(STATISTIC) for axis in tiling.axes]
         return _walk(tiling, shared, min(steps, LEAST_STEPS))
-    if _itemsize(plan, STREAMS) == 4:
-        tiling = tiling._replace(registers=GRADIENT_REGISTERS)
     summed = [axis.sums_into(variant.parameter_gradients[0]) for axis in tiling.axes]
     return _walk(tiling, summed, min(max(steps, LEAST_STEPS), GRADIENT_STEPS))
 
@@ -162,6 +163,11 @@ def _walk(tiling: Tiling, allowed: Sequence[bool], steps: int) -> Tiling:
     axes = list(tiling.axes)
     axes[walked] = axes[walked]._replace(steps=ceil_div(even, tiling.unroll) * tiling.unroll)
     return tiling._replace(axes=tuple(axes), walked=walked)
+
+
+def _registers(plan: Plan) -> int | None:
+    limited = plan.variant.parameter_gradients and _itemsize(plan, STREAMS) == 4
+    return GRADIENT_REGISTERS if limited else None
 
 
 def _itemsize(plan: Plan, names: Sequence[str]) -> int:
