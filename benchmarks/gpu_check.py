@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import platform
+import signal
 import sys
 import time
 from pathlib import Path
@@ -32,8 +33,8 @@ OPTIONAL = ("llvmlite", "hypothesis")
 class Shard:
     """A pytest plugin that runs every n-th test of the Triton back end, and notes the outcomes."""
 
-    def __init__(self, index, count, deadline):
-        self.index, self.count, self.deadline = index, count, deadline
+    def __init__(self, index, count):
+        self.index, self.count = index, count
         self.outcomes = {}
 
     def pytest_collectreport(self, report):
@@ -49,17 +50,19 @@ class Shard:
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:
             self.outcomes[report.nodeid] = (report.outcome, report.longreprtext[-2000:])
-        if time.time() > self.deadline:
-            pytest.exit("out of time")
 
 
 def run_tests(share, device, deadline):
     index, count, keyword = share
-    shard = Shard(index, count, deadline)
+    shard = Shard(index, count)
     options = ["--continue-on-collection-errors", "--tb=short", "-p", "no:cacheprovider"]
     tests = [*sorted(ROOT.glob("tests/test_*.py")), ROOT / "tests/gpu"]
+    # One test may compile for longer than the grace, and the outcomes before it would be lost.
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(max(round(deadline - time.time()), 1))
     with open(os.devnull, "w") as sys.stdout:
         pytest.main([*map(str, tests), *options, f"--device={device}", "-k", keyword], [shard])
+    signal.alarm(0)
     sys.stdout = sys.__stdout__
     return shard.outcomes
 

@@ -82,3 +82,26 @@ def test_the_gpu_check_can_be_rehearsed(tmp_path):
         # are two parameters, their gradients and two running statistics.
         assert row["bytes"] == 4 * (8 * (2 * 8 * 2 * 2) + 6 * 8)
         assert row["case"] in output
+
+
+def test_the_gpu_check_keeps_its_outcomes_when_a_test_outlasts_the_deadline(tmp_path):
+    (tmp_path / "tests/gpu").mkdir(parents=True)
+    (tmp_path / "tests/conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--device')"
+    )
+    (tmp_path / "tests/test_late.py").write_text(
+        "import pytest, signal\n"
+        "@pytest.mark.parametrize('late', [0, 1], ids=['triton-torch-0', 'triton-torch-1'])\n"
+        "def test(late):\n"
+        "    assert signal.getitimer(signal.ITIMER_REAL)[0] > 0\n"
+        "    if late:\n"
+        "        signal.raise_signal(signal.SIGALRM)\n"
+    )
+    script = (
+        f"import sys, time, pathlib; sys.path.insert(0, {str(HERE.parents[1] / 'benchmarks')!r})\n"
+        f"import gpu_check; gpu_check.ROOT = pathlib.Path({str(tmp_path)!r})\n"
+        "outcomes = gpu_check.run_tests((0, 1, ''), 'cpu', time.time() + 1000)\n"
+        "print(*(outcome for outcome, _ in outcomes.values()))"
+    )
+
+    assert run(sys.executable, "-c", script).split() == ["passed", "unfinished"]
