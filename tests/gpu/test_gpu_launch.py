@@ -8,11 +8,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from torch.nn import functional as F
 
 import anynorm
 from anynorm import batch_norm, layer_norm
 from anynorm._gpu import device
-from support import Backend, assert_same_bits, channels_last, evaluate, noise, sweep_case
+from support import (
+    NORMS,
+    Backend,
+    arguments,
+    assert_same_bits,
+    channels_last,
+    evaluate,
+    noise,
+    sweep_case,
+)
 
 on_triton = pytest.mark.only("triton")
 
@@ -47,6 +57,36 @@ def test_mixed_devices_are_refused(backend):
         backend(layer_norm, backend.array(noise((2, 3))), 3, weight)
 
 
+@on_triton
+@pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("fn", NORMS[:5])
+def test_autocast_gives_the_dtype_that_pytorch_gives_on_the_device(backend, fn):
+    given = backend.place(arguments(fn, noise((2, 4, 3, 8), "bfloat16"), "float32"))
+
+    # The same arrays each time, so a call that was cached must notice the change.
+    for enabled in (False, True, False):
+        with torch.autocast(backend.device, torch.bfloat16, enabled):
+            expected = getattr(F, fn.__name__)(**given).dtype if enabled else torch.bfloat16
+            assert backend(fn, **given).dtype == expected
+
+
+@on_triton
+@pytest.mark.interpreter
+def test_a_compiled_function_runs_the_same_kernels(backend):
+    x, weight, dy = backend.place((noise((3, 40)), noise(40, seed=1), noise((3, 40), seed=2)))
+    operands = x.requires_grad_(), weight.requires_grad_()
+
+    def norm(x, weight):
+        return anynorm.layer_norm(x, 40, weight, activation="silu", backend="triton")
+
+    def step(function):
+        y = function(*operands)
+        return y, *torch.autograd.grad(y, operands, dy)
+
+    assert_all_same(step(torch.compile(norm, fullgraph=True, backend="aot_eager")), step(norm))
+
+
 class InterpretedBinary:
     """Takes what a compiled kernel does, addresses included, and hands it to the interpreter."""
 
@@ -55,10 +95,10 @@ class InterpretedBinary:
     def __init__(self, code, index, aligned):
         self.code, self.aligned = code, aligned
 
-    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter, leave, *arguments):
+    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter, leave, *passed):
         assert stream == "the current stream"
         values = []
-        for i, (parameter, value) in enumerate(zip(self.code.parameters, arguments, strict=True)):
+        for i, (parameter, value) in enumerate(zip(self.code.parameters, passed, strict=True)):
             assert type(value) is (float if parameter.dtype == "float64" else int)
             if parameter.dtype.startswith("*"):
                 assert (value % 16 == 0) == (self.aligned is None or self.aligned[i])
