@@ -65,7 +65,7 @@ class Backend:
         elif self.engine is None:
             fill = self._reference(job)
         elif _sums_dy(job):
-            fill = self._with_summed_dy(job)
+            fill = self._with_summed_dy(job, self.engine)
         else:
             fill = self._planned(job, self.engine)
 
@@ -135,13 +135,13 @@ class Backend:
 
         return fill
 
-    def _with_summed_dy(self, job: Job) -> Run:
+    def _with_summed_dy(self, job: Job, engine: Engine) -> Run:
         views, kind = dict(job.views), self.kind
         target = views.pop("dresidual")
         outputs = tuple(name for name in job.outputs if name in views)
         fresh = {name: job.fresh[name] for name in outputs}
         rest = replace(job, views=views, outputs=outputs, fresh=fresh)
-        run = self._planned(rest, self.engine) if outputs and self.engine else None
+        run = self._planned(rest, engine) if outputs else None
         summed = self._summed(views["dy"], target, job.formula.compute)
 
         def fill(arrays: Arrays) -> None:

@@ -29,7 +29,7 @@ def backward(sweep: Sweep) -> None:
 
     def terms(at: Position) -> dict[str, Factors]:
         x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
-        dz, dslope = at["dy"], at["dy"]
+        dz = dslope = at["dy"]
         if (activation := sweep.formula.activation) is not None:
             z = formula.before_activation(sweep, at, x_hat)
             dz, dslope = formula.evaluate(sweep, at, activation.gradient, z=z, dy=dz)
@@ -69,7 +69,9 @@ def backward(sweep: Sweep) -> None:
                 sweep.finish_sums(names, scale)
             for entry in sweep.entries():
                 for name, table in zip(reversed(means), ("mean_gx", "mean_g"), strict=False):
-                    entry[table] = entry[f"total_{name}"] * sweep.frame.number("share", "float64")
+                    entry[table] = entry[f"total_{name}"] * sweep.frame.number(
+                        "per_count", "float64"
+                    )
             if needs_dx or "dresidual" in operands or crosswise:
                 sweep.apply(write)
 

@@ -63,7 +63,7 @@ class Schedule:
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
         words |= {f"{s.name}.bypass": self.bypass and cuts.keeps_alignment(s) for s in cuts.streams}
-        words |= {"slots": slots, "parameters": plan.parameters, "share": 1 / plan.count}
+        words |= {"slots": slots, "parameters": plan.parameters, "per_count": 1 / plan.count}
         return words | {"split": self.split, "far": self.far}
 
     def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:

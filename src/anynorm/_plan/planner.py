@@ -166,12 +166,12 @@ class _Fit:
     def _home(self, name: str, spec: Spec) -> str | None:
         """A fresh output of the stand-in's own layout costs no memory to copy into."""
         job = self.job
+        wanted = spec.shape, spec.steps, spec.dtype
 
         def suits(home: str) -> bool:
             view = job.views.get(home)
-            return view is not None and view._replace(strides=view.steps) == steps
+            return view is not None and (view.shape, view.steps, view.dtype) == wanted
 
-        steps = spec._replace(strides=spec.steps)
         if name == "dpre_add":  # Until it is summed over its broadcasts, this gradient is dx.
             return "dx" if suits("dx") else None
         if name not in STREAMS or name in job.outputs:
