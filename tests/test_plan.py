@@ -68,6 +68,72 @@ def test_each_norm_has_its_canonical_loops(define, definition, order, weight, ex
     assert not plan.copies
 
 
+def problem_of(define, definition, order=FIRST, spread=False, shape=SHAPE, **operands):
+    specs = {"x": dense(shape, "float32", order)} | operands
+    return Problem(Settings(define, definition, 1e-5, spread=spread), specs)
+
+
+def sizes(plan):
+    return plan.variant.sweep, plan.run.size, plan.lane.size, plan.fold.size
+
+
+CHANNEL_NORMS = [(norms.batch, (1,)), (norms.instance, (1,)), (norms.group, (4, 1))]
+WEIGHT = dense((12,), "float32")
+
+
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize(("define", "definition"), CHANNEL_NORMS)
+@pytest.mark.parametrize("shape", [(2, 1, 5, 7), (2, 1, 1, 1), (2, 1, 1, 7), (12, 1, 1), SHAPE])
+def test_a_mask_is_all_that_a_mask_can_get_copied(define, definition, order, shape):
+    mask = dense(shape, "bool", order if len(shape) == 4 else None)
+
+    plan = planner.plan(
+        problem_of(define, definition, order, weight=WEIGHT, mask=mask).forward(keep_stats=True)
+    )
+
+    assert all(copy.name == "mask" and copy.spec.size == 2 * 5 * 7 for copy in plan.copies)
+
+
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize(("define", "definition"), CHANNEL_NORMS)
+def test_a_mask_over_pixels_changes_no_loop_and_is_read_in_place(define, definition, order):
+    plain, masked = (
+        planner.plan(
+            problem_of(define, definition, order, weight=WEIGHT, **more).forward(keep_stats=True)
+        )
+        for more in ({}, {"mask": dense((2, 1, 5, 7), "bool")})
+    )
+
+    assert sizes(masked) == sizes(plain)
+    assert not masked.copies
+    assert ("mask", "bool", "vector" if order == FIRST else "uniform") in masked.variant.operands
+
+
+def test_a_mask_splits_a_loop_rather_than_be_expanded():
+    problem = problem_of(norms.group, (1, 1), mask=dense((2, 1, 5, 7), "bool"))
+
+    plan = planner.plan(problem.forward(keep_stats=False))
+
+    assert sizes(plan) == ("rows", 12, 35, 1)
+    assert not plan.copies
+
+
+@pytest.mark.parametrize("order", [FIRST, LAST, (3, 1, 0, 2)])
+@pytest.mark.parametrize(("define", "definition"), [*CHANNEL_NORMS, (norms.rms, ((5, 7),))])
+def test_the_parts_of_a_call_across_ranks_take_the_same_loops(define, definition, order):
+    problem = problem_of(define, definition, order, spread=True)
+    statistic, x = dense(problem.norm.stats_shape, "float64"), problem.specs["x"]
+    saved = {"x": x, "dy": dense(SHAPE, "float32"), "mean": statistic, "var": statistic}
+
+    forward = [problem.forward(keep_stats=True, step=step) for step in ("moments", "forward")]
+    halves = problem.halves(saved, ("x", "weight"))
+
+    for first, second in (forward, halves):
+        assert sizes(planner.plan(first)) == sizes(planner.plan(second))
+    sums = ("sum_g", "sum_gx") if problem.norm.center else ("sum_gx",)
+    assert [half.outputs for half in halves] == [("dweight", *sums), ("dx",)]
+
+
 def test_for_any_order_and_axes_the_loops_pair_each_element_with_its_statistic():
     shape = (2, 3, 4, 2)
     subsets = [axes for n in range(5) for axes in itertools.combinations(range(4), n)]

@@ -33,7 +33,7 @@ class Engine(Protocol):
         """
 
     def updater(self, running: Running, kind: Kind, device: Any) -> Update:
-        """The result takes `mean`, `var`, `running_mean` and `running_var`, and the momentum."""
+        """The result takes `mean`, `var`, any `count`, the running statistics and the momentum."""
 
     def schedule(self, plan: Plan, kind: Kind, device: Any) -> str:
         """How the plan would be run, in words."""
@@ -81,8 +81,10 @@ class Backend:
         if self.engine is not None:
             return self.engine.updater(running, kind, self.device)
 
+        names = (*STATISTICS, *RUNNING, *["count"] * running.counted)
+
         def update(arrays: Arrays, momentum: float) -> None:
-            values = {name: kind.to_numpy(arrays[name]) for name in (*STATISTICS, *RUNNING)}
+            values = {name: kind.to_numpy(arrays[name]) for name in names}
             results = _reference.update(running, momentum, **values)
             for name, spec, new in zip(RUNNING, (running.mean, running.var), results, strict=True):
                 kind.assign(kind.view(arrays[name], spec), kind.from_numpy(new))
@@ -100,7 +102,7 @@ class Backend:
         kind = self.kind
 
         def fill(arrays: Arrays) -> None:
-            views = {n: kind.view(arrays[n], view) for n, view in job.views.items() if n in arrays}
+            views = {n: kind.view(arrays[n], view) for n, view in job.views.items()}
             inputs = {n: kind.to_numpy(view) for n, view in views.items() if n not in job.outputs}
             results = _reference.evaluate(job, inputs)
             for name in job.outputs:
@@ -142,32 +144,37 @@ class Backend:
         fresh = {name: job.fresh[name] for name in outputs}
         rest = replace(job, views=views, outputs=outputs, fresh=fresh)
         run = self._planned(rest, engine) if outputs else None
-        summed = self._summed(views["dy"], target, job.formula.compute)
+        summed = self._summed(views["dy"], target, job.formula.compute, views.get("mask"))
 
         def fill(arrays: Arrays) -> None:
             if run:
                 run(arrays)
-            kind.assign(kind.view(arrays["dresidual"], target), summed(arrays["dy"]))
+            total = summed(arrays["dy"], arrays.get("mask"))
+            kind.assign(kind.view(arrays["dresidual"], target), total)
 
         return fill
 
-    def _summed(self, source: Spec, target: Spec, compute: str) -> Callable[[Array], Array]:
-        """Sum over the axes that `target` broadcasts along.
+    def _summed(
+        self, source: Spec, target: Spec, compute: str, mask: Spec | None = None
+    ) -> Callable[..., Array]:
+        """Sum over the axes that `target` broadcasts along, leaving out what is masked.
 
         This takes a mean with the norm's own kernel: a framework's sum depends on the thread count.
         """
         if source.shape == target.shape:
             return lambda array: array
         axes = tuple(a for a, size in enumerate(target.shape) if size != source.shape[a])
-        stats = dict.fromkeys(STATISTICS, dense(target.shape, "float64", source.order))
+        names = (*STATISTICS, "count") if mask else STATISTICS
+        stats = dict.fromkeys(names, dense(target.shape, "float64", source.order))
+        views = {"x": source} | stats | ({"mask": mask} if mask else {})
         formula = Formula("moments", True, False, None, False, source.dtype, compute)
-        job = Job(formula, Scalars(), source.shape, axes, {"x": source} | stats, STATISTICS, stats)
+        job = Job(formula, Scalars(), source.shape, axes, views, names, stats)
         run, count = self.runner(job), source.size // target.size
 
-        def summed(array: Array) -> Array:
-            arrays = {"x": array}
+        def summed(array: Array, mask: Array | None = None) -> Array:
+            arrays = {"x": array, "mask": mask}
             run(arrays)
-            arrays["mean"] *= count
+            arrays["mean"] *= arrays.get("count", count)
             return arrays["mean"]
 
         return summed

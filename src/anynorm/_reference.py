@@ -38,17 +38,22 @@ def update(
     var: np.ndarray,
     running_mean: np.ndarray,
     running_var: np.ndarray,
+    count: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    def moved(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-        return (1 - momentum) * old + momentum * new.reshape(-1, running.channels).mean(axis=0)
+    def moved(old: np.ndarray, new: np.ndarray, least: int) -> np.ndarray:
+        new = new.reshape(-1, running.channels)
+        used = np.full(new.shape, True) if count is None else count.reshape(new.shape) >= least
+        average = np.where(used, new, 0).sum(axis=0) / used.sum(axis=0)
+        return np.where(used.any(axis=0), (1 - momentum) * old + momentum * average, old)
 
     with np.errstate(all="ignore"):
-        return moved(running_mean, mean), moved(running_var, var * running.correction)
+        correction = running.correction if count is None else count / (count - 1)
+        return moved(running_mean, mean, 1), moved(running_var, var * correction, 2)
 
 
 def _forward(job: Job, inputs: Values) -> Values:
     formula, scalars = job.formula, job.scalars
-    s = inputs["x"]
+    s, mask = inputs["x"], _mask(job, inputs)
     if "pre_add" in inputs:
         dtype = getattr(ml_dtypes, formula.sum_dtype, formula.sum_dtype)
         s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
@@ -56,13 +61,13 @@ def _forward(job: Job, inputs: Values) -> Values:
         mean, var = inputs["mean"] if formula.center else np.zeros(()), inputs["var"]
         centered = s - mean
     else:
-        mean = _mean(s, job) if formula.center else np.zeros(())
+        mean = _mean(s, job, mask) if formula.center else np.zeros(())
         centered = s - mean
         if formula.center:
             # What the first mean lost to rounding: without it, a constant would not give zero.
-            rest = _mean(centered, job)
+            rest = _mean(centered, job, mask)
             mean, centered = mean + rest, centered - rest
-        var = _mean(centered * centered, job)
+        var = _mean(centered * centered, job, mask)
     rstd = 1 / np.sqrt(var + scalars.eps)
     x_hat = centered * rstd
     scale = inputs["weight"] + scalars.offset if "weight" in inputs else np.ones(())
@@ -71,10 +76,11 @@ def _forward(job: Job, inputs: Values) -> Values:
     if formula.activation is not None:
         (y,) = formula.activation.value.run(_OPERATIONS, z=z, slope=slope)
     return {
-        "y": np.broadcast_to(y, job.shape),
+        "y": np.where(mask, y, 0),
         "sum": s,
         "mean": np.broadcast_to(mean, np.shape(var)),
         "var": var,
+        "count": mask,  # Like every output, it is summed to the shape of its view.
         "rstd": rstd,
         "x_hat": x_hat,
         "scale": scale,
@@ -84,33 +90,41 @@ def _forward(job: Job, inputs: Values) -> Values:
 
 
 def _backward(job: Job, inputs: Values, forward: Values) -> Values:
-    formula, x_hat = job.formula, forward["x_hat"]
+    formula, x_hat, mask = job.formula, forward["x_hat"], _mask(job, inputs)
     dz, dslope = inputs["dy"], np.zeros(())
     if formula.activation is not None:
         dz, dslope = formula.activation.gradient.run(
             _OPERATIONS, z=forward["z"], slope=forward["slope"], dy=dz
         )
-    dz = np.broadcast_to(dz, job.shape)
-    g = dz * forward["scale"]
+    dx = g = dz * forward["scale"]
     if not formula.constant:
-        g = g - (_mean(g, job) if formula.center else 0) - x_hat * _mean(g * x_hat, job)
-    dx = g * forward["rstd"] + inputs.get("dsum", 0)
-    return {
-        "dx": dx,
-        "dpre_add": dx,
+        mean_g = _mean(g, job, mask) if formula.center else 0
+        dx = g - mean_g - x_hat * _mean(g * x_hat, job, mask)
+    elif "mean_gx" in inputs:
+        dx = g - inputs.get("mean_g", 0) - x_hat * inputs["mean_gx"]
+    dx = np.where(mask, dx * forward["rstd"], 0) + inputs.get("dsum", 0)
+    terms = {
         "dresidual": dz,
         "dweight": dz * x_hat,
         "dbias": dz,
-        "dslope": np.broadcast_to(dslope, job.shape),
+        "dslope": dslope,
+        "sum_g": g,
+        "sum_gx": g * x_hat,
     }
+    wanted = {name: np.where(mask, term, 0) for name, term in terms.items() if name in job.outputs}
+    return wanted | {"dx": dx, "dpre_add": dx}
 
 
-def _mean(values: np.ndarray, job: Job) -> np.ndarray:
+def _mask(job: Job, inputs: Values) -> np.ndarray:
+    return np.broadcast_to(inputs.get("mask", 1) != 0, job.shape)
+
+
+def _mean(values: np.ndarray, job: Job, mask: np.ndarray) -> np.ndarray:
     # Dividing first keeps a long sum of squares from overflowing; a power of two rounds nothing.
-    count = math.prod(job.shape[axis] for axis in job.axes)
-    power = 2.0 ** count.bit_length()
+    power = 2.0 ** math.prod(job.shape[axis] for axis in job.axes).bit_length()
     shape = tuple(1 if axis in job.axes else size for axis, size in enumerate(job.shape))
-    return _sum_to(values / power, shape) / (count / power)
+    count = np.maximum(mask.sum(axis=job.axes, keepdims=True), 1)
+    return _sum_to(np.where(mask, values / power, 0), shape) / (count / power)
 
 
 def _sum_to(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from .._plan.spec import Spec
+from .._plan.spec import FLOATS, Spec
 
 Array = Any
 Arrays = dict[str, Array]
@@ -45,7 +45,8 @@ class Kind(Protocol):
     def refuse(self, name: str, value: Any) -> TypeError:
         """The error for a value that `describe` failed on."""
 
-    def dtype_name(self, dtype: Any) -> str | None: ...
+    def dtype_name(self, dtype: Any) -> str | None:
+        """The name of a dtype among `FLOATS`."""
 
     def allocator(self, spec: Spec, device: Any) -> Callable[[], Array]: ...
 
@@ -95,6 +96,17 @@ def find_kind(array: Any) -> Kind | None:
             return None
         kind = _KINDS[type(array)] = cast(Kind, importlib.import_module(name, __name__))
     return kind
+
+
+def check_dtype(name: str, dtype: Any, known: str | None) -> str:
+    """`known`, the dtype's name if it has one here, provided that the argument may have it."""
+    if name == "mask" and known != "bool":
+        raise TypeError(
+            f"mask has dtype {dtype}, but must have dtype bool, and be true where a value counts"
+        )
+    if known is None or (name != "mask" and known not in FLOATS):
+        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(FLOATS)}")
+    return known
 
 
 def kind_of(array: Any, name: str) -> Kind:

@@ -6,8 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._plan.spec import ITEMSIZE, Spec, dense
-from . import Arrays, Facts
+from .._plan.spec import FLOATS, ITEMSIZE, Spec, dense
+from . import Arrays, Facts, check_dtype
 
 NAME = "NumPy array"
 
@@ -43,9 +43,7 @@ def facts(name: str, description: Any) -> Facts:
         raise TypeError(
             f"{name} is a masked array, but must be a plain one: its mask would be lost"
         )
-    known = dtype_name(dtype)
-    if known is None:
-        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(ITEMSIZE)}")
+    known = check_dtype(name, dtype, dtype.name)
     if not dtype.isnative or any(stride % dtype.itemsize for stride in strides):
         return Facts(dense(shape, known), "cpu", readable=False)
     steps = tuple(stride // dtype.itemsize for stride in strides)
@@ -61,7 +59,7 @@ def dtype_name(dtype: Any) -> str | None:
         name = np.dtype(dtype).name
     except (TypeError, SyntaxError):
         return None
-    return name if name in ITEMSIZE else None
+    return name if name in FLOATS else None
 
 
 def allocator(spec: Spec, device: Any) -> Callable[[], np.ndarray]:

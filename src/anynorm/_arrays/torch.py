@@ -9,8 +9,8 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from .. import _system
-from .._plan.spec import ITEMSIZE, Spec, dense
-from . import Arrays, Facts
+from .._plan.spec import FLOATS, ITEMSIZE, Spec, dense
+from . import Arrays, Facts, check_dtype
 from .autograd import needs_gradient as needs_gradient
 from .autograd import run as run
 from .routes import matcher as matcher
@@ -53,11 +53,10 @@ def facts(name: str, description: Any) -> Facts:
     shape, strides, dtype, device, layout, negated = description
     if layout != torch.strided:
         raise TypeError(f"{name} has layout {layout}, but must be a dense (strided) tensor")
-    if dtype not in _NAMES:
-        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(ITEMSIZE)}")
+    known = check_dtype(name, dtype, _NAMES.get(dtype))
     if negated:
-        return Facts(dense(tuple(shape), _NAMES[dtype]), device, readable=False)
-    return Facts(Spec(tuple(shape), strides, _NAMES[dtype]), device, readable=True)
+        return Facts(dense(tuple(shape), known), device, readable=False)
+    return Facts(Spec(tuple(shape), strides, known), device, readable=True)
 
 
 def refuse(name: str, value: Any) -> TypeError:
@@ -70,7 +69,8 @@ def refuse(name: str, value: Any) -> TypeError:
 
 
 def dtype_name(dtype: Any) -> str | None:
-    return dtype if dtype in ITEMSIZE else _NAMES.get(dtype)
+    name = _NAMES.get(dtype, dtype)
+    return name if name in FLOATS else None
 
 
 def allocator(spec: Spec, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -6,6 +6,18 @@
 
 Backward reads `mean`, `var`, `dy` and `dsum` (the gradient of `sum`), and writes the gradient of
 each operand under its name with a `d` in front. Any operand but `x` may be absent.
+
+Where `mask` is false, values count for nothing, even NaN: `y` and `dresidual` are 0, and `dx` and
+`dpre_add` are `dsum`. `sum` ignores the mask. With a mask, `count` is written whenever `mean` and
+`var` are, which are 0 where it is; a backward that takes its own means divides by it.
+
+    g = dy * activation'(z) * (weight + offset)
+    dx = (g - mean_g - x_hat * mean_gx) / sqrt(var + eps) + dsum
+
+Where a statistic spans more than these arrays, backward runs in two halves, both with constant
+statistics. The first writes `sum_g` and `sum_gx`, the sums of g and g * x_hat, with the parameter
+gradients. The second reads `mean_g` and `mean_gx`, and writes the other gradients. Without centring
+there is no `sum_g` or `mean_g`.
 """
 
 from dataclasses import dataclass, field
@@ -15,10 +27,17 @@ from .activations import Activation
 from .spec import Shape, Spec
 
 # Operands that are, or may be, as large as the input.
-STREAMS = ("x", "pre_add", "residual", "dy", "dsum", "y", "sum", "dx", "dpre_add", "dresidual")
+STREAMS = (
+    *("x", "pre_add", "residual", "mask", "dy", "dsum"),
+    *("y", "sum", "dx", "dpre_add", "dresidual"),
+)
 PARAMETERS = ("weight", "bias", "slope")
 PARAMETER_GRADIENTS = ("dweight", "dbias", "dslope")
 STATISTICS = ("mean", "var")
+SUMS = ("sum_g", "sum_gx")
+MEANS = ("mean_g", "mean_gx")
+# Operands with one value for each statistic. All but given `mean` and `var` are float64.
+PER_STATISTIC = (*STATISTICS, "count", *SUMS, *MEANS)
 
 Step = Literal["forward", "moments", "backward"]
 
@@ -32,7 +51,7 @@ class Scalars(NamedTuple):
 class Formula(NamedTuple):
     """What is computed, whatever the shapes and layouts."""
 
-    step: Step  # "moments" writes `mean` and `var` and nothing else.
+    step: Step  # "moments" writes `mean`, `var` and any `count`, and nothing else.
     center: bool  # If false, the mean is 0 and `var` is the mean square.
     constant: bool  # The statistics are given, and have no gradient.
     activation: Activation | None
@@ -47,13 +66,14 @@ class Job:
     scalars: Scalars
     shape: Shape
     axes: Shape
-    views: dict[
-        str, Spec
-    ]  # Each operand over the axes of `shape`, with size 1 where it broadcasts.
+    # Each operand over the axes of `shape`, with size 1 where it broadcasts.
+    views: dict[str, Spec]
     outputs: tuple[str, ...]
     # The arrays behind those outputs that the caller does not bring, in their own shapes.
     fresh: dict[str, Spec] = field(default_factory=dict)
     channel_axes: Shape = ()  # Where this kind of norm has its weights, given or not.
+    # The job that this one is a part of. It chooses the loops, so that both sum in the same order.
+    whole: "Job | None" = None
 
 
 class Running(NamedTuple):
@@ -61,6 +81,10 @@ class Running(NamedTuple):
 
     Both are averaged over the instances, and `var` is multiplied by `correction`. Then
     `running = (1 - momentum) * running + momentum * new`, in float64 and rounded once.
+
+    If `counted`, there is a `count` like them, and each instance is corrected by its own in place
+    of `correction`. The mean's average leaves out instances with no value, and the variance's
+    those with fewer than two. A channel with no instance left keeps its value.
     """
 
     instances: int
@@ -68,3 +92,4 @@ class Running(NamedTuple):
     correction: float
     mean: Spec
     var: Spec
+    counted: bool = False

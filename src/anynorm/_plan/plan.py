@@ -9,7 +9,7 @@ from .spec import Spec
 
 # How an operand lies along the innermost loop: with stride 1, with stride 0, or with stride 1
 # along the run instead. "strided" is anything, and only for what is read once per statistic or
-# column: the statistics, and the parameters of a column sweep.
+# column: the statistics, and the parameters of a column sweep. A mask is never "transposed".
 Access = Literal["vector", "uniform", "transposed", "strided"]
 
 OUTER_LOOPS = 3
@@ -84,5 +84,5 @@ class Plan:
 
     @property
     def count(self) -> int:
-        """The number of values behind one statistic."""
+        """The number of values behind one statistic, masked ones included."""
         return self.run.size * (self.lane if self.variant.sweep == "rows" else self.fold).size

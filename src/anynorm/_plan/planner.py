@@ -4,19 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
-from .job import PARAMETER_GRADIENTS, PARAMETERS, STATISTICS, STREAMS, Job
+from .job import PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS, Job
 from .loops import Axes, Kinds, Nest, adjacent, coalesce, nest
 from .plan import Access, Copy, Loop, Operand, Plan, Variant
 from .spec import ITEMSIZE, Spec, dense
 
-_MOMENTS = ("x", "pre_add", *STATISTICS)
-
 
 def plan(job: Job) -> Plan:
     """The plan with the least copying. `job` must not be empty."""
+    fit = _fit(job.whole or job)
+    return (_Fit(job, fit.kinds, fit.nest, fit.order) if job.whole else fit).plan()
+
+
+def _fit(job: Job) -> "_Fit":
     steps = [abs(step) for step in job.views["x"].steps]
     if not steps or job.shape[0] == 1 or 0 in job.axes or steps[0] < max(steps):
-        return _best(job).plan()
+        return _best(job)
     # The batch must have no say in how a sample is summed: plan one sample, then add the batch.
     views = {name: view._replace(shape=(1, *view.shape[1:])) for name, view in job.views.items()}
     sample = _best(replace(job, shape=(1, *job.shape[1:]), views=views))
@@ -30,7 +33,7 @@ def plan(job: Job) -> Plan:
         merges = not sample.copies and len(coalesce(joined, kinds, operands)) == 1
         outer[first : first + 1] = [(), joined] if merges else [(0,), outer[first]]
     order = (0, *(axis for axis in sample.order if axis))
-    return _Fit(job, kinds, sample.nest._replace(outer=tuple(outer)), order).plan()
+    return _Fit(job, kinds, sample.nest._replace(outer=tuple(outer)), order)
 
 
 def _kinds(job: Job) -> Kinds:
@@ -50,7 +53,7 @@ def _best(job: Job) -> "_Fit":
         found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
         if found is not None:
             fits.append(_Fit(job, kinds, found, order))
-            if fits[-1].cost == (0, 0):
+            if not any(fits[-1].cost):
                 break
     return min(fits, key=lambda fit: fit.cost)
 
@@ -58,11 +61,15 @@ def _best(job: Job) -> "_Fit":
 def _candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequence[str]]]:
     """Orders to visit the axes in, each with the operands that its loops must suit."""
     order = job.views["x"].order
-    yield order, [name for name in job.views if name in STREAMS]
-    yield order, ["x"]
+    choices = [(order, [name for name in job.views if name in STREAMS and name != "mask"])]
+    choices.append((order, ["x"]))
     if "y" in job.views:
-        yield job.views["y"].order, ["y"]
-    yield order, []
+        choices.append((job.views["y"].order, ["y"]))
+    for visited, anchors in (*choices, (order, [])):
+        # A mask splits a loop that it broadcasts along a part of, if the loops still fit.
+        if "mask" in job.views:
+            yield visited, [*anchors, "mask"]
+        yield visited, anchors
 
     # Sorted by kind, the axes make at most two kept and two reduced loops, which always fit.
     def rank(axis: int) -> tuple[bool, int, bool]:
@@ -77,7 +84,7 @@ class _Fit:
     """How the operands of a job lie in one nest of loops."""
 
     def __init__(self, job: Job, kinds: Kinds, found: Nest, order: Sequence[int]) -> None:
-        self.job, self.nest, self.order = job, found, order
+        self.job, self.kinds, self.nest, self.order = job, kinds, found, order
         summed_first = found.lane if found.sweep == "rows" else found.run
         self.crosswise = any(axis in kinds.varying for axis in summed_first)
         shape = tuple(size if a in kinds.varying else 1 for a, size in enumerate(job.shape))
@@ -89,18 +96,16 @@ class _Fit:
                 self.copies[name] = Copy(name, spec, self._home(name, spec))
 
     @property
-    def cost(self) -> tuple[int, int]:
-        """The number of large temporary arrays, then of large copies."""
-        large = [copy for copy in self.copies.values() if copy.name in STREAMS]
-        return sum(copy.home is None for copy in large), len(large)
+    def cost(self) -> tuple[int, int, int]:
+        """The number of large temporary arrays, then of large copies, then the mask's copy."""
+        large = [copy for name, copy in self.copies.items() if name in STREAMS and name != "mask"]
+        mask = self.copies["mask"].spec.size if "mask" in self.copies else 0
+        return sum(copy.home is None for copy in large), len(large), mask
 
     def plan(self) -> Plan:
         job, found = self.job, self.nest
         views, copies = dict(job.views), list(self.copies.values())
         views |= {copy.name: copy.spec for copy in copies}
-        if job.formula.step == "moments":
-            views = {name: view for name, view in views.items() if name in _MOMENTS}
-            copies = [copy._replace(home=None) for copy in copies if copy.name in _MOMENTS]
         operands = []
         for name, view in sorted(views.items()):
             access = self._access(name, view)
@@ -131,7 +136,7 @@ class _Fit:
     def _access(self, name: str, view: Spec) -> Access | None:
         found = self.nest
         columns = found.sweep == "columns"
-        if name in (*STATISTICS, *PARAMETER_GRADIENTS):
+        if name in (*PER_STATISTIC, *PARAMETER_GRADIENTS):
             return "strided"
         if name in PARAMETERS and columns:
             return "uniform" if self.crosswise else "strided"
@@ -145,7 +150,8 @@ class _Fit:
             return None
         if stride == 0:
             return "uniform"
-        return "transposed" if columns and _stride(view, found.run) == 1 else None
+        transposable = columns and name != "mask"
+        return "transposed" if transposable and _stride(view, found.run) == 1 else None
 
     def _stand_in(self, name: str, view: Spec) -> Spec:
         job = self.job
@@ -177,9 +183,7 @@ class _Fit:
         if name not in STREAMS or name in job.outputs:
             return None
         taken = [copy.home for copy in self.copies.values()]
-        # Moments have no output to lend, but must choose the loops that the forward would.
-        outputs = ("y",) if job.formula.step == "moments" else job.fresh
-        return next((n for n in outputs if n in STREAMS and n not in taken and suits(n)), None)
+        return next((n for n in job.fresh if n in STREAMS and n not in taken and suits(n)), None)
 
 
 def _stride(view: Spec, axes: Axes) -> int:

@@ -3,10 +3,23 @@
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from . import activations
-from .job import PARAMETERS, STATISTICS, Formula, Job, Running, Scalars, Step
+from .job import (
+    MEANS,
+    PARAMETER_GRADIENTS,
+    PARAMETERS,
+    PER_STATISTIC,
+    STATISTICS,
+    SUMS,
+    Formula,
+    Job,
+    Running,
+    Scalars,
+    Step,
+)
 from .norms import Norm
 from .spec import Shape, Spec, dense, promote
 
@@ -22,6 +35,7 @@ _ARGUMENTS = {
     "slope": "negative_slope",
     "mean": "the statistics' mean",
     "var": "the statistics' var",
+    "count": "the statistics' count",
     "dy": "grad_output",
     "dsum": "grad_sum",
 }
@@ -44,6 +58,7 @@ class Settings(NamedTuple):
     weight_offset: Any = 0.0
     out_dtype: Any = None
     centered: bool | None = None  # That of `stats=`, if given.
+    spread: bool = False  # The reduced axes continue on other ranks.
 
 
 class Problem:
@@ -51,10 +66,14 @@ class Problem:
         x = specs["x"]
         self.specs = specs
         self.norm = settings.define(x.shape, *settings.definition)
-        self.views = {name: self._view(name, spec) for name, spec in specs.items()}
+        self.views = self._views(specs)
         self.given = settings.centered is not None
         self.frozen = settings.training is not None and not settings.training and not self.given
         self.constant = self.given or self.frozen
+        self.spread = settings.spread and not self.constant
+        self.masked = "mask" in specs
+        # The input's own statistics: a mask gives each a count of its own.
+        self.statistics = (*STATISTICS, *["count"] * (self.masked and not self.constant))
         self.sum_dtype = promote(x.dtype, specs.get("pre_add", x).dtype)
         self.activation = (
             None if settings.activation is None else activations.define(settings.activation)
@@ -73,26 +92,54 @@ class Problem:
         self.compute = "float64" if wide else "float32"
 
     def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Step = "forward") -> Job:
+        """If spread, "moments" is over this rank's values, and "forward" reads the merged ones."""
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
         fresh = {} if "y" in views else {"y": self.y}
         if keep_sum:
             fresh["sum"] = self.y.like(self.sum_dtype)
         if self.frozen:
             views |= {"mean": self.views["running_mean"], "var": self.views["running_var"]}
+        elif self.spread:
+            views |= self._views(self._per_statistic(STATISTICS))
         elif not self.given and (keep_stats or self.running):
-            fresh |= dict.fromkeys(STATISTICS, dense(self.norm.stats_shape, "float64"))
-        views |= {name: self._view(name, spec) for name, spec in fresh.items()}
-        if step == "moments":
-            # The other operands stay in view: the loops, and so the bits, are then the forward's.
-            return self._job(step, views, STATISTICS, {name: fresh[name] for name in STATISTICS})
-        return self._job(step, views, tuple({"y": self.y} | fresh), fresh)
+            fresh |= self._per_statistic(self.statistics)
+        views |= self._views(fresh)
+        job = self._job("forward", views, tuple({"y": self.y} | fresh), fresh)
+        if step == "forward":
+            return job
+        read = {name: views[name] for name in ("x", "pre_add", "mask") if name in views}
+        fresh = self._per_statistic(self.statistics)
+        part = self._job(step, read | self._views(fresh), tuple(fresh), fresh)
+        return replace(part, whole=job)
 
     def backward(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> Job:
         """`specs` describes the arrays as they are now: autograd may hand back other strides."""
-        views = {name: self._view(name, spec) for name, spec in specs.items()}
+        views = self._views(specs)
+        if self.spread or "count" not in self.statistics:
+            views.pop("count", None)
         fresh = {"d" + name: self._gradient(name) for name in DIFFERENTIABLE if name in wanted}
         views |= {name: self._view(name[1:], spec) for name, spec in fresh.items()}
         return self._job("backward", views, tuple(fresh), fresh)
+
+    def halves(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> tuple[Job, Job]:
+        """A spread `backward`: up to this rank's `SUMS`, and on from all ranks' `MEANS`."""
+        whole, first = self.backward(specs, wanted), 0 if self.norm.center else 1
+        sums, means = self._per_statistic(SUMS[first:]), self._per_statistic(MEANS[first:])
+        small = {name: spec for name, spec in whole.fresh.items() if name in PARAMETER_GRADIENTS}
+        large = {name: spec for name, spec in whole.fresh.items() if name not in small}
+
+        def half(fresh: dict[str, Spec], added: dict[str, Spec], dropped: Collection[str]) -> Job:
+            views = {name: view for name, view in whole.views.items() if name not in dropped}
+            views |= self._views(added)
+            return replace(whole, views=views, outputs=tuple(fresh), fresh=fresh, whole=whole)
+
+        return half(small | sums, sums, (*large, "dsum")), half(large, means, small)
+
+    def _per_statistic(self, names: Collection[str]) -> dict[str, Spec]:
+        return dict.fromkeys(names, dense(self.norm.stats_shape, "float64"))
+
+    def _views(self, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+        return {name: self._view(name, spec) for name, spec in specs.items()}
 
     def _job(
         self, step: Step, views: dict[str, Spec], outputs: tuple[str, ...], fresh: dict[str, Spec]
@@ -101,7 +148,7 @@ class Problem:
         formula = Formula(
             step,
             norm.center,
-            self.constant,
+            self.constant or (self.spread and step != "moments"),
             self.activation,
             self.scalars.offset != 0,
             self.sum_dtype,
@@ -131,12 +178,12 @@ class Problem:
             return norm.view(dense((), spec.dtype))
         if name in PARAMETERS:
             return norm.parameter_view(argument(name), spec)
-        if name in ("residual", "pre_add"):
+        if name in ("residual", "pre_add", "mask"):
             return norm.broadcast_view(name, spec)
         if name in RUNNING:
             _check_shape(name, spec, norm.parameter_shape, norm)
             return norm.parameter_view(name, spec)
-        if name in STATISTICS:
+        if name in PER_STATISTIC:
             _check_shape(name, spec, norm.stats_shape, norm)
             return spec.placed(norm.kept, len(norm.shape))
         _check_shape(name, spec, norm.input_shape, norm)
@@ -177,7 +224,7 @@ class Problem:
                 "running_mean and running_var are None, but must be given (or stats) when the "
                 "input's own statistics are not used"
             )
-        if settings.training and not self.given and self.norm.count == 1:
+        if settings.training and not (self.given or self.spread) and self.norm.count == 1:
             raise ValueError(
                 f"input has shape {self.norm.input_shape}, but must have more than 1 value per "
                 "channel when training"
@@ -202,11 +249,15 @@ class Problem:
         return out
 
     def _running(self) -> Running | None:
-        if self.constant or "running_mean" not in self.specs or self.specs["x"].size == 0:
+        statistics, count = math.prod(self.norm.stats_shape), self.norm.count
+        if self.constant or "running_mean" not in self.specs:
+            return None
+        if statistics == 0 or (count == 0 and not self.spread):
             return None
         mean, var = (_check_writable(name, self.specs[name]) for name in RUNNING)
-        instances, count = math.prod(self.norm.stats_shape) // mean.size, self.norm.count
-        return Running(instances, mean.size, count / (count - 1), mean, var)
+        counted = self.masked or self.spread
+        correction = 1.0 if counted else count / (count - 1)
+        return Running(statistics // mean.size, mean.size, correction, mean, var, counted)
 
 
 def finite(name: str, value: Any) -> float:

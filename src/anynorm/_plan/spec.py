@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 
-ITEMSIZE = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+FLOATS = ("float64", "float32", "bfloat16", "float16")
+# Only a mask is "bool". Any byte but 0 is true.
+ITEMSIZE = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "bool": 1}
 
 
 class Spec(NamedTuple):
