@@ -1,15 +1,18 @@
 """How a plan is cut into tasks, tiles and chunks, which decides the order of all additions.
 
 Nothing here sees the thread count or this machine's caches, and the cuts of the reduced loops
-depend on their extent alone.
+depend on their extent alone. The sizes and strides may be traced: see `sizes.py`.
 """
 
+from functools import reduce
 from math import prod
+from operator import or_
 
 from .._plan.job import STREAMS
 from .._plan.plan import Loop, Operand, Plan
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
 from .frame import KEPT, REDUCED, width
+from .sizes import any_of, cheapest, larger, smaller, where
 
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
 # passed up a level: rows have 32 accumulators, and columns two levels before float64.
@@ -30,13 +33,13 @@ STAGED_LANES = 64
 WIDENED_LANES = 256
 
 TASK_VALUES = 8192
-SLOT_SHARE = 0.025  # Of the input's bytes, for partial sums of the parameter gradients.
+SLOT_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
 SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
 
 
 def _even_step(size: int, most: int, multiple: int = 1) -> int:
     """The step that cuts `size` into equal pieces of about `most`."""
-    return round_up(ceil_div(size, ceil_div(size, max(most, 1))), multiple)
+    return round_up(ceil_div(size, ceil_div(size, larger(most, 1))), multiple)
 
 
 class Cuts:
@@ -65,14 +68,14 @@ class Cuts:
         return ceil_div(self.loops[loop].size, self.steps[loop])
 
     def varies(self, loop: str) -> bool:
-        return bool(self.gradients and self.loops[loop].strides[self.gradients[0]])
+        return bool(self.gradients) and self.loops[loop].strides[self.gradients[0]] != 0
 
     def slots(self) -> dict[str, int]:
         """Pieces that add to the same parameters need a copy each: the count along every loop."""
         # Columns add their ordinary gradients once, after the chunks have merged.
         by_chunk = self.rows or self.plan.variant.crosswise
         return {
-            loop: self.pieces(loop) if not self.varies(loop) and (by_chunk or loop in KEPT) else 1
+            loop: where(self.varies(loop), 1, self.pieces(loop)) if by_chunk or loop in KEPT else 1
             for loop in self.loops
         }
 
@@ -81,7 +84,7 @@ class Cuts:
         strides = {loop: self.loops[loop].strides[stream.name] for loop in (*KEPT, "run")}
         if not self.rows:
             strides["tile"] *= self.statistics * (self.tiles > 1)
-        return stream.access == "vector" and not any(s % self.width for s in strides.values())
+        return stream.access == "vector" and reduce(or_, strides.values()) % self.width == 0
 
     def gradient_bytes(self) -> int:
         return prod(self.slots().values()) * len(self.gradients) * self.plan.parameters * 8
@@ -90,24 +93,22 @@ class Cuts:
         plan, steps = self.plan, self.steps
         steps["inner"] = _even_step(plan.lane.size, ROW_CHUNK, 2 * self.width)
         steps["run"] = _even_step(plan.run.size, ROW_CHUNK // steps["inner"])
-        group = max(1, ROW_SEGMENT // steps["inner"])
+        group = larger(1, ROW_SEGMENT // steps["inner"])
         if plan.variant.formula.step == "backward" and not plan.variant.crosswise:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
-            group = 1 if any(plan.run.strides[name] for name in parameters) else group
+            group = where(any_of(plan.run.strides[name] != 0 for name in parameters), 1, group)
         # Several short rows make a tile, so that their square roots do not wait for each other.
-        statistics = ROW_TILE_BYTES // (plan.count * self.value_bytes)
-        outside = abs(plan.run.strides["x"]) > abs(plan.outer[-1].strides["x"]) > 0
-        if outside:
-            # Neighbouring statistics join their short lines into long stretches of memory.
-            statistics = STRIDED_TILE_BYTES // (plan.count * self.value_bytes)
-        statistics = min(max(1, statistics), TALLY_ROWS)
+        # With the run outside, they also join their short lines into long stretches of memory.
+        between = abs(plan.outer[-1].strides["x"])
+        outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
+        tile_bytes = where(outside, STRIDED_TILE_BYTES, ROW_TILE_BYTES)
+        statistics = smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), TALLY_ROWS)
         self.words["runs.outside"] = outside
         flush = TALLY_ROWS
         if self.gradients and plan.variant.crosswise:
-            if self.varies("tile"):
-                statistics = flush = 1
-            elif self.pieces("run") * self.pieces("inner") > 1:
-                statistics, flush = TALLY_ROWS // 4, 1
+            own, chunked = self.varies("tile"), self.pieces("run") * self.pieces("inner") > 1
+            statistics = where(own, 1, where(chunked, TALLY_ROWS // 4, statistics))
+            flush = where(own | chunked, 1, flush)
         self.tables["wide"] = 4 * round_up(statistics, 8)
         self.tables["tally"] = tally = steps["run"] * steps["inner"]
         self.words |= {"group": group, "flush": flush, "tally": tally, "tally.run": steps["inner"]}
@@ -127,48 +128,55 @@ class Cuts:
         staged = [s.name for s in self.streams if s.access == "transposed"]
         most = STAGED_LANES if staged else COLUMN_LANES
         # Tiles of whole vectors, where the fold allows it.
-        multiple = next(n for n in range(1, self.width + 1) if n * fold % self.width == 0)
-        multiple = multiple if multiple * fold <= most else 1
-        statistics = min(_even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
+        multiple = self.width // smaller(fold & -fold, self.width)
+        multiple = where(multiple * fold <= most, multiple, 1)
+        statistics = smaller(_even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
         entries = round_up(repeat * statistics * fold, self.width)
-        across = plan.fold if fold > 1 else plan.lane
         self.words |= {"repeat": repeat, "fold": fold}
-        self.words |= {f"{name}.across": across.strides[name] for name in staged}
-        self.tables["stage"] = min(run, COLUMN_BLOCK) * entries
+        for name in staged:
+            across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
+            self.words[f"{name}.across"] = across
+        self.tables["stage"] = smaller(run, COLUMN_BLOCK) * entries
         return statistics, entries
 
     def _repeat(self) -> int:
         """How many short lines to take as one, so that they fill whole vectors."""
         plan, lanes = self.plan, self.plan.lane.size * self.plan.fold.size
-        if plan.variant.crosswise or any(
-            s.access != "vector" or plan.run.strides[s.name] != lanes for s in self.streams
-        ):
+        if plan.variant.crosswise or any(s.access != "vector" for s in self.streams):
             return 1
+        gaps = any_of(plan.run.strides[s.name] != lanes for s in self.streams)
         # Each lane costs scalar work at the finish, which only a long column pays back.
-        most = min(WIDENED_LANES // lanes, plan.run.size // (COLUMN_BLOCK // 4))
-        choices = [1, *(n for n in range(2, most + 1) if plan.run.size % n == 0)]
+        most = smaller(WIDENED_LANES // lanes, plan.run.size // (COLUMN_BLOCK // 4))
 
         def cost(repeat: int) -> float:
-            whole, rest = divmod(repeat * lanes, self.width)
+            whole, rest = repeat * lanes // self.width, repeat * lanes % self.width
             # In vectors: a line's own overhead is about one, and a partial vector costs three.
-            return (1 + whole + 3 * bool(rest)) / repeat
+            return (1 + whole + 3 * (rest > 0)) / repeat
 
-        return min(choices, key=cost)
+        return cheapest(where(gaps, 1, most), cost, dividing=plan.run.size)
 
     def _cut_tasks(self) -> None:
         """Grow the pieces until a task is worth starting, and the gradients' copies are few."""
         plan, steps = self.plan, self.steps
         steps["tile"] = self.statistics
+        values = plan.count
         for loop in reversed(KEPT):
-            values = plan.count * prod(min(steps[k], self.loops[k].size) for k in KEPT)
-            steps[loop] *= max(1, TASK_VALUES // values)
+            size = self.loops[loop].size
+            steps[loop] *= larger(1, TASK_VALUES // (values * smaller(steps[loop], size)))
+            values *= smaller(steps[loop], size)
+        if self.gradients:
+            self._limit_slots()
+
+    def _limit_slots(self) -> None:
+        plan, steps, slots = self.plan, self.steps, self.slots()
         x = next(s for s in self.streams if s.name == "x")
-        budget = max(SLOT_BYTES, int(SLOT_SHARE * plan.size * ITEMSIZE[x.dtype]))
+        budget = larger(SLOT_BYTES, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
+        used = self.gradient_bytes()
         for loop in reversed(KEPT):
-            used, pieces = self.gradient_bytes(), self.slots()[loop]
-            if used > budget and pieces > 1:
-                allowed = max(1, pieces * budget // used)
-                # A power of two of tasks divides evenly among most thread counts.
-                allowed = 1 << (allowed.bit_length() - 1)
-                multiple = self.statistics if loop == "tile" else 1
-                steps[loop] = round_up(ceil_div(self.loops[loop].size, allowed), multiple)
+            pieces = slots[loop]
+            # A power of two of tasks divides evenly among most thread counts.
+            allowed = 1 << (larger(1, pieces * budget // used).bit_length() - 1)
+            multiple = self.statistics if loop == "tile" else 1
+            step = round_up(ceil_div(self.loops[loop].size, allowed), multiple)
+            steps[loop] = where((used > budget) & (pieces > 1), step, steps[loop])
+            used = used // pieces * smaller(pieces, self.pieces(loop))

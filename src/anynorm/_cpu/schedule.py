@@ -1,15 +1,16 @@
 """How a plan's cuts run on this machine: threads, scratch memory and prefetching.
 
-None of it changes a result.
+None of it changes a result. The sizes and the thread count may be traced: see `sizes.py`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
 from .._system import cache_bytes
 from .cuts import COLUMN_GROUP, Cuts
 from .frame import KEPT, Step
+from .sizes import larger, smaller, where
 from .vector import VECTOR_BYTES
 
 SHARE_VALUES = {True: 16384, False: 262144}  # With OpenMP, and with Python's threads.
@@ -18,27 +19,29 @@ PREFETCH_BYTES = 2048
 
 
 class Schedule:
-    def __init__(self, cuts: Cuts, threads: int, openmp: bool) -> None:
-        self.cuts, plan = cuts, cuts.plan
-        shares = max(1, min(threads, plan.size // SHARE_VALUES[openmp]))
+    def __init__(
+        self, cuts: Cuts, threads: int, openmp: bool, cache: Callable[[int], int] = cache_bytes
+    ) -> None:
+        self.cuts, self.cache, plan = cuts, cache, cuts.plan
+        shares = larger(1, smaller(threads, plan.size // SHARE_VALUES[openmp]))
 
         def busiest(units: int) -> float:
             return ceil_div(units, shares) / units
 
         self.split = busiest(cuts.tasks) > IMBALANCE * busiest(cuts.tasks * cuts.chunks)
-        shares = min(shares, cuts.tasks * (cuts.chunks if self.split else 1))
+        shares = smaller(shares, cuts.tasks * where(self.split, cuts.chunks, 1))
         formula = plan.variant.formula
         reduces = formula.step == "backward" or not formula.constant
-        summing = min(threads, ceil_div(cuts.gradient_bytes(), 16 * SHARE_VALUES[openmp]))
+        summing = smaller(threads, ceil_div(cuts.gradient_bytes(), 16 * SHARE_VALUES[openmp]))
         self.shares = {
             Step.CLEAR: summing,
-            Step.REDUCE: shares if self.split and reduces else 0,
+            Step.REDUCE: where(self.split & reduces, shares, 0),
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
         # Prefetching and stores past the cache gain 20 to 35% in main memory, and lose in cache.
         # Backward prefetches sooner: in a model, its input has long left the cache.
-        load = plan.size * cuts.value_bytes / cache_bytes(3)
+        load = plan.size * cuts.value_bytes / cache(3)
         self.far, self.bypass = load > (0.25 if formula.step == "backward" else 1), load > 1
 
     def __str__(self) -> str:
@@ -62,7 +65,7 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
-        words |= {f"{s.name}.bypass": self.bypass and cuts.keeps_alignment(s) for s in cuts.streams}
+        words |= {f"{s.name}.bypass": self.bypass & cuts.keeps_alignment(s) for s in cuts.streams}
         words |= {"slots": slots, "parameters": plan.parameters, "per_count": 1 / plan.count}
         return words | {"split": self.split, "far": self.far}
 
@@ -71,15 +74,13 @@ class Schedule:
         cuts, words, private = self.cuts, dict[str, float](), 0
         for name, itemsize in tables.items():
             words[f"offset.{name}"] = private
-            if not (self.split and name == "partial"):
-                # The spare line keeps tables of a power of two bytes out of one cache set.
-                size = cuts.tables[name.partition(".")[0]] * itemsize
-                private += round_up(size, VECTOR_BYTES) + VECTOR_BYTES
+            size = round_up(cuts.tables[name.partition(".")[0]] * itemsize, VECTOR_BYTES)
+            # The spare line keeps tables of a power of two bytes out of one cache set.
+            private += where(name == "partial" and self.split, 0, size + VECTOR_BYTES)
         end = private * self.shares[Step.MAIN]
         words |= {"private": private, "partials": cuts.tables["partial"], "offset.partials": end}
-        if self.shares[Step.REDUCE]:
-            tiles = cuts.tiles * prod(cuts.loops[loop].size for loop in KEPT[:-1])
-            end += tiles * cuts.tables["partial"] * 8
+        tiles = cuts.tiles * prod(cuts.loops[loop].size for loop in KEPT[:-1])
+        end += where(self.shares[Step.REDUCE] > 0, tiles * cuts.tables["partial"] * 8, 0)
         # The gradients are cleared in whole vectors of float64.
         scratch = end + round_up(cuts.gradient_bytes(), 2 * VECTOR_BYTES)
         return words | {"offset.gradients": end, "scratch": scratch}
@@ -87,15 +88,14 @@ class Schedule:
     def _prefetches(self) -> dict[str, float]:
         """How many elements ahead of each pass to prefetch."""
         cuts, words = self.cuts, dict[str, float]()
-        tile_bytes = cuts.plan.count * cuts.statistics * cuts.value_bytes
+        # A small tile is in cache when it is applied, so the memory system can fetch the next.
+        small = cuts.plan.count * cuts.statistics * cuts.value_bytes <= self.cache(2) // 2
         for name, dtype, _ in cuts.streams:
             near = PREFETCH_BYTES // ITEMSIZE[dtype]
             line = cuts.loops["run"].strides[name]
             reduce = near if cuts.rows else line * COLUMN_GROUP
             apply = near if cuts.rows else line * ceil_div(near, cuts.entries)
-            if tile_bytes <= cache_bytes(2) // 2:
-                # This tile is in cache by now, so the memory system is free to fetch the next.
-                step, loop = (cuts.statistics, "tile") if cuts.tiles > 1 else (1, KEPT[-2])
-                apply = step * cuts.loops[loop].strides[name]
+            tile, outer = (cuts.loops[loop].strides[name] for loop in ("tile", KEPT[-2]))
+            apply = where(small, where(cuts.tiles > 1, cuts.statistics * tile, outer), apply)
             words |= {f"{name}.ahead.reduce": reduce, f"{name}.ahead.apply": apply}
         return words

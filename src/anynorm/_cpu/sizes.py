@@ -1,0 +1,54 @@
+"""Decisions about sizes that may not be known yet.
+
+`cuts.py` and `schedule.py` run on Python's integers for a call, and on traced ones for the C
+library, which so takes the very same decisions at run time. A traced size has the arithmetic and
+the comparisons of an `int`, but no truth value: use these functions in place of `if`, `and`, `min`
+and `max`, and `&` and `|` between conditions.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import or_
+from typing import Any, TypeVar
+
+T = TypeVar("T", int, float)
+
+
+class Traced(ABC):
+    """What a traced size supplies beyond its operators."""
+
+    @abstractmethod
+    def select(self, yes: Any, no: Any) -> Any: ...
+
+    @abstractmethod
+    def bit_length(self) -> Any: ...
+
+    @abstractmethod
+    def cheapest(self, cost: Callable[[Any], Any], dividing: Any) -> Any: ...
+
+
+def where(condition: Any, yes: T, no: T) -> T:
+    """Both alternatives are computed, so neither may divide by zero."""
+    if isinstance(condition, int):
+        return yes if condition else no
+    return condition.select(yes, no)
+
+
+def smaller(a: T, b: T) -> T:
+    return where(b < a, b, a)
+
+
+def larger(a: T, b: T) -> T:
+    return where(b > a, b, a)
+
+
+def any_of(conditions: Iterable[bool]) -> bool:
+    return reduce(or_, conditions, False)
+
+
+def cheapest(most: Any, cost: Callable[[int], float], dividing: int = 0) -> int:
+    """Of 1 and the divisors of `dividing` up to `most`, the first with the least cost."""
+    if isinstance(most, int):
+        return min([1, *(n for n in range(2, most + 1) if dividing % n == 0)], key=cost)
+    return most.cheapest(cost, dividing)
