@@ -7,12 +7,21 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _LINUX = sys.platform == "linux"
 
 # NumPy's threshold too. Page faults on a fresh output cost more than the kernel that fills it.
 HUGE_PAGES_FROM = 4 << 20
+
+# How many forks lie between the first process and this one. A child has none of its parent's
+# threads, and would wait for them for ever.
+forks = 0
+
+
+class OpenMP(NamedTuple):
+    parallel: int  # The address of `GOMP_parallel`.
+    bound_cores: int  # The cores that it binds its threads to, or 0 if it binds none.
 
 
 @cache
@@ -28,6 +37,9 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
 
 
 def usable_cores() -> int:
+    # With OMP_PROC_BIND, importing PyTorch leaves the main thread itself only one core.
+    if (runtime := openmp()) and runtime.bound_cores:
+        return runtime.bound_cores
     return len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
 
 
@@ -41,10 +53,19 @@ def cache_bytes(level: int) -> int:
     return {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}[level]
 
 
-def openmp_parallel(library: str) -> int:
-    """The address of `GOMP_parallel` in the runtime that `library` is linked to, or 0."""
-    function = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if _LINUX else None
-    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+def openmp() -> OpenMP | None:
+    """The runtime that PyTorch has loaded, if this process may use it."""
+    torch = sys.modules.get("torch._C")
+    return _openmp_of(torch.__file__) if torch and _LINUX and not forks else None
+
+
+@cache
+def _openmp_of(library: str) -> OpenMP | None:
+    runtime = ctypes.CDLL(library)
+    if not hasattr(runtime, "GOMP_parallel"):
+        return None
+    parallel = ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
+    return OpenMP(parallel, runtime.omp_get_num_procs() if runtime.omp_get_proc_bind() else 0)
 
 
 def hold_across_fork(lock: Any) -> None:
@@ -55,6 +76,10 @@ def hold_across_fork(lock: Any) -> None:
         )
 
 
-def after_fork(reset: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
+def _count_fork() -> None:
+    global forks
+    forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)

@@ -1,12 +1,14 @@
 """Fixtures that make the CPU back end choose as it would on another machine."""
 
+import ctypes
+
 import pytest
 
 import anynorm
 from anynorm import _request
 from anynorm._call import find_call
 
-__all__ = ["fresh_calls", "python_threads", "set_threads", "small_machine"]
+__all__ = ["fresh_calls", "python_threads", "scratch_from", "set_threads", "small_machine"]
 
 
 @pytest.fixture
@@ -31,8 +33,38 @@ def fresh_calls():
 @pytest.fixture
 def python_threads(monkeypatch, set_threads):
     """Three threads, from the pool that serves a process without PyTorch."""
-    monkeypatch.setattr("anynorm._cpu.threads.openmp", lambda: 0)
+    from anynorm._cpu import compile  # A GPU machine may lack llvmlite.
+
+    monkeypatch.setattr("anynorm._cpu.threads.parallel", lambda: compile.pool(0))
     set_threads(3)
+
+
+@pytest.fixture
+def scratch_from(monkeypatch, fresh_calls):
+    """Take `allocate(nbytes)`, a NumPy array, for the scratch memory that the driver would get from
+    `malloc`, where no test can see it. The shares then run one after another."""
+    from anynorm._cpu import compile
+    from anynorm._cpu.frame import HEADER, Step
+    from anynorm._cpu.vector import VECTOR_BYTES
+
+    word, words = ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
+    share = ctypes.CFUNCTYPE(None, ctypes.POINTER(words), word, word, word)
+
+    def install(allocate):
+        @ctypes.CFUNCTYPE(word, ctypes.POINTER(words))
+        def run(call):
+            header = dict(zip(HEADER, call[0][: len(HEADER)], strict=True))
+            memory = allocate(header["scratch"] + VECTOR_BYTES)
+            start = memory.ctypes.data + -memory.ctypes.data % VECTOR_BYTES
+            for step in Step:
+                for index in range(header[f"shares.{step.name}"]):
+                    share(header["kernel"])(call, start, step, index)
+            return 0
+
+        monkeypatch.setattr(compile, "driver", lambda: ctypes.cast(run, ctypes.c_void_p).value)
+        fresh_calls()
+
+    return install
 
 
 @pytest.fixture

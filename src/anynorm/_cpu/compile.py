@@ -10,11 +10,13 @@ import llvmlite.binding as llvm
 
 from .. import _system
 from .._plan.plan import Variant
+from . import builtin
 from .backward import backward, clear_and_collect
 from .columns import Columns
 from .driver import trace_driver
 from .forward import forward
 from .frame import Frame, Step
+from .pool import WORDS, trace_parallel, trace_serve
 from .rows import Rows
 from .running import trace_update
 from .vector import fence
@@ -23,7 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _lock = threading.RLock()
 _system.hold_across_fork(_lock)
-_engines: list[Any] = []  # They own the machine code.
+_engines: list[Any] = []  # They own the machine code, and the memory that it names.
 
 
 class Host(NamedTuple):
@@ -109,10 +111,23 @@ def kernel(variant: Variant) -> Kernel:
 
 
 @_once
-def driver() -> Callable[[bytes], int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(_load(trace_driver(), "run"))
+def invoke() -> builtin.Invoke:
+    return builtin.wrap(_load(builtin.trace_invoke(), "invoke"))
 
 
 @_once
-def update(dtypes: tuple[str, str]) -> Callable[[bytes], None]:
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_load(trace_update(dtypes), "update"))
+def driver() -> int:
+    return _load(trace_driver(), "run")
+
+
+@_once
+def pool(generation: int) -> int:
+    """The `parallel` of a pool. Each generation is a pool of its own."""
+    _engines.append(memory := (ctypes.c_int64 * WORDS)())
+    serve = _load(trace_serve(), "serve")
+    return _load(trace_parallel(serve, ctypes.addressof(memory)), "parallel")
+
+
+@_once
+def update(dtypes: tuple[str, str]) -> int:
+    return _load(trace_update(dtypes), "update")

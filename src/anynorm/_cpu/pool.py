@@ -1,0 +1,101 @@
+"""A pool of native threads, for a process that has no OpenMP runtime to share.
+
+`parallel` has the signature of `GOMP_parallel`, so the driver cannot tell them apart. It is built
+on the locks and threads of Python's stable C API, which need no GIL and exist on every system.
+"""
+
+from .builtin import at, python
+from .trace import ADDRESS, INDEX, Code, Type, Value
+from .vector import load, store
+
+_MOST_WORKERS = 1023
+# Tries before a thread sleeps: about 0.1 ms, which spans the Python between two calls. Waking a
+# thread takes as long as the share of a cache-sized call does.
+_SPINS = 4000
+
+# A worker's words. The first two are locks, which are released only to send their signal.
+_WAKE, _DONE, _FUNCTION, _DATA = _WORKER = range(4)
+# The pool's words, all zero at first: whether it is in use, its size, and then the workers.
+WORDS = 2 + _MOST_WORKERS * len(_WORKER)
+_INT = Type("i32")
+
+
+def trace_serve() -> str:
+    code = Code("serve", [ADDRESS])
+    (worker,) = code.arguments
+    for again in code.repeat():
+        _wait(_word(worker, _WAKE))
+        code.call(None, _word(worker, _FUNCTION), _word(worker, _DATA))
+        _signal(_word(worker, _DONE))
+        again.value = 1
+    return code.finish()
+
+
+def trace_parallel(serve: int, memory: int) -> str:
+    """Run `function(data)` on at most `team` threads, and at least on the caller's."""
+    code = Code("parallel", [ADDRESS, ADDRESS, _INT, _INT])
+    function, data, team, _ = code.arguments
+    busy, size, workers = (at(code, memory).advance(word, 8) for word in range(3))
+
+    def worker(index: Value) -> Value:
+        return workers.advance(index, 8 * len(_WORKER))
+
+    for taken in code.branch(code.emit(INDEX, f"atomicrmw xchg {busy}, i64 1 acquire") > 0):
+        if taken:  # Another Python thread has the pool, and so the cores.
+            code.call(None, function, data)
+            continue
+        wanted = code.min(team.to("i64") - 1, _MOST_WORKERS)
+        for _ in code.range(load(size, INDEX), wanted):
+            store(size, load(size, INDEX) + _start(serve, worker(load(size, INDEX))))
+        count = code.min(wanted, load(size, INDEX))
+        for each in map(worker, code.range(0, count)):
+            store(each.advance(_FUNCTION, 8), function)
+            store(each.advance(_DATA, 8), data)
+            _signal(_word(each, _WAKE))
+        code.call(None, function, data)
+        for each in map(worker, code.range(0, count)):
+            # No work is left for a worker that has yet to wake, so take its signal back.
+            with code.when(~_acquire(_word(each, _WAKE))):
+                _wait(_word(each, _DONE))
+        code.do(f"store atomic i64 0, {busy} release, align 8")
+    return code.finish()
+
+
+def _start(serve: int, worker: Value) -> Value:
+    """1 if a thread now serves `worker`, or 0 if the system has none to give."""
+    code = worker.code
+    for word in (_WAKE, _DONE):
+        with code.when(_is_null(_word(worker, word))):
+            store(worker.advance(word, 8), python(code, ADDRESS, "PyThread_allocate_lock"))
+    started = code.variable(0, INDEX)
+    with code.when(~(_is_null(_word(worker, _WAKE)) | _is_null(_word(worker, _DONE)))):
+        for word in (_WAKE, _DONE):
+            _acquire(_word(worker, word))
+        thread = python(code, INDEX, "PyThread_start_new_thread", at(code, serve), worker)
+        started.value = (~thread.equals(-1)).to("i64")
+    return started.value
+
+
+def _wait(lock: Value) -> None:
+    code = lock.code
+    tries = code.variable(0, INDEX)
+    for again in code.repeat():
+        tries.value += 1
+        again.value = ~_acquire(lock, sleep=tries.value > _SPINS)
+
+
+def _acquire(lock: Value, sleep: Value | None = None) -> Value:
+    flag = lock.code.constant(_INT, 0) if sleep is None else sleep.to("i32")
+    return python(lock.code, _INT, "PyThread_acquire_lock", lock, flag) > 0
+
+
+def _signal(lock: Value) -> None:
+    python(lock.code, None, "PyThread_release_lock", lock)
+
+
+def _word(worker: Value, word: int) -> Value:
+    return load(worker.advance(word, 8), ADDRESS)
+
+
+def _is_null(address: Value) -> Value:
+    return address.to("i64").equals(0)
