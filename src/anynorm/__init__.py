@@ -4,7 +4,7 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from . import testing
-from ._around import backward, explain, prepare
+from ._around import backward, explain, moments, prepare
 from ._results import Grads, Stats
 from ._threads import get_num_threads, set_num_threads
 from .functional import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
@@ -22,6 +22,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "moments",
     "prepare",
     "rms_norm",
     "set_num_threads",

@@ -4,12 +4,14 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
 from . import functional
-from ._arrays import Array, find_kind
+from ._arrays import Array, Arrays, find_kind
+from ._call import Call
 from ._explain import explanation
-from ._plan.job import STATISTICS
+from ._merge import stacked
 from ._plan.problem import DIFFERENTIABLE, argument, finite
 from ._request import (
     Request,
@@ -65,19 +67,31 @@ def backward(
     with _errors_of(fn):
         call, arrays = resolve(request)
         wanted = _wanted(wrt, arrays)
-        if saved is None:
-            arrays |= call.moments(arrays)
-        elif call.problem.given:
-            raise ValueError("saved cannot be given together with stats, which are constants")
-        else:
-            call.problem.check_centering("saved", check_stats("saved", saved).centered)
-            arrays |= zip(STATISTICS, (saved.mean, saved.var), strict=True)
-        arrays = {name: arrays[name] for name in call.needed_by_backward} | {"dy": grad_output}
+        given = {"x": arrays["x"], "dy": grad_output}
         if grad_sum is not None:
-            arrays["dsum"] = grad_sum
-        require_memory(arrays, call.backend.name)
+            given["dsum"] = grad_sum
+        if saved is not None:
+            given |= _saved(call, check_stats("saved", saved))
+        require_memory(given, call.backend.name)
+        if saved is None or (call.counted and saved.count is None):
+            call.check_backward(given)
+            arrays |= call.moments(arrays)
+        arrays = {name: arrays.get(name) for name in call.needed_by_backward} | given
         gradients = call.differentiator(arrays, wanted)(arrays)
     return Grads(**{argument(name): gradient for name, gradient in gradients.items()})
+
+
+@_outside_graphs
+def moments(fn: Function, *args: Any, **kwargs: Any) -> Stats:
+    """The statistics that `fn(*args, **kwargs)` would use, with no output computed.
+
+    Those of a tensor's tiles add up to the whole tensor's, which `stats=` then applies to each
+    tile. Running statistics are not updated.
+    """
+    request = _state("moments", fn)(*args, **kwargs)
+    with _errors_of(fn):
+        call, arrays = resolve(request, is_tile=True)
+        return call.stats(call.moments(arrays), kwargs.get("stats"))
 
 
 @_outside_graphs
@@ -91,7 +105,8 @@ def explain(fn: Function, *args: Any, **kwargs: Any) -> str:
             finite("momentum", request[-1])
     except (TypeError, ValueError) as error:
         return f"refused: {named(fn.__name__, error)}"
-    return explanation(fn.__name__, call)
+    ranks = call.communication()
+    return explanation(fn.__name__, call) + (f"\n  {'ranks:':13}{ranks}" if ranks else "")
 
 
 @_outside_graphs
@@ -149,6 +164,18 @@ def _errors_of(fn: Function) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise named(fn.__name__, error) from None
+
+
+def _saved(call: Call, saved: Stats) -> Arrays:
+    if call.problem.given:
+        raise ValueError("saved cannot be given together with stats, which are constants")
+    call.problem.check_centering("saved", saved.centered)
+    arrays, count = {"mean": saved.mean, "var": saved.var}, saved.count
+    if not call.counted or count is None:
+        return arrays
+    if isinstance(count, Integral):
+        count = stacked(call.kind, call.device, call.problem.norm.stats_shape, [count])[0, ...]
+    return arrays | {"count": count}
 
 
 def _wanted(wrt: str | Iterable[str] | None, arrays: dict[str, Array]) -> tuple[str, ...]:

@@ -1,15 +1,15 @@
 """A call, checked and compiled once for arrays of certain shapes, strides and dtypes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
-from ._arrays import Array, Arrays
+from ._arrays import Array, Arrays, Kind
 from ._backends import Backend, Run, Update
-from ._checked import Checked, Descriptions, describe
+from ._checked import Checked, Choices, Descriptions, describe
 from ._overlap import Overlaps
 from ._plan.job import STATISTICS, Job
-from ._plan.problem import DIFFERENTIABLE, RUNNING, argument
+from ._plan.problem import DIFFERENTIABLE, RUNNING, Settings, argument
 from ._plan.spec import Spec, dense
 from ._shortcuts import Shortcuts
 
@@ -49,7 +49,7 @@ class Call(Checked):
         choices = self.choices._replace(backend=self.backend.name)
         self.key = (kind, self.settings, choices, tuple(facts.items()))
         # Most calls are one launch, with nothing to check before it or to add after it.
-        self.is_bare = not (self.written or problem.constant or self.has_extras)
+        self.is_bare = not (self.written or problem.constant or problem.spread or self.has_extras)
 
     def job(self, keep_stats: bool = False) -> Job:
         keep_stats = keep_stats or self.return_stats
@@ -74,7 +74,7 @@ class Call(Checked):
         return "the options, device and kind of array must be those that the call was prepared for"
 
     def forward(self, arrays: Arrays, momentum: float, keep_stats: bool = False) -> Arrays:
-        """Add `y` to `arrays`, and `sum`, `mean` and `var` if they are asked for."""
+        """Add `y` to `arrays`, and `sum`, `mean`, `var` and any `count` if they are asked for."""
         run = self._launch_keeping_stats if keep_stats else self.launch
         update = self._update
         if self.written:
@@ -94,7 +94,7 @@ class Call(Checked):
             return self.constants(arrays)
         arrays = dict(arrays)
         self._moments(arrays)
-        return {name: arrays[name] for name in STATISTICS}
+        return {name: arrays[name] for name in self.problem.statistics}
 
     def constants(self, arrays: Arrays) -> Arrays:
         """Copies of the given statistics, which their owner may change before backward runs."""
@@ -114,6 +114,17 @@ class Call(Checked):
         """
         return _differentiator(self, tuple(arrays), describe(self.kind, arrays), wanted, share)
 
+    def check_backward(self, arrays: Arrays) -> None:
+        """Refuse now what `differentiator` would, if `moments` involves others."""
+
+    def backward_runner(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> Run:
+        job = self.problem.backward(specs, wanted)
+        return self.backend.runner(job) if wanted else lambda arrays: None
+
+    def communication(self) -> str | None:
+        """What is sent to other ranks, in words."""
+        return None
+
     @_once
     def launch(self) -> Run:
         return self.backend.runner(self.job())
@@ -126,7 +137,8 @@ class Call(Checked):
     def needed_by_backward(self) -> tuple[str, ...]:
         # What only moves z matters only to an activation.
         unused = ("bias", "residual") if self.problem.activation is None else ()
-        return (*(name for name in self.differentiable if name not in unused), *STATISTICS)
+        operands = (name for name in self.differentiable if name not in unused)
+        return (*operands, *["mask"] * self.problem.masked, *STATISTICS, *["count"] * self.counted)
 
     @_once
     def saved(self) -> dict[str, str]:
@@ -165,7 +177,14 @@ def _in_words(spec: Spec | None) -> str:
     return f"{spec.dtype} of shape {spec.shape} and strides {spec.strides}" if spec else "None"
 
 
-find_call = lru_cache(CACHED_CALLS)(Call)
+@lru_cache(CACHED_CALLS)
+def find_call(kind: Kind, settings: Settings, choices: Choices, *operands: Any) -> Call:
+    call = Call(kind, settings, choices, *operands)
+    if call.group is None:
+        return call
+    from ._ranks import Spread
+
+    return Spread(kind, settings, choices, *operands)
 
 
 @lru_cache(CACHED_CALLS)
@@ -183,12 +202,11 @@ def _differentiator(
         dy = facts["dy"].spec
         if "x" in wanted and "pre_add" in wanted and forms["x"] == forms["pre_add"]:
             sources["pre_add"] = "dx"
-        passes_through = not problem.activation and forms.get("residual") == (dy.shape, dy.dtype)
-        if "residual" in wanted and passes_through:
+        passes_through = not (problem.activation or problem.masked)
+        if "residual" in wanted and passes_through and forms["residual"] == (dy.shape, dy.dtype):
             sources["residual"] = "dy"
     computed = [name for name, source in sources.items() if source == "d" + name]
-    job = problem.backward({name: f.spec for name, f in facts.items()}, computed)
-    run = call.backend.runner(job) if computed else lambda arrays: None
+    run = call.backward_runner({name: f.spec for name, f in facts.items()}, computed)
     unreadable = [name for name in names if not facts[name].readable]
 
     def differentiate(arrays: Arrays) -> Arrays:

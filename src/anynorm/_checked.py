@@ -1,7 +1,7 @@
 """A call's arguments, described and checked, whether a kernel or stock operators will run it."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._arrays import Array, Arrays, Facts, Kind
 from ._plan.problem import Problem, Settings, argument
@@ -11,11 +11,12 @@ Descriptions = tuple[Hashable, ...]
 
 
 class Choices(NamedTuple):
-    """The keywords that change nothing about what is computed."""
+    """The keywords that the plan knows nothing of."""
 
     backend: str | None = None
     return_sum: bool = False
     return_stats: bool = False
+    process_group: str | None = None  # Its name.
 
 
 def describe(
@@ -40,7 +41,7 @@ class Checked:
         descriptions: Descriptions,
     ) -> None:
         self.kind, self.choices = kind, choices
-        _, self.return_sum, self.return_stats = choices
+        _, self.return_sum, self.return_stats, group = choices
         self.has_extras = self.return_sum or self.return_stats
         self.has_out = "y" in names
         self.device = kind.facts("input", descriptions[0]).device
@@ -53,13 +54,26 @@ class Checked:
                     f"float16, as a {kind.NAME} has them"
                 )
             settings = settings._replace(out_dtype=dtype)
+        if group is not None:
+            settings = settings._replace(spread=True)
         self.settings = settings
         self.problem = Problem(settings, {name: f.spec for name, f in self.facts.items()})
+        # Given statistics are the same whatever the other ranks hold.
+        self.group = group if self.problem.spread else None
+        self.counted = self.group is not None or "count" in self.problem.statistics
 
     def stats(self, arrays: Arrays, given: Stats | None) -> Stats:
-        problem = self.problem
-        count = given.count if given else None if problem.frozen else problem.norm.count
-        return Stats(count, arrays["mean"], arrays["var"], problem.norm.center)
+        count = given.count if given else self._count(arrays)
+        return Stats(count, arrays["mean"], arrays["var"], self.problem.norm.center)
+
+    def _count(self, arrays: Arrays) -> Any:
+        if not self.counted:
+            return None if self.problem.frozen else self.problem.norm.count
+        if self.problem.masked:
+            return arrays["count"]
+        from ._ranks import plain_count
+
+        return plain_count(arrays["count"])
 
     def read(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
         facts = {

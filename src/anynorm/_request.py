@@ -29,6 +29,8 @@ class Options(TypedDict, total=False):
     out_dtype: Any
     stats: Stats | None
     return_stats: bool
+    mask: Array | None
+    process_group: Any
     backend: str | None
 
 
@@ -37,7 +39,7 @@ class Options(TypedDict, total=False):
 # a fifth to the time of a small call.
 Request = tuple[tuple[Any, ...], Arrays, Options, Any]
 
-_OPERANDS = {"residual": "residual", "pre_add": "pre_add", "out": "y"}
+_OPERANDS = {"residual": "residual", "pre_add": "pre_add", "mask": "mask", "out": "y"}
 _SHORTCUTS = Shortcuts[Call](CACHED_CALLS)
 
 
@@ -100,12 +102,15 @@ def lookup(request: Request) -> Call | None:
     return call
 
 
-def resolve(request: Request) -> tuple[Call, Arrays]:
-    """The checked call for a request that must reach a back end, and its arrays, all readable."""
+def resolve(request: Request, is_tile: bool = False) -> tuple[Call, Arrays]:
+    """The checked call for a request that must reach a back end, and its arrays, all readable.
+
+    A tile's call is good only for its moments.
+    """
     _, arrays, options, _ = request
     _keywords(options, arrays)
     require_memory(arrays, options.get("backend"))
-    call = _find(request)
+    call = _find(request, is_tile)
     call.make_readable(arrays)
     return call, arrays
 
@@ -178,6 +183,10 @@ def _keywords(options: Options, arrays: Arrays) -> tuple[tuple[str, Any], ...]:
             arrays.setdefault("mean", check_stats(name, value).mean)
             arrays.setdefault("var", value.var)
             name, value = "centered", bool(value.centered)
+        elif name == "process_group":
+            from ._ranks import group_name
+
+            value = group_name(value)
         rest.append((name, value))
     return tuple(rest)
 
@@ -194,8 +203,10 @@ def _overridden(arrays: Arrays) -> bool:
     return bool(overriders(arrays.values()))
 
 
-def _find(request: Request) -> Call:
+def _find(request: Request, is_tile: bool = False) -> Call:
     settings, choices, arrays = sort(request)
+    if is_tile:
+        settings = settings._replace(spread=True)
     kind: Any = kind_of(arrays["x"], "input")
     descriptions = describe(kind, arrays)
     try:

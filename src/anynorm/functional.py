@@ -16,7 +16,9 @@ They share these keywords:
     out, out_dtype  where the result goes (it may be the input or the residual), and its dtype
     stats           a `Stats` to use, as constants, in place of the input's own
     return_stats    return the `Stats` too; extra results come as `(y, sum, stats)`
-    backend         "cpu" or "reference"; by default the input's device decides
+    mask            boolean, and broadcasts; where it is false, values count for nothing and y is 0
+    process_group   a `torch.distributed` group, on whose other ranks the reduced axes continue
+    backend         "cpu", "triton" or "reference"; by default the input's device decides
 """
 
 from collections.abc import Sequence

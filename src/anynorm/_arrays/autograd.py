@@ -94,4 +94,9 @@ def _gradients(call: Any, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
             call.backwards.add(key, call.kind, arrays, differentiate)
         if differentiate is not None:
             return differentiate(arrays)
+    if call.group is not None:
+        cause = obstacle(arrays, call.backend.name) or "create_graph=True asks for a second one"
+        raise RuntimeError(
+            f"a norm with process_group has only a plain first derivative, but {cause}"
+        )
     return Formula(call.problem, arrays, wide=call.device.type == "cpu").gradients(wanted)

@@ -10,13 +10,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from .. import functional
 from .._arrays import outline, routes
 from .._plan.activations import _Z, _Math, _Node, _node
+from .._ranks import find_group, group_name
 from .._request import named, results, sort
 from .._results import Stats
 from . import ops
 
 Tree = tuple[Any, ...]
-
-_ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
 
 @torch.compiler.disable
@@ -30,7 +29,7 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = args[0] if args else kwargs.get("input")
     if not isinstance(x, torch.Tensor):
         return untraced(function, *args, **kwargs)
-    if type(x) not in _ORDINARY and routes.overriders([x]):
+    if type(x) not in ops.ORDINARY and routes.overriders([x]):
         # Dynamo would not show our node to the subclass, and may run the graph with it disabled.
         return type(x).__torch_function__(function, (type(x),), args, kwargs)
     plain, stats = dict(kwargs), kwargs.get("stats")
@@ -39,15 +38,21 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         plain["activation"] = _tree(_node(kwargs["activation"](_Z, _Math)))
     if isinstance(stats, Stats):
         plain["stats"] = {"mean": stats.mean, "var": stats.var, "centered": stats.centered}
+    if (group := kwargs.get("process_group")) is not None:
+        plain["process_group"] = {"name": group_name(group)}
     found = norm(name, *args, **plain)
     if not kwargs.get("return_stats"):
         return found
-    *rest, mean, var = found
+    *rest, mean, var, count = found
     head = function.__wrapped__(*args, **kwargs)[0]
     if stats is not None:
         count = stats.count
     elif len(head) > 3 and not head[3]:
         count = None  # The running statistics were used.
+    elif kwargs.get("mask") is not None:
+        pass
+    elif group is not None:
+        count = _one_count(count)
     else:
         count = x.numel() // max(mean.numel(), 1)
     centered = name != "rms_norm" and bool(kwargs.get("center", True))
@@ -61,7 +66,15 @@ def norm(name: str, *args: Any, **plain: Any) -> Any:
     x = args[0] if args else options["input"]
     traced = isinstance(x, FakeTensor | FunctionalTensor)
     found = _traced(function, args, options) if traced else function(*args, **options)
-    return (*found[:-1], found[-1].mean, found[-1].var) if plain.get("return_stats") else found
+    if not plain.get("return_stats"):
+        return found
+    *rest, stats = found
+    count = stats.count
+    if not isinstance(count, torch.Tensor):
+        # Sizes give it, unless it is over ranks. The node's results must be tensors either way.
+        over_ranks = count is not None and plain.get("process_group") is not None
+        count = torch.full_like(stats.mean, count) if over_ranks else stats.mean.new_empty(0)
+    return (*rest, stats.mean, stats.var, count)
 
 
 def restore(plain: dict[str, Any]) -> dict[str, Any]:
@@ -70,18 +83,24 @@ def restore(plain: dict[str, Any]) -> dict[str, Any]:
         options["activation"] = lambda z, m: _grown(tree)
     if isinstance(stats := plain.get("stats"), dict):
         options["stats"] = Stats(None, **stats)
+    if isinstance(group := plain.get("process_group"), dict):
+        options["process_group"] = find_group(group["name"])
     return options
+
+
+def _one_count(counts: torch.Tensor) -> Any:
+    """A graph cannot choose between an integer and an array by the values."""
+    count = counts.sum() / max(counts.numel(), 1)
+    message = "with return_stats in a compiled graph, every rank must give a mask if any does"
+    torch._assert_async((counts == count).all(), message)
+    return count.long().item()
 
 
 def _traced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     request = function.__wrapped__(*args, **options)
     try:
         settings, choices, arrays = sort(request)
-        if (
-            any(type(tensor) not in _ORDINARY for tensor in arrays.values())
-            or routes.transformation()
-            or routes.missing_backend(arrays["x"].device, choices.backend)
-        ):
+        if ops.hindrance(arrays, choices.backend):
             return function(*args, **options)
         call = outline.check(settings, choices, arrays)
         return results(call, ops.run(call, arrays, request[3]), request[2])

@@ -72,6 +72,8 @@ class Effects:
             changed = self.writes(other)
             if _changes_modes(other) or changed & reads or writes & self._reads(other):
                 return False
+            if _may_communicate(node) and _may_communicate(other):
+                return False  # A rank with other sizes may fuse less, and must keep the same order.
             # Nothing guards against inputs that share memory in a later call. Only a norm's
             # running statistics are taken not to, or no shortcut of a ResNet could be passed.
             if not norms.called(other) and any(self.inputs.get(s) in dtypes for s in changed):
@@ -120,6 +122,12 @@ class Effects:
         if name in ("embedding", "embedding_bag") and (given := _bound(node)).get("max_norm"):
             written.append(given["weight"])
         return self._union(tree_leaves(written))
+
+
+def _may_communicate(node: Node) -> bool:
+    if norm := norms.called(node):
+        return norm.has("process_group")
+    return node.op.startswith("call") and spelling(node) is None
 
 
 def _is_in_place(node: Node) -> bool:

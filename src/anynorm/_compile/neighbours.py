@@ -36,9 +36,12 @@ def after(match: Match) -> Iterator[Match]:
         yield match.then(node)
     if match.has("activation"):
         return
+    # Masked positions are 0 after the fused call, so only what leaves 0 alone may join it.
+    if match.has("mask") and operation(node) == "sigmoid":
+        return
     if node.args and node.args[0] is y and (activation := _activation(match, node)):
         yield match.then(node, **activation)
-    if match.has("residual"):
+    if match.has("residual", "mask"):
         return
     for first, factor in pair(node, "mul"):
         if first is y and is_float(factor):

@@ -2,14 +2,20 @@
 
 They write to no argument, so running statistics and `out` are written by stock operators after
 them. Their `recipe` is text, which means the same in the process that reads a compile cache.
+
+A second pair does the same across ranks. Those are declared to have an effect, or a compiler might
+drop or reorder their collectives, and do so differently on a rank with other sizes.
 """
 
 import json
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .._arrays import Arrays, composite, outline, routes
 from .._arrays import torch as tensors
@@ -19,21 +25,35 @@ from .._checked import Checked, Choices, describe
 from .._plan import norms
 from .._plan.activations import Program, Step
 from .._plan.job import STATISTICS
-from .._plan.problem import DIFFERENTIABLE, RUNNING, Settings
+from .._plan.problem import DIFFERENTIABLE, RUNNING, Settings, argument
 from .._plan.spec import Spec
 
+ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
 _KIND: Any = tensors
-_OPERANDS = (*DIFFERENTIABLE, *STATISTICS)
-_RESULTS = ("y", "sum", *STATISTICS)
+_READ = (*DIFFERENTIABLE, "mask")
+_OPERANDS = (*_READ, *STATISTICS)
+_RESULTS = ("y", "sum", *STATISTICS, "count")  # Those that a call lacks are empty.
 _SCHEMA = "str recipe, Tensor x, " + ", ".join(f"Tensor? {name}" for name in _OPERANDS[1:])
+_FORWARD = f"({_SCHEMA}) -> ({', '.join('Tensor' for _ in _RESULTS)})"
+_BACKWARD = f"(Tensor dy, Tensor? dsum, Tensor count, bool[] wanted, {_SCHEMA}) -> Tensor[]"
+
+
+def hindrance(arrays: Arrays, backend: str | None) -> str | None:
+    """Why these tensors cannot take the operators."""
+    for name, tensor in arrays.items():
+        if type(tensor) not in ORDINARY:
+            return f"{argument(name)} is a {type(tensor).__name__}"
+    return routes.transformation() or routes.missing_backend(arrays["x"].device, backend)
 
 
 def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
     momentum = composite.check_writes(call, arrays, momentum)
-    operands = [arrays.get(name) for name in DIFFERENTIABLE]
+    operands = [arrays.get(name) for name in _READ]
     constants = RUNNING if call.problem.frozen else STATISTICS
     operands += [arrays[name].detach() if name in arrays else None for name in constants]
     out = arrays.get("y")
+    forward, _ = _LOCAL if call.group is None else _SPREAD
     arrays |= zip(_RESULTS, forward(_recipe(call), *operands), strict=True)
     if call.problem.running:
         update_running(call.problem, arrays, momentum)
@@ -42,32 +62,24 @@ def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
     return arrays
 
 
-@torch.library.custom_op(
-    "anynorm::forward", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-def forward(recipe: str, *operands: Any) -> Any:
+def _forward(recipe: str, *operands: Any) -> Any:
     call, arrays = _real_call(recipe, operands)
     call.forward(arrays, 0.0)
-    arrays.setdefault("sum", operands[0].new_empty(0))
-    return tuple(arrays[name] for name in _RESULTS)
+    return tuple(arrays[n] if n in arrays else operands[0].new_empty(0) for n in _RESULTS)
 
 
-@torch.library.custom_op(
-    "anynorm::backward",
-    mutates_args=(),
-    schema=f"(Tensor dy, Tensor? dsum, bool[] wanted, {_SCHEMA}) -> Tensor[]",
-)
-def backward(dy: Tensor, dsum: Any, wanted: list[bool], recipe: str, *operands: Any) -> Any:
+def _backward(dy: Tensor, dsum: Any, count: Any, wanted: Any, recipe: str, *operands: Any) -> Any:
     call, arrays = _real_call(recipe, operands)
-    arrays = {name: arrays[name] for name in call.differentiable}
+    arrays = {name: arrays[name] for name in _READ if name in arrays}
     arrays |= {"mean": operands[-2], "var": operands[-1], "dy": dy}
+    if call.counted:
+        arrays["count"] = count
     if dsum is not None:
         arrays["dsum"] = dsum
     routes.check_allocated(arrays)
     return list(call.differentiator(arrays, _names(wanted))(arrays).values())
 
 
-@forward.register_fake
 def _forward_outline(recipe: str, *operands: Any) -> Any:
     call, x = outline.check(*_arguments(recipe, operands)), operands[0]
     problem, norm = call.problem, call.problem.norm
@@ -76,11 +88,12 @@ def _forward_outline(recipe: str, *operands: Any) -> Any:
         x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
     ]
     mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
-    return _empty(x, problem.y), total, mean, var
+    count = torch.empty_like(mean) if call.counted else x.new_empty(0)
+    return _empty(x, problem.y), total, mean, var, count
 
 
-@backward.register_fake
-def _backward_outline(dy: Tensor, dsum: Any, wanted: Any, recipe: str, *operands: Any) -> Any:
+def _backward_outline(dy: Tensor, dsum: Any, count: Any, wanted: Any, *arguments: Any) -> Any:
+    recipe, *operands = arguments
     settings, choices, arrays = _arguments(recipe, operands)
     names = _names(wanted)
     fresh = outline.check(settings, choices, arrays).problem.backward({}, names).fresh
@@ -89,18 +102,20 @@ def _backward_outline(dy: Tensor, dsum: Any, wanted: Any, recipe: str, *operands
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.recipe, *operands = inputs
-    _, total, mean, var = output
+    _, total, mean, var, count = output
     saved = dict(zip(_OPERANDS, (*operands[:-2], mean, var), strict=True))
     settings, choices = _parsed(ctx.recipe)
     summands = saved["x"], saved["pre_add"]
     ctx.has_sum, ctx.sources = choices.return_sum, {name: name for name in DIFFERENTIABLE}
     if choices.return_sum and saved["pre_add"] is not None:
         saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
-    if settings.activation is None:
+    ctx.is_spread = choices.process_group is not None
+    # Across ranks, backward must run even if only the residual has a gradient here.
+    if settings.activation is None and saved["mask"] is None and not ctx.is_spread:
         saved["residual"], ctx.sources["residual"] = None, "dy"
-    ctx.save_for_backward(*saved.values())
+    ctx.save_for_backward(count, *saved.values())
     ctx.has_sum &= any(tensor is not None and tensor.requires_grad for tensor in summands)
-    ctx.mark_non_differentiable(mean, var, *([] if ctx.has_sum else [total]))
+    ctx.mark_non_differentiable(mean, var, count, *([] if ctx.has_sum else [total]))
 
 
 def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
@@ -109,14 +124,27 @@ def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
     wanted = [name in sources.values() for name in DIFFERENTIABLE]
     found = {"dy": dy}
     if any(wanted):
-        dsum_or_none = dsum if ctx.has_sum else None
-        gradients = backward(dy, dsum_or_none, wanted, ctx.recipe, *ctx.saved_tensors)
+        _, backward = _SPREAD if ctx.is_spread else _LOCAL
+        count, *saved = ctx.saved_tensors
+        gradients = backward(dy, dsum if ctx.has_sum else None, count, wanted, ctx.recipe, *saved)
         found |= zip(_names(wanted), gradients, strict=True)
     # Autograd fits a shared gradient to each operand's shape and dtype.
     return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
+def _define(suffix: str, ordered: bool) -> tuple[Any, Any]:
+    define = partial(torch.library.custom_op, mutates_args=())
+    forward: Any = define(f"anynorm::forward{suffix}", _forward, schema=_FORWARD)
+    backward: Any = define(f"anynorm::backward{suffix}", _backward, schema=_BACKWARD)
+    forward.register_fake(_forward_outline)
+    backward.register_fake(_backward_outline)
+    forward.register_autograd(_differentiate, setup_context=_save)
+    for operator in (forward, backward) if ordered else ():
+        _register_effectful_op(operator._opoverload, _EffectType.ORDERED)
+    return forward, backward
+
+
+_LOCAL, _SPREAD = _define("", ordered=False), _define("_across_ranks", ordered=True)
 
 
 def _recipe(call: Checked) -> str:
@@ -134,17 +162,17 @@ def _recipe(call: Checked) -> str:
     fields = settings._replace(
         eps=eps, negative_slope=slope, weight_offset=offset, out_dtype=problem.y.dtype, **changes
     )
-    return json.dumps([fields, call.choices.backend, bool(call.return_sum)])
+    return json.dumps([fields, call.choices.backend, bool(call.return_sum), call.group])
 
 
 @cache
 def _parsed(recipe: str) -> tuple[Settings, Choices]:
-    fields, backend, return_sum = _tuples(json.loads(recipe))
+    fields, backend, return_sum, group = _tuples(json.loads(recipe))
     settings = Settings(getattr(norms, fields[0]), *fields[1:])
     if isinstance(settings.activation, tuple):
         steps, results = settings.activation
         settings = settings._replace(activation=Program(tuple(Step(*s) for s in steps), results))
-    return settings, Choices(backend, return_sum, return_stats=True)
+    return settings, Choices(backend, return_sum, return_stats=True, process_group=group)
 
 
 def _tuples(value: Any) -> Any:
@@ -155,7 +183,7 @@ def _arguments(recipe: str, operands: Any) -> tuple[Settings, Choices, Arrays]:
     settings, choices = _parsed(recipe)
     if isinstance(rank := settings.definition, int):
         settings = settings._replace(definition=(tuple(operands[0].shape[-rank:]),))
-    arrays = {n: t for n, t in zip(DIFFERENTIABLE, operands, strict=False) if t is not None}
+    arrays = {n: t for n, t in zip(_READ, operands, strict=False) if t is not None}
     if settings.centered is not None:
         arrays |= zip(STATISTICS, operands[-2:], strict=True)
     elif settings.training is False:

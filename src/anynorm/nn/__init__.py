@@ -14,6 +14,7 @@ from ._modules import (
     LayerNorm2d,
     RMSNorm,
 )
+from ._sync import SyncBatchNorm
 
 __all__ = [
     "BatchNorm1d",
@@ -26,6 +27,7 @@ __all__ = [
     "LayerNorm",
     "LayerNorm2d",
     "RMSNorm",
+    "SyncBatchNorm",
     "register",
 ]
 

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from . import _adapters, _runs
+from . import _adapters, _modules, _runs
 from ._adapters import Adapter
-from ._modules import REPLACEMENTS
+from ._sync import SyncBatchNorm
 
 M = TypeVar("M", bound=nn.Module)
 
-_STOCK = {ours: stock for stock, ours in REPLACEMENTS.items()}
+_REPLACEMENTS = _modules.REPLACEMENTS | {nn.SyncBatchNorm: SyncBatchNorm}
+_STOCK = {ours: stock for stock, ours in _REPLACEMENTS.items()}
 ADAPTERS: dict[type, Adapter] = {}
 
 
@@ -56,7 +57,7 @@ def replacement(module: nn.Module) -> type | str | None:
     cls: type = type(module)
     if cls in _STOCK:
         return None
-    found = _adapters.registered(cls) or REPLACEMENTS.get(cls) or _adapters.find(module)
+    found = _adapters.registered(cls) or _REPLACEMENTS.get(cls) or _adapters.find(module)
     if found is None or isinstance(found, str):
         return found
     if "forward" in vars(module):

@@ -1,0 +1,53 @@
+"""Batch norm over the batches of all ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.modules import batchnorm
+
+from ._modules import _BatchNorm
+
+
+class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
+    """`torch.nn.SyncBatchNorm` on anynorm's kernels, on the CPU too.
+
+    It has that class's arguments and state, but is no subclass of it: `DistributedDataParallel`
+    refuses those on the CPU.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,  # `bias`, where PyTorch's modules have it.
+    ) -> None:
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
+        )
+        self.process_group = process_group
+
+    _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
+
+    def _normalize(self, x: Tensor, **options: Any) -> Tensor:
+        if self.training and dist.is_available() and dist.is_initialized():
+            group = dist.group.WORLD if self.process_group is None else self.process_group
+            if dist.get_world_size(group) != 1:
+                options["process_group"] = group
+        return super()._normalize(x, **options)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Any, process_group: Any = None) -> Any:
+        """PyTorch's method of this name, but giving modules of this class."""
+        module = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+        for each in module.modules():
+            if type(each) is torch.nn.SyncBatchNorm:
+                each.__class__ = cls
+        return module
