@@ -1,14 +1,18 @@
-"""The command line. Each subcommand is a module with a `run`."""
+"""The command line. Each subcommand is a module with `run`, and `add_arguments` if it has any."""
 
 import argparse
 from collections.abc import Sequence
 
-from . import info
+from . import export, info
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="anynorm", description="Normalization kernels.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("info", help=info.__doc__).set_defaults(run=info.run)
+    for name, module in {"info": info, "export": export}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
     arguments = parser.parse_args(argv)
     arguments.run(arguments)

@@ -1,0 +1,56 @@
+"""What `_cpu/launch.py` does in Python for one kernel, as generated code."""
+
+from collections.abc import Sequence
+from itertools import count
+
+from .._cpu.cuts import Cuts
+from .._cpu.frame import Frame
+from .._cpu.schedule import Schedule
+from .._cpu.trace import ADDRESS, INDEX, Code, Type, Value
+from .._cpu.vector import load, store
+from .._plan.job import Scalars
+from .._plan.plan import Variant
+from . import plans
+from .numbers import REAL, Number, traced
+
+# The order of the addresses that a launcher is given.
+OPERANDS = ("x", "weight", "bias", "mean", "var", "y", "dy", "dx", "dweight", "dbias")
+
+# By level. The exporting machine's caches say nothing of those that the library will meet.
+_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
+
+
+def trace_launcher(name: str, variant: Variant, kernel: str, frame: Frame, openmp: bool) -> str:
+    """`name(recipe's numbers, products, operands, eps, slope)` returns what the driver does."""
+    code = Code(name, [ADDRESS, ADDRESS, ADDRESS, REAL, REAL], INDEX)
+    recipe, products, operands, *reals = code.arguments
+
+    def number(position: int) -> Number:
+        index = code.emit(INDEX, f"zext {load(recipe.advance(position), Type('i8'))} to i64")
+        return Number(load(products.advance(index, 8), INDEX))
+
+    eps, slope = map(Number, reals)
+    plan = plans.restore(variant, Scalars(eps, slope), map(number, count()))  # type: ignore[arg-type]
+    header = {"kernel": _address(code, kernel), "parallel": 0, "team": 1}
+    if openmp:
+        team = code.call(Type("i32"), "omp_get_max_threads").to(INDEX.element)
+        header |= {"parallel": _address(code, "GOMP_parallel"), "team": Number(team)}
+    schedule = Schedule(Cuts(plan), header["team"], True, _CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
+    words = schedule.words(frame.tables) | header
+    geometry = [traced(code, words[word]).to(type.element) for word, type in frame.words.items()]
+    addresses = [load(operands.advance(OPERANDS.index(n), 8), ADDRESS) for n in variant.names]
+    call = row(code, [row(code, geometry), *addresses])
+    return code.finish(code.call(INDEX, "run", call))
+
+
+def row(code: Code, words: Sequence[Value]) -> Value:
+    """The address of some 64-bit words on the stack."""
+    address = code.entry.once(object(), lambda: code.emit(ADDRESS, f"alloca [{len(words)} x i64]"))
+    for index, word in enumerate(words):
+        store(address.advance(index, 8), word)
+    return address
+
+
+def _address(code: Code, function: str) -> Number:
+    declared = code.define(function, lambda: f"declare void @{function}()")
+    return Number(declared.to(INDEX.element))

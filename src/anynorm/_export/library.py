@@ -1,0 +1,109 @@
+"""From a list of functions to the header and the static library."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from .._cpu.compile import optimize, trace_kernel
+from .._cpu.driver import trace_driver
+from .._cpu.trace import ADDRESS, Code, Value
+from .._plan.plan import Variant
+from .archive import Member, archive
+from .entry import trace_entry
+from .header import header
+from .interface import Function
+from .launcher import trace_launcher
+from .plans import Recipe
+from .target import Target
+
+
+def export(directory: Path, functions: Sequence[Function], target: Target, openmp: bool) -> None:
+    """Write anynorm.h and libanynorm.a into `directory`."""
+    directory.mkdir(parents=True, exist_ok=True)
+    members = list(_members(functions, target, openmp))
+    (directory / "libanynorm.a").write_bytes(archive(members, target.object_format == "MachO"))
+    (directory / "anynorm.h").write_bytes(header(functions, target, openmp).encode())
+
+
+def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tuple[Any, Any]:
+    """One module in which only `functions` are public, and the machine that emits it."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    linker = _Linker(openmp)
+    for function in functions:
+        linker.add(trace_entry(function, linker.table), function.name)
+    text = linker.finish([function.name for function in functions])
+    module, _ = optimize(_in_sections(text) if target.object_format == "ELF" else text, *target)
+    # Not the machine for code in this process, which on Windows has another object format.
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, reloc="pic", codemodel="small"
+    )
+    return module, machine
+
+
+def _members(functions: Sequence[Function], target: Target, openmp: bool) -> Iterator[Member]:
+    """Functions that share kernels share an object file, so that the kernels can be private."""
+    for index, (_, group) in enumerate(groupby(functions, lambda f: (f.dtype, f.activation))):
+        together = list(group)
+        module, machine = compiled(together, target, openmp)
+        yield Member(f"anynorm{index}.o", machine.emit_object(module), [f.name for f in together])
+
+
+class _Linker:
+    """Gathers traced functions, and with them the kernels that their tables name."""
+
+    def __init__(self, openmp: bool) -> None:
+        self.openmp = openmp
+        self.module = llvm.parse_assembly("")
+        self.launchers: dict[Variant, str] = {}
+        self.recipes: dict[Recipe, str] = {}
+        self.tables: list[str] = []
+        self.add(trace_driver(), "run")
+
+    def add(self, text: str, name: str, new_name: str | None = None) -> None:
+        """Link the function `name`. Its helpers stay private, for other texts have the same."""
+        part = llvm.parse_assembly(text)
+        for function in part.functions:
+            if function.name == name:
+                function.name = new_name or name
+            elif not function.is_declaration:
+                function.linkage = "internal"
+        self.module.link_in(part)
+
+    def table(self, code: Code, recipes: list[Recipe | None]) -> Value:
+        name = f"plans{len(self.tables)}"
+        rows = (f"ptr @{self._recipe(recipe)}" if recipe else "ptr null" for recipe in recipes)
+        self.tables.append(f"@{name} = constant [{len(recipes)} x ptr] [{', '.join(rows)}]")
+        return code.define(name, lambda: f"@{name} = external constant {ADDRESS}")
+
+    def finish(self, public: Sequence[str]) -> str:
+        lines = [f"declare i64 @{name}()" for name in self.launchers.values()]
+        for (variant, numbers), name in self.recipes.items():
+            array, data = f"[{len(numbers)} x i8]", "".join(f"\\{n:02x}" for n in numbers)
+            value = f'{{ptr @{self.launchers[variant]}, {array} c"{data}"}}'
+            lines.append(f"@{name} = constant {{ptr, {array}}} {value}")
+        self.module.link_in(llvm.parse_assembly("\n".join([*lines, *self.tables])))
+        for symbol in (*self.module.functions, *self.module.global_variables):
+            if not symbol.is_declaration and symbol.name not in public:
+                symbol.linkage = "internal" if symbol.is_function else "private"
+        return str(self.module)
+
+    def _recipe(self, recipe: Recipe) -> str:
+        variant = recipe.variant
+        if variant not in self.launchers:
+            kernel = f"{variant.formula.step}_{variant.sweep}{len(self.launchers)}"
+            self.launchers[variant] = name = f"launch_{kernel}"
+            text, frame = trace_kernel(variant)
+            self.add(text, "kernel", kernel)
+            self.add(trace_launcher(name, variant, kernel, frame, self.openmp), name)
+        return self.recipes.setdefault(recipe, f"plan{len(self.recipes)}")
+
+
+def _in_sections(text: str) -> str:
+    """With a section for each function and table, `--gc-sections` drops what is not called."""
+    text = re.sub(r"^(define .*?@([\w.]+)\(.*) \{$", r'\1 section ".text.\2" {', text, flags=re.M)
+    return re.sub(r"^@(plans?\d+) = .*$", r'\g<0>, section ".data.rel.ro.\1"', text, flags=re.M)
