@@ -1,6 +1,7 @@
 """Fixtures that make the CPU back end choose as it would on another machine."""
 
 import ctypes
+from functools import partial
 
 import pytest
 
@@ -70,8 +71,9 @@ def scratch_from(monkeypatch, fresh_calls):
 @pytest.fixture
 def small_machine(monkeypatch, set_threads, fresh_calls):
     """Tiny caches and cheap threads, so that small arrays are treated as huge ones are."""
-    from anynorm._cpu import schedule  # A GPU machine may lack llvmlite.
+    from anynorm._cpu import launch, schedule  # A GPU machine may lack llvmlite.
 
-    monkeypatch.setattr(schedule, "cache_bytes", lambda level: 256 << level)
+    tiny = partial(schedule.Schedule, cache=lambda level: 256 << level)
+    monkeypatch.setattr(launch, "Schedule", tiny)
     monkeypatch.setattr(schedule, "SHARE_VALUES", dict.fromkeys(schedule.SHARE_VALUES, 8))
     set_threads(3)
