@@ -23,8 +23,9 @@ ACTIVATIONS = {
     "gelu": F.gelu,
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
     "hardswish": lambda z: z * F.relu6(z + 3) / 6,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
+    # PyTorch's own derivatives of these two cancel where they saturate.
+    "sigmoid": lambda z: F.logsigmoid(z).exp(),
+    "tanh": lambda z: 2 * F.logsigmoid(2 * z).exp() - 1,
 }
 KINKS = (-3, 0, 3, 6)
 
@@ -68,13 +69,16 @@ class Truth:
             dtypes = (getattr(torch, dtype_name(given[name])) for name in ("input", "pre_add"))
             dtype = torch.promote_types(*dtypes)
             s = s + self._operand("pre_add")
-            s = s + (s.to(dtype).double() - s).detach()
+            s = s + (s.to(dtype).double() - s).detach().nan_to_num(0, math.inf, -math.inf)
             self.sum_dtype = str(dtype).removeprefix("torch.")
-        x_hat = self._standardize(s)
+        mask = _tensor(given["mask"]) != 0 if "mask" in given else torch.tensor(True)
+        self._mask = mask = mask.expand(shape)
+        x_hat = self._standardize(s.where(mask, 0)).where(mask, 0)
         weight = self._operand("weight", 1) + given.get("weight_offset", 0)
         bias, residual = self._operand("bias", 0), self._operand("residual", 0)
+        weight, bias, residual = (t.where(mask, 0) for t in (weight, bias, residual))
         z = x_hat * weight + bias + residual
-        y = self._activate(z)
+        y = self._activate(z).where(mask, 0)
 
         self._outputs, self._x_hat, self._weight = (y, s), x_hat.detach(), weight.detach()
         sizes = torch.stack([torch.ones_like(z), weight, x_hat * weight, bias, residual])
@@ -83,7 +87,7 @@ class Truth:
 
     def gradients(self, dy, dsum=None):
         """An `Expected` for each operand. Its scale is the size of the terms that may cancel."""
-        dy = _tensor(dy)
+        dy = _tensor(dy).where(self._mask, 0)
         dsum = torch.zeros_like(dy) if dsum is None else _tensor(dsum)
         found = torch.autograd.grad(
             self._outputs,
@@ -110,13 +114,19 @@ class Truth:
         view, axes = _reduction(norm, given, shape, self._channel)
         kept = tuple(size for axis, size in enumerate(view) if axis not in axes)
         spread = tuple(1 if axis in axes else size for axis, size in enumerate(view))
+        mask = self._mask.reshape(view)
+        count = mask.sum(axes, keepdim=True) if axes else mask.long()
+        # With a mask, each statistic has its own.
         self.count = math.prod(view[axis] for axis in axes)
+        if "mask" in given:
+            self.count = count.reshape(kept).numpy()
         self.centered = given.get("center", norm != "rms_norm")
         default = torch.finfo(torch.float64 if self.sum_dtype == "float64" else torch.float32).eps
         self.eps = given.get("eps", default if norm == "rms_norm" else 1e-5)
 
         def average(t):
-            return t.mean(axes, keepdim=True) if axes else t
+            t = t.where(mask, 0)
+            return t.sum(axes, keepdim=True) / count.clamp(min=1) if axes else t
 
         s = s.reshape(view)
         if "stats" in given:
@@ -133,7 +143,7 @@ class Truth:
             rest = average(s - pivot) if self.centered else 0
             mean, deviation = pivot + rest, s - pivot - rest
             var = average(deviation * deviation)
-        rstd = 1 / torch.sqrt(var + self.eps)
+        rstd = 1 / torch.sqrt((var + self.eps).where(count > 0, 1))
         x_hat = deviation * rstd
         self.mean, self.var = (values(t).reshape(kept) for t in (mean, var))
         ratio, self._rstd, self._typical = (

@@ -11,7 +11,7 @@ from .._plan import activations, norms
 from .._plan.problem import RUNNING, Settings, finite
 from . import Arrays
 from .autograd import needs_gradient, refuse_out
-from .formula import Formula, activate, summed, update_running
+from .formula import Formula, activate, masked, summed, update_running
 from .outline import arrange, layout
 from .routes import is_exporting
 
@@ -32,7 +32,8 @@ def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
         if problem.running:
             update_running(problem, arrays, momentum)
     y = _stock_activation(call.settings, arrays, z) if exporting else None
-    y = (activate(problem, arrays, z) if y is None else y).to(getattr(torch, problem.y.dtype))
+    y = masked(arrays, activate(problem, arrays, z) if y is None else y)
+    y = y.to(getattr(torch, problem.y.dtype))
     if call.return_sum:
         s = s.to(getattr(torch, problem.sum_dtype), copy="pre_add" not in arrays)
         arrays["sum"] = _like_output(call, s)
@@ -66,7 +67,8 @@ def _has_stock_norm(call: Checked, momentum: Any) -> bool:
     return (
         call.settings.define is not norms.standardize
         and norm.channel_axis in (None, 1)
-        and not (call.return_stats or problem.given or isinstance(momentum, Tensor))
+        and not (call.return_stats or problem.given or problem.masked)
+        and not isinstance(momentum, Tensor)
         and all((spec.shape, spec.dtype) == usual for spec in parameters if spec)
     )
 

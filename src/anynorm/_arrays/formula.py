@@ -23,7 +23,10 @@ class Formula:
         self.problem, self.norm, self.arrays = problem, problem.norm, arrays
         self.dtype = torch.float64 if wide else getattr(torch, problem.compute)
         self.sum = self._sum()
-        s = self._grouped(self.sum)
+        s, self.count = self._grouped(self._counted(self.sum)), None
+        if "count" in problem.statistics:
+            # In integers: a sum of float32 ones stops at 2^24.
+            self.count = self._total(self._grouped(arrays["mask"].expand_as(self.sum)).long())
         if problem.constant:
             names = STATISTICS if "mean" in arrays else RUNNING
             self.mean, self.var = (self._spread(arrays[name].detach()) for name in names)
@@ -38,32 +41,36 @@ class Formula:
         else:
             deviation, self.var = s, self._average(s * s)
             self.mean = torch.zeros_like(self.var)
-        self.rstd = torch.rsqrt(self.var + problem.scalars.eps)
-        self.x_hat = z = self._ungrouped(deviation * self.rstd)
+        # Without a value or an eps, rstd would be infinite, and its derivative NaN.
+        var = self.var if self.count is None else self.var.where(self.count > 0, 1)
+        self.rstd = torch.rsqrt(var + problem.scalars.eps)
+        self.x_hat = z = self._counted(self._ungrouped(deviation * self.rstd))
         if "weight" in arrays:
             z = z * self._scale()
         for name in ("bias", "residual"):
             if name in arrays:
                 z = z + self._operand(name)
-        self.z = z
+        self.z = self._counted(z)
 
     def statistics(self) -> Arrays:
         kept = tuple(slice(None) if a in self.norm.kept else 0 for a in range(self.var.ndim))
         shape = self._grouped(self.sum).shape
         sizes = [shape[axis] for axis in self.norm.kept]
+        found = {"mean": self.mean, "var": self.var, "count": self.count}
         return {
             name: values.detach()[kept].expand(sizes).to(widest(values.device), copy=True)
-            for name, values in zip(STATISTICS, (self.mean, self.var), strict=True)
+            for name, values in found.items()
+            if values is not None
         }
 
     def gradients(self, wanted: Collection[str]) -> Arrays:
         """From `dy` and `dsum` among the arrays, each in the shape and dtype of its operand."""
         problem, arrays = self.problem, self.arrays
-        dz, dslope = arrays["dy"].to(self.dtype), None
+        dz, dslope = self._counted(arrays["dy"].to(self.dtype)), None
         if problem.activation is not None:
             program, z = problem.activation.gradient, self.z
             dz, dslope = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z), dy=dz)
-            dz = dz.expand_as(z)
+            dz, dslope = (self._counted(each.expand_as(z)) for each in (dz, dslope))
         found = {"residual": dz, "bias": dz, "slope": dslope}
         if "weight" in wanted:
             found["weight"] = dz * self.x_hat
@@ -73,7 +80,7 @@ class Formula:
                 x_hat = self._grouped(self.x_hat)
                 along = x_hat * self._average(g * x_hat)
                 g = (g - self._average(g) if self.norm.center else g) - along
-            dx = self._ungrouped(g * self.rstd)
+            dx = self._counted(self._ungrouped(g * self.rstd))
             found["x"] = found["pre_add"] = dx + arrays["dsum"] if "dsum" in arrays else dx
         return {name: self._gathered(name, found[name]) for name in wanted}
 
@@ -103,10 +110,18 @@ class Formula:
         return _at(statistic, axes, len(self.norm.shape)).to(self.dtype)
 
     def _average(self, values: Tensor) -> Tensor:
+        if self.count is not None:
+            counted = self._grouped(self._counted(self._ungrouped(values)))
+            return self._total(counted) / self.count.clamp(min=1)
         axes = self.norm.axes
-        if not axes:
-            return values  # To PyTorch, no axes mean all of them.
-        return values.mean(axes, True) if self.norm.count else values.sum(axes, True)
+        return values.mean(axes, True) if axes and self.norm.count else self._total(values)
+
+    def _total(self, values: Tensor) -> Tensor:
+        # To PyTorch, no axes mean all of them.
+        return values.sum(self.norm.axes, True) if self.norm.axes else values
+
+    def _counted(self, values: Tensor) -> Tensor:
+        return masked(self.arrays, values)
 
     def _grouped(self, values: Tensor) -> Tensor:
         groups, axis, shape = self.norm.groups, self.norm.channel_axis, values.shape
@@ -127,6 +142,11 @@ def summed(problem: Problem, arrays: Arrays) -> Tensor:
     return x.to(dtype) + arrays["pre_add"].to(dtype) if "pre_add" in arrays else x
 
 
+def masked(arrays: Arrays, values: Tensor) -> Tensor:
+    """Zero where the mask is false. Unlike a product, this stops a NaN, and its gradient's too."""
+    return values.where(arrays["mask"], 0) if "mask" in arrays else values
+
+
 def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
     if problem.activation is None:
         return z
@@ -136,17 +156,23 @@ def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
 
 def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
     """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
-    shape = arrays["x"].shape
-    count = math.prod(shape[axis] for axis in problem.norm.axes)
+    shape, counted = arrays["x"].shape, problem.masked or problem.spread
+    count = arrays["count"] if counted else math.prod(shape[axis] for axis in problem.norm.axes)
     for name, statistic in zip(RUNNING, STATISTICS, strict=True):
         running, new = arrays[name], arrays[statistic]
         if running.requires_grad:
             running = running.detach()
-        if new.ndim > 1:
-            new = new.mean(tuple(range(new.ndim - 1)))
+        old = running.to(new.dtype)
         if statistic == "var":
             new = new + new / (count - 1)
-        running.copy_((1 - momentum) * running.to(new.dtype) + momentum * new)
+        if counted:
+            used = count >= (2 if statistic == "var" else 1)
+            instances = used.reshape(-1, *old.shape).sum(0)
+            new = new.where(used, 0).reshape(-1, *old.shape).sum(0) / instances
+        elif new.ndim > 1:
+            new = new.mean(tuple(range(new.ndim - 1)))
+        moved = (1 - momentum) * old + momentum * new
+        running.copy_(moved.where(instances > 0, old) if counted else moved)
 
 
 def _slope(problem: Problem, arrays: Arrays, z: Tensor) -> Any:

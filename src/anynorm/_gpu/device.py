@@ -29,7 +29,7 @@ Launch = Callable[..., None]
 
 _TYPES = {
     **{"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"},
-    **{"int32": "i32", "int64": "i64"},
+    **{"int32": "i32", "int64": "i64", "bool": "i8"},
 }
 
 # The interpreter keeps its state in globals, and a module must be loaded once.
@@ -49,7 +49,8 @@ def compile_for(code: Code, target: Any, aligned: Sequence[bool] | None = None) 
         is_array = dtype.startswith("*")
         signature[name] = "*" * is_array + _TYPES[dtype.lstrip("*")]
         if is_array and (aligned is None or aligned[i]):
-            multiple = ACCESS
+            # Told more, Triton would lay out the values to suit 16 bytes of the mask to a thread.
+            multiple = ACCESS // 4 if dtype == "*bool" else ACCESS
         if multiple > 1:
             hints[i,] = [["tt.divisibility", multiple]]
     # Fusing at the compiler's choice could round one formula in two ways in two kernels.

@@ -1,18 +1,12 @@
 """What forward and backward share: the steps from the input to the activation's argument."""
 
-from typing import NamedTuple
-
 from .._plan.plan import Plan
 from . import schedule
 from .arithmetic import convert
+from .moments import Moments, reciprocal
 from .source import Value
 from .tiles import Context, Sweep, Tile
 from .tiling import Tiling
-
-
-class Moments(NamedTuple):
-    mean: Value  # Both in float64.
-    var: Value
 
 
 class Formula:
@@ -21,7 +15,8 @@ class Formula:
     def __init__(self, name: str, plan: Plan, tiling: Tiling, context: Context) -> None:
         self.plan, self.names, self.options = plan, plan.variant.names, plan.variant.formula
         self.sweep = Sweep(name, tiling, context)
-        self.reads = schedule.reads(plan)
+        self.is_masked = "mask" in self.names
+        self.reads = schedule.reads(plan) + ["mask"] * self.is_masked
 
     def scalar(self, name: str) -> Value:
         value = getattr(self.plan.scalars, name)
@@ -29,6 +24,20 @@ class Formula:
 
     def per_count(self) -> Value:
         return self.sweep.source.real("per_count", 1 / self.plan.count)
+
+    def per_stored_count(self, at: Tile) -> Value:
+        return reciprocal(at.load("count")) if self.is_masked else self.per_count()
+
+    def counts(self, at: Tile) -> Value:
+        return at.within(at.load("mask").differs(0))
+
+    def masked(self, at: Tile, value: Value) -> Value:
+        """Zero where the mask is false. A product would let NaN through."""
+        return value.where(self.counts(at), 0) if self.is_masked else value
+
+    def counted(self, at: Tile, value: Value) -> Value:
+        """Zero past the ends of the axes too."""
+        return self.masked(at, value) if self.is_masked else at.inside(value)
 
     def input(self, at: Tile) -> Value:
         if "pre_add" not in self.names:

@@ -8,7 +8,7 @@ from .._plan.problem import RUNNING
 from . import schedule
 from .arithmetic import convert
 from .source import Kernel, Value
-from .tiles import Context, Sweep
+from .tiles import Context, Sweep, Tile
 from .tiling import STATISTIC, Tiling
 
 
@@ -46,24 +46,40 @@ def totals(producer: Tiling, result: str, names: Sequence[str], context: Context
 def update(running: Running, interpreted: bool) -> Kernel:
     """The momentum is the last argument, and left for the launch to add."""
     specs = dict(zip(RUNNING, (running.mean, running.var), strict=True))
-    dtypes = dict.fromkeys(STATISTICS, "float64") | {n: spec.dtype for n, spec in specs.items()}
+    inputs = (*STATISTICS, *["count"] * running.counted)
+    dtypes = dict.fromkeys(inputs, "float64") | {n: spec.dtype for n, spec in specs.items()}
     strides = {name: spec.steps[0] or 1 for name, spec in specs.items()}
     context = Context(dtypes, "float64", interpreted)
-    merging = _sweep("update", running.instances, running.channels, STATISTICS, strides, context)
+    merging = _sweep("update", running.instances, running.channels, inputs, strides, context)
     at, real = merging.first, merging.source.real
-    mean, var = sums(merging, STATISTICS)
-    news = (
-        mean * real("mean_factor", 1 / running.instances),
-        var * real("var_factor", running.correction / running.instances),
-    )
+    news: list[tuple[Value, Value | None]]  # Each with the number of instances that it is over.
+    if running.counted:
+        totals = [merging.total(term, STATISTIC) for term in merging.each(_counted, inputs)]
+        news = [(total / used, used) for total, used in (totals[:2], totals[2:])]
+    else:
+        mean, var = sums(merging, STATISTICS)
+        news = [
+            (mean * real("mean_factor", 1 / running.instances), None),
+            (var * real("var_factor", running.correction / running.instances), None),
+        ]
     olds = [convert(at.load(name), "float64") for name in RUNNING]
     merging.barrier()  # Several warps load each old value.
     momentum = real("momentum", 0)
-    for name, old, new in zip(RUNNING, olds, news, strict=True):
-        at[name] = (1 - momentum) * old + momentum * new
+    for name, old, (new, used) in zip(RUNNING, olds, news, strict=True):
+        moved = (1 - momentum) * old + momentum * new
+        at[name] = moved.where(used.differs(0), old) if used else moved
     kernel = merging.finish()
     assert kernel.code.parameters[-1].name == "momentum"
     return kernel._replace(numbers=kernel.numbers[:-1])
+
+
+def _counted(at: Tile) -> list[Value]:
+    """The mean and then the corrected variance, each followed by 1; zeros without enough values."""
+    count, terms = at.load("count"), []
+    for value, least in ((at.load("mean"), 1), (at.load("var") * (count / (count - 1)), 2)):
+        used = at.within(count.like(least) <= count)
+        terms += [value.where(used, 0), used.to("float64")]
+    return terms
 
 
 def _sweep(

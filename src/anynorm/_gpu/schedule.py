@@ -50,6 +50,9 @@ MERGE_THREADS = 128
 MERGE_TILE = 1024
 MERGE_SLOTS = 256
 
+# A mask has no say in a tiling: it is narrow, and mostly shared by many values.
+_VALUES = tuple(name for name in STREAMS if name != "mask")
+
 
 def whole(plan: Plan, processors: int) -> Tiling | None:
     """One read of the input, if a statistic's values fit in a program's registers."""
@@ -85,11 +88,11 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     return _walk(tiling, kept, steps)._replace(stages=stages)
 
 
-def reduce(plan: Plan) -> Tiling:
-    """Partial sums over chunks of each statistic."""
+def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
+    """Partial sums over chunks of each statistic, and of these parameter gradients."""
     backward = plan.variant.formula.step == "backward"
     tiling = _streaming(plan, [n for n in reads(plan) if backward or n != "residual"])
-    summed = [axis.sums_into(STATISTIC) for axis in tiling.axes]
+    summed = [all(map(axis.sums_into, (STATISTIC, *gradients))) for axis in tiling.axes]
     tiles = prod(axis.tiles for axis, sums in zip(tiling.axes, summed, strict=True) if sums)
     return _walk(tiling, summed, min(max(tiles // REDUCE_CHUNKS, LEAST_STEPS), REDUCE_STEPS))
 
@@ -97,7 +100,7 @@ def reduce(plan: Plan) -> Tiling:
 def apply(plan: Plan, processors: int) -> Tiling:
     """The elementwise step, once the statistics and the sums over them are known."""
     variant = plan.variant
-    tiling = _streaming(plan, [name for name in variant.names if name in STREAMS])
+    tiling = _streaming(plan, [name for name in variant.names if name in _VALUES])
     tiling = tiling._replace(reverse=not variant.formula.constant, registers=_registers(plan))
     steps = ceil_div(tiling.programs, processors * STREAM_PROGRAMS)
     if not variant.parameter_gradients:
@@ -117,7 +120,7 @@ def merge(slots: Loop, results: Loop) -> Tiling:
 
 
 def reads(plan: Plan) -> list[str]:
-    """The large inputs."""
+    """The large inputs, but for the mask."""
     return [n for n in ("x", "pre_add", "residual", "dy", "dsum") if n in plan.variant.names]
 
 
@@ -145,7 +148,7 @@ def _axes(plan: Plan, size: int, run: int, lane: int) -> tuple[Axis, ...]:
     inner = (plan.lane, plan.fold) if plan.fold.size > 1 else (plan.lane,)
     for axis in (Axis((plan.run,), run), Axis(inner, lane)):
         if axis.size > 1:
-            contiguous = any(axis.stride(name) == 1 for name in STREAMS if name in plan.run.strides)
+            contiguous = any(axis.stride(name) == 1 for name in _VALUES if name in plan.run.strides)
             multiple = gcd(axis.size, ACCESS // 2) if contiguous else 1
             axes.append(axis._replace(contiguous=contiguous, multiple=multiple))
     return tuple(axes)
@@ -166,7 +169,7 @@ def _walk(tiling: Tiling, allowed: Sequence[bool], steps: int) -> Tiling:
 
 
 def _registers(plan: Plan) -> int | None:
-    limited = plan.variant.parameter_gradients and _itemsize(plan, STREAMS) == 4
+    limited = plan.variant.parameter_gradients and _itemsize(plan, _VALUES) == 4
     return GRADIENT_REGISTERS if limited else None
 
 

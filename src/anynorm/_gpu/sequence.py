@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._plan.job import STATISTICS
+from .._plan.job import MEANS, STATISTICS, SUMS
 from .._plan.plan import Loop, Plan
 from .._plan.spec import ITEMSIZE, ceil_div
 from . import backward, forward, merge
@@ -32,8 +32,8 @@ def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
     """`processors` counts the device's multiprocessors."""
     variant, compute = plan.variant, plan.variant.formula.compute
     dtypes = dict.fromkeys((*STATISTICS, *forward.PARTIALS), "float64")
-    dtypes |= dict.fromkeys(backward.MEANS, compute)
-    dtypes |= {merge.partial(n): compute for n in (*backward.MEANS, *variant.parameter_gradients)}
+    dtypes |= dict.fromkeys(MEANS, compute)
+    dtypes |= {merge.partial(n): compute for n in (*MEANS, *SUMS, *variant.parameter_gradients)}
     dtypes |= {operand.name: operand.dtype for operand in variant.operands}
     step = backward if variant.formula.step == "backward" else forward
     context = Context(dtypes, compute, interpreted)
@@ -54,16 +54,17 @@ def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
 def _number_statistics(plan: Plan) -> Plan:
     """Add the strides of `STATISTIC`, and of the scratch arrays with a value for each."""
     formula = plan.variant.formula
-    # Statistics that are written have no gaps, and their order then serves as the numbering.
-    written = "var" in plan.variant.names and formula.step != "backward" and not formula.constant
+    # Statistics or sums that are written have no gaps, and their order serves as the numbering.
+    output = "sum_gx" if formula.step == "backward" or formula.constant else "var"
+    written = output in plan.variant.names
     reduced = (plan.run, plan.fold, *[plan.lane] * (plan.variant.sweep == "rows"))
     loops, count = [], 1
     for loop in reversed(plan.loops):
         stride = 0
         if not any(loop is each for each in reduced):
-            stride = (loop.strides["var"] or 1) if written else count
+            stride = (loop.strides[output] or 1) if written else count
             count *= loop.size
-        added = dict.fromkeys((STATISTIC, *STATISTICS, *backward.MEANS), stride)
+        added = dict.fromkeys((STATISTIC, *STATISTICS, *MEANS), stride)
         loops.append(Loop(loop.size, added | loop.strides))
     *outer, run, lane, fold = reversed(loops)
     return replace(plan, outer=tuple(outer), run=run, lane=lane, fold=fold)

@@ -128,10 +128,20 @@ class Source:
 
     def accumulate(self, term: Value, shape: list[int]) -> Value:
         """The sum of `term` over the open loop, to be used after it."""
-        zeros = f"tl.full({shape}, 0, tl.{term.dtype})"
-        total = self._define(zeros, term.dtype, len(self._blocks) - 2)
+        total = self.variable(term.dtype, shape)
         self.do("{0} = {0} + {1}", total, term)
         return total
+
+    def variable(self, dtype: str, shape: list[int]) -> Value:
+        """Zeros, until a loop assigns to it. Inside that loop, read it through `current`."""
+        return self._define(f"tl.full({shape}, 0, tl.{dtype})", dtype, 0)
+
+    def current(self, variable: Value) -> Value:
+        return self._define(variable.text, variable.dtype, len(self._blocks) - 1)
+
+    def assign(self, variable: Value, value: Value) -> Value:
+        self.do("{} = {}", variable, value)
+        return value
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int, stages: int) -> Iterator[Value]:

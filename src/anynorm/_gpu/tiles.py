@@ -67,11 +67,11 @@ class Sweep:
             terms = visit([self._tile(step + k if k else step) for k in range(tiling.unroll)])
             return [self.source.accumulate(term, tiling.shape) for term in terms]
 
-    def total(self, value: Value, result: str) -> Value:
+    def total(self, value: Value, result: str, function: str = "sum") -> Value:
         """Sum a whole tile over the axes that `result` does not vary along."""
         for dimension, i in enumerate(self._tiled):
             if self.axes[i].sums_into(result):
-                value = value.call("sum", options=f"{dimension}, keep_dims=True")
+                value = value.call(function, options=f"{dimension}, keep_dims=True")
         return value
 
     def origin(self, result: str) -> "Tile":
@@ -196,6 +196,10 @@ class Tile:
         """A whole tile: `value`, and `otherwise` past the ends of the axes."""
         mask = _all(list(self.masks.values()))
         return value.where(mask, otherwise) if mask else value
+
+    def within(self, condition: Value) -> Value:
+        """A whole tile: `condition`, and false past the ends of the axes."""
+        return _all([*self.masks.values(), condition]) or condition
 
     def parts(self, i: int) -> list[Value]:
         """The index in each loop of an axis."""
