@@ -1,106 +1,103 @@
 """Generated code stays inside its arrays, writes all of its outputs, and needs little else."""
 
 import ctypes
+import math
 import mmap
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from anynorm import backward, batch_norm
+from anynorm import Stats, backward, batch_norm, moments
 from anynorm._arrays import numpy as numpy_kind
-from anynorm._cpu import launch
-from support import DTYPES, SWEEPS, sweep_case
+from support import DTYPES, SWEEPS, contiguous, fortran, sweep_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 
 PAGE = mmap.PAGESIZE
 
 
-def guarded(shape, strides, dtype, side):
-    """A dense array of NaNs, with an inaccessible page right before or after it."""
-    nbytes = int(np.prod(shape)) * dtype.itemsize
-    usable = -(-nbytes // PAGE) * PAGE
-    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * PAGE), np.uint8)
-    memory[:] = 0xFF
-    for page in (0, PAGE + usable):
+class Guard:
+    """Puts every array of a call, anynorm's own included, right against an inaccessible page."""
+
+    def __init__(self):
+        self.side, self._libc = None, ctypes.CDLL(None)
+
+    def empty(self, shape, strides, dtype):
+        """A dense array of NaNs, which show any element that is left unwritten."""
+        nbytes = math.prod(shape) * dtype.itemsize
+        usable = -(-nbytes // PAGE) * PAGE
+        memory = np.frombuffer(mmap.mmap(-1, usable + PAGE), np.uint8)
+        page, start = (0, PAGE) if self.side == "before" else (usable, usable - nbytes)
         address = ctypes.c_void_p(memory.ctypes.data + page)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(PAGE), 0) == 0
-    return np.ndarray(shape, dtype, memory, PAGE + (usable - nbytes) * (side == "after"), strides)
+        assert self._libc.mprotect(address, ctypes.c_size_t(PAGE), 0) == 0
+        memory[start : start + nbytes] = 0xFF
+        return np.ndarray(shape, dtype, memory, start, strides)
 
-
-@pytest.fixture(params=["before", "after"])
-def guard(request, monkeypatch, fresh_calls):
-    """Guard every array that anynorm allocates, and return a function that guards the others."""
-
-    def allocator(spec, device):
-        dtype = DTYPES[spec.dtype]
+    def allocator(self, spec, device):
+        dtype = np.dtype(DTYPES.get(spec.dtype, spec.dtype))
         strides = [stride * dtype.itemsize for stride in spec.strides]
-        return lambda: guarded(spec.shape, strides, dtype, request.param)
+        return lambda: self.empty(spec.shape, strides, dtype)
 
-    def copy(value):
+    def copy(self, value):
+        if isinstance(value, Stats):
+            return Stats(**self.copy(vars(value)))
         if isinstance(value, dict):
-            return {name: copy(each) for name, each in value.items()}
+            return {name: self.copy(each) for name, each in value.items()}
         if not isinstance(value, np.ndarray):
             return value
-        array = guarded(value.shape, value.strides, value.dtype, request.param)
+        array = self.empty(value.shape, value.strides, value.dtype)
         array[...] = value
         return array
 
-    monkeypatch.setattr(numpy_kind, "allocator", allocator)
-    # Only Python's threads take their scratch memory from NumPy.
-    scratch = SimpleNamespace(
-        uint8=np.uint8,
-        empty=lambda size, dtype: guarded(size, None, np.dtype(dtype), request.param),
-    )
-    monkeypatch.setattr(launch, "np", scratch)
-    return copy
+    def run(self, fn, given, dy=None):
+        """Forward and backward, with the page on either side."""
+        dy = np.ones_like(given["input"]) if dy is None else dy
+        for self.side in ("before", "after"):
+            placed = self.copy(given)
+            y, *sums, stats = fn(**placed, return_stats=True)
+            assert isinstance(y.base.base.obj, mmap.mmap), "the output is not guarded"
+            extra = {"grad_sum": self.copy(dy)} if sums else {}
+            extra |= {} if "stats" in given else {"saved": stats}
+            grads = backward(fn, self.copy(dy), **placed, **extra)
+            for array in (y, *sums, *vars(stats).values(), *vars(grads).values()):
+                assert not isinstance(array, np.ndarray) or np.isfinite(array).all()
 
 
-def assert_all_written(*arrays):
-    for array in arrays:
-        assert array is None or np.isfinite(array.astype(np.float32)).all()
+@pytest.fixture
+def guard(monkeypatch, scratch_from):
+    guard = Guard()
+    monkeypatch.setattr(numpy_kind, "allocator", guard.allocator)
+    scratch_from(lambda nbytes: guard.empty((nbytes,), None, np.dtype(np.uint8)))
+    return guard
 
 
-def run_guarded(guard, fn, given):
-    given = guard(given)
-    y, *sums, stats = fn(**given, return_stats=True)
-    assert isinstance(y.base.base.obj, mmap.mmap), "the output is not guarded"
-    dy = np.ones_like(given["input"])
-    grads = backward(fn, guard(dy), **given, saved=stats, grad_sum=guard(dy) if sums else None)
-    assert_all_written(y, *sums, stats.mean, stats.var, *vars(grads).values())
-
-
+# A step takes at most two vectors of 16 values.
 TAILS = [
-    *((n, 3) for n in range(1, 41)),
-    *((19, n) for n in range(2, 41)),
+    *((n, 3) for n in range(1, 35)),
+    *((19, n) for n in range(2, 35)),
     (20_003, 2),
     (3, 20_003),
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize(
+    ("sweep", "dtype"),
+    [
+        *((sweep, dtype) for sweep in SWEEPS for dtype in ("float32", "bfloat16")),
+        *((sweep, dtype) for sweep in ("layer", "group-last") for dtype in ("float64", "float16")),
+    ],
+)
 def test_no_tail_reaches_past_its_array_or_is_left_unwritten(guard, sweep, dtype):
     for lane, run in TAILS:
-        run_guarded(guard, *sweep_case(sweep, lane, run, dtype))
-
-
-@pytest.mark.parametrize("dtype", ["float64", "float16"])
-@pytest.mark.parametrize("sweep", ["layer", "group-last"])
-def test_no_tail_of_the_other_dtypes_reaches_past_its_array(guard, sweep, dtype):
-    for lane, run in TAILS:
-        run_guarded(guard, *sweep_case(sweep, lane, run, dtype))
+        guard.run(*sweep_case(sweep, lane, run, dtype))
 
 
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_sums_that_are_redone_stay_inside_the_array(guard, sweep):
     for lane, run in TAILS[::3]:
-        fn, given = sweep_case(sweep, lane, run, spread=1e25)
-        y, _ = fn(**guard(given), return_stats=True)
-        assert_all_written(y)
+        guard.run(*sweep_case(sweep, lane, run, spread=1e25))
 
 
 @pytest.mark.parametrize("sweep", SWEEPS)
@@ -109,27 +106,43 @@ def test_fused_operands_stay_inside_their_arrays(guard, sweep):
         fn, given = sweep_case(sweep, lane, run)
         given |= {"pre_add": given["input"], "residual": given["input"], "weight_offset": 0.5}
         given |= {"activation": "leaky_relu", "negative_slope": given["bias"], "return_sum": True}
-        run_guarded(guard, fn, given)
+        guard.run(fn, given)
+
+
+@pytest.mark.parametrize(("sweep", "layout"), [("layer", fortran), ("group-last", contiguous)])
+def test_a_gradient_in_another_layout_stays_inside_its_array(guard, sweep, layout):
+    for lane, run in TAILS[2::3]:
+        fn, given = sweep_case(sweep, lane, run)
+        guard.run(fn, given, dy=layout(given["input"]))
+
+
+@pytest.mark.parametrize("sweep", ["layer", "group-last"])
+def test_moments_and_given_statistics_stay_inside_their_arrays(guard, sweep):
+    for lane, run in TAILS[::3]:
+        fn, given = sweep_case(sweep, lane, run)
+        for guard.side in ("before", "after"):
+            stats = moments(fn, **guard.copy(given))
+        guard.run(fn, given | {"stats": stats})
 
 
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_threads_stay_inside_their_scratch_memory(guard, python_threads, small_machine, sweep):
+def test_threads_stay_inside_their_scratch_memory(small_machine, guard, sweep):
     for lane, run in [*TAILS[::7], (3, 1024), (67, 301), (1031, 40), (20_003, 2)]:
-        run_guarded(guard, *sweep_case(sweep, lane, run))
+        guard.run(*sweep_case(sweep, lane, run))
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("sweep", ["batch", "batch-last"])
 def test_running_statistics_stay_inside_their_arrays(guard, sweep, training):
-    for lane in range(1, 41):
+    for lane in range(1, 35):
         _, given = sweep_case(sweep, lane, 3)
         given |= {"running_mean": given["bias"], "running_var": np.abs(given["weight"])}
-        run_guarded(guard, batch_norm, given | {"training": training})
+        guard.run(batch_norm, given | {"training": training})
 
 
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_the_gaps_between_the_rows_of_out_are_not_written(sweep):
-    for lane in range(2, 41):
+    for lane in range(2, 35):
         fn, given = sweep_case(sweep, lane, 3)
         x = given["input"]
         inner = int(
@@ -144,7 +157,9 @@ def test_the_gaps_between_the_rows_of_out_are_not_written(sweep):
 
 
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_scratch_memory_is_under_five_percent_of_a_large_input(python_threads, sweep):
+def test_scratch_memory_is_under_five_percent_of_a_large_input(set_threads, scratch_from, sweep):
+    set_threads(3)
+    scratch_from(lambda nbytes: np.empty(nbytes, np.uint8))
     fn, given = sweep_case(sweep, 512, 4096)
     x = given["input"]
 

@@ -34,8 +34,8 @@ def strides(array):
 def to_numpy(array):
     """The same dtype, values and (where dense) strides."""
     if isinstance(array, torch.Tensor):
-        integers = getattr(torch, f"int{8 * array.itemsize}")
-        return array.detach().view(integers).numpy(force=True).view(DTYPES[dtype_name(array)])
+        integers, name = getattr(torch, f"int{8 * array.itemsize}"), dtype_name(array)
+        return array.detach().view(integers).numpy(force=True).view(DTYPES.get(name, name))
     return np.asarray(array)
 
 

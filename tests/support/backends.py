@@ -44,14 +44,14 @@ class Backend:
         return self(fn, *self.place(args), **self.place(kwargs))
 
     def dtype(self, name):
-        return getattr(torch, name) if self.is_torch else DTYPES[name]
+        return getattr(torch, name) if self.is_torch else np.dtype(DTYPES.get(name, name))
 
     def place(self, value):
         """`value` with every NumPy array in it replaced by `array`'s copy."""
         if isinstance(value, np.ndarray):
             return self.array(value)
         if isinstance(value, anynorm.Stats):
-            return replace(value, mean=self.place(value.mean), var=self.place(value.var))
+            return replace(value, **self.place(vars(value)))
         if isinstance(value, dict):
             return {name: self.place(each) for name, each in value.items()}
         if isinstance(value, (tuple, list)):

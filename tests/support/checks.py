@@ -25,9 +25,9 @@ class Result(NamedTuple):
     def arrays(self):
         """Everything that was computed, by name."""
         found = {"y": self.y, "sum": self.sum} | {f"d{n}": g for n, g in self.grads.items()}
-        found |= {name: getattr(self.stats, name, None) for name in ("mean", "var")}
+        found |= {name: getattr(self.stats, name, None) for name in ("count", "mean", "var")}
         found |= {name: self.arguments.get(name) for name in ("running_mean", "running_var")}
-        return {name: array for name, array in found.items() if array is not None}
+        return {name: array for name, array in found.items() if is_array(array)}
 
 
 def evaluate(backend, fn, *args, dy=None, dsum=None, **kwargs):
@@ -86,7 +86,7 @@ def check(backend, fn, *args, dy=None, dsum=None, gradients=True, **kwargs):
         assert dtype_name(result.sum) == truth.sum_dtype
         np.testing.assert_array_equal(values(result.sum), truth.sum)
     if result.stats is not None:
-        _compare_stats(result.stats, truth)
+        _compare_stats(result.stats, truth, given)
     for name, expected in truth.gradients(dy, dsum).items() if gradients else ():
         ratio = truth.ratio.max(initial=1)
         gradient = result.grads[name]
@@ -121,11 +121,13 @@ def _compare(name, actual, dtype, expected, ratio, gradient=False):
         raise AssertionError(f"{name}: {error}") from None
 
 
-def _compare_stats(stats, truth):
+def _compare_stats(stats, truth, given):
     """Statistics are right if they move a standardized value no more than the promise allows."""
     assert (dtype_name(stats.mean), dtype_name(stats.var)) == ("float64", "float64")
     assert stats.mean.shape == stats.var.shape == truth.mean.shape
     assert stats.centered == truth.centered
+    if is_array(stats.count) and "stats" not in given:
+        np.testing.assert_array_equal(values(stats.count), truth.count)
     sound = np.isfinite(truth.var) & (truth.var + truth.eps > 0)
     mean, var = truth.mean[sound], truth.var[sound]
     std = np.sqrt(var + truth.eps)
