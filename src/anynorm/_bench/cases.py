@@ -1,0 +1,254 @@
+"""The workloads: what each computes, its operands, and the bytes that it must move."""
+
+import csv
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import resources
+from math import prod
+from typing import Any
+
+from .._plan.spec import ITEMSIZE
+
+OPS = ("batch", "batch eval", "instance", "group", "layer", "rms")
+LAYOUTS = ("contiguous", "channels_last", "last axis strided")
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "prelu")
+FUSIONS = ("broadcast", "pre_add", "modulation", "residual", *ACTIVATIONS)
+DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
+MOMENTUM, LEAK = 0.1, 0.01  # The defaults of anynorm and PyTorch, for peers that have others.
+
+# Where the sizes of the listed workloads part.
+_TINY_VALUES, _MEMORY_BYTES = 100_000, 32 << 20
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Shapes are PyTorch's, with the channels second or, for layer and RMS norm, last."""
+
+    set: str
+    size: str
+    source: str
+    op: str
+    shape: Shape
+    groups: int | None
+    layout: str
+    dtype: str
+    affine: bool
+    fused: tuple[str, ...]
+    backward: bool
+
+    def __str__(self) -> str:
+        words = [self.op, "x".join(map(str, self.shape)), self.layout, self.dtype, *self.fused]
+        return " ".join([*words, "both" if self.backward else "forward"])
+
+    @property
+    def by_row(self) -> bool:
+        return self.op in ("layer", "rms")
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1 if self.by_row else 1]
+
+    @property
+    def eps(self) -> float:
+        return 1e-6 if self.op == "rms" else 1e-5
+
+    @property
+    def returns_sum(self) -> bool:
+        return "pre_add" in self.fused and "broadcast" not in self.fused
+
+    @property
+    def activation(self) -> str | None:
+        return next((word for word in self.fused if word in ACTIVATIONS), None)
+
+    @property
+    def operands(self) -> dict[str, Shape]:
+        """The inputs' shapes. `dy` and `dsum` are the outputs' gradients."""
+        shape, fused, per_channel = self.shape, self.fused, (self.channels,)
+        modulated = "modulation" in fused
+        parameter = (shape[0], 1, self.channels) if modulated else per_channel
+        added = (*shape[:2], *[1] * (len(shape) - 2)) if "broadcast" in fused else shape
+        candidates = {
+            "x": (shape, True),
+            "weight": (parameter, self.affine or modulated),
+            "bias": (parameter, (self.affine or modulated) and self.op != "rms"),
+            "residual": (shape, "residual" in fused),
+            "pre_add": (added, "pre_add" in fused),
+            "slope": ((1,), "prelu" in fused),
+            "dy": (shape, self.backward),
+            "dsum": (shape, self.backward and self.returns_sum),
+            "mean": (per_channel, self.op.startswith("batch")),
+            "var": (per_channel, self.op.startswith("batch")),
+        }
+        return {name: shape for name, (shape, present) in candidates.items() if present}
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("y", "sum") if self.returns_sum else ("y",)
+
+    @property
+    def seeds(self) -> tuple[str, ...]:
+        return tuple(f"d{name}" for name in self.outputs if self.backward)
+
+    @property
+    def leaves(self) -> tuple[str, ...]:
+        """The operands that get a gradient, which is named as they are with a `d` in front."""
+        return tuple(name for name in DIFFERENTIABLE if name in self.operands and self.backward)
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        return ("mean", "var") if self.op == "batch" else ()
+
+    @property
+    def correction(self) -> float:
+        """From a batch's variance to the unbiased one, which the running variance follows."""
+        return 1 / (1 - self.channels / prod(self.shape))
+
+    def order(self, name: str) -> Shape:
+        """The axes of an operand or an output, outermost in memory first."""
+        first, *rest = range(len(self.operands.get(name, self.shape)))
+        if self.layout == "channels_last":
+            return (first, *rest[1:], *rest[:1])
+        if self.layout == "last axis strided" and name == "x":
+            return (first, rest[-1], *rest[:-1])
+        return (first, *rest)
+
+    @property
+    def input_bytes(self) -> int:
+        return prod(self.shape) * ITEMSIZE[self.dtype]
+
+    @property
+    def passes(self) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+        """The arrays of the input's size that each pass cannot avoid reading, and writing."""
+        residual = ("residual",) * ("residual" in self.fused)
+        forward = ("x", *("pre_add",) * self.returns_sum, *residual), self.outputs
+        if not self.backward:
+            return [forward]
+        # Without an activation, the residual's gradient is dy itself.
+        residual *= bool(self.activation)
+        reads = ("sum" if self.returns_sum else "x", *self.seeds, *residual)
+        return [forward, (reads, ("dx", *("dresidual",) * len(residual)))]
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.input_bytes * sum(len(reads + writes) for reads, writes in self.passes)
+
+    def norm(self, library: Any, t: dict[str, Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """The function of `anynorm` or `torch.nn.functional`, and its arguments after the input."""
+        weight, bias, width = t.get("weight"), t.get("bias"), self.shape[-1:]
+        if self.op == "layer":
+            return library.layer_norm, (width, weight, bias)
+        if self.op == "rms":
+            return library.rms_norm, (width, weight, self.eps)
+        if self.op == "group":
+            return library.group_norm, (self.groups, weight, bias)
+        if self.op == "instance":
+            return library.instance_norm, (None, None, weight, bias)
+        return library.batch_norm, (t["mean"], t["var"], weight, bias, self.op == "batch")
+
+    def fusions(self, t: dict[str, Any]) -> dict[str, Any]:
+        """The keywords that ask anynorm for the rest of the case."""
+        options = {name: t[name] for name in ("residual", "pre_add") if name in t}
+        if self.activation == "prelu":
+            options |= {"activation": "leaky_relu", "negative_slope": t["slope"]}
+        elif self.activation:
+            options["activation"] = self.activation
+        if "modulation" in self.fused:
+            options["weight_offset"] = 1.0
+        if self.returns_sum:
+            options["return_sum"] = True
+        return options
+
+
+def load() -> list[Case]:
+    with resources.files(__package__).joinpath("workloads.csv").open() as file:
+        return [
+            Case(
+                set=row["set"],
+                size=row["size"],
+                source=row["source"],
+                op=row["op"],
+                shape=tuple(map(int, row["shape"].split("x"))),
+                groups=int(row["groups"]) if row["groups"] else None,
+                layout=row["layout"],
+                dtype=row["dtype"],
+                affine=row["affine"] == "yes",
+                fused=tuple(row["fused"].split()),
+                backward=row["pass"] == "both",
+            )
+            for row in csv.DictReader(file)
+        ]
+
+
+def select(words: list[str]) -> list[Case]:
+    """The workloads whose set, size, source and description have all of `words`, as whole words."""
+
+    def has(case: Case, word: str) -> bool:
+        return f" {word} ".lower() in f" {case.set} {case.size} {case.source} {case} ".lower()
+
+    return [case for case in load() if all(has(case, word) for word in words)]
+
+
+def parse(text: str) -> Case:
+    """A case from words like those of its description, in any order."""
+    words = re.findall(r"batch eval|last axis strided|\S+", text)
+
+    def take(pattern: str, default: str = "") -> str:
+        found = [word for word in words if re.fullmatch(pattern, word)]
+        if len(found) > 1:
+            raise ValueError(f"{text!r} has both {found[0]!r} and {found[1]!r}")
+        return words.pop(words.index(found[0])) if found else default
+
+    op, sizes = take("|".join(OPS)), take(r"[1-9]\d*(x[1-9]\d*)+")
+    layout = take("|".join(LAYOUTS), "contiguous")
+    dtype = take("float64|float32|bfloat16|float16", "float32")
+    groups, backward = take(r"groups=[1-9]\d*"), take("forward|both") == "both"
+    affine = not take("no_affine")
+    fused = tuple(filter(None, map(take, [*FUSIONS[: -len(ACTIVATIONS)], "|".join(ACTIVATIONS)])))
+    if words:
+        known = ", ".join([*OPS, *LAYOUTS, *FUSIONS, "groups=N", "no_affine", "forward", "both"])
+        raise ValueError(f"{words[0]!r} is not a shape, a float dtype or one of {known}")
+    if not op or not sizes:
+        raise ValueError(f"{text!r} must name a norm and a shape, as 'layer 8x197x768' does")
+    shape = tuple(map(int, sizes.split("x")))
+    size = "memory" if prod(shape) * ITEMSIZE[dtype] >= _MEMORY_BYTES else "cache"
+    case = Case(
+        set="fused" if fused else "plain",
+        size="tiny" if prod(shape) < _TINY_VALUES else size,
+        source="",
+        op=op,
+        shape=shape,
+        groups=int(groups.removeprefix("groups=")) if groups else None,
+        layout=layout,
+        dtype=dtype,
+        affine=affine,
+        fused=fused,
+        backward=backward,
+    )
+    for rule, broken in _rules(case).items():
+        if broken:
+            raise ValueError(f"{text!r}: {rule}")
+    return case
+
+
+def _rules(case: Case) -> dict[str, bool]:
+    """Each rule, and whether the case breaks it."""
+    op, fused, rank = case.op, case.fused, len(case.shape)
+    reduced = {"batch": prod(case.shape) // case.channels, "instance": prod(case.shape[2:])}
+    return {
+        "group norm, and no other, takes groups=N": (op == "group") != bool(case.groups),
+        "groups must divide the channels": case.channels % (case.groups or 1) > 0,
+        "a statistic needs more than one value": reduced.get(op) == 1,
+        "channels_last is not for layer or RMS norm": case.layout == LAYOUTS[1] and case.by_row,
+        "last axis strided is for layer and RMS norm with three axes or more": (
+            case.layout == LAYOUTS[2] and not (case.by_row and rank > 2)
+        ),
+        "modulation is for layer norm with three axes": (
+            "modulation" in fused and (op, rank) != ("layer", 3)
+        ),
+        "broadcast goes with pre_add, and not with layer or RMS norm": (
+            "broadcast" in fused and ("pre_add" not in fused or case.by_row)
+        ),
+    }

@@ -1,0 +1,97 @@
+"""Starting a contender's process with an allocator setting, and keeping it off the cores."""
+
+import os
+import pickle
+import platform
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from .contender import Settings
+from .worker import Failure
+
+# Freed memory stays in one heap, on huge pages. anynorm asks for those itself, so without the last
+# setting it alone would have them.
+_WARM = {"mmap_max": 0, "trim_threshold": 1 << 40, "arena_max": 1, "hugetlb": 1}
+HAS_WARM = platform.libc_ver()[0] == "glibc"
+
+# oneDNN may bring a newer C++ runtime than the system's, so it has to load before NumPy does. If
+# it cannot, the contender tries again and tells why.
+_PROGRAM = f"""
+import contextlib, ctypes, sys
+with contextlib.suppress(OSError):
+    libraries = list(map(ctypes.CDLL, sys.argv[1:]))
+from {__package__}.worker import main
+main()
+"""
+
+
+class Process:
+    """It is stopped whenever no answer is due, since an idle thread pool spins."""
+
+    def __init__(self, name: str, settings: Settings, allocator: str) -> None:
+        self._name, self._settings, self._allocator = name, settings, allocator
+        self.launch()
+
+    def launch(self) -> None:
+        """Start it. The first answer is the contender's version."""
+        first = [self._settings.onednn_library] * (self._name == "onednn")
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, *first],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=_environment(self._settings.threads, self._allocator),
+            # Ctrl-C then passes it by, and the system ends it if this process dies first.
+            process_group=0,
+        )
+        self.send("start", self._name, self._settings)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        assert self._child.stdin
+        self._signal("SIGCONT")
+        with suppress(BrokenPipeError):  # `receive` reports it.
+            pickle.dump((method, arguments), self._child.stdin)
+            self._child.stdin.flush()
+
+    def receive(self) -> Any:
+        """The answer, or a `Failure`."""
+        assert self._child.stdout
+        try:
+            answer = pickle.load(self._child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            return Failure(f"its process ended with status {self._child.wait()}")
+        self._signal("SIGSTOP")
+        return answer
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        self.send(method, *arguments)
+        return self.receive()
+
+    def revive(self) -> None:
+        """A crash costs a contender one case, not the rest."""
+        if self._child.poll() is not None:
+            self.close()
+            self.launch()
+            self.receive()
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError), self._child:
+            self._child.kill()
+
+    def _signal(self, name: str) -> None:
+        if os.name == "posix":
+            self._child.send_signal(getattr(signal, name))
+
+
+def _environment(threads: int, allocator: str) -> dict[str, str]:
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_TUNABLES"))}
+    if allocator == "warm":
+        kept["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{k}={v}" for k, v in _WARM.items())
+    return kept | {
+        "OMP_NUM_THREADS": str(threads),
+        "PJRT_NPROC": str(threads),  # XLA's pool.
+        "JAX_PLATFORMS": "cpu",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # More would be processes that outlive a turn.
+    }

@@ -1,0 +1,172 @@
+"""Running the cases: validation, then rounds in which the contenders take turns."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from statistics import median_low
+from typing import Any
+
+from .. import _system
+from . import growth
+from .cases import Case
+from .contender import PEERS, Settings
+from .process import HAS_WARM, Process
+from .results import Results, Row, memory_bytes, new_row
+from .truth import Sample, Truth
+from .worker import Failure
+
+Team = dict[str, Process]
+Entry = tuple[str, str]  # A contender, and one of its forms.
+
+# An entry that is this far behind cannot win, and sits out once it has had this long in all.
+_HOPELESS, _PATIENCE_SECONDS = 2.0, 0.5
+
+
+def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tuple[float, str]]:
+    """Fill `results`. Before each piece of work, yield the share that is done and what is next."""
+    allocators = ["warm", "default"] if HAS_WARM else ["default"]
+    allocators = results["allocators"] = allocators[: 1 if settings.quick else 2]
+    rows = results["rows"] = [new_row(case) for case in cases]
+    large = [] if settings.quick else [i for i, case in enumerate(cases) if case.size == "memory"]
+    done, total = 0, len(allocators) * len(cases) + len(large)
+    names = ["anynorm", *(PEERS if settings.peers is None else settings.peers), "limit", "copy"]
+    for allocator in allocators:
+        yield done / total, "starting the contenders"
+        with _team(names, settings, allocator, results) as team:
+            names = list(team)
+            for case, row in zip(cases, rows, strict=True):
+                yield done / total, f"{allocator}: {case}"
+                _measure(case, row, team, settings, allocator, first=allocator == allocators[0])
+                done += 1
+    if large:
+        with _team(["anynorm"], settings, allocators[0], results) as team:
+            for count, index in enumerate(large):
+                yield (done + count) / total, f"ten times: {cases[index]}"
+                rows[index]["tenfold"] = _tenfold(cases[index], team["anynorm"])
+
+
+@contextmanager
+def _team(names: list[str], settings: Settings, allocator: str, results: Results) -> Iterator[Team]:
+    """The processes of those that are installed."""
+    with ExitStack() as stack:
+        team = {n: stack.enter_context(closing(Process(n, settings, allocator))) for n in names}
+        for name in names:
+            version = team[name].receive()
+            if not isinstance(version, Failure):
+                results["versions"] |= {name: version} if version else {}
+            elif name in PEERS and not (settings.peers or (name == "onednn" and settings.onednn)):
+                results["absent"][name] = str(version)
+                team.pop(name).close()
+            else:
+                raise RuntimeError(f"{name} did not start: {version}")
+        yield team
+
+
+def _measure(
+    case: Case, row: Row, team: Team, settings: Settings, allocator: str, first: bool
+) -> None:
+    """The first allocator validates every form; the second times the forms that won."""
+    found = row["contenders"]
+    if case.size != "memory" or case.backward:
+        team = {name: process for name, process in team.items() if name != "copy"}
+    if first:
+        entries = _validate(case, team, found)
+    else:
+        entries = [(name, each["form"]) for name, each in found.items() if "failure" not in each]
+        for name, form in entries:
+            team[name].send("prepare", Sample(case, [], []), form)
+        for name, _ in entries:
+            team[name].receive()  # If that failed, so will its first turn.
+    times = _race(entries, team, settings.rounds, found)
+    for name, form in sorted(times, key=lambda entry: -median_low(times[entry])):
+        found[name] |= {"form": form, allocator: times[name, form]}
+    for each in found.values():
+        errors = each.pop("errors", {})
+        each |= {"error": errors[each["form"]]} if each.get("form") in errors else {}
+    ours = found["anynorm"]
+    scales = first and not settings.quick and _system.usable_cores() > 1
+    if scales and case.size == "cache" and "failure" not in ours:
+        row["threads"] = _one_and_two(team["anynorm"], ours["form"], settings)
+    for process in team.values():
+        process.ask("release", HAS_WARM and case.size == "memory")
+        process.revive()
+
+
+def _validate(case: Case, team: Team, found: dict[str, Any]) -> list[Entry]:
+    """The entries that compute the case. A contender with none gets its first form's failure."""
+    truth, entries = Truth(case), []
+    for process in team.values():
+        process.send("prepare", truth.sample, None)
+    for name, process in team.items():
+        answer, errors, failures = process.receive(), {}, []
+        for form, results in ({"": answer} if isinstance(answer, Failure) else answer).items():
+            verdict = _verdict(name, results, truth)
+            if "failure" in verdict:
+                failures.append(verdict)
+            else:
+                entries.append((name, form))
+                errors |= {form: verdict["error"]} if verdict else {}
+        found[name] = {"errors": errors} if name in dict(entries) else failures[0]
+    return entries
+
+
+def _verdict(name: str, results: Any, truth: Truth) -> dict[str, Any]:
+    if isinstance(results, Failure):
+        return {"failure": str(results)}
+    if name not in ("anynorm", *PEERS):
+        return {}
+    # JSON has no NaN or infinity.
+    error = min(sys.float_info.max, truth.error(results))
+    if error > truth.tolerance:
+        return {"error": error, "failure": f"wrong: off by {error:.2g} of the largest value"}
+    if name == "anynorm":
+        try:
+            truth.assert_promise(results)
+        except AssertionError as broken:
+            return {"error": error, "failure": f"wrong: {' '.join(str(broken).split())}"}
+    return {"error": error}
+
+
+def _race(
+    entries: list[Entry], team: Team, rounds: int, found: dict[str, Any]
+) -> dict[Entry, list[float]]:
+    """Each entry's seconds per call in each round that it ran."""
+    times: dict[Entry, list[float]] = {entry: [] for entry in entries}
+    for _ in range(rounds):
+        for name, form in entries:
+            seconds = team[name].ask("time", form)
+            if isinstance(seconds, Failure):
+                found[name]["failure"] = str(seconds)
+                del times[name, form]
+            else:
+                times[name, form].append(seconds)
+        entries = [entry for entry in entries if entry in times and not _sits_out(entry, times)]
+    return times
+
+
+def _sits_out(entry: Entry, times: dict[Entry, list[float]]) -> bool:
+    name, own = entry[0], times[entry]
+    rivals = PEERS if name in PEERS else [name]
+    best = min(min(each) for (other, _), each in times.items() if other in rivals)
+    return sum(own) > _PATIENCE_SECONDS and min(own) > _HOPELESS * best
+
+
+def _one_and_two(process: Process, form: str, settings: Settings) -> dict[str, Any]:
+    times: dict[str, Any] = {"1": [], "2": []}
+    for _ in range(settings.rounds):
+        for threads, seconds in times.items():
+            process.ask("use_threads", int(threads))
+            seconds.append(process.ask("time", form))
+            if isinstance(seconds[-1], Failure):
+                return {"failure": str(seconds[-1])}
+    process.ask("use_threads", settings.threads)
+    return times
+
+
+def _tenfold(case: Case, process: Process) -> dict[str, Any]:
+    needed = (growth.FACTOR + 1) * case.bytes_moved
+    if needed > memory_bytes() / 2:
+        return {"failure": f"it needs {needed / 1e9:.1f} GB, more than half of the memory"}
+    answer = process.ask("grow", case)
+    process.revive()
+    return {"failure": str(answer)} if isinstance(answer, Failure) else answer

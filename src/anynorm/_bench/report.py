@@ -1,0 +1,160 @@
+"""Results as Markdown tables, padded so that they read well in a terminal too."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import geometric_mean, median_low
+
+from .contender import PEERS
+from .results import Results, Row, best_peer, seconds, speedup
+from .targets import Outcome, outcomes
+
+
+def report(results: Results) -> str:
+    tables = {
+        f"Microseconds (and error), with the {results['allocators'][0]} allocator": peers(results),
+        "Without a time": failures(results),
+    }
+    for allocator in results["allocators"]:
+        tables[f"With the {allocator} allocator"] = summary(results, allocator)
+    tables |= {"Scaling": scaling(results), "Targets": targets(results)}
+    parts = [f"{title}\n\n{table}" for title, table in tables.items() if table]
+    return "\n\n".join([setting(results), *parts])
+
+
+def setting(results: Results) -> str:
+    machine = results["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    lines = [
+        f"{machine['cpu']} ({machine['target']}, {machine['vector_bits']}-bit vectors), "
+        f"{results['threads']} thread(s), {results['rounds']} round(s), {results['date']}.",
+        f"Versions: {versions}.",
+    ]
+    if results["absent"]:
+        lines.append(f"Not found: {', '.join(results['absent'])}.")
+    return "\n".join(lines)
+
+
+def summary(results: Results, allocator: str) -> str:
+    """anynorm against the fastest peer and the limit."""
+
+    def cells(row: Row) -> list[str]:
+        ours, peer = seconds(row, "anynorm", allocator), best_peer(row, allocator)
+        return [
+            f"{row['set']}, {row['size']}",
+            row["case"],
+            _micro(ours),
+            _number(ours and row["bytes"] / ours / 1e9, ".1f"),
+            peer or "",
+            _micro(seconds(row, peer or "", allocator)),
+            _number(speedup(row, allocator), ".2f"),
+            _number(speedup(row, allocator, "eager"), ".2f"),
+            _number(speedup(row, allocator, "limit"), ".0%"),
+            _number(row["contenders"].get("anynorm", {}).get("error"), ".0e"),
+        ]
+
+    heads = ["Set", "Case", "µs:", "GB/s:", "Best peer", "Its µs:", "Lead:", "Over eager:"]
+    table = _table([*heads, "Of limit:", "Error:"], list(map(cells, results["rows"])))
+    means = [
+        f"{name} rows {lead:.2f}x the best peer"
+        + _number(mean_speedup(results, name, allocator, "eager"), ".2f", " and {}x eager")
+        for name in ("plain", "fused")
+        if (lead := mean_speedup(results, name, allocator))
+    ]
+    return table + f"\n\nGeometric means without the tiny rows: {'; '.join(means)}." * bool(means)
+
+
+def mean_speedup(
+    results: Results, set: str, allocator: str, over: str | None = None
+) -> float | None:
+    rows = [row for row in results["rows"] if row["set"] == set and row["size"] != "tiny"]
+    figures = [figure for row in rows if (figure := speedup(row, allocator, over))]
+    return geometric_mean(figures) if figures else None
+
+
+def peers(results: Results) -> str:
+    allocator = results["allocators"][0]
+    names = [name for name in ("anynorm", *PEERS) if name in results["versions"]] + ["limit"]
+
+    def cell(row: Row, name: str) -> str:
+        found = row["contenders"].get(name, {})
+        missing = "wrong" if found.get("failure", "").startswith("wrong") else "-"
+        time = _micro(seconds(row, name, allocator)) or missing
+        return time + _number(found.get("error"), ".0e", " ({})")
+
+    rows = [[row["case"], *(cell(row, name) for name in names)] for row in results["rows"]]
+    return _table(["Case", *(f"{name}:" for name in names)], rows)
+
+
+def failures(results: Results) -> str:
+    cases = defaultdict(list)
+    for row in results["rows"]:
+        checks = {key: row.get(key, {}) for key in ("threads", "tenfold")}
+        for name, found in (row["contenders"] | checks).items():
+            if "failure" in found:
+                cases[name, found["failure"]].append(row["case"])
+    return "\n".join(
+        f"- {name}, {each[0] if len(each) == 1 else f'{len(each)} cases'}: {reason}"
+        for (name, reason), each in sorted(cases.items())
+    )
+
+
+def scaling(results: Results) -> str:
+    threads, tenfold = [], []
+    for row in results["rows"]:
+        if "1" in row.get("threads", {}):
+            one, two = (median_low(row["threads"][count]) for count in "12")
+            threads.append([row["case"], _micro(one), _micro(two), f"{one / two:.2f}"])
+        if "seconds" in row.get("tenfold", {}):
+            (small, large), scratch = row["tenfold"]["seconds"], row["tenfold"]["scratch"]
+            times = [_micro(small), _micro(large), f"{large / small:.1f}"]
+            tenfold.append([row["case"], *times, *(f"{each / 1e3:,.0f}" for each in scratch)])
+    tables = [
+        _table(["Case", "One thread, µs:", "Two, µs:", "Ratio:"], threads),
+        _table(["Case", "µs:", "Tenfold, µs:", "Ratio:", "Scratch, kB:", "Tenfold, kB:"], tenfold),
+    ]
+    return "\n\n".join(filter(None, tables))
+
+
+def targets(results: Results) -> str:
+    rows = [list(_target_cells(outcome)) for outcome in outcomes(results)]
+    return _table(["Target", "Bound:", "Measured:", "Outcome", "Rows", "Worst row"], rows)
+
+
+def _target_cells(outcome: Outcome) -> Iterator[str]:
+    target, figures = outcome.target, outcome.figures.values()
+    yield from (target.text, f"{'≥' if target.at_least else '≤'} {target.bound}x")
+    if not figures:
+        yield from ("", "not measured", "", "")
+        return
+    yield f"{outcome.figure:.2f}x"
+    met = "incomplete" if outcome.unmeasured else "met"
+    yield met if outcome.keeps(outcome.figure) else "missed"
+    kept = "" if target.mean else f"{sum(map(outcome.keeps, figures))} of "
+    yield f"{kept}{len(figures)}" + f", {outcome.unmeasured} not measured" * bool(
+        outcome.unmeasured
+    )
+    yield outcome.worst
+
+
+def _table(heads: list[str], rows: list[list[str]]) -> str:
+    """A head that ends in a colon aligns its column to the right."""
+    if not rows:
+        return ""
+    right = [head.endswith(":") for head in heads]
+    lines = [[head.removesuffix(":") for head in heads], *rows]
+    widths = [max(2, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * (w - r) + ":" * r for w, r in zip(widths, right, strict=True)])
+
+    def line(cells: list[str]) -> str:
+        columns = zip(cells, widths, right, strict=True)
+        return f"| {' | '.join(c.rjust(w) if r else c.ljust(w) for c, w, r in columns)} |"
+
+    return "\n".join(map(line, lines))
+
+
+def _micro(time: float | None) -> str:
+    return _number(time and time * 1e6, ",.1f" if time and time < 1e-4 else ",.0f")
+
+
+def _number(value: float | None, spec: str, template: str = "{}") -> str:
+    return "" if value is None else template.format(format(value, spec))

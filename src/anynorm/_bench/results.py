@@ -1,0 +1,98 @@
+"""The file of results. Users keep these, so every format that was ever written must open."""
+
+import json
+import os
+import platform
+import re
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+from .. import _system
+from .._cpu.compile import host
+from .cases import Case
+from .contender import PEERS, Settings
+
+FORMAT = 1
+
+Results = dict[str, Any]
+Row = dict[str, Any]
+
+
+def new(settings: Settings) -> Results:
+    tuning = ("OMP_", "GOMP_", "KMP_", "ONEDNN_", "DNNL_", "XLA_", "LD_PRELOAD")
+    libraries = {name: metadata.version(name) for name in ("numpy", "llvmlite")}
+    return {
+        "format": FORMAT,
+        "date": datetime.now(UTC).date().isoformat(),
+        "machine": {
+            "cpu": _cpu_model(),
+            "target": host().cpu,
+            "vector_bits": host().vector_bits,
+            "cores": _system.usable_cores(),
+            "cache_bytes": [_system.cache_bytes(level) for level in (1, 2, 3)],
+            "memory_bytes": memory_bytes(),
+            "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),
+        },
+        "versions": {"python": platform.python_version(), **libraries},
+        "absent": {},
+        "threads": settings.threads,
+        "rounds": settings.rounds,
+        "environment": {name: v for name, v in os.environ.items() if name.startswith(tuning)},
+        "allocators": [],
+        "rows": [],
+    }
+
+
+def new_row(case: Case) -> Row:
+    return {"case": str(case), **asdict(case), "bytes": case.bytes_moved, "contenders": {}}
+
+
+def write(results: Results, path: Path) -> None:
+    text = json.dumps(results, indent=1, allow_nan=False)
+    # A list of numbers gets one line.
+    path.write_text(re.sub(r"\[\n[-+\d\s.,e]+\]", lambda m: "".join(m[0].split()), text) + "\n")
+
+
+def read(path: Path) -> Results:
+    try:
+        results = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(results, dict) or not {"format", "rows"} <= results.keys():
+        raise ValueError(f"{path} was not written by anynorm bench")
+    if results["format"] != FORMAT:
+        raise ValueError(f"{path} has format {results['format']}, which needs a later anynorm")
+    return results
+
+
+def seconds(row: Row, name: str, allocator: str) -> float | None:
+    """A contender's median over the rounds, if it has a time."""
+    rounds = row["contenders"].get(name, {}).get(allocator)
+    return median_low(rounds) if rounds else None
+
+
+def best_peer(row: Row, allocator: str) -> str | None:
+    times = {name: time for name in PEERS if (time := seconds(row, name, allocator))}
+    return min(times, key=times.__getitem__, default=None)
+
+
+def speedup(row: Row, allocator: str, over: str | None = None) -> float | None:
+    """How many times faster anynorm is than a contender; by default, than the fastest peer."""
+    ours = seconds(row, "anynorm", allocator)
+    theirs = seconds(row, over or best_peer(row, allocator) or "", allocator)
+    return ours and theirs and theirs / ours
+
+
+def memory_bytes() -> int:
+    """0 where the system does not tell."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 0
+
+
+def _cpu_model() -> str:
+    path = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", path.read_text()) if path.exists() else None
+    return found[1] if found else platform.processor()

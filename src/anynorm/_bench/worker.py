@@ -1,0 +1,96 @@
+"""The process that holds one contender. It answers pickled requests on its standard streams."""
+
+import ctypes
+import gc
+import importlib
+import os
+import pickle
+import sys
+from typing import Any
+
+import anynorm
+
+from .cases import Case
+from .contender import PEERS, Contender, Settings, Step, Unsupported, turn
+from .data import Arrays
+from .truth import Sample
+
+_CLASSES = {
+    "anynorm": "ours.Ours",
+    "eager": "pytorch.Eager",
+    "compile": "pytorch.Compiled",
+    "onnxruntime": "onnx_peer.OnnxRuntime",
+    "jax": "jax_peer.Jax",
+    "onednn": "onednn_peer.OneDnn",
+    "limit": "limit.Limit",
+    "copy": "limit.Copy",
+}
+
+
+class Failure(str):
+    """Why there is no answer."""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        kind = "" if isinstance(error, Unsupported) else f"{type(error).__name__}: "
+        return cls(" ".join(f"{kind}{error}".split())[:300])
+
+
+class Server:
+    contender: Contender
+
+    def start(self, name: str, settings: Settings) -> str:
+        module, cls = _CLASSES[name].split(".")
+        self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
+        self.computes = name in ("anynorm", *PEERS)
+        self.steps: dict[str, Step] = {}
+        return self.contender.version
+
+    def prepare(self, sample: Sample, only: str | None) -> dict[str, Arrays | Failure]:
+        """Build each form, or `only` one, and run it once. The answer has the sampled results."""
+        forms = [only] if only else self.contender.forms(sample.case)
+        arrays = sample.inputs() if self.computes else {}
+        answer: dict[str, Arrays | Failure] = {}
+        for form in forms:
+            try:
+                step = self.contender.build(sample.case, arrays, form)
+                results = step.run()
+                answer[form] = sample.of(step.read(results)) if self.computes and not only else {}
+                self.steps[form] = step
+                del results
+            except Exception as error:
+                answer[form] = Failure.of(error)
+        return answer
+
+    def time(self, form: str) -> float:
+        return turn(self.steps[form].run) / self.steps[form].calls
+
+    def use_threads(self, threads: int) -> None:
+        anynorm.set_num_threads(threads)
+
+    def grow(self, case: Case) -> dict[str, Any]:
+        from . import growth
+
+        return growth.measure(case)
+
+    def release(self, trim: bool) -> None:
+        """Drop the case. A warm allocator would keep gigabytes in each process, unless trimmed."""
+        self.steps.clear()
+        if trim:
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def main() -> None:
+    # What a peer prints must not land among the answers.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    server = Server()
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            answer = getattr(server, method)(*arguments)
+        except Exception as error:
+            answer = Failure.of(error)
+        pickle.dump(answer, answers)
+        answers.flush()

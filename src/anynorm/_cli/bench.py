@@ -1,0 +1,97 @@
+"""Time anynorm on this CPU against the peers that are installed, and against the memory's limit."""
+
+import argparse
+import shutil
+import sys
+from pathlib import Path
+
+from .. import get_num_threads
+from .._bench import cases
+from .._bench.contender import PEERS, Settings
+
+_BAR = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, source = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    source(
+        "words",
+        nargs="*",
+        default=[],
+        metavar="WORD",
+        help="run only the workloads that have all these words, such as: fused cache group",
+    )
+    source(
+        "--case",
+        action="append",
+        metavar="TEXT",
+        help="run this instead, such as 'group 2x320x64x64 groups=32 channels_last silu both'",
+    )
+    source("--show", type=Path, metavar="FILE", help="print the results that --output stored")
+    add(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        metavar="PEER",
+        help=f"any of {', '.join(PEERS)} (default: all that are installed)",
+    )
+    add("--onednn", metavar="LIBRARY", help="the path of libdnnl, if the loader does not find it")
+    add("--threads", type=_positive, metavar="N", help="for every contender (default: all cores)")
+    add("--rounds", type=_positive, default=9, metavar="N", help="turns of each (default: 9)")
+    add("--quick", action="store_true", help="skip the default allocator and the scaling checks")
+    add("--output", type=Path, metavar="FILE", help="store the results as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from .._bench import report, results
+
+    try:
+        found = results.read(arguments.show) if arguments.show else _measure(arguments)
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"anynorm bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    print(report.report(found))
+    if any("failure" in row["contenders"].get("anynorm", {}) for row in found["rows"]):
+        sys.exit("anynorm bench: anynorm failed on a case")
+
+
+def _measure(arguments: argparse.Namespace) -> dict[str, object]:
+    from .._bench import race, results
+
+    given = [cases.parse(text) for text in arguments.case or ()]
+    chosen = given or cases.select(arguments.words)
+    if not chosen:
+        raise ValueError(f"no workload has all of the words {', '.join(arguments.words)}")
+    settings = Settings(
+        threads=arguments.threads or get_num_threads(),
+        rounds=arguments.rounds,
+        peers=None if arguments.peers is None else tuple(dict.fromkeys(arguments.peers)),
+        onednn=arguments.onednn,
+        quick=arguments.quick,
+    )
+    if arguments.output:
+        arguments.output.touch()  # A bad path must fail now, not after the run.
+    found = results.new(settings)
+    try:
+        for done, label in race.run(chosen, settings, found):
+            _progress(f"[{'#' * round(done * _BAR):{_BAR}}] {done:4.0%} {label}")
+    finally:
+        _progress("")
+        if arguments.output and any(row["contenders"] for row in found["rows"]):
+            results.write(found, arguments.output)
+    return found
+
+
+def _progress(text: str) -> None:
+    if sys.stderr.isatty():
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\r{text:{width}.{width}}\r", end="", file=sys.stderr, flush=True)
+    elif text:
+        print(text, file=sys.stderr)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least 1")
+    return int(text)
