@@ -1,7 +1,6 @@
 """What `_cpu/launch.py` does in Python for one kernel, as generated code."""
 
 from collections.abc import Sequence
-from itertools import count
 
 from .._cpu.cuts import Cuts
 from .._cpu.frame import Frame
@@ -9,7 +8,6 @@ from .._cpu.schedule import Schedule
 from .._cpu.trace import ADDRESS, INDEX, Code, Type, Value
 from .._cpu.vector import load, store
 from .._plan.job import Scalars
-from .._plan.plan import Variant
 from . import plans
 from .numbers import REAL, Number, traced
 
@@ -20,17 +18,24 @@ OPERANDS = ("x", "weight", "bias", "mean", "var", "y", "dy", "dx", "dweight", "d
 _CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
 
 
-def trace_launcher(name: str, variant: Variant, kernel: str, frame: Frame, openmp: bool) -> str:
-    """`name(recipe's numbers, products, operands, eps, slope)` returns what the driver does."""
+def trace_launcher(
+    name: str, recipes: Sequence[plans.Recipe], kernel: str, frame: Frame, openmp: bool
+) -> str:
+    """`name(numbers, products, operands, eps, slope)` runs the numbers of any of `recipes`."""
+    variant = recipes[0].variant
     code = Code(name, [ADDRESS, ADDRESS, ADDRESS, REAL, REAL], INDEX)
     recipe, products, operands, *reals = code.arguments
 
-    def number(position: int) -> Number:
+    def number(position: int) -> Number | int:
+        # Most are 0 or 1 in every recipe, and knowing it halves the code.
+        if (known := {each.numbers[position] for each in recipes}) in ({0}, {1}):
+            return known.pop()
         index = code.emit(INDEX, f"zext {load(recipe.advance(position), Type('i8'))} to i64")
         return Number(load(products.advance(index, 8), INDEX))
 
     eps, slope = map(Number, reals)
-    plan = plans.restore(variant, Scalars(eps, slope), map(number, count()))  # type: ignore[arg-type]
+    numbers = map(number, range(len(recipes[0].numbers)))
+    plan = plans.restore(variant, Scalars(eps, slope), numbers)  # type: ignore[arg-type]
     header = {"kernel": _address(code, kernel), "parallel": 0, "team": 1}
     if openmp:
         team = code.call(Type("i32"), "omp_get_max_threads").to(INDEX.element)

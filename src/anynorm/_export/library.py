@@ -59,9 +59,8 @@ class _Linker:
     def __init__(self, openmp: bool) -> None:
         self.openmp = openmp
         self.module = llvm.parse_assembly("")
-        self.launchers: dict[Variant, str] = {}
         self.recipes: dict[Recipe, str] = {}
-        self.tables: list[str] = []
+        self.data: list[str] = []
         self.add(trace_driver(), "run")
 
     def add(self, text: str, name: str, new_name: str | None = None) -> None:
@@ -75,32 +74,34 @@ class _Linker:
         self.module.link_in(part)
 
     def table(self, code: Code, recipes: list[Recipe | None]) -> Value:
-        name = f"plans{len(self.tables)}"
-        rows = (f"ptr @{self._recipe(recipe)}" if recipe else "ptr null" for recipe in recipes)
-        self.tables.append(f"@{name} = constant [{len(recipes)} x ptr] [{', '.join(rows)}]")
+        name = f"plans{len(self.data)}"
+        rows = ", ".join(f"ptr {self._address(recipe)}" for recipe in recipes)
+        self.data.append(f"@{name} = constant [{len(recipes)} x ptr] [{rows}]")
         return code.define(name, lambda: f"@{name} = external constant {ADDRESS}")
 
     def finish(self, public: Sequence[str]) -> str:
-        lines = [f"declare i64 @{name}()" for name in self.launchers.values()]
-        for (variant, numbers), name in self.recipes.items():
-            array, data = f"[{len(numbers)} x i8]", "".join(f"\\{n:02x}" for n in numbers)
-            value = f'{{ptr @{self.launchers[variant]}, {array} c"{data}"}}'
-            lines.append(f"@{name} = constant {{ptr, {array}}} {value}")
-        self.module.link_in(llvm.parse_assembly("\n".join([*lines, *self.tables])))
+        for index, variant in enumerate(dict.fromkeys(recipe.variant for recipe in self.recipes)):
+            self._add_kernel(f"{variant.formula.step}_{variant.sweep}{index}", variant)
+        self.module.link_in(llvm.parse_assembly("\n".join(self.data)))
         for symbol in (*self.module.functions, *self.module.global_variables):
             if not symbol.is_declaration and symbol.name not in public:
                 symbol.linkage = "internal" if symbol.is_function else "private"
         return str(self.module)
 
-    def _recipe(self, recipe: Recipe) -> str:
-        variant = recipe.variant
-        if variant not in self.launchers:
-            kernel = f"{variant.formula.step}_{variant.sweep}{len(self.launchers)}"
-            self.launchers[variant] = name = f"launch_{kernel}"
-            text, frame = trace_kernel(variant)
-            self.add(text, "kernel", kernel)
-            self.add(trace_launcher(name, variant, kernel, frame, self.openmp), name)
-        return self.recipes.setdefault(recipe, f"plan{len(self.recipes)}")
+    def _address(self, recipe: Recipe | None) -> str:
+        return self.recipes.setdefault(recipe, f"@plan{len(self.recipes)}") if recipe else "null"
+
+    def _add_kernel(self, name: str, variant: Variant) -> None:
+        recipes = [recipe for recipe in self.recipes if recipe.variant == variant]
+        launcher, (text, frame) = f"launch_{name}", trace_kernel(variant)
+        self.add(text, "kernel", name)
+        self.add(trace_launcher(launcher, recipes, name, frame, self.openmp), launcher)
+        self.data.append(f"declare i64 @{launcher}()")
+        for recipe in recipes:
+            array = f"[{len(recipe.numbers)} x i8]"
+            numbers = "".join(f"\\{number:02x}" for number in recipe.numbers)
+            value = f'{{ptr @{launcher}, {array} c"{numbers}"}}'
+            self.data.append(f"{self.recipes[recipe]} = constant {{ptr, {array}}} {value}")
 
 
 def _in_sections(text: str) -> str:

@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
 
 
 def products(factors: Mapping[str, Any]) -> list[Any]:
-    """Zero, and the product of each subset of the factors."""
+    """Zero, one, and then the products of the other subsets of the factors."""
     subsets = product(*((1, factors[name]) for name in FACTORS))
     return [0, *map(prod, subsets)]
 

@@ -1,0 +1,79 @@
+"""The cuts and the schedule give the same words on traced sizes as on Python's, however large."""
+
+import ctypes
+import operator
+import random
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from anynorm._cpu.compile import host, optimize, trace_kernel
+from anynorm._cpu.cuts import Cuts
+from anynorm._cpu.schedule import Schedule
+from anynorm._cpu.trace import ADDRESS, INDEX, Code
+from anynorm._cpu.vector import load, store
+from anynorm._export import plans
+from anynorm._export.interface import Function
+from anynorm._export.numbers import Number, traced
+from anynorm._plan.job import Scalars
+
+SIZES = [2, 3, 4, 7, 16, 24, 32, 49, 64, 196, 320, 768, 1000, 4096, 12544, 50176, 65537]
+
+
+def compiled(function, count):
+    """`function`, from `count` integers to a list of numbers, as machine code."""
+    code, machine = Code("words", [ADDRESS, ADDRESS]), host()
+    source, target = code.arguments
+    results = function([Number(load(source.advance(i, 8), INDEX)) for i in range(count)])
+    for index, result in enumerate(results):
+        store(target.advance(index, 8), traced(code, result).to("float64"))
+    parts = optimize(code.finish(), llvm.get_process_triple(), machine.cpu, machine.features)
+    engine = llvm.create_mcjit_compiler(*parts)
+    engine.finalize_object()
+
+    def run(integers):
+        given, found = np.array(integers, np.int64), np.empty(len(results))
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+        prototype(engine.get_function_address("words"))(given.ctypes.data, found.ctypes.data)
+        return found.tolist()
+
+    return run
+
+
+def test_traced_numbers_compute_as_pythons_do():
+    names = "add sub mul floordiv mod truediv and_ or_ lt le gt ge eq ne"
+
+    def results(numbers):
+        a, b = numbers
+        pairs = (a, b), (a, -3), (6, b)
+        found = [getattr(operator, name)(*pair) for name in names.split() for pair in pairs]
+        return [*found, -a, abs(a), a >> 1, a << 2, a.bit_length(), a / b < 1.1 * b, (a < b) * 3]
+
+    run = compiled(results, 2)
+    for a in range(-7, 8):
+        for b in (-4, -1, 1, 2, 7):
+            assert run([a, b]) == results([a, b])
+
+
+@pytest.mark.parametrize("step", ["forward", "backward"])
+@pytest.mark.parametrize("norm", ["batch", "group", "layer"])
+@pytest.mark.parametrize("layout", [0, 1])
+def test_traced_sizes_give_pythons_words(norm, step, layout):
+    recipes = plans.recipes(Function(norm, step, "bfloat16", None), step)
+    # The last case of a layout has every operand, and no size of 1.
+    variant, indices = recipes[len(recipes) // 2 * (1 + layout) - 1]
+    _, frame = trace_kernel(variant)
+
+    def words(numbers):
+        threads, *rest = numbers
+        plan = plans.restore(variant, Scalars(), iter(rest))
+        return list(Schedule(Cuts(plan), threads, True).words(frame.tables).values())
+
+    run, generator = compiled(words, 1 + len(indices)), random.Random(0)
+    for _ in range(200):
+        sizes = {name: generator.choice(SIZES) for name in plans.FACTORS}
+        products = plans.products(sizes | {"batch": generator.choice(SIZES[:9])})
+        numbers = [generator.choice([1, 2, 7, 64]), *(products[index] for index in indices)]
+        if products[-1] < 1 << 36:
+            assert run(numbers) == words(numbers), numbers
