@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 
 _LLVM = {"float64": "double", "float32": "float", "float16": "half", "bool": "i1", "address": "ptr"}
-_BITS = {"float64": 64, "float32": 32, "float16": 16, "bool": 1, "i16": 16, "i32": 32, "i64": 64}
+_BITS = {"float64": 64, "float32": 32, "float16": 16, "bool": 1}
+_BITS |= {"i8": 8, "i16": 16, "i32": 32, "i64": 64}
 
 
 class Type(NamedTuple):
-    element: str  # A float dtype's name, i16, i32, i64, bool or address.
+    element: str  # A float dtype's name, i8, i16, i32, i64, bool or address.
     lanes: int = 0  # 0 is a scalar.
 
     def __str__(self) -> str:

@@ -30,7 +30,7 @@ def trace_launcher(
         # Most are 0 or 1 in every recipe, and knowing it halves the code.
         if (known := {each.numbers[position] for each in recipes}) in ({0}, {1}):
             return known.pop()
-        index = code.emit(INDEX, f"zext {load(recipe.advance(position), Type('i8'))} to i64")
+        index = load(recipe.advance(position), Type("i8")).to(INDEX.element)
         return Number(load(products.advance(index, 8), INDEX))
 
     eps, slope = map(Number, reals)
