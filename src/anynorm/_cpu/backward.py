@@ -20,12 +20,14 @@ def backward(sweep: Sweep) -> None:
     center, gradients = sweep.formula.center, sweep.variant.parameter_gradients
     crosswise = sweep.variant.crosswise
     needs_dx = "dx" in operands or "dpre_add" in operands
-    needs_means = needs_dx and not sweep.formula.constant
+    takes_means = needs_dx and not sweep.formula.constant
     # Where the weight is constant along the loop summed first, the sums behind its gradient and
     # the bias's give the two means as well. Otherwise the means have sums of their own.
     sum_g, sum_gx = ("g", "gx") if crosswise else ("dbias", "dweight")
-    means = [sum_g] * (needs_means and center) + [sum_gx] * needs_means
-    names = list(dict.fromkeys([*means, *(() if crosswise else gradients)]))
+    sums = {"g": sum_g, "gx": sum_gx} if center else {"gx": sum_gx}
+    if not takes_means and "sum_gx" not in operands:
+        sums = {}
+    names = list(dict.fromkeys([*sums.values(), *(() if crosswise else gradients)]))
 
     def terms(at: Position) -> dict[str, Factors]:
         x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
@@ -45,18 +47,18 @@ def backward(sweep: Sweep) -> None:
 
     def summed(at: Position) -> list[Factors]:
         found = terms(at)
-        return [found[name] for name in names]
+        return [tuple(map(at.keep, found[name])) for name in names]
 
     def write(at: Position) -> list[Factors]:
         found = terms(at)
         if needs_dx:
-            dx = _input_gradient(sweep, at, found["gx"], needs_means)
+            dx = _input_gradient(sweep, at, found["gx"], takes_means or "mean_gx" in at)
             for name in ("dx", "dpre_add"):
                 if name in at:
                     at[name] = dx
         if "dresidual" in at:
-            at["dresidual"] = found["dbias"][0]
-        return [found[name] for name in gradients if crosswise]
+            at["dresidual"] = at.keep(found["dbias"][0])
+        return [tuple(map(at.keep, found[name])) for name in gradients if crosswise]
 
     scale = partial(formula.scale, sweep)
     for _ in sweep.tiles():
@@ -67,20 +69,30 @@ def backward(sweep: Sweep) -> None:
         with sweep.finishing():
             if names:
                 sweep.finish_sums(names, scale)
-            for entry in sweep.entries():
-                for name, table in zip(reversed(means), ("mean_gx", "mean_g"), strict=False):
-                    entry[table] = entry[f"total_{name}"] * sweep.frame.number(
-                        "per_count", "float64"
-                    )
-            if needs_dx or "dresidual" in operands or crosswise:
+            formula.publish(sweep, {f"sum_{term}": f"total_{name}" for term, name in sums.items()})
+            if takes_means:
+                _take_means(sweep, sums)
+            if needs_dx or "dresidual" in operands or (crosswise and gradients):
                 sweep.apply(write)
+
+
+def _take_means(sweep: Sweep, sums: dict[str, str]) -> None:
+    for entry in sweep.entries():
+        # Under a mask, a count of 0 gives NaN to positions that are all set to 0 anyway.
+        share = (
+            1 / entry["total_count"] if sweep.masked else sweep.frame.number("per_count", "float64")
+        )
+        for term, name in sums.items():
+            entry[f"mean_{term}"] = entry[f"total_{name}"] * share
 
 
 def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -> Value:
     g, x_hat = factors
     if means:
         g = sweep.code.fma(-x_hat, at["mean_gx"], g - at["mean_g"] if sweep.formula.center else g)
-    return sweep.code.fma(g, at["rstd"], at["dsum"]) if "dsum" in at else g * at["rstd"]
+    if "dsum" in at:
+        return sweep.code.fma(at.keep(g), at.keep(at["rstd"]), at["dsum"])
+    return at.keep(g * at["rstd"])
 
 
 def clear_and_collect(frame: Frame, gradients: tuple[str, ...]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from .._plan.plan import Variant
 from . import moments
-from .cuts import COLUMN_BLOCK, COLUMN_GROUP, COLUMN_SEGMENT
+from .cuts import COLUMN_SEGMENT
 from .frame import Frame
 from .sweep import (
     INPUTS,
@@ -93,8 +93,8 @@ class Columns(Sweep):
                 if center:
                     self._sample(source, block)
                 self._add_block(
-                    lambda at: moments.deviations(source(at), at["pivot"] if center else None),
-                    1 + center,
+                    lambda at: moments.deviations(at, source(at), at["pivot"] if center else None),
+                    moments.terms(self),
                     block,
                 )
                 weight = count.to("float64") / (block[1] - chunk.run[0]).to("float64")
@@ -162,66 +162,57 @@ class Columns(Sweep):
         step = code.max(moments.sample_step(count), 1)
         for span in self._spans():
 
-            def sample(index: Value, span: Span = span) -> Value:
-                return source(Position(Line(self, block[0] + index * step), span))
+            def sample(index: Value, span: Span = span) -> Position:
+                return Position(Line(self, block[0] + index * step), span)
 
-            pivot = moments.sampled_pivot(sample, code.min(count, moments.SAMPLES))
+            pivot = moments.sampled_pivot(source, sample, code.min(count, moments.SAMPLES))
             self.table("pivot").store(span, pivot)
 
     def _add_block(self, terms: Terms, count: int, block: Block) -> None:
         """Fill the tables total0, total1... through three levels: registers, sum0, and float64."""
         code, names = self.code, [(f"sum{which}", f"total{which}") for which in range(count)]
-        for first in code.range(*block, COLUMN_SEGMENT, full=True):
+        # A few lines far apart are as many streams to the prefetcher, and read 1.5x faster than
+        # neighbours. An odd spacing keeps them out of one cache set.
+        group = self.frame["group"]
+        spacing = (block[1] - block[0] + group - 1) // group | 1
+        starts = block[0], code.min(block[0] + spacing, block[1])
+        for first in code.range(*starts, COLUMN_SEGMENT, full=True):
             for entry in self.entries():
                 for name, _ in names:
                     entry[name] = code.constant(self.vector, 0)
-            last = code.min(first + COLUMN_SEGMENT, block[1])
-            for start in code.range(first, last, COLUMN_GROUP, full=True):
-                group = start, code.min(start + COLUMN_GROUP, last)
-                self._add_group(terms, [self.table(name) for name, _ in names], group)
+            for start in code.range(first, code.min(first + COLUMN_SEGMENT, starts[1]), full=True):
+                for span in self._spans(1, self.far):
+                    sums = self._zeros(self.vector, count)
+                    for run in code.range(start, block[1], spacing, full=True):
+                        at = Position(Line(self, run), span)
+                        self.prefetch(at, "reduce")
+                        self.accumulate(sums, terms(at), None)
+                    for (name, _), each in zip(names, sums, strict=True):
+                        self.table(name).add(span, each.value)
             for entry in self.entries():
                 for name, total in names:
                     earlier = code.where(first > block[0], entry[total], 0)
                     entry[total] = earlier + entry[name].to("float64")
 
-    def _add_group(self, terms: Terms, tables: list[Memory], group: Block) -> None:
-        for span in self._spans(1, self.far):
-            unroll = self.unroll["reduce"] if span.count is None else 1
-            sets = [self._zeros(self.vector, len(tables)) for _ in range(unroll)]
-            for place, run in self._lines(*group, unroll):
-                at = Position(Line(self, run), span)
-                self.prefetch(at, "reduce")
-                self.accumulate(sets[place], terms(at), None)
-            for table, one, *others in zip(tables, *sets, strict=True):
-                table.add(span, sum((other.value for other in others), one.value))
-
-    def _lines(self, first: Value, last: Value, unroll: int) -> Iterator[tuple[int, Value]]:
-        rounds_end = first + ((last - first) & -unroll)
-        for run in self.code.range(first, rounds_end, unroll):
-            for place in range(unroll):
-                yield place, run + place
-        if unroll > 1:
-            with self.code.when(rounds_end < last):
-                yield 0, rounds_end
-
     def _settle(self, source: Source, block: Block, entry: Entry) -> list[Value]:
         """A block's mean and variance. Lanes whose sums are not good are redone in float64."""
         code, center, span = self.code, self.formula.center, entry.span
         count = block[1] - block[0]
-        sums = [entry[f"total{which}"] for which in range(1 + center)]
+        sums = [entry[f"total{which}"] for which in range(moments.terms(self))]
         found = moments.settle(sums, entry["pivot"] if center else None, count, self.compute)
-        mean, var = code.variable(found.mean), code.variable(found.var)
+        values = [code.variable(value) for value in found.values]
         with code.when((~found.good & span.mask()).any()):
-            first = source(Position(Line(self, block[0]), span))
+            at = Position(Line(self, block[0]), span)
+            first = at.keep(source(at))
             pivot = moments.better_pivot(found.mean, first).to("float64") if center else None
-            wide = self._zeros(Type("float64", self.width), 1 + center)
+            wide = self._zeros(Type("float64", self.width), len(sums))
             for run in code.range(*block, full=True):
-                value = source(Position(Line(self, run), span)).to("float64")
-                self.accumulate(wide, moments.deviations(value, pivot), None)
+                at = Position(Line(self, run), span)
+                self.accumulate(wide, moments.deviations(at, source(at).to("float64"), pivot), None)
             again = moments.settle([each.value for each in wide], pivot, count, "float64")
-            mean.value = code.where(found.good, found.mean, again.mean)
-            var.value = code.where(found.good, found.var, again.var)
-        return [mean.value, var.value]
+            for each, value in zip(values, again.values, strict=True):
+                each.value = code.where(found.good, each.value, value)
+        return [each.value for each in values]
 
     def _deposit(
         self,
@@ -241,9 +232,9 @@ class Columns(Sweep):
                 partial.store(entry.slot, value)
 
     def _blocks(self, chunk: Chunk, phase: str) -> Iterator[Block]:
-        code = self.code
-        for first in code.range(*chunk.run, COLUMN_BLOCK, full=True):
-            self._block = block = first, code.min(first + COLUMN_BLOCK, chunk.run[1])
+        code, lines = self.code, self.frame["block"]
+        for first in code.range(*chunk.run, lines, full=True):
+            self._block = block = first, code.min(first + lines, chunk.run[1])
             for name, staged in self._staged.items():
                 if name in self.reads(phase):
                     # A tile of one block is still there from the reduction.

@@ -129,5 +129,5 @@ def pool(generation: int) -> int:
 
 
 @_once
-def update(dtypes: tuple[str, str]) -> int:
-    return _load(trace_update(dtypes), "update")
+def update(dtypes: tuple[str, str], counted: bool) -> int:
+    return _load(trace_update(dtypes, counted), "update")

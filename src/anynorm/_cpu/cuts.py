@@ -17,15 +17,16 @@ from .sizes import any_of, cheapest, larger, smaller, where
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
 # passed up a level: rows have 32 accumulators, and columns two levels before float64.
 ROW_SEGMENT = 512
-COLUMN_GROUP = 8  # More lines at once collide in L1 when their stride is a power of two.
-COLUMN_SEGMENT = 128
+COLUMN_GROUP = 8  # Lines in flight. Beyond about this many streams, the prefetcher loses track.
+COLUMN_SEGMENT = 17  # Groups.
 TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
 
 ROW_CHUNK = 16384  # Values; a redo finds them in L2.
 ROW_TILE_BYTES = 32 << 10  # A common L1.
 STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
 ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
-COLUMN_BLOCK = 256  # Lines about one pivot.
+COLUMN_BLOCK = 1024  # Lines about one pivot; a redo finds them in the last-level cache.
+COLUMN_CHUNK = 256  # Lines at least. Sampling and merging then cost an eighth of a forward.
 COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
 # Their tables still fit L1. Narrower tiles put two threads on one line, which measured far slower.
 COLUMN_LANES = 1024
@@ -61,7 +62,8 @@ class Cuts:
         self.tasks = prod(self.pieces(loop) for loop in KEPT)
         self.chunks = prod(self.pieces(loop) for loop in REDUCED)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
-        self.terms = 3 if "dslope" in self.gradients else 2
+        counts = "mask" in variant.names and variant.formula.step != "backward"
+        self.terms = 2 + (counts or "dslope" in self.gradients)
         self.tables |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
 
     def pieces(self, loop: str) -> int:
@@ -119,11 +121,10 @@ class Cuts:
         repeat = self._repeat()
         run = plan.run.size // repeat
         self.loops["run"] = Loop(run, {n: s * repeat for n, s in plan.run.strides.items()})
-        blocks = ceil_div(run, COLUMN_BLOCK * COLUMN_CHUNKS)
-        chunks = ceil_div(run, blocks * COLUMN_BLOCK)
+        chunks = smaller(ceil_div(run, COLUMN_CHUNK), COLUMN_CHUNKS)
         # An even number of chunks, once there is enough to share, keeps a pair of threads level.
-        chunks += chunks % 2 * (run > COLUMN_SEGMENT)
-        self.steps["run"] = round_up(ceil_div(run, chunks), COLUMN_GROUP)
+        chunks += chunks % 2 * (run > COLUMN_CHUNK // 2)
+        self.steps["run"] = ceil_div(run, chunks)
         self.steps["inner"] = fold
         staged = [s.name for s in self.streams if s.access == "transposed"]
         most = STAGED_LANES if staged else COLUMN_LANES
@@ -132,11 +133,13 @@ class Cuts:
         multiple = where(multiple * fold <= most, multiple, 1)
         statistics = smaller(_even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
         entries = round_up(repeat * statistics * fold, self.width)
-        self.words |= {"repeat": repeat, "fold": fold}
+        block = _even_step(self.steps["run"], COLUMN_CHUNK if staged else COLUMN_BLOCK)
+        group = COLUMN_GROUP // (2 if plan.variant.formula.step == "backward" else 1)
+        self.words |= {"repeat": repeat, "fold": fold, "block": block, "group": group}
         for name in staged:
             across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
             self.words[f"{name}.across"] = across
-        self.tables["stage"] = smaller(run, COLUMN_BLOCK) * entries
+        self.tables["stage"] = block * entries
         return statistics, entries
 
     def _repeat(self) -> int:
@@ -146,7 +149,7 @@ class Cuts:
             return 1
         gaps = any_of(plan.run.strides[s.name] != lanes for s in self.streams)
         # Each lane costs scalar work at the finish, which only a long column pays back.
-        most = smaller(WIDENED_LANES // lanes, plan.run.size // (COLUMN_BLOCK // 4))
+        most = smaller(WIDENED_LANES // lanes, plan.run.size // (COLUMN_CHUNK // 4))
 
         def cost(repeat: int) -> float:
             whole, rest = repeat * lanes // self.width, repeat * lanes % self.width

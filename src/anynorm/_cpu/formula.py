@@ -1,7 +1,9 @@
 """The steps that forward and backward have in common."""
 
+from collections.abc import Mapping
+
 from .._plan.activations import Program
-from .._plan.job import PARAMETERS, STATISTICS
+from .._plan.job import MEANS, PARAMETERS, STATISTICS
 from .elementary import operations
 from .sweep import Entry, Position, Sweep
 from .trace import Value
@@ -13,11 +15,21 @@ def fetch(sweep: Sweep, statistics: bool) -> None:
     operands = sweep.frame.operands
     tables = {n: n for n in PARAMETERS if n in operands and operands[n].access == "strided"}
     if statistics:
-        tables |= {name: f"total_{name}" for name in STATISTICS}
+        tables |= {name: f"total_{name}" for name in (*STATISTICS, "count") if name in operands}
+        tables |= {name: name for name in MEANS if name in operands}
     if tables:
         for entry in sweep.placed_entries(list(tables)):
             for name, table in tables.items():
                 entry[table] = entry.memory(name).load(entry.span)
+
+
+def publish(sweep: Sweep, tables: Mapping[str, str]) -> None:
+    """Write tables to the operands that they are keyed by, as far as those are asked for."""
+    if names := [name for name in tables if name in sweep.frame.operands]:
+        with sweep.publishing():
+            for entry in sweep.placed_entries(names):
+                for name in names:
+                    entry.memory(name).store(entry.span, entry[tables[name]])
 
 
 def derive(sweep: Sweep) -> None:

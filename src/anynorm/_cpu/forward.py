@@ -6,8 +6,6 @@ from .._plan.job import STATISTICS
 from . import formula, moments
 from .sweep import Factors, Position, Sweep
 
-_TOTALS = [f"total_{name}" for name in STATISTICS]
-
 
 def forward(sweep: Sweep) -> None:
     constant, activation = sweep.formula.constant, sweep.formula.activation
@@ -19,7 +17,7 @@ def forward(sweep: Sweep) -> None:
             (y,) = formula.evaluate(sweep, at, activation.value, z=y)
         if "sum" in at:
             at["sum"] = s
-        at["y"] = y
+        at["y"] = at.keep(y)
         return []
 
     for _ in sweep.tiles():
@@ -35,10 +33,7 @@ def forward(sweep: Sweep) -> None:
 
 
 def _finish(sweep: Sweep) -> None:
-    sweep.merge(_TOTALS, moments.merge)
-    sweep.fold(_TOTALS, moments.merge)
-    if "mean" in sweep.frame.operands:
-        with sweep.publishing():
-            for entry in sweep.placed_entries(STATISTICS):
-                for name, total in zip(STATISTICS, _TOTALS, strict=True):
-                    entry.memory(name).store(entry.span, entry[total])
+    tables = {name: f"total_{name}" for name in (*STATISTICS, *["count"] * sweep.masked)}
+    sweep.merge(list(tables.values()), moments.merge)
+    sweep.fold(list(tables.values()), moments.merge)
+    formula.publish(sweep, tables)

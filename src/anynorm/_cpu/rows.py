@@ -65,7 +65,9 @@ class Rows(Sweep):
 
     def moments(self, source: Source) -> None:
         code, center, pivots = self.code, self.formula.center, self.table("pivot")
-        sums = [self.frame.table(f"wide.{which}", "float64") for which in range(1 + center)]
+        sums = [
+            self.frame.table(f"wide.{which}", "float64") for which in range(moments.terms(self))
+        ]
         for chunk in self.reducing():
             count = self.count(chunk)
             for statistic in self._each_statistic():
@@ -82,7 +84,7 @@ class Rows(Sweep):
                 found = moments.settle(
                     totals, entry["pivot"] if center else None, count, self.compute
                 )
-                for which, value in enumerate(found[:2]):
+                for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(entry.slot, value)
                 used = Span(start, _WIDE.lanes, code.min(self.statistics - start, _WIDE.lanes))
                 with code.when((~found.good & used.mask()).any()):
@@ -128,17 +130,20 @@ class Rows(Sweep):
                 with self.code.when(self.ends_piece | (self._tallied.value >= self.frame["flush"])):
                     self._flush(chunk)
 
-    def _sample(self, source: Source, chunk: Chunk, statistic: Value, index: Value) -> Value:
+    def _sample(self, chunk: Chunk, statistic: Value, index: Value) -> Position:
         run = chunk.run[0] + index * chunk.runs // moments.SAMPLES
         lane = chunk.inner[0] + index * moments.sample_step(chunk.inner[1] - chunk.inner[0])
-        return source(Position(Line(self, run, statistic), Span(lane)))
+        return Position(Line(self, run, statistic), Span(lane))
 
     def _first_pivot(self, source: Source, chunk: Chunk, statistic: Value) -> Value:
         """A short row tries zero: that nearly always serves, and a second pass is cheap."""
         code, pivot = self.code, self.code.variable(0, Type(self.compute))
         with code.when(self.count(chunk) >= ROW_SAMPLING_FROM):
-            sample = partial(self._sample, source, chunk, statistic)
-            pivot.value = moments.sampled_pivot(sample, code.constant(INDEX, moments.SAMPLES))
+            place, samples = (
+                partial(self._sample, chunk, statistic),
+                code.constant(INDEX, moments.SAMPLES),
+            )
+            pivot.value = moments.sampled_pivot(source, place, samples)
         return pivot.value
 
     def _deviations(
@@ -150,10 +155,11 @@ class Rows(Sweep):
         dtype: str,
         far: Value | None = None,
     ) -> list[Value]:
-        wide = self._zeros(_WIDE, 1 + self.formula.center)
+        wide = self._zeros(_WIDE, moments.terms(self))
+        pivots = None if pivot is None else self.code.like(pivot, Type(dtype, self.width))
 
         def terms(at: Position) -> list[Factors]:
-            return moments.deviations(source(at).to(dtype), pivot)
+            return moments.deviations(at, source(at).to(dtype), pivots)
 
         for runs in self._groups(chunk):
             self._add_group(wide, terms, chunk, statistic, runs, dtype, far)
@@ -163,7 +169,8 @@ class Rows(Sweep):
         """Sum about the mean just found, and if that fails too, once more in float64."""
         code, center = self.code, self.formula.center
         mean, good = code.variable(guess), code.variable(0, BOOL)
-        first = self._sample(source, chunk, statistic, code.constant(INDEX, 0))
+        at = self._sample(chunk, statistic, code.constant(INDEX, 0))
+        first = at.keep(source(at))
         for dtype in [self.compute] * center + ["float64"]:
             with code.when(~good.value):
                 pivot = moments.better_pivot(mean.value, first).to(dtype) if center else None
@@ -171,7 +178,7 @@ class Rows(Sweep):
                 totals = [halve(part, 0) for part in wide]
                 found = moments.settle(totals, pivot, self.count(chunk), dtype)
                 mean.value, good.value = found.mean, found.good
-                for which, value in enumerate(found[:2]):
+                for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(Span(statistic), value)
 
     def _lines(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:

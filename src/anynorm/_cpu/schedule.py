@@ -8,7 +8,7 @@ from math import prod
 
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
 from .._system import cache_bytes
-from .cuts import COLUMN_GROUP, Cuts
+from .cuts import Cuts
 from .frame import KEPT, Step
 from .sizes import larger, smaller, where
 from .vector import VECTOR_BYTES
@@ -93,7 +93,7 @@ class Schedule:
         for name, dtype, _ in cuts.streams:
             near = PREFETCH_BYTES // ITEMSIZE[dtype]
             line = cuts.loops["run"].strides[name]
-            reduce = near if cuts.rows else line * COLUMN_GROUP
+            reduce = near if cuts.rows else line
             apply = near if cuts.rows else line * ceil_div(near, cuts.entries)
             tile, outer = (cuts.loops[loop].strides[name] for loop in ("tile", KEPT[-2]))
             apply = where(small, where(cuts.tiles > 1, cuts.statistics * tile, outer), apply)

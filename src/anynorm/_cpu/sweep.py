@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .._plan.plan import Variant
 from .frame import KEPT, Frame, Step, width
-from .trace import Code, Scope, Type, Value, Variable
+from .trace import INDEX, Code, Scope, Type, Value, Variable
 from .vector import Memory, Span
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
@@ -24,7 +24,7 @@ Scale = Callable[["Position | Entry"], Value | None]
 Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
 Write = Callable[["Position"], Sequence[Factors]]  # Returns the terms of crosswise gradients.
 
-INPUTS = ("x", "pre_add", "residual", "dy", "dsum")
+INPUTS = ("x", "pre_add", "residual", "mask", "dy", "dsum")
 _LONG = ("exp", "tanh", "sigmoid", "erf")
 
 
@@ -76,6 +76,25 @@ class Position:
         bypass = self.line.sweep.bypasses(name) if self.span.far else None
         self.line.memory(name).store(self.span, value, bypass)
 
+    def keep(self, value: Value) -> Value:
+        """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""
+        line, span, mask = self.line, self.span, self.line.sweep.frame.operands.get("mask")
+        if mask is None:
+            return value
+        memory, code = line.memory("mask"), span.code
+        if mask.access == "vector":
+            return code.where(memory.load_flags(span), value, 0)
+        # As bits: LLVM would make a branch of a select with one condition for all lanes.
+        bits = f"i{value.type.bits}"
+
+        def ones() -> Value:
+            flag = memory.load_flags(Span(code.constant(INDEX, 0)))
+            return code.like(0 - flag.to(bits), Type(bits, span.width))
+
+        return (value.view(bits) & line.scope.once(("mask", bits, span.width), ones)).view(
+            value.type.element
+        )
+
 
 @dataclass
 class Entry:
@@ -104,7 +123,7 @@ class Sweep(ABC):
         self.width = width(variant)
         self.vector = Type(self.compute, self.width)
         self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
-        self.far = frame["far"] > 0
+        self.far, self.masked = frame["far"] > 0, "mask" in frame.operands
         # Two vectors a round hide the latency of an add and halve the loop's overhead. A long
         # activation does both by itself, and twice its code would be slow to compile.
         activation, backward = self.formula.activation, self.formula.step == "backward"
@@ -280,7 +299,7 @@ class Sweep(ABC):
 
     @abstractmethod
     def moments(self, source: Source) -> None:
-        """Reduce each chunk to the mean and variance of `source`."""
+        """Reduce each chunk to the mean and variance of `source`, and its count under a mask."""
 
     @abstractmethod
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:

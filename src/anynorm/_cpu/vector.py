@@ -104,6 +104,18 @@ class Memory(NamedTuple):
         value = raw.view("float16").to("float32") if self.dtype == "float16" else raw
         return value.pick(span.elements) if span.paired and not self.scratch else value
 
+    def load_flags(self, span: Span) -> Value:
+        """Bytes as conditions. The lanes past the end of a partial span are false."""
+        address = self.plus(span.start).address
+        if span.count is not None:
+            raw = _load_some_bytes(address, span)
+        else:
+            raw = load(address, Type("i8", span.width))
+        if not span.paired:
+            return raw.to("i32") > 0
+        pairs = raw.view("i16").to("i32")
+        return (pairs & 0xFF).pick(range(span.width), pairs >> 8) > 0
+
     def store(self, span: Span, value: Value, bypass: Value | None = None) -> None:
         """If `bypass` holds, which needs an `aligned` address, write past the caches."""
         code, address = value.code, self.plus(span.start).address
@@ -221,6 +233,21 @@ def _load_some_halves(address: Value, span: Span) -> Value:
     halves = _masked_load(address, Type("i32", span.width // 2), pairs).view("i16")
     is_last = code.constant(Type("i16", span.width), range(span.width)).equals(last.to("i16"))
     return code.where(is_last, load(address.advance(last, 2), Type("i16")), halves)
+
+
+def _load_some_bytes(address: Value, span: Span) -> Value:
+    """Whole words under a mask, and then the last three bytes, or the first one again."""
+    assert span.count is not None
+    code, width = span.code, span.width
+    words = span.mask(list(range(3, width, 4)))
+    raw = _masked_load(address, Type("i32", width // 4), words).view("i8")
+    places = code.constant(Type("i8", width), range(width))
+    for back in (1, 2, 3):
+        index = code.max(span.count - back, 0)
+        raw = code.where(
+            places.equals(index.to("i8")), load(address.advance(index), Type("i8")), raw
+        )
+    return raw
 
 
 def _store_some(address: Value, value: Value, count: Value) -> None:
