@@ -9,6 +9,9 @@ from functools import cache, partial
 
 import torch
 
+from anynorm._bench import data, ours, pytorch
+from anynorm._bench.truth import Truth
+
 FILL_BYTES = 128 << 20  # An input that keeps every multiprocessor busy, and outgrows any L2.
 CALLS = 16  # In a round. More would fill the launch queue, and the host would wait for the device.
 ROUNDS = 5
@@ -17,13 +20,13 @@ CYCLES_PER_SECOND = 2e9
 
 def filled(case):
     """The case with its batch scaled up to fill the card."""
-    factor = FILL_BYTES // (math.prod(case.shape) * getattr(torch, case.dtype).itemsize)
+    factor = FILL_BYTES // case.input_bytes
     return replace(case, shape=(case.shape[0] * max(factor, 1), *case.shape[1:]))
 
 
 def shrunk(case):
     """The case at a size for the interpreter."""
-    channels = len(case.shape) - 1 if case.op in ("layer", "rms") else 1
+    channels = len(case.shape) - 1 if case.by_row else 1
     shape = [min(size, 2) for size in case.shape]
     shape[channels] = 8
     return replace(case, shape=tuple(shape), groups=case.groups and 2)
@@ -42,19 +45,22 @@ def liger(case):
         "group": (ops.LigerGroupNormFunction, (case.shape[1], case.groups, 1e-5)),
     }.get(case.op, (None, None))
     names = ("x", "weight", "bias")
-    return function and (lambda t: (function.apply(*(t[n] for n in names if n in t), *arguments),))
+    return function and (
+        lambda t: partial(function.apply, *(t[n] for n in names if n in t), *arguments)
+    )
 
 
 @cache
 def contenders(case, device):
-    """Functions from the inputs to the outputs, by name."""
+    """Functions from the inputs to the forward pass over them, by name."""
     # All cases share the code of `eager`, which Dynamo would stop recompiling.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     compiler = "inductor" if device == "cuda" else "aot_eager"
+    compiled = partial(torch.compile, dynamic=False, fullgraph=True, backend=compiler)
     found = {
-        "anynorm": partial(case.ours, backend="triton"),
-        "eager": case.eager,
-        "compile": torch.compile(case.eager, dynamic=False, fullgraph=True, backend=compiler),
+        "anynorm": partial(ours.forward, case, backend="triton"),
+        "eager": partial(pytorch.eager, case),
+        "compile": lambda t: compiled(pytorch.eager(case, t)),
         "liger": liger(case),
     }
     return {name: function for name, function in found.items() if function}
@@ -62,40 +68,38 @@ def contenders(case, device):
 
 def prepare(case, device, validate):
     """Compile every contender. One that fails is left out; the result has its error."""
-    tensors, errors = case.inputs(device), {}
+    truth, errors = Truth(case) if validate else None, {}
+    arrays = truth.sample.inputs() if truth else data.inputs(case)
+    tensors = pytorch.tensors(case, arrays, device)
     for name, function in list(contenders(case, device).items()):
         try:
-            case.step(function, tensors)
-            if name == "anynorm" and validate:
-                case.validate(tensors, backend="triton")
+            step = pytorch.step(case, tensors, function(tensors))
+            results = step.run()
+            if name == "anynorm" and truth:  # It comes first, before the running statistics move.
+                truth.assert_promise(truth.sample.of(step.read(results)))
         except Exception as error:
             errors[name] = f"{type(error).__name__}: {error}"[:1000]
             del contenders(case, device)[name]
     return errors
 
 
-def least_bytes(case, tensors, results):
-    """Each pass reads what it needs once, and writes each distinct result once."""
-    moved = [*tensors.values()]
-    seeds = {tensors[name].data_ptr() for name in ("dy", "dsum") if name in tensors}
-    moved += {r.data_ptr(): r for r in results if r.data_ptr() not in seeds}.values()
-    if case.backward:
-        again = ["x", *["residual"] * bool(case.activation)]
-        moved += [tensors[name] for name in again if name in tensors]
-    return sum(tensor.nbytes for tensor in moved)
+def least_bytes(case):
+    """What the case must move, with the parameters and their gradients."""
+    small = {name: shape for name, shape in case.operands.items() if shape != case.shape}
+    values = sum(math.prod(shape) * (1 + (name in case.leaves)) for name, shape in small.items())
+    return case.bytes_moved + values * getattr(torch, case.dtype).itemsize
 
 
 def measure(case, device):
     """Median microseconds per call, on the device and on the host, from rounds that take turns."""
     functions = contenders(case, device)
-    sets = [case.inputs(device)]
-    nbytes = least_bytes(case, sets[0], case.step(functions["anynorm"], sets[0]))
+    arrays, nbytes = data.inputs(case), least_bytes(case)
     on_gpu = device == "cuda"
     l2 = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else nbytes
     calls, rounds = (CALLS, ROUNDS) if on_gpu else (2, 1)
     count = min(max(math.ceil(4 * l2 / nbytes), 2), calls)
-    sets += [case.inputs(device, seed) for seed in range(1, count)]
-    steps = {n: [partial(case.step, f, tensors) for tensors in sets] for n, f in functions.items()}
+    sets = [pytorch.tensors(case, arrays, device) for _ in range(count)]
+    steps = {n: [pytorch.step(case, t, f(t)).run for t in sets] for n, f in functions.items()}
     steps["copy"] = [torch.empty(nbytes // 2, dtype=torch.uint8, device=device).clone for _ in sets]
 
     def one_round(step, head_start):

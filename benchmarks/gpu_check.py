@@ -16,10 +16,11 @@ import sys
 import time
 from pathlib import Path
 
-import cases
 import gpu
 import pytest
 import torch
+
+from anynorm._bench import cases
 
 FORMAT = 1
 ROOT = Path(__file__).parents[1]
@@ -75,7 +76,7 @@ def run_cases(share, device, deadline, phase):
         try:
             torch.cuda.empty_cache()
             if phase == "prepare":
-                # The float64 reference is too slow for a filled card, whose kernels are the same.
+                # A filled card runs the same kernels, and would keep the reference much longer.
                 results[case, scale] = {"errors": gpu.prepare(case, device, scale == "listed")}
             elif "anynorm" in gpu.contenders(case, device):
                 results[case, scale] = gpu.measure(case, device)

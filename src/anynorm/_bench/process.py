@@ -15,6 +15,7 @@ from .worker import Failure
 # Freed memory stays in one heap, on huge pages. anynorm asks for those itself, so without the last
 # setting it alone would have them.
 _WARM = {"mmap_max": 0, "trim_threshold": 1 << 40, "arena_max": 1, "hugetlb": 1}
+WARM_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _WARM.items())}
 HAS_WARM = platform.libc_ver()[0] == "glibc"
 
 # oneDNN may bring a newer C++ runtime than the system's, so it has to load before NumPy does. If
@@ -88,7 +89,7 @@ class Process:
 def _environment(threads: int, allocator: str) -> dict[str, str]:
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("MALLOC_", "GLIBC_TUNABLES"))}
     if allocator == "warm":
-        kept["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{k}={v}" for k, v in _WARM.items())
+        kept |= WARM_ALLOCATOR
     return kept | {
         "OMP_NUM_THREADS": str(threads),
         "PJRT_NPROC": str(threads),  # XLA's pool.
