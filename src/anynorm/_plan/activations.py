@@ -145,9 +145,17 @@ def _route(first: _Node, g: _Node) -> tuple[_Node, _Node]:
     return _Node("where", first, g, 0), _Node("where", first, 0, g)
 
 
+def _bell(a: _Node) -> _Node:
+    """The derivative of sigmoid. Where that saturates, y * (1 - y) would be all rounding error."""
+    e = _Node("exp", _Node("where", a < 0, a, -a))
+    return e / (1 + e) ** 2
+
+
+_Rules = dict[str, Callable[..., tuple[_Node | None, ...]]]
+
 # From an operation's gradient g, its result y and its arguments, to the arguments' gradients.
 # A tie in maximum or minimum goes to the second argument, so relu has slope 0 at 0, as in PyTorch.
-_CHAIN_RULE: dict[str, Callable[..., tuple[_Node | None, ...]]] = {
+_CHAIN_RULE: _Rules = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
@@ -155,8 +163,8 @@ _CHAIN_RULE: dict[str, Callable[..., tuple[_Node | None, ...]]] = {
     "neg": lambda g, y, a: (-g,),
     # The branch that `where` did not take may have overflowed, and 0 * inf is NaN.
     "exp": lambda g, y, a: (_Node("where", abs(g) <= 0, 0, g * y),),
-    "tanh": lambda g, y, a: (g * (1 - y * y),),
-    "sigmoid": lambda g, y, a: (g * (y * (1 - y)),),
+    "tanh": lambda g, y, a: (g * (4 * _bell(a + a)),),
+    "sigmoid": lambda g, y, a: (g * _bell(a),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi) * _Node("exp", -(a * a))),),
     "where": lambda g, y, c, a, b: (None, *_route(c, g)),
     "maximum": lambda g, y, a, b: _route(a <= b, g)[::-1],
@@ -180,13 +188,22 @@ def _linearize(*results: _Node) -> Program:
 
 
 def _differentiate(program: Program) -> Program:
+    gradient = _reverse(program, _CHAIN_RULE)
+    if not any(step.op == "sigmoid" for step in gradient.steps):
+        return gradient
+    # In a gate such as SiLU's, y itself is a term of the gradient and dwarfs the error of 1 - y.
+    # So the cheap rule loses nothing there, and spares a second exp.
+    return _reverse(program, _CHAIN_RULE | {"sigmoid": lambda g, y, a: (g * (y * (1 - y)),)})
+
+
+def _reverse(program: Program, rules: _Rules) -> Program:
     nodes: list[_Node] = []
     for op, args in program.steps:
         nodes.append(_Node(op, *(args if op not in _OPERATIONS else (nodes[a] for a in args))))
     gradients = {program.results[0]: _DY}
     for index, (op, args) in reversed(list(enumerate(program.steps))):
-        if index in gradients and op in _CHAIN_RULE:
-            parts = _CHAIN_RULE[op](gradients[index], nodes[index], *(nodes[a] for a in args))
+        if index in gradients and op in rules:
+            parts = rules[op](gradients[index], nodes[index], *(nodes[a] for a in args))
             for arg, part in zip(args, parts, strict=True):
                 if part is not None:
                     gradients[arg] = gradients[arg] + part if arg in gradients else part
