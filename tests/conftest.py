@@ -30,14 +30,29 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
-    marker = metafunc.definition.get_closest_marker
     device = metafunc.config.getoption("device")
-    if device == "cpu":
-        names = [name for name in BACKENDS if name != "triton" or marker("interpreter")]
-    else:
-        names = ["triton"]
+    names = BACKENDS if device == "cpu" else ["triton"]
     backends = [Backend(name, kind, device) for name in names for kind in ("numpy", "torch")]
     backends = [each for each in backends if each.is_torch or each.name != "triton"]
     for only in metafunc.definition.iter_markers("only"):
         backends = [each for each in backends if {each.name, each.kind} & set(only.args)]
     metafunc.parametrize("backend", backends, ids=str)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow, so it takes only the tests, or parameters, marked for it.
+
+    Those marked `interpreter(slow=True)` it takes in the slow set.
+    """
+    kept = []
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if backend == Backend("triton", "torch", "cpu"):
+            marks = list(item.iter_markers("interpreter"))
+            if not marks:
+                continue
+            if all(mark.kwargs.get("slow") for mark in marks):
+                item.add_marker(pytest.mark.slow)
+        kept.append(item)
+    items[:] = kept

@@ -24,10 +24,9 @@ SHAPE = (2, 6, 5, 7)
 DY = noise(SHAPE, seed=9)
 NAMES = ("input", "weight", "bias")
 SUBSETS = [names for n in (1, 2) for names in itertools.combinations(NAMES, n)]
-sweeps = pytest.mark.parametrize(
-    ("fn", "layout"),
-    [(layer_norm, contiguous), (group_norm, contiguous), (group_norm, channels_last)],
-)
+ABSENT = [(), ("weight",), ("bias",), ("weight", "bias")]
+SWEEPS = [(layer_norm, contiguous), (group_norm, contiguous), (group_norm, channels_last)]
+sweeps = pytest.mark.parametrize(("fn", "layout"), SWEEPS)
 
 
 def assert_gradients(found, names, fn, given):
@@ -51,7 +50,7 @@ def test_backward_recomputes_statistics_and_gives_every_operands_gradient(backen
 
 
 @sweeps
-@pytest.mark.parametrize("absent", [("weight",), ("bias",), ("weight", "bias")], ids="-".join)
+@pytest.mark.parametrize("absent", ABSENT[1:], ids="-".join)
 def test_weight_and_bias_are_each_optional(backend, fn, layout, absent):
     check(backend, fn, **arguments(fn, layout(noise(SHAPE)), **dict.fromkeys(absent)))
 
@@ -108,17 +107,29 @@ def test_gradients_that_are_equal_are_separate_arrays(backend):
 
 
 @pytest.mark.only("torch")
-@sweeps
-@pytest.mark.parametrize("tracked", SUBSETS, ids="-".join)
-def test_autograd_serves_any_mix_of_requires_grad(backend, fn, layout, tracked):
-    given = arguments(fn, layout(noise(SHAPE)))
-    placed = backend.place(given)
-    for name in tracked:
-        placed[name].requires_grad_()
+@pytest.mark.interpreter(slow=True)
+@pytest.mark.parametrize(
+    ("fn", "layout"),
+    [
+        # Nearly every mix is a kernel of its own.
+        pytest.param(*pair, marks=[pytest.mark.slow] * (pair not in SWEEPS))
+        for pair in itertools.product(NORMS, (contiguous, channels_last))
+    ],
+)
+def test_autograd_serves_any_mix_of_operands_and_requires_grad(backend, fn, layout):
+    for absent, tracked in itertools.product(ABSENT, [*SUBSETS, NAMES]):
+        given = arguments(fn, layout(noise(SHAPE)))
+        given = {name: value for name, value in given.items() if name not in absent}
+        if not given.keys() >= set(tracked):
+            continue
+        placed = backend.place(given)
+        for name in tracked:
+            placed[name].requires_grad_()
 
-    backend(fn, **placed).backward(backend.array(layout(DY)))
+        backend(fn, **placed).backward(backend.array(layout(DY)))
 
-    assert_gradients({name: placed[name].grad for name in NAMES}, tracked, fn, given)
+        found = {name: placed[name].grad for name in given.keys() & NAMES}
+        assert_gradients(found, tracked, fn, given)
 
 
 @pytest.mark.only("torch")

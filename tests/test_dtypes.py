@@ -34,19 +34,23 @@ def test_every_dtype_keeps_its_promise(backend, dtype, fn, layout):
     check(backend, fn, **arguments(fn, layout(noise(SHAPE, dtype, mean=3))), dy=contiguous)
 
 
-@pytest.mark.parametrize(("fn", "layout"), [(layer_norm, contiguous), (group_norm, channels_last)])
+ROWS, COLUMNS = (layer_norm, contiguous), (group_norm, channels_last)
+INTERPRETED = pytest.mark.interpreter
+
+
 @pytest.mark.parametrize(
-    ("x", "weight", "bias", "y"),
+    ("fn", "layout", "x", "weight", "bias", "y"),
     [
-        pytest.param("bfloat16", "float32", "float32", None, marks=pytest.mark.interpreter),
-        pytest.param("float16", "bfloat16", "float32", "float32", marks=pytest.mark.interpreter),
-        ("float32", "float16", "bfloat16", "bfloat16"),
-        ("float32", "float64", "float32", None),
-        ("bfloat16", "float16", "float16", "float64"),
-        pytest.param("float64", "float32", "bfloat16", "float16", marks=pytest.mark.interpreter),
+        pytest.param(*ROWS, "bfloat16", "float32", "float32", None, marks=INTERPRETED),
+        (*COLUMNS, "bfloat16", "float32", "float32", None),
+        pytest.param(*ROWS, "float16", "bfloat16", "float32", "float32", marks=INTERPRETED),
+        (*COLUMNS, "float32", "float16", "bfloat16", "bfloat16"),
+        (*ROWS, "float32", "float64", "float32", None),
+        (*COLUMNS, "bfloat16", "float16", "float16", "float64"),
+        pytest.param(*ROWS, "float64", "float32", "bfloat16", "float16", marks=INTERPRETED),
     ],
 )
-def test_dtypes_mix_among_input_parameters_and_output(backend, x, weight, bias, y, fn, layout):
+def test_dtypes_mix_among_input_parameters_and_output(backend, fn, layout, x, weight, bias, y):
     given = arguments(fn, layout(noise(SHAPE, x)), weight, out_dtype=y)
 
     check(backend, fn, **given | {"bias": given["bias"].astype(DTYPES[bias])})

@@ -34,6 +34,7 @@ def test_every_built_in_activation_follows_its_formula(backend, activation):
     check(backend, layer_norm, **given, activation=activation)
 
 
+@pytest.mark.interpreter(slow=True)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "sigmoid", "tanh"])
 def test_smooth_activations_are_accurate_from_tiny_to_huge(backend, activation, dtype):

@@ -21,6 +21,8 @@ from support import (
     transposed,
 )
 
+pytestmark = pytest.mark.interpreter(slow=True)
+
 SHAPE = (2, 6, 5, 7)
 WITH_CHANNELS = [batch_norm, instance_norm, group_norm]
 
@@ -112,7 +114,8 @@ def test_channels_may_lie_on_another_axis(backend, fn, axis):
     check(backend, fn, **given | {"input": contiguous(np.moveaxis(given["input"], 1, axis))})
 
 
-@pytest.mark.parametrize("fn", WITH_CHANNELS)
+@pytest.mark.interpreter
+@pytest.mark.parametrize("fn", [*WITH_CHANNELS, layer_norm])
 def test_the_strides_of_axes_of_size_one_mean_nothing(backend, fn):
     x = noise((1, 3, 5, 1)).transpose(0, 2, 1, 3)
     odd = np.lib.stride_tricks.as_strided(x, x.shape, (4, *x.strides[1:3], 28))

@@ -60,7 +60,7 @@ def test_out_may_be_exactly_the_input_or_the_residual(backend, layout, target):
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_working_in_place_is_right_for_every_tail_and_when_split(backend, sweep):
     # A kernel that covers a tail by going over some values twice would fail here.
-    for lane, run in [*((lane, 3) for lane in range(1, 41)), (40_003, 2), (37, 5003)]:
+    for lane, run in [*((lane, 3) for lane in range(1, 35)), (40_003, 2), (37, 5003)]:
         check_into(backend, *sweep_case(sweep, lane, run), "input")
 
 

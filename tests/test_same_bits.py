@@ -49,20 +49,18 @@ def test_the_thread_count_changes_no_bit(backend, set_threads, sweep, lane, run)
         assert_same_results(result, results[0])
 
 
-@pytest.mark.parametrize("change", ["python_threads", "small_machine"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("sweep", SWEEPS)
-def test_the_pool_and_the_cache_sizes_change_no_bit(request, fresh_calls, sweep, dtype, change):
-    def run_all():
-        cases = (sweep_case(sweep, *sizes, dtype, mean=3) for sizes in [*SIZES, (64, 4096)])
-        return [evaluate(CPU, fn, **given, dy=gradient_for(given["input"])) for fn, given in cases]
+def test_the_pool_and_the_cache_sizes_change_no_bit(request, fresh_calls, sweep, dtype):
+    cases = [sweep_case(sweep, *sizes, dtype, mean=3) for sizes in [*SIZES, (64, 4096)]]
+    cases = [(fn, given | {"dy": gradient_for(given["input"])}) for fn, given in cases]
+    expected = [evaluate(CPU, fn, **given) for fn, given in cases]
 
-    expected = run_all()
-    request.getfixturevalue(change)
-    fresh_calls()
-
-    for pair in zip(run_all(), expected, strict=True):
-        assert_same_results(*pair)
+    for change in ("python_threads", "small_machine"):
+        request.getfixturevalue(change)
+        fresh_calls()
+        for (fn, given), before in zip(cases, expected, strict=True):
+            assert_same_results(evaluate(CPU, fn, **given), before)
 
 
 @on_kernels

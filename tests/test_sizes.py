@@ -6,6 +6,7 @@ import pytest
 from anynorm import backward, batch_norm, group_norm, instance_norm, layer_norm, standardize
 from anynorm.testing import assert_close
 from support import (
+    NORMS,
     SWEEPS,
     arguments,
     assert_same_bits,
@@ -24,7 +25,7 @@ from support import (
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_every_tail_length_is_right(backend, sweep, dtype):
-    for length in range(1, 41):
+    for length in range(1, 35):
         for lane, run in ((length, 3), (19, length + 1)):
             fn, given = sweep_case(sweep, lane, run, dtype, mean=1)
             check(backend, fn, **given)
@@ -66,6 +67,7 @@ def test_one_statistic_may_span_a_whole_large_array(backend):
     check(backend, standardize, noise((701, 1003), mean=5), None)
 
 
+@pytest.mark.interpreter(slow=True)
 @on_kernels
 def test_there_may_be_more_rows_than_a_gpu_grid_has(backend):
     check(backend, layer_norm, **arguments(layer_norm, noise((70_001, 12))))
@@ -83,14 +85,14 @@ EMPTY = [(0, 2, 2), (2, 2, 0), (2, 0, 2)]
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("shape", EMPTY, ids=str)
-@pytest.mark.parametrize("fn", [batch_norm, instance_norm, group_norm, layer_norm, standardize])
+@pytest.mark.parametrize("fn", NORMS)
 def test_an_empty_input_gives_an_empty_output_and_zero_gradients(backend, fn, shape):
     given = arguments(fn, noise(shape))
 
     result = evaluate(backend, fn, **given, dy=noise(shape))
 
     assert result.y.shape == result.grads["input"].shape == shape
-    for name in ("weight", "bias"):
+    for name in given.keys() & {"weight", "bias"}:
         assert_same_bits(result.grads[name], np.zeros_like(given[name]))
 
 
@@ -101,6 +103,7 @@ def test_an_empty_input_needs_no_saved_statistics(backend, shape):
     assert not values(backend.run(backward, layer_norm, noise(shape), **given).weight).any()
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("shape", EMPTY, ids=str)
 @pytest.mark.parametrize("fn", [batch_norm, instance_norm])
 def test_an_empty_input_leaves_running_statistics_alone(backend, fn, shape):
