@@ -147,7 +147,7 @@ class Columns(Sweep):
             for block in self._blocks(chunk, "apply"):
                 for run in self.code.range(*block, full=True):
                     line, sums = Line(self, run), self._zeros(self.vector, len(gradients))
-                    for span in self._spans(self.unroll["apply"], self.far):
+                    for span in self._spans(self.far):
                         at = Position(line, span)
                         self.prefetch(at, "apply")
                         self.accumulate(sums, write(at), span)
@@ -181,7 +181,7 @@ class Columns(Sweep):
                 for name, _ in names:
                     entry[name] = code.constant(self.vector, 0)
             for start in code.range(first, code.min(first + COLUMN_SEGMENT, starts[1]), full=True):
-                for span in self._spans(1, self.far):
+                for span in self._spans(self.far):
                     sums = self._zeros(self.vector, count)
                     for run in code.range(start, block[1], spacing, full=True):
                         at = Position(Line(self, run), span)
@@ -263,8 +263,7 @@ class Columns(Sweep):
             for fold in code.range(0, folded, full=True):
                 yield fold, Span(register_slot(start + fold, self.width, self.paired))
 
-    def _spans(self, unroll: int = 1, far: Value | None = None) -> Iterator[Span]:
+    def _spans(self, far: Value | None = None) -> Iterator[Span]:
         return (
-            span
-            for _, span in spans(self.code, 0, self.lanes, self.width, self.paired, unroll, far)
+            span for _, span in spans(self.code, 0, self.lanes, self.width, self.paired, 1, far)
         )

@@ -4,12 +4,10 @@ Nothing here sees the thread count or this machine's caches, and the cuts of the
 depend on their extent alone. The sizes and strides may be traced: see `sizes.py`.
 """
 
-from functools import reduce
 from math import prod
-from operator import or_
 
 from .._plan.job import STREAMS
-from .._plan.plan import Loop, Operand, Plan
+from .._plan.plan import Loop, Plan
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
 from .frame import KEPT, REDUCED, width
 from .sizes import any_of, cheapest, larger, smaller, where
@@ -81,13 +79,6 @@ class Cuts:
             for loop in self.loops
         }
 
-    def keeps_alignment(self, stream: Operand) -> bool:
-        """Whether every whole vector of a stream is as aligned as its first element."""
-        strides = {loop: self.loops[loop].strides[stream.name] for loop in (*KEPT, "run")}
-        if not self.rows:
-            strides["tile"] *= self.statistics * (self.tiles > 1)
-        return stream.access == "vector" and reduce(or_, strides.values()) % self.width == 0
-
     def gradient_bytes(self) -> int:
         return prod(self.slots().values()) * len(self.gradients) * self.plan.parameters * 8
 
@@ -105,7 +96,7 @@ class Cuts:
         outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
         tile_bytes = where(outside, STRIDED_TILE_BYTES, ROW_TILE_BYTES)
         statistics = smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), TALLY_ROWS)
-        self.words["runs.outside"] = outside
+        self.words["runs.outside"] = outside | (plan.run.size == 1)
         flush = TALLY_ROWS
         if self.gradients and plan.variant.crosswise:
             own, chunked = self.varies("tile"), self.pieces("run") * self.pieces("inner") > 1

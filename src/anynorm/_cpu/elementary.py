@@ -3,34 +3,36 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from .trace import Code, Type, Value
+
+_LOG2_E = math.log2(math.e)
 
 
 class _Format(NamedTuple):
     integer: str
     mantissa: int
     bias: int
-    ln2: tuple[float, float]  # The first part is short, so that whole multiples of it are exact.
-    exp: Sequence[float]  # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, lowest power first.
+    exp2: Sequence[float]  # (2^f - 1) / f for |f| <= 1/2, lowest power first.
     erf_limit: float  # From here on erf rounds to 1.
     erf: Sequence[float]  # log(1 - erf(x)) / x, fitted for the least absolute error of erf.
 
 
 # fmt: off
 _FORMATS = {
-    # The fits are good to 3e-9 (exp, relative) and 1.2e-7 (erf).
+    # The fits are good to 1e-7 (2^f, relative) and 1.2e-7 (erf).
     "float32": _Format(
-        "i32", 23, 127, (0.693359375, math.log(2) - 0.693359375),
-        (0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144672),
+        "i32", 23, 127,
+        (0.693147, 0.24022256, 0.055507187, 0.009670878, 0.0013266522),
         4.0,
         (-1.12838572, -0.636508425, -0.103387184, 0.0206869329, -0.00186245096, -0.000197096891,
          4.82570776e-05),
     ),
     "float64": _Format(
-        "i64", 52, 1023, (math.log(2), 2.3190468138462996e-17),
-        [1 / math.factorial(power) for power in range(2, 14)],
+        "i64", 52, 1023,
+        [math.log(2) ** power / math.factorial(power) for power in range(1, 14)],
         6.0,
         (-1.1283791670955632, -0.6366197723644808, -0.10277260336649684, 0.019128447657477742,
          0.00020919107727165886, -0.0016961953480115124, 0.000590113085249614,
@@ -46,8 +48,20 @@ _FORMATS = {
 
 def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
     """What `Program.run` needs."""
+    factors: dict[str, tuple[Value, Value]] = {}
+
+    def mul(a: Value, b: Value) -> Value:
+        factors[(product := a * b).name] = a, b
+        return product
+
+    def add(a: Value, b: Value) -> Value:
+        a, b = (a, b) if a.name in factors else (b, a)
+        return code.fma(*factors[a.name], b) if a.name in factors else a + b
+
     return {
-        **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
+        **{name: getattr(operator, name) for name in ("sub", "neg", "lt", "le")},
+        "mul": mul,
+        "add": add,
         "constant": lambda number: code.constant(Type(dtype), number),
         "div": operator.truediv,
         "where": code.where,
@@ -56,7 +70,7 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         ),
         "minimum": lambda a, b: at_most(a, b) if b.is_constant else code.intrinsic("minimum", a, b),
         "exp": _exp,
-        "sigmoid": lambda x: 1 / _exp(-x, plus=1),
+        "sigmoid": lambda x: 1 / _exp(x, sign=-1, plus=1),
         "tanh": _tanh,
         "erf": _erf,
     }
@@ -72,45 +86,46 @@ def at_most(x: Value, bound: Any) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[Any]) -> Value:
-    """Estrin's scheme: these kernels wait for results more than they lack arithmetic units."""
-    pairs = zip(coefficients[::2], coefficients[1::2], strict=False)
-    terms = [x.code.fma(high, x, low) for low, high in pairs]
-    terms += coefficients[2 * len(terms) :]
-    return terms[0] if len(terms) == 1 else _polynomial(x * x, terms)
+    return reduce(lambda total, low: x.code.fma(total, x, low), reversed(coefficients))
 
 
-def _split_exp(x: Value) -> tuple[Value, Value, Value]:
-    """`scale`, `r` and `p` with exp(x) = scale * (1 + r * p), for x within the exponent's range."""
-    code, format = x.code, _FORMATS[x.type.element]
+def _split_exp2(a: Value, b: Any) -> tuple[Value, Value, Value]:
+    """`scale`, `f` and `p` with 2^(a * b) = scale * (1 + f * p), within the exponent's range."""
+    code, format = a.code, _FORMATS[a.type.element]
     # Adding this rounds to a whole number, and leaves it, biased, in the mantissa's low bits.
     shifter = 1.5 * 2**format.mantissa + format.bias
-    shifted = code.fma(x, math.log2(math.e), shifter)
-    whole = shifted - shifter
-    r = code.fma(whole, -format.ln2[1], code.fma(whole, -format.ln2[0], x))
-    scale = (shifted.view(format.integer) << format.mantissa).view(x.type.element)
-    return scale, r, _polynomial(r, (1, *format.exp))
+    shifted = code.fma(a, b, shifter)
+    f = code.fma(a, b, shifter - shifted)
+    scale = (shifted.view(format.integer) << format.mantissa).view(a.type.element)
+    # Two short chains: these kernels wait for results more than they lack arithmetic units.
+    square = f * f
+    even, odd = (_polynomial(square, format.exp2[first::2]) for first in (0, 1))
+    return scale, f, code.fma(odd, f, even)
 
 
-def _exp(x: Value, plus: float = 0) -> Value:
+def _exp(x: Value, sign: int = 1, plus: float = 0) -> Value:
+    """exp(sign * x) + plus. Rounding log2(e) costs less than rounding `x` did."""
     # At these bounds the scale's bits are those of zero and of infinity.
     limit = _FORMATS[x.type.element].bias
-    scale, r, p = _split_exp(at_most(at_least(x, -limit * math.log(2)), (limit + 1) * math.log(2)))
-    rest = x.code.fma(r, p, 1)
+    low, high = sorted(sign * bound / _LOG2_E for bound in (-limit, limit + 1))
+    scale, f, p = _split_exp2(at_most(at_least(x, low), high), sign * _LOG2_E)
+    rest = x.code.fma(f, p, 1)
     return x.code.fma(scale, rest, plus) if plus else scale * rest
 
 
-def _expm1(x: Value) -> Value:
-    """exp(x) - 1 without cancellation, for x from -80 to 0."""
-    scale, r, p = _split_exp(x)
-    return x.code.fma(scale, r * p, scale - 1)
+def _exp2m1(a: Value, b: Any) -> Value:
+    """2^(a * b) - 1 without cancellation, for a product from -100 to 0."""
+    scale, f, p = _split_exp2(a, b)
+    return a.code.fma(scale, f * p, scale - 1)
 
 
 def _tanh(x: Value) -> Value:
-    e = _expm1(at_most(abs(x), 20) * -2)
+    e = _exp2m1(at_most(abs(x), 20), -2 * _LOG2_E)
     return x.code.intrinsic("copysign", e / (e + 2), x)
 
 
 def _erf(x: Value) -> Value:
     format = _FORMATS[x.type.element]
     size = at_most(abs(x), format.erf_limit)
-    return x.code.intrinsic("copysign", _expm1(size * _polynomial(size, format.erf)), x)
+    slope = _polynomial(size, [each * _LOG2_E for each in format.erf])
+    return x.code.intrinsic("copysign", _exp2m1(size, slope), x)

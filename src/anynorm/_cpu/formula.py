@@ -1,6 +1,7 @@
 """The steps that forward and backward have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from .._plan.activations import Program
 from .._plan.job import MEANS, PARAMETERS, STATISTICS
@@ -8,6 +9,8 @@ from .elementary import operations
 from .sweep import Entry, Position, Sweep
 from .trace import Value
 from .vector import rounded
+
+Standardize = Callable[[Position, Value], Value]
 
 
 def fetch(sweep: Sweep, statistics: bool) -> None:
@@ -44,21 +47,31 @@ def derive(sweep: Sweep) -> None:
             entry["low"] = low if compute == "float32" else code.like(0, low.type)
 
 
-def absorb_parameters(sweep: Sweep) -> bool:
-    """Make `standardized` apply a per-lane weight and bias too; tell whether it now does.
+def absorb_parameters(sweep: Sweep) -> Standardize | None:
+    """A `standardized` that applies the weight and bias too, if they allow it.
 
-    The apply loop of columns is bound by loads, and this saves a third of them. The mean stays
+    That saves a third of the loads in columns, and of the arithmetic in rows. The mean stays
     apart, so nothing cancels.
     """
-    weight = sweep.frame.operands.get("weight")
-    if not (weight and weight.access == "strided" and sweep.formula.center):
-        return False
-    for entry in sweep.entries():
-        factor = scale(sweep, entry)
-        bias = entry["bias"] if "bias" in sweep.frame.operands else 0
-        entry["rstd"] *= factor
-        entry["low"] = sweep.code.fma(entry["low"], factor, bias)
-    return True
+    operands, code = sweep.frame.operands, sweep.code
+    if "weight" not in operands or not sweep.formula.center:
+        return None
+
+    def absorbed(at: Position | Entry) -> tuple[Value, Value]:
+        factor = scale(sweep, at)
+        bias = at["bias"] if "bias" in operands else 0
+        return at["rstd"] * factor, code.fma(at["low"], factor, bias)
+
+    if operands["weight"].access == "strided":
+        for entry in sweep.entries():
+            entry["rstd"], entry["low"] = absorbed(entry)
+        return partial(standardized, sweep)
+    accesses = {operands[name].access for name in ("weight", "bias") if name in operands}
+    if sweep.variant.sweep == "rows" and accesses == {"uniform"}:
+        return lambda at, s: code.fma(
+            s - at["high"], *at.line.scope.once(absorbed, lambda: absorbed(at))
+        )
+    return None
 
 
 def summed_input(sweep: Sweep, at: Position) -> Value:

@@ -10,9 +10,10 @@ from .sweep import Factors, Position, Sweep
 def forward(sweep: Sweep) -> None:
     constant, activation = sweep.formula.constant, sweep.formula.activation
 
-    def write(absorbed: bool, at: Position) -> list[Factors]:
+    def write(absorbed: formula.Standardize | None, at: Position) -> list[Factors]:
         s = formula.summed_input(sweep, at)
-        y = formula.before_activation(sweep, at, formula.standardized(sweep, at, s), absorbed)
+        x_hat = absorbed(at, s) if absorbed else formula.standardized(sweep, at, s)
+        y = formula.before_activation(sweep, at, x_hat, absorbed is not None)
         if activation:
             (y,) = formula.evaluate(sweep, at, activation.value, z=y)
         if "sum" in at:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from .._plan.plan import Variant
 from . import moments
@@ -120,7 +121,9 @@ class Rows(Sweep):
         for chunk in self.chunks(backwards=True):
             for statistic, run in self._lines(chunk):
                 line, tallies = Line(self, run, statistic), self._tallies_at(chunk, run)
-                for _, span in self._spans(*chunk.inner, self.unroll["apply"], self.far):
+                # Tallies are in register order, so their spans must not shift from line to line.
+                head = None if tallies else partial(self._head, line, chunk)
+                for _, span in self._spans(*chunk.inner, 1, self.far, head):
                     at = Position(line, span)
                     self.prefetch(at, "apply")
                     for tally, factors in zip(tallies, write(at), strict=True):
@@ -129,6 +132,14 @@ class Rows(Sweep):
                 self._tallied.value += self.statistics
                 with self.code.when(self.ends_piece | (self._tallied.value >= self.frame["flush"])):
                     self._flush(chunk)
+
+    def _head(self, line: Line, chunk: Chunk) -> Value:
+        """Only aligned stores can bypass the caches, so a line may begin with a partial vector."""
+        output = next(
+            name for name in ("y", "dx", "dpre_add", "dresidual") if name in self.variant.names
+        )
+        count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.width)
+        return self.code.where(self.frame["bypass"] > 0, count, 0)
 
     def _sample(self, chunk: Chunk, statistic: Value, index: Value) -> Position:
         run = chunk.run[0] + index * chunk.runs // moments.SAMPLES
@@ -205,7 +216,9 @@ class Rows(Sweep):
         far: Value | None,
     ) -> None:
         code = self.code
-        unroll = self.unroll["reduce"] if dtype == self.compute else 1
+        # Two vectors a round hide the latency of an add, unless an activation's derivative does.
+        long = self.formula.activation and self.formula.step == "backward"
+        unroll = 1 if long or dtype != self.compute else 2
         for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
             stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
             sets = [self._zeros(Type(dtype, self.width), len(wide)) for _ in range(unroll)]
@@ -238,10 +251,8 @@ class Rows(Sweep):
     def _each_statistic(self) -> Iterator[Value]:
         return self.code.range(0, self.statistics, full=True)
 
-    def _spans(
-        self, start: Value, stop: Value, unroll: int = 1, far: Value | None = None
-    ) -> Iterator[tuple[int, Span]]:
-        return spans(self.code, start, stop, self.width, self.paired, unroll, far)
+    def _spans(self, start: Value, stop: Value, *options: Any) -> Iterator[tuple[int, Span]]:
+        return spans(self.code, start, stop, self.width, self.paired, *options)
 
 
 def _add_across(vectors: Memory) -> Value:

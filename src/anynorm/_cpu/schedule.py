@@ -16,6 +16,7 @@ from .vector import VECTOR_BYTES
 SHARE_VALUES = {True: 16384, False: 262144}  # With OpenMP, and with Python's threads.
 IMBALANCE = 1.1  # Beyond this ratio of the busiest thread's work to the mean, split.
 PREFETCH_BYTES = 2048
+BYPASS_LINE = 128  # Values. A shorter row would be mostly the partial vectors at its two ends.
 
 
 class Schedule:
@@ -39,10 +40,13 @@ class Schedule:
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
-        # Prefetching and stores past the cache gain 20 to 35% in main memory, and lose in cache.
-        # Backward prefetches sooner: in a model, its input has long left the cache.
+        # Prefetching and stores past the cache gain 20 to 50% in main memory, and lose in cache,
+        # of which a call can count on half. Backward's input has long left it, in a model.
         load = plan.size * cuts.value_bytes / cache(3)
-        self.far, self.bypass = load > (0.25 if formula.step == "backward" else 1), load > 1
+        # And no hardware prefetcher follows the short lines of a tile that is transposed.
+        transposes = any(stream.access == "transposed" for stream in cuts.streams)
+        self.far = load > (0.125 if transposes else 0.25 if formula.step == "backward" else 0.5)
+        self.bypass = (load > 0.5) & ((plan.lane.size >= BYPASS_LINE) | (not cuts.rows))
 
     def __str__(self) -> str:
         cuts = self.cuts
@@ -65,9 +69,8 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
-        words |= {f"{s.name}.bypass": self.bypass & cuts.keeps_alignment(s) for s in cuts.streams}
         words |= {"slots": slots, "parameters": plan.parameters, "per_count": 1 / plan.count}
-        return words | {"split": self.split, "far": self.far}
+        return words | {"split": self.split, "far": self.far, "bypass": self.bypass}
 
     def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:
         """Each share's tables, one share after another, and then what all of them see."""
@@ -88,8 +91,9 @@ class Schedule:
     def _prefetches(self) -> dict[str, float]:
         """How many elements ahead of each pass to prefetch."""
         cuts, words = self.cuts, dict[str, float]()
-        # A small tile is in cache when it is applied, so the memory system can fetch the next.
-        small = cuts.plan.count * cuts.statistics * cuts.value_bytes <= self.cache(2) // 2
+        # While a tile that stays in cache is applied, the memory system can fetch the next.
+        tile_bytes = cuts.plan.count * cuts.statistics * cuts.value_bytes
+        small = where(self.split, False, tile_bytes * self.shares[Step.MAIN] <= self.cache(3))
         for name, dtype, _ in cuts.streams:
             near = PREFETCH_BYTES // ITEMSIZE[dtype]
             line = cuts.loops["run"].strides[name]

@@ -25,7 +25,6 @@ Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
 Write = Callable[["Position"], Sequence[Factors]]  # Returns the terms of crosswise gradients.
 
 INPUTS = ("x", "pre_add", "residual", "mask", "dy", "dsum")
-_LONG = ("exp", "tanh", "sigmoid", "erf")
 
 
 class Chunk(NamedTuple):
@@ -73,8 +72,13 @@ class Position:
         return line.memory(name).load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
-        bypass = self.line.sweep.bypasses(name) if self.span.far else None
-        self.line.memory(name).store(self.span, value, bypass)
+        memory, far, bypass = self.line.memory(name), self.span.far, None
+        if far and self.line.sweep.frame.operands[name].access == "vector":
+            frame = self.line.sweep.frame
+            bypass = far.scope.once(
+                name, lambda: (frame["bypass"] > 0) & memory.plus(far.start).aligned(far.width)
+            )
+        memory.store(self.span, value, bypass)
 
     def keep(self, value: Value) -> Value:
         """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""
@@ -124,11 +128,6 @@ class Sweep(ABC):
         self.vector = Type(self.compute, self.width)
         self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
         self.far, self.masked = frame["far"] > 0, "mask" in frame.operands
-        # Two vectors a round hide the latency of an add and halve the loop's overhead. A long
-        # activation does both by itself, and twice its code would be slow to compile.
-        activation, backward = self.formula.activation, self.formula.step == "backward"
-        long = activation is not None and any(op in _LONG for op, _ in activation.value.steps)
-        self.unroll = {"reduce": 1 if activation and backward else 2, "apply": 1 if long else 2}
 
     def tiles(self) -> Iterator[None]:
         """Loop over this share's tiles."""
@@ -228,11 +227,6 @@ class Sweep(ABC):
 
     def spread(self, memory: Memory, span: Span) -> Value:
         return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
-
-    def bypasses(self, name: str) -> Value:
-        """Whether an output is stored past the caches. The schedule vouches for its strides."""
-        wanted, aligned = self.frame[f"{name}.bypass"], self.frame.operand(name).aligned
-        return self.code.entry.once((name, "bypass"), lambda: (wanted > 0) & aligned(self.width))
 
     def accumulate(self, sums: list[Variable], terms: Sequence[Factors], mask: Span | None) -> None:
         for total, factors in zip(sums, terms, strict=True):

@@ -1,6 +1,6 @@
 """Vectors in and out of memory. A storage dtype exists here and nowhere else in a kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._plan.spec import ITEMSIZE
@@ -16,7 +16,8 @@ class Span:
 
     A `paired` span has the even elements in the first half of a register and the odd ones in the
     second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
-    A `far` span is expected in main memory. Width 0 is a single element, as a scalar.
+    A span that is expected in main memory has the first span of its loop as `far`. Width 0 is a
+    single element, as a scalar.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class Span:
         width: int = 0,
         count: Value | None = None,
         paired: bool = False,
-        far: bool = False,
+        far: "Span | None" = None,
     ) -> None:
         self.start, self.width, self.count, self.paired = start, width, count, paired
         self.far = far
@@ -56,22 +57,32 @@ def spans(
     paired: bool,
     unroll: int = 1,
     far: Value | None = None,
+    head: Callable[[], Value] | None = None,
 ) -> Iterator[tuple[int, Span]]:
     """Cover a range, each span with its place in a round of `unroll` (1 or 2).
 
-    With `far`, the main loop is written twice, and that value chooses between them.
+    With `far`, the main loop is written twice, and that value chooses between them. The far one
+    begins with a partial span of `head()` elements, if there is a `head`.
     """
-    length = stop - start
-    rounds_end, whole_end = start + (length & -(width * unroll)), start + (length & -width)
+    rest = code.variable(start, INDEX)
     for is_far in [False] if far is None else code.branch(far):
-        for first in code.range(start, rounds_end, width * unroll):
+        first = code.like(start, INDEX)
+        if is_far and head:
+            count = code.min(head(), stop - first)
+            with code.when(count > 0):
+                yield 0, Span(first, width, count, paired)
+            first += count
+        origin = Span(first, width) if is_far else None
+        rest.value = end = first + ((stop - first) & -(width * unroll))
+        for index in code.range(first, end, width * unroll):
             for place in range(unroll):
-                yield place, Span(first + place * width, width, None, paired, is_far)
+                yield place, Span(index + place * width, width, None, paired, origin)
     if unroll > 1:
-        with code.when(rounds_end < whole_end):
-            yield 0, Span(rounds_end, width, None, paired)
-    with code.when(whole_end < stop):
-        yield unroll - 1, Span(whole_end, width, stop - whole_end, paired)
+        with code.when(stop - rest.value >= width):
+            yield 0, Span(rest.value, width, None, paired)
+            rest.value += width
+    with code.when(rest.value < stop):
+        yield unroll - 1, Span(rest.value, width, stop - rest.value, paired)
 
 
 class Memory(NamedTuple):
@@ -143,6 +154,10 @@ class Memory(NamedTuple):
 
     def aligned(self, width: int) -> Value:
         return (self.address.to("i64") & (self._alignment(width) - 1)).equals(0)
+
+    def until_aligned(self, width: int) -> Value:
+        """The number of elements before the next aligned address."""
+        return ((0 - self.address.to("i64")) & (self._alignment(width) - 1)) // ITEMSIZE[self.dtype]
 
     def prefetch(self, span: Span) -> None:
         """A hint, which may name any address: it reads nothing and cannot fault."""
