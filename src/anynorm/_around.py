@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from . import functional
 from ._arrays import Array, Arrays, find_kind
 from ._call import Call
+from ._entry import public
 from ._explain import explanation
 from ._merge import stacked
 from ._plan.problem import DIFFERENTIABLE, argument, finite
@@ -17,11 +18,9 @@ from ._request import (
     Request,
     check_stats,
     is_compiling,
-    lookup,
     named,
     require_memory,
     resolve,
-    run,
 )
 from ._results import Grads, Stats
 
@@ -130,23 +129,18 @@ def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
     slots = list(dict.fromkeys(slots))
     del bound["input"]
 
+    def check(found: Call) -> None:
+        if found is not prepared and found.key != expected:
+            raise ValueError(prepared.difference(found))
+
+    checked = public(state, check, fn)
+
     def call(*args: Any, **kwargs: Any) -> Any:
         names = slots if all(map(find_kind, args)) else positions
         if len(args) > len(names):
             raise TypeError(f"{fn.__name__}: was prepared for the arrays {', '.join(slots)} only")
         arguments = bound | dict(zip(names, args, strict=False)) | kwargs
-        if is_compiling():
-            return fn(**arguments)
-        request = state(**arguments)
-        try:
-            found = lookup(request)
-            if found is None:
-                return fn(**arguments)
-            if found is not prepared and found.key != expected:
-                raise ValueError(prepared.difference(found))
-            return run(prepared, request)
-        except (TypeError, ValueError) as error:
-            raise named(fn.__name__, error) from None
+        return (fn if is_compiling() else checked)(**arguments)
 
     return call
 

@@ -35,7 +35,7 @@ class Call(Checked):
         kind, problem, facts, names = self.kind, self.problem, self.facts, tuple(self.facts)
         self.updates = problem.running is not None
         self.differentiable = tuple(name for name in DIFFERENTIABLE if name in names)
-        self.backwards = Shortcuts[Differentiate](capacity=16)
+        self.backwards = Shortcuts[tuple[Callable[[Arrays], bool], Differentiate]](capacity=16)
         self.backend = Backend(self.choices.backend, kind, self.device)
         self.unreadable = [name for name in names if not facts[name].readable]
         self.written = ("y",) * self.has_out + (RUNNING if problem.running else ())

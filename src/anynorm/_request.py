@@ -1,19 +1,15 @@
-"""The path that all six functions share, from their arguments to their results."""
+"""The arguments of the six functions in one form, and the checked call that they make."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Mapping
 from sys import modules
-from typing import Any, ParamSpec, TypedDict
+from typing import Any, TypedDict
 
 from ._arrays import Array, Arrays, find_kind, kind_of
-from ._call import CACHED_CALLS, Call, find_call
+from ._call import Call, find_call
 from ._checked import Checked, Choices, describe
 from ._plan import activations
-from ._plan.problem import Settings, finite
+from ._plan.problem import Settings
 from ._results import Stats
-from ._shortcuts import Shortcuts
-
-P = ParamSpec("P")
 
 
 class Options(TypedDict, total=False):
@@ -35,43 +31,15 @@ class Options(TypedDict, total=False):
 
 
 # A call's arguments in one form, unchecked: the first fields of `Settings`, the arrays by operand
-# (`x` first, and only those present), the keywords and the momentum. Named tuples here would add
-# a fifth to the time of a small call.
+# (`x` first, and only those present), the keywords and the momentum.
 Request = tuple[tuple[Any, ...], Arrays, Options, Any]
 
 _OPERANDS = {"residual": "residual", "pre_add": "pre_add", "mask": "mask", "out": "y"}
-_SHORTCUTS = Shortcuts[Call](CACHED_CALLS)
 
 
 def is_compiling() -> bool:
     torch = modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-def public(state: Callable[P, Request]) -> Callable[P, Any]:
-    """Make a function that runs the request that `state` makes of its arguments."""
-    name = state.__name__
-
-    def function(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if is_compiling():
-            # Dynamo really runs an import that it meets, so this registers all that it needs.
-            from ._compile.capture import record
-
-            return record(name, args, kwargs)
-        request = state(*args, **kwargs)
-        try:
-            call = lookup(request)
-            if call is not None:
-                return run(call, request)
-            from ._arrays import detour
-
-            return detour.take(function, args, kwargs, request)
-        except (TypeError, ValueError) as error:
-            raise named(name, error) from None
-
-    # Dynamo limits recompilations per code object, which the six would otherwise share.
-    function.__code__ = function.__code__.replace(co_name=name)
-    return wraps(state)(function)
 
 
 def named(function: str, error: Exception) -> Exception:
@@ -83,23 +51,12 @@ def named(function: str, error: Exception) -> Exception:
 
 def lookup(request: Request) -> Call | None:
     """The checked call for a request, or None if its tensors must take PyTorch's own way."""
-    head, arrays, options, _ = request
-    keywords = _keywords(options, arrays) if options else ()
-    key: Any
-    try:
-        key = head, keywords, arrays["x"].shape, tuple(arrays)
-        call = _SHORTCUTS.find(key, arrays)
-    except (AttributeError, TypeError, RuntimeError):
-        key = call = None  # Not an array with definite sizes, or an argument without a hash.
-    if call is None:
-        kind = find_kind(arrays["x"])
-        if _overridden(arrays) or (kind and kind.obstacle(arrays, options.get("backend"))):
-            return None
-        call = _find(request)
-        if key is not None and not call.unreadable:
-            _SHORTCUTS.add(key, call.kind, arrays, call)
-        call.make_readable(arrays)
-    return call
+    _, arrays, options, _ = request
+    keywords(options, arrays)
+    kind = find_kind(arrays["x"])
+    if _overridden(arrays) or (kind and kind.obstacle(arrays, options.get("backend"))):
+        return None
+    return _find(request)
 
 
 def resolve(request: Request, is_tile: bool = False) -> tuple[Call, Arrays]:
@@ -108,7 +65,7 @@ def resolve(request: Request, is_tile: bool = False) -> tuple[Call, Arrays]:
     A tile's call is good only for its moments.
     """
     _, arrays, options, _ = request
-    _keywords(options, arrays)
+    keywords(options, arrays)
     require_memory(arrays, options.get("backend"))
     call = _find(request, is_tile)
     call.make_readable(arrays)
@@ -120,16 +77,7 @@ def require_memory(arrays: Arrays, backend: str | None) -> None:
         raise ValueError(f"no kernel can run, since {reason}; the plain call uses stock operators")
 
 
-def run(call: Call, request: Request) -> Any:
-    _, arrays, options, momentum = request
-    if call.is_bare and not call.kind.needs_gradient(arrays):
-        call.launch(arrays)
-        return arrays["y"]
-    call.kind.run(call, arrays, finite("momentum", momentum) if call.updates else 0.0)
-    return results(call, arrays, options) if call.has_extras else arrays["y"]
-
-
-def results(call: Checked, arrays: Arrays, options: Options) -> Any:
+def results(call: Checked, arrays: Arrays, options: Mapping[str, Any]) -> Any:
     found = [arrays["y"]]
     if call.return_sum:
         found.append(arrays["sum"])
@@ -144,7 +92,7 @@ def sort(request: Request) -> tuple[Settings, Choices, Arrays]:
     for name in options:
         if name not in Options.__optional_keys__:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-    given = {name: value for name, value in _keywords(options, arrays) if value is not None}
+    given = {name: value for name, value in keywords(options, arrays) if value is not None}
     choices = Choices(**{name: given.pop(name) for name in Choices._fields if name in given})
     settings = Settings(*head, **given)
     for name in ("eps", "weight_offset"):
@@ -163,10 +111,9 @@ def check_stats(name: str, stats: Any) -> Stats:
     return stats
 
 
-def _keywords(options: Options, arrays: Arrays) -> tuple[tuple[str, Any], ...]:
+def keywords(options: Mapping[str, Any], arrays: Arrays) -> tuple[tuple[str, Any], ...]:
     """Put the keywords that are arrays among `arrays`, and return the rest."""
     rest = []
-    value: Any
     for name, value in options.items():
         if value is None:
             pass
@@ -210,10 +157,13 @@ def _find(request: Request, is_tile: bool = False) -> Call:
     kind: Any = kind_of(arrays["x"], "input")
     descriptions = describe(kind, arrays)
     try:
-        return find_call(kind, settings, choices, tuple(arrays), descriptions)
+        call = find_call(kind, settings, choices, tuple(arrays), descriptions)
     except TypeError:
         _check_hashable(settings, choices)
         raise
+    if repr(call.settings.definition) != repr(settings.definition):
+        settings.define(call.problem.norm.input_shape, *settings.definition)  # It may refuse them.
+    return call
 
 
 def _check_hashable(settings: Settings, choices: Choices) -> None:

@@ -1,30 +1,22 @@
-"""A memory of what arrays like the present ones led to, which spares describing them."""
+"""A memory of what earlier calls led to, which spares checking the like of them again."""
 
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
-
-from ._arrays import Arrays, Kind
+from collections.abc import Hashable
+from typing import TypeVar
 
 T = TypeVar("T")
 
+_PER_KEY = 32
 
-class Shortcuts(Generic[T]):
+
+class Shortcuts(dict[Hashable, tuple[T, ...]]):
+    """For each key, a few candidates to try in turn. When it is full, it starts again."""
+
     def __init__(self, capacity: int) -> None:
-        self._entries: dict[Hashable, list[tuple[Callable[[Arrays], bool], T]]] = {}
         self._capacity = self._room = capacity
 
-    def find(self, key: Hashable, arrays: Arrays) -> T | None:
-        for matches, value in self._entries.get(key, ()):
-            if matches(arrays):
-                return value
-        return None
-
-    def add(self, key: Hashable, kind: Kind, arrays: Arrays, value: T) -> None:
-        matches = kind.matcher(arrays)
-        # A matcher may reject even these arrays: PyTorch's does if one tensor is given twice.
-        if matches is None or not matches(arrays):
-            return
+    def add(self, key: Hashable, candidate: T) -> None:
         if self._room <= 0:
-            self._entries, self._room = {}, self._capacity
+            self.clear()
+            self._room = self._capacity
         self._room -= 1
-        self._entries.setdefault(key, []).append((matches, value))
+        self[key] = (candidate, *self.get(key, ()))[:_PER_KEY]

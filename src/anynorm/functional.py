@@ -27,9 +27,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from ._arrays import Array as _Array
+from ._entry import public as _public
 from ._plan import norms as _norms
 from ._request import Options as _Options
-from ._request import public as _public
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm", "standardize"]
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import anynorm
-from anynorm import _request
+from anynorm import _entry
 from anynorm._call import find_call
 
 __all__ = ["fresh_calls", "python_threads", "scratch_from", "set_threads", "small_machine"]
@@ -24,7 +24,7 @@ def fresh_calls():
 
     def forget():
         find_call.cache_clear()
-        _request._SHORTCUTS._entries.clear()
+        _entry._SHORTCUTS.clear()
 
     forget()
     yield forget

@@ -8,7 +8,7 @@ import torch
 from .._plan.problem import DIFFERENTIABLE, argument
 from . import Arrays
 from .formula import Formula
-from .routes import obstacle
+from .routes import matcher, obstacle
 
 _TRACKED = frozenset((*DIFFERENTIABLE, "y"))
 
@@ -88,11 +88,13 @@ def _gradients(call: Any, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
     # Grad mode is on here only if the gradients are to be differentiated in turn.
     if not torch.is_grad_enabled():
         key = (wanted, *arrays)
-        differentiate = call.backwards.find(key, arrays)
-        if differentiate is None and not obstacle(arrays, call.backend.name):
+        for matches, differentiate in call.backwards.get(key, ()):
+            if matches(arrays):
+                return differentiate(arrays)
+        if not obstacle(arrays, call.backend.name):
             differentiate = call.differentiator(arrays, wanted, share=True)
-            call.backwards.add(key, call.kind, arrays, differentiate)
-        if differentiate is not None:
+            if found := matcher(arrays):
+                call.backwards.add(key, (found, differentiate))
             return differentiate(arrays)
     if call.group is not None:
         cause = obstacle(arrays, call.backend.name) or "create_graph=True asks for a second one"

@@ -1,6 +1,7 @@
 """Whether tensors may go to a kernel, which reads their memory behind PyTorch's back."""
 
 from collections.abc import Callable, Iterable
+from operator import call
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from . import Arrays
 # systems every real address is, which spares a closer look.
 _SURELY_ALLOCATED = 1 << 40
 
-_dispatch_modes = _C._len_torch_dispatch_stack
+_dispatch_modes, _grad_mode = _C._len_torch_dispatch_stack, torch.is_grad_enabled
 
 
 def route(x: Tensor) -> str:
@@ -66,14 +67,22 @@ def overriders(values: Iterable[Any]) -> list[Any]:
 def matcher(arrays: Arrays) -> Callable[[Arrays], bool] | None:
     if any(_overrides(type(tensor)) for tensor in arrays.values()):
         return None
-    # One call compares type, shape, strides, dtype, device, requires_grad and dispatch keys, in a
-    # sixth of the time of reading them in Python. The keys include the thread's own, which tell
-    # autocast, inference mode, torch.func and the tracer.
-    alike = TensorGuards(*arrays.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    tensors, grad_mode = list(arrays.values()), _grad_mode()
+    alike = _guard(*tensors)
+    if not alike(*tensors):  # It refuses a tensor that comes twice, as the input and `out` do.
+        guards = list(map(_guard, tensors))
+
+        def alike(*others: Tensor) -> bool:
+            return all(map(call, guards, others))
 
     def matches(others: Arrays) -> bool:
         tensors = others.values()
-        if not alike(*tensors) or _dispatch_modes() or forward_ad._current_level >= 0:
+        for tensor in tensors:
+            if tensor.is_nested:  # The guard would abort the process.
+                return False
+        if not alike(*tensors) or _grad_mode() is not grad_mode:
+            return False
+        if _dispatch_modes() or forward_ad._current_level >= 0:
             return False
         for tensor in tensors:
             if tensor.data_ptr() < _SURELY_ALLOCATED and not _allocated(tensor):
@@ -91,6 +100,15 @@ def check_allocated(arrays: Arrays) -> None:
                 f"{argument(name)} has shape {tuple(tensor.shape)}, but its storage has been "
                 "freed; it must have memory"
             )
+
+
+def _guard(*tensors: Tensor) -> Callable[..., bool]:
+    """One call compares type, shape, strides, dtype, device, requires_grad and dispatch keys.
+
+    That takes a sixth of the time of reading them in Python. The keys include the thread's own,
+    which tell autocast, inference mode, torch.func and the tracer.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _overrides(cls: Any) -> bool:
