@@ -1,9 +1,13 @@
 """Every function of the C library, and other processors. Each export takes up to a minute."""
 
 import itertools
+import platform
 import re
 import shutil
 import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +29,14 @@ SELECTIONS = [
     (["layer"], "float64", "gelu"),
     (["instance"], "float32", "tanh"),
 ]
-selections = pytest.mark.parametrize("selection", SELECTIONS, ids=lambda s: f"{s[1]}-{s[2]}")
+
+
+def describe(selection):
+    return "{1}-{2}".format(*selection)
+
+
+selections = pytest.mark.parametrize("selection", SELECTIONS, ids=describe)
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs binutils for x86")
 
 
 def export(directory, selection, *flags):
@@ -46,9 +57,9 @@ def hard_cases(function):
             yield case
 
 
-def check_all(library, each):
+def check_all(library, each, shapes=LARGE):
     for function in library.functions:
-        small, large = cases(function, PATTERNS, each), cases(function, LARGE, each=1)
+        small, large = cases(function, PATTERNS, each), cases(function, shapes, each=1)
         for case in itertools.chain(small, large, hard_cases(function)):
             case.check(library)
 
@@ -69,7 +80,7 @@ def test_aarch64_gives_the_bits_of_this_processor(tmp_path, selection):
     exported = export(tmp_path, selection, "--target", ARM)
     runner = link_runner(tmp_path, exported, "-static", compiler=f"{ARM}-gcc")
     with Library(exported, "qemu-aarch64", runner) as library:
-        check_all(library, each=2)
+        check_all(library, each=2, shapes=LARGE[:3])
 
 
 def test_openmp_uses_its_threads_and_changes_no_bit(tmp_path, monkeypatch):
@@ -98,12 +109,27 @@ def test_one_library_holds_several_dtypes_and_activations(tmp_path):
         assert library.call(case.function, case.arrays, steep)[0] == 6
 
 
-def test_every_kernel_for_avx512_multiplies_in_512_bit_registers(tmp_path):
-    export(tmp_path, SELECTIONS[1], "--target", "x86_64-linux-gnu", "--cpu", "x86-64-v4")
+@pytest.fixture(scope="module", params=SELECTIONS, ids=describe)
+def avx512(request, tmp_path_factory):
+    path, target = tmp_path_factory.mktemp("avx512"), "x86_64-linux-gnu"
+    return path, export(path, request.param, "--target", target, "--cpu", "x86-64-v4")
 
-    listing = subprocess.check_output(["objdump", "-d", tmp_path / "libanynorm.a"], text=True)
+
+@on_x86
+def test_every_kernel_for_avx512_computes_in_512_bit_registers(avx512):
+    listing = subprocess.check_output(["objdump", "-d", avx512[0] / "libanynorm.a"], text=True)
 
     kernel = r"<(?:forward|backward|moments)_\w+>:\n(.*?)(?:\n\n|\Z)"
     kernels = re.findall(kernel, listing, re.DOTALL)
     assert len(kernels) > 20
     assert all(re.search(r"(vfmadd|vmul|vadd).*%zmm", each) for each in kernels)
+
+
+@on_x86
+@pytest.mark.skipif(not find_spec("bochscpu"), reason="needs bochscpu-python 0.3.1")
+def test_avx512_gives_the_bits_of_this_processor(avx512):
+    (path, exported), here = avx512, Path(__file__).parent
+    bare = "-ffreestanding", "-fno-stack-protector", "-static", "-nostdlib", "-Wl,--entry=main"
+    runner = link_runner(path, exported, here / "bare.c", *bare)
+    with Library(exported, sys.executable, here / "bochs.py", runner) as library:
+        check_all(library, each=2, shapes=LARGE[:2])

@@ -2,15 +2,19 @@
 
 import math
 import os
+import re
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anynorm
 from anynorm._cli import main
+from anynorm._export.header import header
+from anynorm._export.interface import NORMS, functions
+from anynorm._export.target import Target
 from support import assert_same_bits
+from test_docs import ROOT, blocks
 
 from .cases import LARGE, PATTERNS, Case, cases
 from .conftest import GROUP_NORM
@@ -26,7 +30,7 @@ def output(*command):
 
 
 def test_the_example_prints_the_bits_that_python_computes(exported):
-    example = Path(__file__).parents[2] / "examples/group_norm.c"
+    example = ROOT / "examples/group_norm.c"
     x, dy = (np.arange(2 * 35 * 6).reshape(2, 35, 6) * k % 101 / np.float32(8) for k in (37, 59))
     x, dy, weight = x.astype("f4") + 1000, dy.astype("f4") - 6, 1 + np.arange(6, dtype="f4") / 4
     arguments = x, 2, weight, -weight
@@ -166,3 +170,13 @@ def test_a_wrong_target_is_refused_before_anything_is_written(tmp_path, flags, m
     with pytest.raises(SystemExit, match=message):
         main(["export", "-o", str(tmp_path / "out"), *flags])
     assert not os.listdir(tmp_path)
+
+
+def test_the_manual_declares_what_the_header_does(tmp_path):
+    (declarations,) = blocks(ROOT / "docs/c.md", "c")
+    text = header(functions(NORMS, ["float32"], [None]), Target("any", "any"), openmp=False)
+    (tmp_path / "both.c").write_text(text + declarations)
+
+    output("cc", *WARNINGS, "-fsyntax-only", tmp_path / "both.c")
+
+    assert all(f"int {name}(" in text for name in re.findall(r"int (\w+)\(", declarations))
