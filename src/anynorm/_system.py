@@ -83,3 +83,19 @@ def _count_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_fork)
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. Only glibc has this."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def memory_bytes() -> int:
+    """0 where the system is silent."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if _LINUX else 0
+
+
+def cpu_model() -> str:
+    """Empty where the system is silent."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if _LINUX else []
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")

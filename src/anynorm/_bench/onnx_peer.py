@@ -23,7 +23,8 @@ class OnnxRuntime(Contender):
     def forms(self, case: Case) -> list[str]:
         if case.backward:
             raise Unsupported("it has no backward pass")
-        skips = case.by_row and case.returns_sum and "modulation" not in case.fused
+        skips = case.by_row and case.returns_sum and len(case.shape) <= 3
+        skips &= "modulation" not in case.fused
         return ["operator", *["skip operator"] * skips, "written out"]
 
     def build(self, case: Case, arrays: Arrays, form: str) -> Step:
@@ -37,6 +38,7 @@ class OnnxRuntime(Contender):
         }
         inputs = {name: arrays[name].transpose(case.order(name)) for name in graph.streams}
         outputs = {graph.results[n]: a.transpose(case.order(n)) for n, a in results.items()}
+        outputs[graph.results["y"]] = outputs[graph.results["y"]].reshape(graph.y_shape)
         try:
             model = graph.model(inputs, outputs)
             session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -55,7 +57,7 @@ class _Graph:
         self.case, self.arrays = case, arrays
         self.element = helper.np_dtype_to_tensor_dtype(dtype_of(case.dtype))
         self.streams = [name for name in ("x", "pre_add", "residual") if name in arrays]
-        self.stored = tuple(case.shape[axis] for axis in case.order("y"))
+        self.y_shape = tuple(case.shape[axis] for axis in case.order("y"))
         self.results: dict[str, str] = {}
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
@@ -80,7 +82,7 @@ class _Graph:
             s = self.op("Add", s, "pre_add") if "pre_add" in self.arrays else s
             z = self._operator(s) if form == "operator" else self._written_out(s)
         if "residual" in self.arrays:
-            z = self.op("Add", z, "residual")
+            z = self.op("Add", z, self.reshape("residual", self.y_shape))
         self.results |= {"y": self._activation(z)} | ({"sum": s} if case.returns_sum else {})
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
@@ -160,14 +162,15 @@ class _Graph:
 
     def _written_out(self, s: str) -> str:
         case, (shape, axes, parameter) = self.case, statistics_view(self.case)
-        z = self.reshape(s, shape)
+        # The result stays in this shape: reshaping a graph's output would copy it.
+        z, self.y_shape = self.reshape(s, shape), shape
         if case.op == "batch eval":
             mean, var = (self.arrays[name].astype(np.float64) for name in ("mean", "var"))
             scale = self.arrays.get("weight", 1) / np.sqrt(var + case.eps)
             shift = self.arrays.get("bias", 0) - mean * scale
             z = self.op("Mul", z, self.constant(scale.reshape(parameter)))
             z = self.op("Add", z, self.constant(shift.reshape(parameter)))
-            return self.reshape(z, self.stored)
+            return z
         over, new = self.constant(axes, "int64"), {}
         if case.op != "rms":
             new["mean"] = self.op("ReduceMean", z, over)
@@ -180,7 +183,7 @@ class _Graph:
             moved = self.op("Mul", self.reshape(new[name], (-1,)), share)
             old = self.constant((1 - MOMENTUM) * self.arrays[name])
             self.results[name] = self.op("Add", moved, old)
-        return self.reshape(self._affine(z, parameter), self.stored)
+        return self._affine(z, parameter)
 
     def _activation(self, z: str) -> str:
         match self.case.activation:

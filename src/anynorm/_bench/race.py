@@ -11,7 +11,7 @@ from . import growth
 from .cases import Case
 from .contender import PEERS, Settings
 from .process import HAS_WARM, Process
-from .results import Results, Row, memory_bytes, new_row
+from .results import Results, Row, new_row
 from .truth import Sample, Truth
 from .worker import Failure
 
@@ -165,7 +165,7 @@ def _one_and_two(process: Process, form: str, settings: Settings) -> dict[str, A
 
 def _tenfold(case: Case, process: Process) -> dict[str, Any]:
     needed = (growth.FACTOR + 1) * case.bytes_moved
-    if needed > memory_bytes() / 2:
+    if needed > _system.memory_bytes() / 2:
         return {"failure": f"it needs {needed / 1e9:.1f} GB, more than half of the memory"}
     answer = process.ask("grow", case)
     process.revive()

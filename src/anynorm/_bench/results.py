@@ -29,12 +29,12 @@ def new(settings: Settings) -> Results:
         "format": FORMAT,
         "date": datetime.now(UTC).date().isoformat(),
         "machine": {
-            "cpu": _cpu_model(),
+            "cpu": _system.cpu_model() or platform.processor(),
             "target": host().cpu,
             "vector_bits": host().vector_bits,
             "cores": _system.usable_cores(),
             "cache_bytes": [_system.cache_bytes(level) for level in (1, 2, 3)],
-            "memory_bytes": memory_bytes(),
+            "memory_bytes": _system.memory_bytes(),
             "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),
         },
         "versions": {"python": platform.python_version(), **libraries},
@@ -85,14 +85,3 @@ def speedup(row: Row, allocator: str, over: str | None = None) -> float | None:
     ours = seconds(row, "anynorm", allocator)
     theirs = seconds(row, over or best_peer(row, allocator) or "", allocator)
     return ours and theirs and theirs / ours
-
-
-def memory_bytes() -> int:
-    """0 where the system does not tell."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 0
-
-
-def _cpu_model() -> str:
-    path = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", path.read_text()) if path.exists() else None
-    return found[1] if found else platform.processor()

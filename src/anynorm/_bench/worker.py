@@ -1,6 +1,5 @@
 """The process that holds one contender. It answers pickled requests on its standard streams."""
 
-import ctypes
 import gc
 import importlib
 import os
@@ -10,6 +9,7 @@ from typing import Any
 
 import anynorm
 
+from .. import _system
 from .cases import Case
 from .contender import PEERS, Contender, Settings, Step, Unsupported, turn
 from .data import Arrays
@@ -78,7 +78,7 @@ class Server:
         self.steps.clear()
         if trim:
             gc.collect()
-            ctypes.CDLL(None).malloc_trim(0)
+            _system.trim_heap()
 
 
 def main() -> None:

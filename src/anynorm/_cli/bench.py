@@ -1,6 +1,7 @@
 """Time anynorm on this CPU against the peers that are installed, and against the memory's limit."""
 
 import argparse
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -70,16 +71,17 @@ def _measure(arguments: argparse.Namespace) -> dict[str, object]:
         onednn=arguments.onednn,
         quick=arguments.quick,
     )
-    if arguments.output:
-        arguments.output.touch()  # A bad path must fail now, not after the run.
+    output = arguments.output
+    if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
+        raise ValueError(f"--output {output} must be a file in a writable directory")
     found = results.new(settings)
     try:
         for done, label in race.run(chosen, settings, found):
             _progress(f"[{'#' * round(done * _BAR):{_BAR}}] {done:4.0%} {label}")
     finally:
         _progress("")
-        if arguments.output and any(row["contenders"] for row in found["rows"]):
-            results.write(found, arguments.output)
+        if output and any(row["contenders"] for row in found["rows"]):
+            results.write(found, output)
     return found
 
 
