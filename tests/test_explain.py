@@ -68,6 +68,17 @@ def test_a_copy_is_reported(backend, fn):
     assert fields(backend, fn, **arguments(fn, x))["copies"].startswith("input")
 
 
+def test_a_mask_is_copied_only_if_the_loops_cannot_follow_it_and_then_stays_small(backend):
+    given = arguments(batch_norm, channels_last(noise((2, 12, 5, 7))))
+
+    pixels = fields(backend, batch_norm, **given, mask=noise((2, 1, 5, 7)) > 0)
+    samples = fields(backend, batch_norm, **given, mask=noise((2, 1, 1, 1)) > 0)
+
+    assert "mask bool" in pixels["kernel"]
+    assert pixels["copies"] == "none"
+    assert samples["copies"] == "mask, into a temporary of 70 bytes"
+
+
 @pytest.mark.only("cpu")
 def test_one_long_reduction_is_split_and_many_short_ones_are_not(backend):
     x = noise((1, 4, 512, 512))

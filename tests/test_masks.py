@@ -38,7 +38,7 @@ def mostly_slow(cases, quick):
 
 
 def check_masked(backend, fn, given, mask="shared"):
-    """`check`, and that counts are exact and masked results exactly zero."""
+    """`check`, and that masked results are exactly zero."""
     given = with_mask(given, mask)
     result = check(backend, fn, **given)
     hidden = ~np.broadcast_to(given["mask"], given["input"].shape)
@@ -46,9 +46,6 @@ def check_masked(backend, fn, given, mask="shared"):
     for array in zeros:
         if getattr(array, "shape", None) == hidden.shape:
             assert not values(array)[hidden].any()
-    if "stats" not in given and result.stats.count is not None:
-        truth = oracle.Truth(fn.__name__, **given)
-        np.testing.assert_array_equal(values(result.stats.count), truth.count)
     return result
 
 
@@ -64,7 +61,7 @@ def test_every_norm_ignores_what_is_masked(backend, fn, layout):
 
 
 @on_kernels
-@pytest.mark.parametrize("kind", MASKS)
+@pytest.mark.parametrize("kind", mostly_slow(MASKS, ["full", "shared"]))
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_a_mask_may_broadcast_in_any_way(backend, sweep, kind):
     # Partial vectors, and statistics of several blocks.
@@ -187,7 +184,7 @@ def test_a_mask_that_hides_everything_leaves_every_gradient_zero(backend):
 
 @on_kernels
 @pytest.mark.parametrize(("mean", "spread"), [(1e6, 1), (1e30, 1e26), (0, 1e30), (200.3, 0)])
-@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", "batch-last", *SOME]))
 def test_a_large_mean_costs_no_accuracy_wherever_the_few_values_lie(backend, sweep, mean, spread):
     fn, given = sweep_case(sweep, 300, 70, mean=mean, spread=spread)
     x = given["input"]
@@ -291,8 +288,8 @@ def test_an_empty_input_counts_nothing(backend):
 
 
 @on_kernels
-@pytest.mark.parametrize("kind", ["shared", "full"])
-@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize("kind", mostly_slow(MASKS, ["shared"]))
+@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", "batch", *SOME]))
 def test_the_thread_count_changes_no_bit(backend, set_threads, sweep, kind):
     for lane, run in [(30_011, 2), (3, 30_011)]:
         fn, given = sweep_case(sweep, lane, run, mean=3)

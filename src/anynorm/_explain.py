@@ -6,7 +6,7 @@ from ._plan.job import Job
 from ._plan.plan import Copy, Plan
 from ._plan.problem import argument
 
-_LABELS = {"y": "output", "mean": "mean", "var": "var"}
+_LABELS = {"y": "output", "mean": "mean", "var": "var", "count": "count"}
 
 
 def explanation(function: str, call: Call) -> str:
@@ -26,6 +26,8 @@ def explanation(function: str, call: Call) -> str:
             "schedule": backend.engine.schedule(plan, call.kind, call.device),
             "copies": "; ".join(copies) or "none",
         }
+    if communication := call.communication():
+        lines["ranks"] = communication
     lines["bytes moved"] = f"{planner.bytes_moved(job) if x.size else 0:,} at the least"
     title = f"{function} of {x.dtype}, shape {x.shape}, strides {x.strides}"
     return "\n".join([title, *(f"  {label + ':':13}{text}" for label, text in lines.items())])

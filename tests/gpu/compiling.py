@@ -1,6 +1,6 @@
 """Compile the workloads' kernels for a GPU that is not there, and print a JSON line for each.
 
-    python tests/gpu/compiling.py sm_90 [--one-per-tile | --batches WORD ...]
+    python tests/gpu/compiling.py sm_90 [--one-per-tile | --counted | --batches WORD ...]
 
 It is a program of its own because Triton cannot compile in a process that interprets.
 """
@@ -9,23 +9,20 @@ import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-import torch
+import counted
 import triton
 from triton.backends.compiler import GPUTarget
 
+from anynorm._bench import cases, data, ours, pytorch
 from anynorm._gpu import device, launch, schedule, tiles
 from anynorm._gpu.sequence import Sequence, sequence
 from anynorm._plan.job import STREAMS
 from anynorm._plan.spec import ITEMSIZE
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
-import cases
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -52,7 +49,8 @@ def extra_cases():
 
 def record(case):
     """The kernels that a case launches, each with its plan (None for an update)."""
-    found, dtype = [], getattr(torch, case.dtype)
+    arrays = {n: data.empty(shape, case.dtype, case.order(n)) for n, shape in case.operands.items()}
+    found, t = [], pytorch.tensors(case, arrays)
 
     def launcher(plan, kind, place):
         kernels = sequence(plan, device.H100_PROCESSORS, interpreted=False).kernels
@@ -66,17 +64,16 @@ def record(case):
     with (
         mock.patch.multiple(launch, launcher=launcher, check=mock.DEFAULT),
         mock.patch.object(device, "launcher", updater),
-        mock.patch.object(torch, "randn", lambda shape, **_: torch.empty(shape, dtype=dtype)),
         mock.patch.object(tiles, "NARROW_REACH", 0 if case.set == "wide" else tiles.NARROW_REACH),
     ):
-        case.step(lambda t: case.ours(t, backend="triton"), case.inputs())
+        pytorch.step(case, t, ours.forward(case, t, backend="triton")).run()
     return found
 
 
 def is_aligned(plan):
     """Whether every line of every large array starts and ends on a multiple of 16 bytes."""
     for name, dtype, access in plan.variant.operands:
-        if name in STREAMS and access != "uniform":
+        if name in STREAMS and name != "mask" and access != "uniform":
             line = plan.run.size if access == "transposed" else plan.lane.size * plan.fold.size
             if line * ITEMSIZE[dtype] % schedule.ACCESS:
                 return False
@@ -86,7 +83,8 @@ def is_aligned(plan):
 def stream_accesses(binary, code, plan):
     """For each load or store of each large array, the width in bits of its narrowest access."""
     full = [loop for loop in plan.loops if loop.size > 1]
-    large = [n for n in plan.variant.names if n in STREAMS and all(o.strides[n] for o in full)]
+    streams = [name for name in plan.variant.names if name in STREAMS and name != "mask"]
+    large = [name for name in streams if all(loop.strides[name] for loop in full)]
     accesses = {}
     for line, text in enumerate(code.text.splitlines(), 1):
         if (access := re.search(r"tl\.(?:load|store)\((\w+) ", text)) and access[1] in large:
@@ -157,22 +155,22 @@ def main():
         action="store_true",
         help="of the kernels with one name, dtype and tile of the input, only the longest",
     )
+    parser.add_argument("--counted", action="store_true", help="the cases of masks and ranks only")
     parser.add_argument("--batches", nargs="+", help="these workloads, at batch 1 and 67")
     arguments = parser.parse_args()
     chosen = [*cases.load(), *extra_cases()]
     if arguments.batches:
         named = [c for c in cases.load() if any(word in str(c) for word in arguments.batches)]
         chosen = [replace(c, shape=(n, *c.shape[1:])) for c in named for n in (1, 67)]
-    found = [(case, *each) for case in chosen for each in record(case)]
+    found = [(case, *each) for case in chosen if not arguments.counted for each in record(case)]
+    for case in counted.ALL if arguments.counted else () if arguments.batches else counted.FEW:
+        found += [(case, *each) for each in case.kernels(device.H100_PROCESSORS)]
     kernels = {}
     for case, kernel, plan in sorted(found, key=lambda each: len(each[1].code.text)):
         code = kernel.code
         blocks = frozenset(re.findall(r"arange\(0, \d+\)\S*", code.text))
-        key = (
-            (code.name, "x" in kernel.arrays and blocks, code.parameters[0].dtype)
-            if arguments.one_per_tile
-            else code
-        )
+        tile = (code.name, "x" in kernel.arrays and blocks, code.parameters[0].dtype)
+        key = (*tile, case in counted.FEW) if arguments.one_per_tile else code
         kernels[key, arguments.batches and case] = case, kernel, plan
     for case, kernel, plan in kernels.values():
         binary = device.compile_for(kernel.code, TARGETS[arguments.target])

@@ -32,6 +32,9 @@ def run(*command):
         "gfx942 --one-per-tile",
         pytest.param("sm_80", marks=pytest.mark.slow),
         pytest.param("gfx942", marks=pytest.mark.slow),
+        pytest.param("sm_90 --counted", marks=pytest.mark.slow),
+        pytest.param("sm_80 --counted", marks=pytest.mark.slow),
+        pytest.param("gfx942 --counted", marks=pytest.mark.slow),
     ],
 )
 def test_kernels_compile_with_128_bit_accesses_and_no_spills(arguments):

@@ -78,15 +78,17 @@ class Population(NamedTuple):
         """
         sweep, source = self.sweep, self.sweep.source
         dtype = "float64" if self.share else sweep.context.compute
-        seen, own = (source.variable(each, sweep.tiling.shape) for each in ("int1", dtype))
+        own = source.variable(math.nan, dtype, sweep.tiling.shape)  # NaN until there is one.
 
         def pivot_of(value: Value, counts: Value | None) -> Value:
             assert counts is not None
-            before = source.current(seen)
-            source.assign(seen, before | counts)
-            return source.assign(own, source.current(own).where(before, value.where(counts, 0)))
+            old = source.current(own)
+            new = old.where(old <= old, value.where(counts, old))
+            source.assign(own, new)
+            return new.where(new <= new, 0)
 
         shift, square, count = self._sums(pivot_of)
+        seen = own <= own
         pivot = self._largest(own, seen)
         step = own.where(seen, pivot).to("float64") - pivot.to("float64")
         moved = shift + step * count.to("float64")

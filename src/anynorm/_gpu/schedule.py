@@ -45,6 +45,9 @@ REDUCE_CHUNKS = 256  # Of one statistic, before chunks grow longer: enough at ba
 GRADIENT_STEPS = 64  # Additions into one float32 accumulator; more would cost accuracy.
 # Left alone, ptxas for sm_80 spills a float32 backward to get it down to 40 or 64 registers.
 GRADIENT_REGISTERS = 128
+# Masked moments keep a pivot and a count for each position. In a half type they would take up to
+# 150 registers and leave no room for a second program, so they load only half as far ahead.
+MASKED_REGISTERS = 128
 
 MERGE_THREADS = 128
 MERGE_TILE = 1024
@@ -92,6 +95,9 @@ def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
     """Partial sums over chunks of each statistic, and of these parameter gradients."""
     backward = plan.variant.formula.step == "backward"
     tiling = _streaming(plan, [n for n in reads(plan) if backward or n != "residual"])
+    if "mask" in plan.variant.names and not backward:
+        unroll = min(tiling.unroll, _itemsize(plan, reads(plan)))
+        tiling = tiling._replace(registers=MASKED_REGISTERS, unroll=unroll)
     summed = [all(map(axis.sums_into, (STATISTIC, *gradients))) for axis in tiling.axes]
     tiles = prod(axis.tiles for axis, sums in zip(tiling.axes, summed, strict=True) if sums)
     return _walk(tiling, summed, min(max(tiles // REDUCE_CHUNKS, LEAST_STEPS), REDUCE_STEPS))

@@ -128,20 +128,20 @@ class Source:
 
     def accumulate(self, term: Value, shape: list[int]) -> Value:
         """The sum of `term` over the open loop, to be used after it."""
-        total = self.variable(term.dtype, shape)
+        total = self.variable(0, term.dtype, shape)
         self.do("{0} = {0} + {1}", total, term)
         return total
 
-    def variable(self, dtype: str, shape: list[int]) -> Value:
-        """Zeros, until a loop assigns to it. Inside that loop, read it through `current`."""
-        return self._define(f"tl.full({shape}, 0, tl.{dtype})", dtype, 0)
+    def variable(self, initial: float, dtype: str, shape: list[int]) -> Value:
+        """A tile that a loop assigns to. Inside that loop, read it through `current`."""
+        number = f"float('{initial}')" if initial else 0
+        return self._define(f"tl.full({shape}, {number}, tl.{dtype})", dtype, 0)
 
     def current(self, variable: Value) -> Value:
         return self._define(variable.text, variable.dtype, len(self._blocks) - 1)
 
-    def assign(self, variable: Value, value: Value) -> Value:
+    def assign(self, variable: Value, value: Value) -> None:
         self.do("{} = {}", variable, value)
-        return value
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int, stages: int) -> Iterator[Value]:

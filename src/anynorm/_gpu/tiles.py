@@ -211,10 +211,13 @@ class Tile:
         sweep, layout = self.sweep, self.sweep.layout(name)
         multiple = sweep.tiling.multiple(name)
         is_parameter = name in (*PARAMETERS, *PARAMETER_GRADIENTS)
+        # A row of the mask that many rows share would get a layout of its own, and Triton would
+        # move the values into that one through shared memory.
+        repeats = name == "mask" and sweep.axes[-1].stride(name) == 1
         terms, masks = [], []
         for i, axis in enumerate(sweep.axes):
             stride = axis.stride(name)
-            if stride == 0 and (is_parameter or not axis.batched or axis.block == 1):
+            if stride == 0 and (is_parameter or not (axis.batched or repeats) or axis.block == 1):
                 continue
             masks.append(self.masks.get(i))
             if stride == 1 and axis.contiguous:

@@ -1,0 +1,66 @@
+"""The kernels that masks and ranks add, which no workload reaches."""
+
+from typing import NamedTuple
+
+from anynorm._gpu import merge
+from anynorm._gpu.sequence import sequence
+from anynorm._plan import norms, planner
+from anynorm._plan.problem import RUNNING, Problem, Settings
+from anynorm._plan.spec import dense
+
+_DEFINITIONS = {"batch": (1,), "group": (32, 1)}
+
+
+class Case(NamedTuple):
+    """A training step."""
+
+    norm: str
+    shape: tuple[int, ...]
+    mask: tuple[int, ...] | None
+    dtype: str
+    order: tuple[int, ...] | None = None
+    spread: bool = False
+
+    def kernels(self, processors):
+        """Each with its plan (None for an update)."""
+        definition = _DEFINITIONS.get(self.norm, (self.shape[-1],))
+        x = dense(self.shape, self.dtype, self.order)
+        weight = dense((self.shape[1 if self.norm in _DEFINITIONS else -1],), self.dtype)
+        specs = {"x": x, "weight": weight, "bias": weight}
+        if self.mask:
+            specs["mask"] = dense(self.mask, "bool", self.order)
+        running = dict.fromkeys(RUNNING, weight) if self.norm == "batch" else {}
+        settings = Settings(getattr(norms, self.norm), definition, 1e-5, spread=self.spread)
+        problem = Problem(settings, specs | running)
+        saved = dict.fromkeys(problem.statistics, dense(problem.norm.stats_shape, "float64"))
+        backward = specs | saved | {"dy": x}, ("x", "weight", "bias")
+        if self.spread:
+            jobs = [problem.forward(keep_stats=True, step="moments"), *problem.halves(*backward)]
+        else:
+            jobs = [problem.forward(keep_stats=True), problem.backward(*backward)]
+        for plan in map(planner.plan, jobs):
+            yield from ((kernel, plan) for kernel in sequence(plan, processors, False).kernels)
+        if running:
+            yield merge.update(problem.running, interpreted=False), None
+
+
+LAST = (0, 2, 3, 1)
+FEW = [
+    Case("layer", (16, 512, 768), (16, 512, 1), "bfloat16"),
+    Case("batch", (16, 256, 4000), (16, 1, 4000), "float32"),
+]
+ALL = [
+    *FEW,
+    Case("layer", (16, 512, 4096), (16, 512, 4096), "float32"),
+    Case("layer", (16, 512, 1024), (16, 512, 1), "float64"),
+    Case("rms", (16, 512, 4096), (16, 512, 1), "bfloat16"),
+    Case("group", (8, 512, 64000), (8, 1, 64000), "bfloat16"),
+    Case("group", (8, 256, 32, 32), (8, 1, 32, 32), "float32"),
+    Case("group", (8, 128, 256, 256), (8, 1, 256, 256), "float16", LAST),
+    Case("batch", (32, 256, 56, 56), (32, 1, 56, 56), "float32", LAST),
+    Case("batch", (32, 256, 56, 56), (32, 256, 56, 56), "bfloat16", LAST),
+    Case("batch", (32, 256, 56, 56), (32, 1, 1, 1), "float16"),
+    Case("batch", (32, 256, 56, 56), None, "bfloat16", LAST, spread=True),
+    Case("batch", (32, 256, 56, 56), (32, 1, 56, 56), "float32", spread=True),
+    Case("layer", (16, 512, 2048), None, "bfloat16", spread=True),
+]
