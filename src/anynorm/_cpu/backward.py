@@ -7,7 +7,7 @@ dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat))
 from functools import partial
 
 from . import formula
-from .frame import Frame, Step
+from .frame import Frame, Step, slot_dtype
 from .sweep import Factors, Position, Sweep
 from .trace import Type, Value
 from .vector import Span, spans
@@ -98,7 +98,10 @@ def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -
 def clear_and_collect(frame: Frame, gradients: tuple[str, ...]) -> None:
     """The steps around the sweep. Partial sums lie as (slot, gradient, parameter)."""
     code, parameters = frame.code, frame["parameters"]
-    partials, slot_size = frame.shared("gradients"), parameters * len(gradients)
+    partials, slot_size = (
+        frame.shared("gradients", slot_dtype(frame.variant)),
+        parameters * len(gradients),
+    )
     width = _COLLECTED.lanes
     with code.when(frame.step.equals(Step.CLEAR)):
         for start in code.range(*frame.portion(frame["slots"] * slot_size, width), width):
@@ -108,5 +111,6 @@ def clear_and_collect(frame: Frame, gradients: tuple[str, ...]) -> None:
             for which, name in enumerate(gradients):
                 total = code.variable(0, _COLLECTED)
                 for slot in code.range(0, frame["slots"], full=True):
-                    total.value += partials.plus(slot * slot_size + which * parameters).load(span)
+                    part = partials.plus(slot * slot_size + which * parameters).load(span)
+                    total.value += part.to("float64")
                 frame.operand(name).store(span, total.value)

@@ -67,10 +67,11 @@ class Columns(Sweep):
 
     def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
         code, zero = self.code, self.code.constant(INDEX, 0)
-        # Lanes without a fold are usually neighbours in the operands too, and move as vectors.
-        direct = self.lanes.equals(self.statistics)
+        # The lanes are usually neighbours in the operands too, and then move as vectors.
+        folded, direct = self.frame["fold"], self.frame["repeat"].equals(1)
         for name in names:
-            direct &= self.stride(name, "tile").equals(1)
+            direct &= self.statistics.equals(1) | self.stride(name, "tile").equals(folded)
+            direct &= folded.equals(1) | self.stride(name, "inner").equals(1)
         for taken in code.branch(direct):
             if taken:
                 for span in self._spans():
@@ -128,17 +129,22 @@ class Columns(Sweep):
     def fold(self, names: Sequence[str], combine: Combine) -> None:
         code, tables = self.code, [self.table(name) for name in names]
         with code.when(self.lanes > self.statistics):
-            for statistic in code.range(0, self.statistics, full=True):
-                *merged, seen = self._zeros(Type("float64"), len(names) + 1)
-                for _, slot in self._slots(statistic):
-                    seen.value += 1
-                    new = [table.load(slot) for table in tables]
-                    values = combine([each.value for each in merged], new, 1 / seen.value)
-                    for each, value in zip(merged, values, strict=True):
-                        each.value = value
-                for _, slot in self._slots(statistic):
-                    for table, each in zip(tables, merged, strict=True):
-                        table.store(slot, each.value)
+            # A fold of whole vectors is merged lane by lane first, and then across.
+            for whole in code.branch((self.frame["fold"] % self.width).equals(0)):
+                width = self.width if whole else 0
+                for statistic in code.range(0, self.statistics, full=True):
+                    merged = self._zeros(Type("float64", width), len(names))
+                    seen = code.variable(0, Type("float64"))
+                    for _, slot in self._slots(statistic, width):
+                        seen.value += 1
+                        new = [table.load(slot) for table in tables]
+                        values = combine([each.value for each in merged], new, 1 / seen.value)
+                        for each, value in zip(merged, values, strict=True):
+                            each.value = value
+                    values = _across([each.value for each in merged], combine)
+                    for _, slot in self._slots(statistic, width):
+                        for table, value in zip(tables, values, strict=True):
+                            table.store(slot, value)
 
     def apply(self, write: Write) -> None:
         # Line by line: holding a span's tables in registers for several lines measured slower.
@@ -254,16 +260,25 @@ class Columns(Sweep):
         else:
             transpose(stage, operand, strides[::-1], lines, self.lanes, follow_source=False)
 
-    def _slots(self, statistic: Value) -> Iterator[tuple[Value, Span]]:
+    def _slots(self, statistic: Value, width: int = 0) -> Iterator[tuple[Value, Span]]:
         """Loop over the entries of one statistic, each with its index in the fold."""
         code, folded = self.code, self.frame["fold"]
         for start in code.range(
             statistic * folded, self.lanes, self.statistics * folded, full=True
         ):
-            for fold in code.range(0, folded, full=True):
-                yield fold, Span(register_slot(start + fold, self.width, self.paired))
+            for fold in code.range(0, folded, width or 1, full=True):
+                yield fold, Span(register_slot(start + fold, self.width, self.paired), width)
 
     def _spans(self, far: Value | None = None) -> Iterator[Span]:
         return (
             span for _, span in spans(self.code, 0, self.lanes, self.width, self.paired, 1, far)
         )
+
+
+def _across(values: Sequence[Value], combine: Combine) -> Sequence[Value]:
+    """Combine the lanes of vectors, which weigh the same, into scalars."""
+    half = values[0].type.lanes // 2
+    if not half:
+        return [value.lane(0) if value.type.lanes else value for value in values]
+    low, high = ([value.pick(range(at, at + half)) for value in values] for at in (0, half))
+    return _across(combine(low, high, values[0].code.constant(Type("float64"), 0.5)), combine)

@@ -9,7 +9,7 @@ from math import prod
 from .._plan.job import STREAMS
 from .._plan.plan import Loop, Plan
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
-from .frame import KEPT, REDUCED, width
+from .frame import KEPT, REDUCED, slot_dtype, width
 from .sizes import any_of, cheapest, larger, smaller, where
 
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
@@ -22,7 +22,6 @@ TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
 ROW_CHUNK = 16384  # Values; a redo finds them in L2.
 ROW_TILE_BYTES = 32 << 10  # A common L1.
 STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
-ROW_SAMPLING_FROM = 2048  # Here 16 samples cost 2% of a pass, and spare offset data a second one.
 COLUMN_BLOCK = 1024  # Lines about one pivot; a redo finds them in the last-level cache.
 COLUMN_CHUNK = 256  # Lines at least. Sampling and merging then cost an eighth of a forward.
 COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
@@ -32,7 +31,8 @@ STAGED_LANES = 64
 WIDENED_LANES = 256
 
 TASK_VALUES = 8192
-SLOT_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
+SLOT_RATIO = 32  # The input's bytes to those for partial sums of the parameter gradients.
+SLOT_ROWS = 256  # In a float32 slot; they lose 8e-6 at the very worst. The ratio keeps to this too.
 SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
 
 
@@ -80,7 +80,8 @@ class Cuts:
         }
 
     def gradient_bytes(self) -> int:
-        return prod(self.slots().values()) * len(self.gradients) * self.plan.parameters * 8
+        slot = len(self.gradients) * self.plan.parameters * ITEMSIZE[slot_dtype(self.plan.variant)]
+        return prod(self.slots().values()) * slot
 
     def _cut_rows(self) -> tuple[int, int]:
         plan, steps = self.plan, self.steps
@@ -153,7 +154,8 @@ class Cuts:
         """Grow the pieces until a task is worth starting, and the gradients' copies are few."""
         plan, steps = self.plan, self.steps
         steps["tile"] = self.statistics
-        values = plan.count
+        narrow = self.gradients and slot_dtype(plan.variant) == "float32"
+        values = larger(plan.count, TASK_VALUES // SLOT_ROWS) if narrow else plan.count
         for loop in reversed(KEPT):
             size = self.loops[loop].size
             steps[loop] *= larger(1, TASK_VALUES // (values * smaller(steps[loop], size)))
@@ -164,7 +166,8 @@ class Cuts:
     def _limit_slots(self) -> None:
         plan, steps, slots = self.plan, self.steps, self.slots()
         x = next(s for s in self.streams if s.name == "x")
-        budget = larger(SLOT_BYTES, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
+        itemsize = max(ITEMSIZE[x.dtype], len(self.gradients))
+        budget = larger(SLOT_BYTES, plan.size * itemsize // SLOT_RATIO)
         used = self.gradient_bytes()
         for loop in reversed(KEPT):
             pieces = slots[loop]

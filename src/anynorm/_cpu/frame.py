@@ -34,10 +34,17 @@ def width(variant: Variant) -> int:
     return VECTOR_BYTES // ITEMSIZE[variant.formula.compute]
 
 
+def slot_dtype(variant: Variant) -> str:
+    """That of the tasks' own sums of parameter gradients. Weights along rows make those large, and
+    then a task has so few rows that they need be no wider than its tallies."""
+    return variant.formula.compute if variant.sweep == "rows" and variant.crosswise else "float64"
+
+
 class Frame:
     def __init__(self, variant: Variant) -> None:
         self.code = Code("kernel", [ADDRESS, ADDRESS, INDEX, INDEX])
         self._call, self._scratch, self.step, self.share = self.code.arguments
+        self.variant = variant
         self.operands = {operand.name: operand for operand in variant.operands}
         self.words = dict.fromkeys(HEADER, INDEX)
         self.tables: dict[str, int] = {}  # Those that each share has, with their itemsizes.
@@ -55,9 +62,9 @@ class Frame:
         address = self.code.entry.once(slot, lambda: load(self._call.advance(slot, 8), ADDRESS))
         return Memory(address, self.operands[name].dtype)
 
-    def shared(self, name: str) -> Memory:
-        """float64 scratch that all shares see."""
-        return Memory(self._scratch.advance(self[f"offset.{name}"]), "float64")
+    def shared(self, name: str, dtype: str) -> Memory:
+        """Scratch that all shares see."""
+        return Memory(self._scratch.advance(self[f"offset.{name}"]), dtype)
 
     def table(self, name: str, dtype: str) -> Memory:
         """Scratch of this share's own. The schedule sizes it by the part of `name` before a dot."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._plan.plan import Variant
 from . import moments
-from .cuts import ROW_SAMPLING_FROM, ROW_SEGMENT
+from .cuts import ROW_SEGMENT
 from .frame import Frame
 from .sweep import (
     Chunk,
@@ -32,7 +32,7 @@ _WIDE = Type("float64", 4)
 class Rows(Sweep):
     def __init__(self, frame: Frame, variant: Variant) -> None:
         super().__init__(frame, variant)
-        # Crosswise gradients add up over a few dozen rows in the compute dtype, then in float64.
+        # Crosswise gradients add up over a few dozen rows, then in the task's slot.
         names = variant.parameter_gradients if variant.crosswise else ()
         self._tallies = {name: frame.table(f"tally.{name}", self.compute) for name in names}
         self._tallied = self.code.variable(0, INDEX)
@@ -65,26 +65,22 @@ class Rows(Sweep):
             yield Entry(self, Span(index), Span(self.code.constant(INDEX, 0)), offsets)
 
     def moments(self, source: Source) -> None:
-        code, center, pivots = self.code, self.formula.center, self.table("pivot")
-        sums = [
-            self.frame.table(f"wide.{which}", "float64") for which in range(moments.terms(self))
-        ]
+        """The first pivot is zero. Offset data is summed again while it is in cache, which costs
+        no more than scattered samples would: those throw the prefetcher off."""
+        code = self.code
+        zero = code.constant(Type(self.compute), 0) if self.formula.center else None
+        sums = [self.frame.table(f"wide.{n}", "float64") for n in range(moments.terms(self))]
         for chunk in self.reducing():
             count = self.count(chunk)
             for statistic in self._each_statistic():
-                pivot = self._first_pivot(source, chunk, statistic) if center else None
-                if pivot is not None:
-                    pivots.store(Span(statistic), pivot)
-                wide = self._deviations(source, chunk, statistic, pivot, self.compute, self.far)
+                wide = self._deviations(source, chunk, statistic, zero, self.compute, self.far)
                 for table, part in zip(sums, wide, strict=True):
                     table.store(Span(statistic * _WIDE.lanes, _WIDE.lanes), part)
             # Four statistics at a time: on short rows, this is most of the work.
             for entry in self.entries():
                 start = entry.slot.start
                 totals = [_add_across(table.plus(start * _WIDE.lanes)) for table in sums]
-                found = moments.settle(
-                    totals, entry["pivot"] if center else None, count, self.compute
-                )
+                found = moments.settle(totals, zero, count, self.compute)
                 for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(entry.slot, value)
                 used = Span(start, _WIDE.lanes, code.min(self.statistics - start, _WIDE.lanes))
@@ -141,22 +137,6 @@ class Rows(Sweep):
         count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.width)
         return self.code.where(self.frame["bypass"] > 0, count, 0)
 
-    def _sample(self, chunk: Chunk, statistic: Value, index: Value) -> Position:
-        run = chunk.run[0] + index * chunk.runs // moments.SAMPLES
-        lane = chunk.inner[0] + index * moments.sample_step(chunk.inner[1] - chunk.inner[0])
-        return Position(Line(self, run, statistic), Span(lane))
-
-    def _first_pivot(self, source: Source, chunk: Chunk, statistic: Value) -> Value:
-        """A short row tries zero: that nearly always serves, and a second pass is cheap."""
-        code, pivot = self.code, self.code.variable(0, Type(self.compute))
-        with code.when(self.count(chunk) >= ROW_SAMPLING_FROM):
-            place, samples = (
-                partial(self._sample, chunk, statistic),
-                code.constant(INDEX, moments.SAMPLES),
-            )
-            pivot.value = moments.sampled_pivot(source, place, samples)
-        return pivot.value
-
     def _deviations(
         self,
         source: Source,
@@ -180,7 +160,7 @@ class Rows(Sweep):
         """Sum about the mean just found, and if that fails too, once more in float64."""
         code, center = self.code, self.formula.center
         mean, good = code.variable(guess), code.variable(0, BOOL)
-        at = self._sample(chunk, statistic, code.constant(INDEX, 0))
+        at = Position(Line(self, chunk.run[0], statistic), Span(chunk.inner[0]))
         first = at.keep(source(at))
         for dtype in [self.compute] * center + ["float64"]:
             with code.when(~good.value):

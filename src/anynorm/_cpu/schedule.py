@@ -16,7 +16,9 @@ from .vector import VECTOR_BYTES
 SHARE_VALUES = {True: 16384, False: 262144}  # With OpenMP, and with Python's threads.
 IMBALANCE = 1.1  # Beyond this ratio of the busiest thread's work to the mean, split.
 PREFETCH_BYTES = 2048
-BYPASS_LINE = 128  # Values. A shorter row would be mostly the partial vectors at its two ends.
+# Rows with partial vectors bypass the caches from this many values on, by itemsize. A vector of
+# halves fills half a cache line, and a line that gets both kinds of store is very slow.
+BYPASS_RAGGED = {2: 4096, 4: 128, 8: 64}
 
 
 class Schedule:
@@ -46,7 +48,13 @@ class Schedule:
         # And no hardware prefetcher follows the short lines of a tile that is transposed.
         transposes = any(stream.access == "transposed" for stream in cuts.streams)
         self.far = load > (0.125 if transposes else 0.25 if formula.step == "backward" else 0.5)
-        self.bypass = (load > 0.5) & ((plan.lane.size >= BYPASS_LINE) | (not cuts.rows))
+        self.bypass = (load > 0.5) & self._suits_bypass()
+
+    def _suits_bypass(self) -> bool:
+        cuts, plan = self.cuts, self.cuts.plan
+        line = plan.lane.size * plan.fold.size * cuts.words.get("repeat", 1)
+        itemsize = min(ITEMSIZE[s.dtype] for s in cuts.streams if s.dtype != "bool")
+        return (line % cuts.width == 0) | ((line >= BYPASS_RAGGED[itemsize]) & cuts.rows)
 
     def __str__(self) -> str:
         cuts = self.cuts

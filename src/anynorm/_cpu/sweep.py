@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._plan.plan import Variant
-from .frame import KEPT, Frame, Step, width
+from .frame import KEPT, Frame, Step, slot_dtype, width
 from .trace import INDEX, Code, Scope, Type, Value, Variable
 from .vector import Memory, Span
 
@@ -173,7 +173,9 @@ class Sweep(ABC):
         frame = self.frame
 
         def start() -> Memory:
-            shared = frame.shared("partials").plus(self.number * frame["partials"]).address
+            shared = (
+                frame.shared("partials", "float64").plus(self.number * frame["partials"]).address
+            )
             private = frame.table("partial", "float64")
             return private._replace(address=self.code.where(self.split, shared, private.address))
 
@@ -208,7 +210,8 @@ class Sweep(ABC):
             gradients = self.variant.parameter_gradients
             if name in gradients:
                 which = self._slot * len(gradients) + gradients.index(name)
-                memory = self.frame.shared("gradients").plus(which * self.frame["parameters"])
+                slots = self.frame.shared("gradients", slot_dtype(self.variant))
+                memory = slots.plus(which * self.frame["parameters"])
             else:
                 memory = self.frame.operand(name)
             for loop, index in zip(KEPT, self._origin, strict=True):
