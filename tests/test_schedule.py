@@ -1,0 +1,66 @@
+"""What the CPU back end chooses by size: tasks for many cores, stores past the cache, and folds."""
+
+import numpy as np
+import pytest
+
+from anynorm import backward, explain, group_norm, layer_norm, standardize
+from support import assert_same_bits, channels_last, check, evaluate, noise, sweep_case
+
+pytestmark = pytest.mark.only("cpu", "numpy")
+
+
+def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch, fresh_calls):
+    from anynorm._bench import cases, data, ours  # A GPU machine may lack llvmlite.
+    from anynorm._cpu import launch
+    from anynorm._cpu.frame import Step
+
+    shares = []
+
+    def record(plan, kind, device):
+        shares.append(launch.Schedule(launch.Cuts(plan), 64, True).shares[Step.MAIN])
+        return lambda arrays: None
+
+    monkeypatch.setattr(launch, "launcher", record)
+    monkeypatch.setattr(launch, "updater", lambda *args: lambda arrays, momentum: None)
+    workloads = cases.select(["memory"])
+    for case in workloads:
+        # Nothing runs, so these pages are never touched.
+        arrays = {n: data.empty(s, case.dtype, case.order(n)) for n, s in case.operands.items()}
+        ours.numpy_step(case, arrays).run()
+
+    assert shares == [64] * sum(1 + case.backward for case in workloads)
+
+
+@pytest.mark.parametrize(("dtype", "lane"), [("float32", 131), ("bfloat16", 4099)])
+@pytest.mark.parametrize("sweep", ["layer", "batch"])
+def test_rows_at_every_alignment_may_bypass_the_caches(backend, request, sweep, dtype, lane):
+    # An odd length starts each of 17 rows at another place in a vector.
+    fn, given = sweep_case(sweep, lane, 17, dtype)
+    dy = noise(given["input"].shape, dtype, seed=1)
+    expected = check(backend, fn, dy=dy, **given).arrays()
+
+    request.getfixturevalue("small_machine")
+
+    assert "stores past the cache" in explain(fn, **given)
+    for name, array in evaluate(backend, fn, dy=dy, **given).arrays().items():
+        assert_same_bits(array, expected[name], name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("channels", "groups"), [(32, 2), (96, 2), (2048, 1), (16, 1)])
+def test_groups_of_whole_vectors_are_right(backend, channels, groups, dtype):
+    # Each channel has a mean of its own, so that a lane left out of the fold would show.
+    x = noise((2, channels, 16, 8)) + 3 * noise((channels, 1, 1), seed=1)
+    weight, bias = (noise((channels,), dtype, seed=seed) for seed in (2, 3))
+
+    check(backend, group_norm, channels_last(x.astype(weight.dtype)), groups, weight, bias)
+
+
+def test_parameter_gradients_of_very_many_equal_rows_lose_nothing(backend):
+    # Equal terms all round one way. With a weight for each of two rows, every row is an addition.
+    x = np.broadcast_to(noise((2, 3)), (100_000, 2, 3)).copy()
+    dy, weight = np.full_like(x, 0.3), noise((2, 3), seed=1)
+
+    for fn, axes, parameter in ((layer_norm, 3, weight[0]), (standardize, -1, weight)):
+        found = backward(fn, dy, x, axes, parameter, parameter).bias
+        np.testing.assert_allclose(found, dy.sum(dtype=np.float64) / parameter.size, rtol=5e-6)
