@@ -12,7 +12,7 @@ import anynorm
 from anynorm._cli import main
 from anynorm._export.header import header
 from anynorm._export.interface import NORMS, functions
-from anynorm._export.target import Target
+from anynorm._export.target import Target, find_target
 from support import assert_same_bits
 from test_docs import ROOT, blocks
 
@@ -161,6 +161,7 @@ def test_the_library_links_into_a_shared_one_from_cpp_and_unused_kernels_drop_ou
     ("flags", "message"),
     [
         (["--target", "i686-linux-gnu"], "--target i686-linux-gnu must be a 64-bit triple"),
+        (["--target", "arm64-macos"], "--target arm64-macos must be a 64-bit triple"),
         (["--target", "x86_64-linux-gnu", "--cpu", "zen"], "--cpu zen must be LLVM's name"),
         (["--target", "aarch64-linux-gnu", "--cpu", "haswell"], "--cpu haswell must be LLVM's"),
         (["--target", "x86_64-linux-gnu", "--cpu", "ivybridge"], "must have FMA and F16C"),
@@ -180,3 +181,15 @@ def test_the_manual_declares_what_the_header_does(tmp_path):
     output("cc", *WARNINGS, "-fsyntax-only", tmp_path / "both.c")
 
     assert all(f"int {name}(" in text for name in re.findall(r"int (\w+)\(", declarations))
+
+
+@pytest.mark.parametrize(
+    ("triple", "expected"),
+    [
+        ("aarch64-linux-gnu", "ELF"),
+        ("arm64-apple-macosx12.0", "MachO"),
+        ("x86_64-w64-mingw32", "COFF"),
+    ],
+)
+def test_a_triple_as_compilers_spell_it_gives_its_systems_object_format(triple, expected):
+    assert find_target(triple, None).object_format == expected

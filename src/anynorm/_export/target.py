@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from .._cpu.compile import host
 
 # The oldest processors that have every instruction the kernels rely on.
-PORTABLE_CPUS = {"x86_64": "x86-64-v3", "aarch64": "generic", "arm64": "generic"}
+PORTABLE_CPUS = {"x86_64": "x86-64-v3", "aarch64": "generic"}
 
 # LLVM answers an unknown processor with a warning or by ending the process, so another one asks.
 _PROBE = """
@@ -40,21 +40,27 @@ class Target(NamedTuple):
 
 def find_target(triple: str | None, cpu: str | None) -> Target:
     own = llvm.get_process_triple()
-    triple = own if triple is None else triple
-    architecture, _, system = triple.partition("-")
-    if architecture not in PORTABLE_CPUS or not system or system.endswith(("x32", "ilp32")):
-        raise ValueError(
-            f"--target {triple} must be a 64-bit triple for x86_64 or aarch64, "
-            "such as aarch64-linux-gnu"
-        )
-    # LLVM reads the second of three words as a vendor, whereas Debian and GCC leave that out.
-    if system.startswith(("linux", "windows")):
-        triple = f"{architecture}-unknown-{system}"
+    triple = _normalized(own if triple is None else triple)
+    architecture = llvm.get_triple_parts(triple).Arch
     if cpu != "native":
         return _checked(Target(triple, PORTABLE_CPUS[architecture] if cpu is None else cpu))
-    if architecture != own.partition("-")[0]:
+    if architecture != llvm.get_triple_parts(own).Arch:
         raise ValueError(f"--cpu native is a processor for {own}, but the target is {triple}")
     return Target(triple, host().cpu, host().features)
+
+
+def _normalized(triple: str) -> str:
+    """The code generator reads the words by position, and assumes ELF if it finds no system."""
+    parts = llvm.get_triple_parts(triple)
+    if parts.Arch in PORTABLE_CPUS and not parts.Env.endswith("32"):
+        if parts.OS in ("linux", "windows"):  # GCC's names for them have other words.
+            return f"{parts.Arch}-{parts.Vendor}-{parts.OS}-{parts.Env}".removesuffix("-unknown")
+        if triple.count("-") >= 2 and (parts.OS != "unknown" or triple.endswith("-elf")):
+            return triple
+    raise ValueError(
+        f"--target {triple} must be a 64-bit triple for x86_64 or aarch64, "
+        "such as aarch64-linux-gnu"
+    )
 
 
 def _checked(target: Target) -> Target:
