@@ -136,9 +136,8 @@ def test_the_right_name_with_another_formula_is_left_alone(build, monkeypatch, f
     assert "skipped: 1" in anynorm.report(norm)
 
 
-@pytest.mark.parametrize("path", ["timm.layers.SyncBatchNormAct", "timm.layers.SimpleNorm"])
-def test_what_only_resembles_a_known_norm_is_left_alone(build, path):
-    norm = build(path, 8)
+def test_what_only_resembles_a_known_norm_is_left_alone(build):
+    norm = build("timm.layers.SimpleNorm", 8)
 
     assert type(converted(norm)) is type(norm)
 
@@ -193,6 +192,15 @@ def test_dropout_before_the_activation_stops_the_fusion_in_training_only(build):
     assert "with sigmoid" not in anynorm.report(model)
     assert not (model.eval()(noise(*IMAGE)) == 0.5).any()
     assert "with sigmoid" in anynorm.report(model)
+
+
+@pytest.mark.parametrize(("act", "ran"), [(nn.SiLU, "cpu with silu"), (nn.Mish, "cpu\n")])
+def test_timms_sync_batch_norm_keeps_its_activation(build, library, act, ran):
+    stock = library("timm.layers").convert_sync_batchnorm(build(BATCH_NORM_ACT, 8, act_layer=act))
+    ours = converted(stock)
+
+    assert_like_float64(ours, stock, noise(*IMAGE))
+    assert f"synchronized batch norm; ran on {ran}" in anynorm.report(ours)
 
 
 def test_converting_to_sync_batch_norm_drops_no_activation(build, library):

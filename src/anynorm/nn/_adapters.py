@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
-from . import _fusing, _probe
+from . import _fusing, _probe, _sync
 from ._recipes import Forward, Recipe
 from ._runs import note
 
@@ -105,10 +105,32 @@ def _modulated(cls: Any) -> Adapter | None:
     return Adapter("modulated group norm", _modulated_forward) if proven else None
 
 
+def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
+    tail = [getattr(self, name, None) for name in ("drop", "act")]
+    is_idle = tail[0] is None or _fusing.is_idle(tail[0])
+    if is_idle and (fused := _fusing.keywords(tail[1], per_channel=True)):
+        return _sync.normalize(self, x, **fused)
+    x = _sync.normalize(self, x)
+    for layer in tail:
+        x = x if layer is None else layer(x)
+    return x
+
+
+@cache
+def _synchronized(cls: Any) -> Adapter | None:
+    with _probe.undisturbed():
+        # In eval mode, which needs no other rank.
+        example, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
+        example.drop, example.act = nn.Tanh(), nn.ReLU6()
+        proven = _probe.agree([_synchronized_forward(example, x)], [example.forward(x)])
+    return Adapter("synchronized batch norm", _synchronized_forward) if proven else None
+
+
 # By library and class name, so that no library is imported. Each entry checks the class.
 _KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
     ("monai", "ADN"): _sequence,
     ("torchvision", "Conv2dNormActivation"): _sequence,
     ("torchvision", "Conv3dNormActivation"): _sequence,
+    ("timm", "SyncBatchNormAct"): _synchronized,
     ("diffusers", "AdaGroupNorm"): _modulated,
 }

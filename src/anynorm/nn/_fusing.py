@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ._modules import FUSING
+from ._sync import SyncBatchNorm
 
+_NORMS = (*FUSING, SyncBatchNorm)
 _ACTIVATIONS = {
     nn.ReLU: "relu",
     nn.ReLU6: "relu6",
@@ -51,7 +53,7 @@ def sequence(self: nn.Sequential, input: Any) -> Any:
     while at < len(layers):
         layer: Any = layers[at]
         at += 1
-        if type(layer) in FUSING and _may_be_bypassed(layer) and layer._fuses(x):
+        if type(layer) in _NORMS and _may_be_bypassed(layer) and layer._fuses(x):
             after = at
             while after < len(layers) and is_idle(layers[after]):
                 after += 1

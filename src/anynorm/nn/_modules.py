@@ -14,22 +14,23 @@ NESTED = "its stock forward: the input is a nested tensor"
 def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
     """The forward of any module with the attributes of PyTorch's batch norm."""
     mean, var, momentum = module.running_mean, module.running_var, module.momentum
-    training = module.training
+    training, counter = module.training, None
     if not training:
         training = mean is None and var is None
     elif not module.track_running_stats:
         mean = var = None
-    elif (counter := module.num_batches_tracked) is not None:
-        counter.add_(1)
-        if momentum is None:
-            # Reading the counter would break a graph, and on the meta device it has no value.
-            unreadable = torch.compiler.is_compiling() or counter.is_meta
-            momentum = 1 / (counter.double() if unreadable else int(counter))
+    elif (counter := module.num_batches_tracked) is not None and momentum is None:
+        # Reading the counter would break a graph, and on the meta device it has no value.
+        unreadable = torch.compiler.is_compiling() or counter.is_meta
+        momentum = 1 / (1 + (counter.double() if unreadable else int(counter)))
     if momentum is None:
         momentum = 0.0
-    return functional.batch_norm(
+    y = functional.batch_norm(
         x, mean, var, module.weight, module.bias, training, momentum, module.eps, **options
     )
+    if counter is not None:
+        counter.add_(1)  # Only now: a refused input or a lost rank has moved no statistic.
+    return y
 
 
 class _BatchNorm:

@@ -10,6 +10,15 @@ from torch.nn.modules import batchnorm
 from ._modules import _BatchNorm
 
 
+def normalize(module: Any, x: Tensor, **options: Any) -> Tensor:
+    """The forward of any module with the attributes of PyTorch's synchronized batch norm."""
+    if module.training and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD if module.process_group is None else module.process_group
+        if dist.get_world_size(group) != 1:
+            options["process_group"] = group
+    return _BatchNorm._normalize(module, x, **options)
+
+
 class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
     """`torch.nn.SyncBatchNorm` on anynorm's kernels, on the CPU too.
 
@@ -35,13 +44,7 @@ class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
         self.process_group = process_group
 
     _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
-
-    def _normalize(self, x: Tensor, **options: Any) -> Tensor:
-        if self.training and dist.is_available() and dist.is_initialized():
-            group = dist.group.WORLD if self.process_group is None else self.process_group
-            if dist.get_world_size(group) != 1:
-                options["process_group"] = group
-        return super()._normalize(x, **options)
+    _normalize = normalize
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Any, process_group: Any = None) -> Any:
