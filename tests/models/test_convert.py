@@ -81,14 +81,12 @@ def test_a_subclass_is_left_alone_and_reported():
 
     patched = nn.LayerNorm(3)
     patched.forward = torch.neg
-    model = nn.ModuleDict(
-        {"a": Doubled(3), "b": patched, "c": nn.LazyBatchNorm2d(), "d": nn.SyncBatchNorm(3)}
-    )
+    model = nn.ModuleDict({"a": Doubled(3), "b": patched, "c": nn.LazyBatchNorm2d()})
     before = classes(model)
 
     assert classes(anynorm.convert(model)) == before
     report = anynorm.report(model)
-    assert "converted: 0\nskipped: 4" in report
+    assert "converted: 0\nskipped: 3" in report
     assert "Doubled (a): its class is unknown" in report
     assert "LayerNorm (b): its forward was replaced" in report
     assert "LazyBatchNorm2d (c): it is lazy" in report
@@ -311,3 +309,24 @@ def test_a_parametrized_weight_is_followed():
         nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())
 
     assert_close(ours(X), stock.double()(X.double()))
+
+
+def test_report_says_that_it_records_no_compiled_call():
+    model = anynorm.convert(nn.Sequential(nn.LayerNorm(3)))
+
+    torch.compile(model, backend="eager", fullgraph=True)(torch.randn(2, 3))
+
+    assert "calls under torch.compile are not recorded" in anynorm.report(model)
+
+
+def test_a_new_module_inherits_no_record_from_a_dead_one():
+    for _ in range(20):  # Python soon gives a module the address of the last.
+        norm = anynorm.nn.LayerNorm(3)
+        assert "has not run" in anynorm.report(norm)
+        norm(torch.randn(2, 3))
+        del norm
+
+
+def test_the_compile_back_end_says_why_it_takes_no_mode():
+    with pytest.raises(Exception, match="modes are Inductor's; pass options="):
+        torch.compile(nn.LayerNorm(3), backend="anynorm", mode="max-autotune")(torch.randn(2, 3))

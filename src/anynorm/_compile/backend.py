@@ -23,9 +23,18 @@ _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 
 
 def compile_graph(
-    module: GraphModule, inputs: list[Any], *, options: dict[str, Any] | None = None
+    module: GraphModule,
+    inputs: list[Any],
+    *,
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """Replace each norm and its neighbours by one call. Further options are Inductor's."""
+    if mode is not None:
+        raise ValueError(
+            f"backend='anynorm' got mode={mode!r}, but modes are Inductor's; pass "
+            f"options={{'inductor': True, **torch._inductor.list_mode_options({mode!r})}}"
+        )
     options = dict(options or {})
     inductor = options.pop("inductor", False)
     if options and not inductor:

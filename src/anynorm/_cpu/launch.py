@@ -60,7 +60,10 @@ def updater(running: Running, kind: Kind, device: Any) -> Callable[[Arrays, floa
     unlock = running.instances * running.channels >= _UNLOCK_FROM
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     words = partial(struct.Struct(HEAD.format + "4q2d").pack, function, unlock, *sizes)
-    operands, address = itemgetter(*STATISTICS, *RUNNING, *["count"] * running.counted), _address(kind)
+    operands, address = (
+        itemgetter(*STATISTICS, *RUNNING, *["count"] * running.counted),
+        _address(kind),
+    )
 
     def update(arrays: Arrays, momentum: float) -> None:
         invoke(words(running.correction, momentum), address, operands(arrays))

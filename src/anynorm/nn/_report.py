@@ -11,7 +11,10 @@ from ._runs import runs
 
 
 def report(model: nn.Module) -> str:
-    """Which norms of `model` are converted and what they have run on, which are not, and why."""
+    """Which norms of `model` are converted and what they have run on, which are not, and why.
+
+    Only eager calls are recorded, not those under `torch.compile`.
+    """
     modules = dict(checked("report", model).named_modules())
     groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
     for name, module in modules.items():
@@ -41,5 +44,5 @@ def _converted(module: nn.Module, parent: nn.Module | None) -> str:
     elif isinstance(parent, nn.TransformerEncoderLayer):
         words = "has not run; in inference its layer's fast path never calls it"
     else:
-        words = "has not run, or only under torch.compile"
+        words = "has not run eagerly; calls under torch.compile are not recorded"
     return f"{adapter.name}; {words}" if adapter else words

@@ -1,0 +1,151 @@
+"""A repeated call takes a shortcut past the checks. It must never be taken by another call."""
+
+import gc
+import os
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+import anynorm
+from anynorm import Stats, _entry, batch_norm, group_norm, layer_norm, standardize
+from anynorm.testing import assert_close
+from support import noise
+
+pytestmark = pytest.mark.only("cpu")
+
+
+@pytest.fixture
+def checks(monkeypatch, fresh_calls):
+    """A list that grows with each call that takes no shortcut."""
+    seen, lookup = [], _entry.lookup
+    monkeypatch.setattr(_entry, "lookup", lambda request: seen.append(None) or lookup(request))
+    return seen
+
+
+def test_calls_of_every_form_are_checked_only_once(backend, checks):
+    x, weight = backend.place(noise((4, 6))), backend.place(noise((6,)))
+    mean, var = backend.place(np.zeros(6, np.float32)), backend.place(np.ones(6, np.float32))
+    stats = anynorm.moments(layer_norm, x, 6)
+    prepared = anynorm.prepare(layer_norm, x, 6, weight)
+    calls = [
+        lambda step: layer_norm(x, [6], weight, weight),
+        lambda step: layer_norm(eps=0.1, normalized_shape=x.shape[1:], input=x),
+        lambda step: layer_norm(x, 6, out=x),
+        lambda step: layer_norm(x, 6, stats=stats),
+        lambda step: layer_norm(x, 6, activation=lambda z, m: m.tanh(z)),
+        lambda step: batch_norm(x, mean, var, None, None, True, 1 / step),
+        lambda step: prepared(x),
+    ]
+
+    for step in (1, 2, 3):
+        for call in calls:
+            call(step)
+
+    assert len(checks) == len(calls)
+
+
+@pytest.mark.parametrize(
+    ("fn", "good", "bad"),
+    [
+        (group_norm, {"num_groups": 2}, {"num_groups": 2.0}),
+        (group_norm, {"num_groups": 2, "channel_axis": 1}, {"num_groups": 2, "channel_axis": 1.0}),
+        (layer_norm, {"normalized_shape": (6,)}, {"normalized_shape": (6.0,)}),
+        (standardize, {"axes": [1]}, {"axes": [1.0]}),
+    ],
+)
+def test_a_float_is_refused_after_a_call_with_the_equal_integer(backend, fn, good, bad):
+    x = backend.place(noise((4, 6)))
+    fn(x, **good)
+
+    with pytest.raises(TypeError, match=f"{fn.__name__}: .* takes integers only"):
+        fn(x, **bad)
+    with pytest.raises(TypeError, match="takes integers only"):
+        anynorm.backward(fn, x, x, **bad)
+
+
+def test_calls_that_differ_in_one_argument_each_get_their_own_result(backend):
+    x, a, b = (backend.place(noise(shape, seed=i)) for i, shape in enumerate([(6, 6), (6,), (6,)]))
+    axes, stats = [1], anynorm.moments(standardize, x, 1)
+    calls = [
+        lambda fn: fn(x, axes, a, a),
+        lambda fn: fn(x, axes, a, b),
+        lambda fn: fn(x, axes, None, b),
+        lambda fn: fn(x, axes, a, b, 0.5),
+        lambda fn: fn(x, axes, a, b, 0.25),
+        lambda fn: fn(x, axes, weight=a, bias=b),
+        lambda fn: fn(x, axes, bias=a, weight=b),
+        lambda fn: fn(x.T, axes, a, b),
+        lambda fn: fn(x, axes, stats=stats),
+        lambda fn: fn(x, axes, stats=Stats(6, stats.mean + 1, stats.var)),
+    ]
+
+    def reference(*args, **kwargs):
+        prepared = anynorm.prepare(standardize, *args, **kwargs, backend="reference")
+        return prepared(*args, **kwargs)  # It shares no shortcut with any other call.
+
+    for axes[0] in (1, 0):
+        for call in calls * 2:
+            assert_close(call(standardize), call(reference), scale=4.0)
+
+
+def test_a_shortcut_keeps_no_array_alive(backend):
+    arrays = [backend.place(noise(shape)) for shape in [(4, 6), (6,), (4, 6)]]
+    stats = anynorm.moments(layer_norm, arrays[0], 6)
+    references = list(map(weakref.ref, [*arrays, stats.mean]))
+    for _ in range(2):
+        layer_norm(arrays[0], 6, arrays[1], residual=arrays[2], stats=stats)
+
+    del arrays, stats
+    gc.collect()
+
+    assert [reference() for reference in references] == [None] * 4
+
+
+def test_a_change_of_grad_mode_is_noticed():
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(noise((4, 6))).requires_grad_()
+
+    for grad in (False, True, False, True):
+        with torch.set_grad_enabled(grad):
+            assert layer_norm(x, 6).requires_grad is grad
+
+
+def test_a_launch_leaks_no_reference(backend):
+    x = backend.place(noise((4, 6)))
+    layer_norm(x, 6)
+    before = sys.getrefcount(x), sys.getallocatedblocks()
+
+    for _ in range(2000):
+        layer_norm(x, 6)
+
+    assert sys.getrefcount(x) == before[0] and sys.getallocatedblocks() < before[1] + 500
+
+
+def test_callers_that_compete_for_the_pool_all_get_their_results(python_threads):
+    inputs = [noise((256, 512), seed=seed) for seed in range(4)]
+    expected, wrong = [layer_norm(x, 512) for x in inputs], []
+
+    def hammer(x, y):
+        wrong.extend(i for i in range(100) if not np.array_equal(layer_norm(x, 512), y))
+
+    callers = [threading.Thread(target=hammer, args=p) for p in zip(inputs, expected, strict=True)]
+    for caller in callers:
+        caller.start()
+    for caller in callers:
+        caller.join()
+
+    assert not wrong
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_binding_pytorchs_threads_leaves_numpy_arrays_every_core():
+    pytest.importorskip("torch")
+    source = "import anynorm as a; n = a.get_num_threads(); import torch; "
+    source += "assert a.get_num_threads() == n"
+
+    environment = os.environ | {"OMP_PROC_BIND": "true"}
+    assert subprocess.run([sys.executable, "-c", source], env=environment).returncode == 0
