@@ -113,3 +113,14 @@ def test_a_lambda_written_in_a_loop_compiles_once(backend):
         counts.append(compilations())
 
     assert counts[0] == counts[1]
+
+
+def test_a_prepared_call_takes_a_new_mask(backend):
+    x, first, second = backend.place([noise(SHAPE), noise(7) > 0, noise(7, seed=1) > 0])
+
+    call = backend(prepare, group_norm, x, 2, mask=first)
+
+    for y in (call(x, second), call(x, mask=second)):
+        assert_same_bits(y, backend(group_norm, x, 2, mask=second))
+    with pytest.raises(ValueError, match="mask is None, but the call was prepared for bool"):
+        call(x, mask=None)

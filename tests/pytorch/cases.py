@@ -5,11 +5,14 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._higher_order_ops.effects import with_effects
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anynorm
 from anynorm.testing import assert_close
-from support import Backend, channels_last, check, evaluate, noise, transposed
+from support import Backend, channels_last, check, evaluate, noise, oracle, transposed
 
 CPU = Backend("cpu", "torch")
 IMAGE, TOKENS = (2, 6, 3, 5), (2, 3, 7)
@@ -61,6 +64,9 @@ def _cases(dtype):
         "standardize": (anynorm.standardize, {
             "input": transposed(n(*TOKENS)), "axes": (0, -1), **affine(3, 1),
             "residual": n(*TOKENS), "return_sum": True}),
+        "masked": (anynorm.instance_norm, {
+            "input": n(*IMAGE), **running(), **affine(6), "residual": n(*IMAGE),
+            "mask": np.arange(5) < np.array([5, 2]).reshape(2, 1, 1, 1), "return_stats": True}),
     }
     # fmt: on
 
@@ -80,7 +86,7 @@ def differentiable(name):
     arguments = CPU.place(arguments) | {"return_stats": False}
     if arguments.get("training", arguments.get("use_input_stats", fn is anynorm.instance_norm)):
         arguments |= {"running_mean": None, "running_var": None}
-    names = [n for n, v in arguments.items() if torch.is_tensor(v) and "running" not in n]
+    names = [n for n, v in arguments.items() if torch.is_tensor(v) and n in oracle.OPERANDS]
 
     def function(*leaves):
         found = fn(**arguments | dict(zip(names, leaves, strict=True)))
@@ -105,7 +111,8 @@ def check_through(way, name, dtype="float32", **changes):
         arguments["out_dtype"] = CPU.dtype(arguments["out_dtype"])
     eager = evaluate(CPU, fn, **arguments | {"return_stats": True})
     assert found.y.stride() == eager.y.stride()
-    assert found.stats.count == eager.stats.count
+    assert type(found.stats.count) is type(eager.stats.count)
+    assert np.array_equal(found.stats.count, eager.stats.count)
     for running in ("running_mean", "running_var") if "running_mean" in arguments else ():
         assert_close(found.arguments[running], eager.arguments[running])
 
@@ -120,6 +127,33 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls.append((func, args))
         return func(*args, **kwargs or {})
+
+
+def opcheck(function, leaves):
+    """Check the two custom operators, with the arguments that compiling `function` gives them."""
+    calls = {}
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            op, *operands = args[1:] if target is with_effects else (target, *args)
+            if getattr(op, "namespace", None) == "anynorm":
+                calls[op] = operands
+            return super().call_function(target, args, kwargs)
+
+    def recording(graph, _):
+        return make_boxed_func(Recorder(graph).run)
+
+    compiler = aot_autograd(fw_compiler=recording)
+    torch.compile(function, backend=compiler, fullgraph=True)(*leaves).sum().backward()
+
+    assert len(calls) == 2
+    for op, args in calls.items():
+        tracked = "forward" in op.name()
+        args = [
+            arg.detach().requires_grad_(tracked and index < 7) if torch.is_tensor(arg) else arg
+            for index, arg in enumerate(args)
+        ]
+        torch.library.opcheck(op, tuple(args))
 
 
 class Tagged(torch.Tensor):

@@ -467,3 +467,21 @@ def test_every_norm_and_residual_add_of_a_llama_is_fused():
 
     assert graph.norms == ["weight"] + ["weight pre_add return_sum"] * 4
     assert not {"rsqrt", "pow", "mean"} & set(graph.operations)
+
+
+@pytest.mark.parametrize(
+    ("after", "fused"),
+    [
+        (lambda y, other: F.silu(y), "silu"),
+        (lambda y, other: y.sigmoid(), ""),
+        (lambda y, other: (y + other).relu(), ""),
+        (lambda y, other: y + other[0, 0, 0], ""),
+    ],
+    ids=["silu", "sigmoid", "residual", "bias"],
+)
+def test_a_masked_norm_takes_in_only_what_keeps_its_zeros(after, fused):
+    mask = images(2, 1, 3, 1, seed=7) > 0
+
+    graph = rewritten(lambda x, y: after(anynorm.layer_norm(x, 5, mask=mask), y), IMAGE, IMAGE)
+
+    assert graph.norms == [fused]

@@ -4,9 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._functorch.aot_autograd import make_boxed_func
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +13,6 @@ from anynorm.testing import assert_close
 from support import noise
 
 from .cases import (
-    Operators,
     Tagged,
     assert_same_step,
     check_through,
@@ -24,6 +21,7 @@ from .cases import (
     exact_step,
     images,
     network,
+    opcheck,
     step,
 )
 
@@ -53,29 +51,9 @@ def test_mixed_dtypes_compile():
 
 
 # Between them, these have every operand, result and source of statistics.
-@pytest.mark.parametrize("name", ["batch-eval", "group-given", "rms"])
+@pytest.mark.parametrize("name", ["batch-eval", "group-given", "rms", "masked"])
 def test_the_operators_pass_opcheck(name):
-    function, leaves = differentiable(name)
-    operators = Operators()
-
-    def recording(graph, _):
-        def run(*inputs):
-            with operators:
-                return graph(*inputs)
-
-        return make_boxed_func(run)
-
-    compiled(function, aot_autograd(fw_compiler=recording))(*leaves).sum().backward()
-    calls = {op: args for op, args in operators.calls if op.namespace == "anynorm"}
-
-    assert len(calls) == 2
-    for op, args in calls.items():
-        tracked = op is torch.ops.anynorm.forward.default
-        args = [
-            arg.detach().requires_grad_(tracked and index < 7) if torch.is_tensor(arg) else arg
-            for index, arg in enumerate(args)
-        ]
-        torch.library.opcheck(op, tuple(args))
+    opcheck(*differentiable(name))
 
 
 def test_eager_calls_use_no_custom_operator():

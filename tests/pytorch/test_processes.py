@@ -13,6 +13,7 @@ from anynorm._arrays.torch import route
 from anynorm.testing import assert_close
 
 from .cases import assert_same_step, exact_step, images, network, step
+from .ranks import on_ranks
 
 RANKS = 2
 
@@ -58,18 +59,15 @@ def with_dtensor(mesh):
             assert_close(each.full_tensor(), exact, gradient=True)
 
 
-def rank_main(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
-    mesh = dist.init_device_mesh("cpu", (RANKS,))
+def rank_main():
+    rank, mesh = dist.get_rank(), dist.init_device_mesh("cpu", (RANKS,))
     with_ddp(rank)
     with_fsdp(rank, mesh)
     with_dtensor(mesh)
-    dist.destroy_process_group()
 
 
-def test_ddp_fsdp_and_dtensor_give_the_results_of_one_process(tmp_path):
-    torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), RANKS)
+def test_ddp_fsdp_and_dtensor_give_the_results_of_one_process():
+    on_ranks(RANKS, rank_main)
 
 
 def normalize(samples):

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op, with_effects
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._arrays import Arrays, composite, outline, routes
 from .._arrays import torch as tensors
@@ -55,11 +56,20 @@ def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
     out = arrays.get("y")
     forward, _ = _LOCAL if call.group is None else _SPREAD
     arrays |= zip(_RESULTS, forward(_recipe(call), *operands), strict=True)
+    if call.group is not None:
+        _exempt_from_checkpointing()
     if call.problem.running:
         update_running(call.problem, arrays, momentum)
     if out is not None:
         arrays["y"] = out.copy_(arrays["y"])
     return arrays
+
+
+def _exempt_from_checkpointing() -> None:
+    """AOTAutograd cannot repeat an effect in backward. Untagged, its results are saved instead."""
+    if tracing := get_proxy_mode():
+        for node in tracing.tracer.graph.find_nodes(op="call_function", target=with_effects)[-1:]:
+            node.meta.pop("recompute", None)
 
 
 def _forward(recipe: str, *operands: Any) -> Any:
