@@ -31,7 +31,10 @@ class Kind(Protocol):
         """A quick cache key. It may raise anything for what is no array of this kind."""
 
     def matcher(self, arrays: Arrays) -> Callable[[Arrays], bool] | None:
-        """A quick test that other arrays have the same descriptions, and meet no obstacle."""
+        """A quick test that other arrays have the same descriptions, and meet no obstacle.
+
+        It also vouches that they need a gradient exactly if these do.
+        """
 
     def obstacle(self, arrays: Arrays, backend: str | None) -> str | None:
         """Why no kernel may read these arrays, though the library's own operators can."""
