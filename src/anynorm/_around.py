@@ -104,8 +104,7 @@ def explain(fn: Function, *args: Any, **kwargs: Any) -> str:
             finite("momentum", request[-1])
     except (TypeError, ValueError) as error:
         return f"refused: {named(fn.__name__, error)}"
-    ranks = call.communication()
-    return explanation(fn.__name__, call) + (f"\n  {'ranks:':13}{ranks}" if ranks else "")
+    return explanation(fn.__name__, call)
 
 
 @_outside_graphs

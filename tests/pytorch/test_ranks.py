@@ -120,7 +120,7 @@ def count_collectives():
         norm(x, None, None, fn=batch_norm, training=True, stats=stats).sum().backward()
         text = anynorm.explain(layer_norm, x, 5, process_group=dist.group.WORLD)
     assert sent == []
-    assert "2; each sends 14,400 bytes of moments before that kernel, and 9,600" in text
+    assert text.count("ranks:") == 1 and "2; each sends 14,400 bytes of moments before that kernel, and 9,600" in text
 
 
 def test_one_collective_each_way_with_a_fixed_payload_and_none_for_given_statistics():
@@ -220,6 +220,7 @@ def try_what_cannot_work():
     ]:
         with pytest.raises(ValueError, match=f"layer_norm: process_group needs .* since {reason}"):
             attempt()
+    norm(x).sin().sum().backward()  # A plain backward leaves a shortcut, which these must not take.
     with pytest.raises(RuntimeError, match="only a plain first derivative, but create_graph"):
         torch.autograd.grad(norm(x).sin().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="only a plain first derivative"):
