@@ -1,0 +1,32 @@
+"""Other projects' test cases, taken from their packages on demand: each is slow to load."""
+
+import importlib
+import warnings
+
+import pytest
+import torch
+
+
+def _database(module, name):
+    # The import freezes PyTorch's global flags. Leaving this context thaws them for other tests.
+    with torch.backends.__allow_nonbracketed_mutation():
+        entries = getattr(importlib.import_module(f"torch.testing._internal.{module}"), name)
+    return {entry.full_name if name == "op_db" else entry.name: entry for entry in entries}
+
+
+@pytest.fixture(scope="session")
+def op_db():
+    return _database("common_methods_invocations", "op_db")
+
+
+@pytest.fixture(scope="session")
+def module_db():
+    return _database("common_modules", "module_db")
+
+
+@pytest.fixture(scope="session")
+def node_cases():
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(action="ignore"):  # From the cases of other operators.
+        return load_model_tests(kind="node")
