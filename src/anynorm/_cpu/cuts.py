@@ -20,7 +20,8 @@ COLUMN_SEGMENT = 17  # Groups.
 TALLY_ROWS = 32  # Gradients are promised less, and may take twice this.
 
 ROW_CHUNK = 16384  # Values; a redo finds them in L2.
-ROW_TILE_BYTES = 32 << 10  # A common L1.
+ROW_TILE_BYTES = 32 << 10, 128 << 10  # From a common L1 up: larger ones are 10% faster.
+ROW_TILES = 64  # They grow only while there are this many.
 STRIDED_TILE_BYTES = 256 << 10  # Half a common L2.
 COLUMN_BLOCK = 1024  # Lines about one pivot; a redo finds them in the last-level cache.
 COLUMN_CHUNK = 256  # Lines at least. Sampling and merging then cost an eighth of a forward.
@@ -95,7 +96,9 @@ class Cuts:
         # With the run outside, they also join their short lines into long stretches of memory.
         between = abs(plan.outer[-1].strides["x"])
         outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
-        tile_bytes = where(outside, STRIDED_TILE_BYTES, ROW_TILE_BYTES)
+        least, most = ROW_TILE_BYTES
+        tile_bytes = smaller(larger(least, plan.size * self.value_bytes // ROW_TILES), most)
+        tile_bytes = where(outside, STRIDED_TILE_BYTES, tile_bytes)
         statistics = smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), TALLY_ROWS)
         self.words["runs.outside"] = outside | (plan.run.size == 1)
         flush = TALLY_ROWS

@@ -43,12 +43,16 @@ class Schedule:
             Step.COLLECT: summing,
         }
         # Prefetching and stores past the cache gain 20 to 50% in main memory, and lose in cache,
-        # of which a call can count on half. Backward's input has long left it, in a model.
+        # of which a call can count on half. In training, outputs are fresh memory and backward's
+        # input has long left the cache: there they pay far sooner, the next operator included.
         load = plan.size * cuts.value_bytes / cache(3)
-        # And no hardware prefetcher follows the short lines of a tile that is transposed.
+        backward = formula.step == "backward"
+        trains = reduces and "mean" in plan.variant.names
+        cold = load > (3 / 16 if backward else 1 / 8 if trains else 1 / 2)
+        # No hardware prefetcher follows the short lines of a tile that is transposed.
         transposes = any(stream.access == "transposed" for stream in cuts.streams)
-        self.far = load > (0.125 if transposes else 0.25 if formula.step == "backward" else 0.5)
-        self.bypass = (load > 0.5) & self._suits_bypass()
+        self.far = cold | (transposes & (load > 1 / 8))
+        self.bypass = cold & self._suits_bypass()
 
     def _suits_bypass(self) -> bool:
         cuts, plan = self.cuts, self.cuts.plan
