@@ -24,7 +24,7 @@ PEERS = {
     "jax": "JAX",
     "onednn": "oneDNN",
 }
-TITLES = {"plain": "Norms alone", "fused": "With their neighbours fused"}
+TITLES = {"plain": "Norms alone", "fused": "With fusions"}
 SHORT = {
     " contiguous": "",
     "channels_last": "ch.-last",
@@ -67,7 +67,7 @@ def chart(results):
             axes.annotate(text, (max(lead, 1), place), va="center", **offset)
         axes.set_yticks(range(len(rows)), map(label, rows))
         mean = report.mean_speedup(results, name, allocator)
-        ending = f": {mean:.1f}x in the geometric mean, without the tiny rows" if mean else ""
+        ending = f": {mean:.1f}x in the geometric mean" if mean else ""
         axes.set_title(TITLES[name] + ending, loc="left", weight="bold", size=9.5)
         axes.axvline(1, color=INK, linewidth=0.8)
         axes.set(xscale="log", ylim=(-0.7, len(rows) - 0.3), axisbelow=True)
@@ -75,11 +75,12 @@ def chart(results):
         axes.tick_params(which="both", length=0)
         axes.spines[:].set_visible(False)
     least, most = (speedup(timed[end], allocator) for end in (0, -1))
-    axes.set_xlim(min(least, 1) / 1.1, max(most, 1) * 2)
+    axes.set_xlim(min(least, 1) / 1.1, max(most, 1) * 3)
     axes.xaxis.set(major_locator=ticker.LogLocator(2), minor_locator=ticker.NullLocator())
     axes.xaxis.set_major_formatter("{x:g}x")
     setting = f"{results['machine']['cpu']}, {results['threads']} threads, {allocator} allocator"
-    axes.set_xlabel(f"anynorm's speed over the fastest peer of each case\n{setting}", color=FAINT)
+    meaning = "Speed over the fastest peer of each case; the means leave out tiny rows"
+    axes.set_xlabel(f"{meaning}\n{setting}", color=FAINT)
     return figure
 
 

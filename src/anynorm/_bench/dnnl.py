@@ -91,8 +91,7 @@ class Program:
             return self._own("primitive_desc", f"{kind}_primitive_desc_create", *given, attributes)
         except NotImplementedError:
             dtype = next(each.dtype for each in arguments if isinstance(each, np.ndarray))
-            name = kind.removesuffix("_forward").replace("_", " ")
-            raise Unsupported(f"it has no such {name} in {dtype} on this CPU") from None
+            raise Unsupported(f"it lacks a primitive for this in {dtype} on this CPU") from None
 
     def add(
         self, descriptor: c_void_p, post_ops: list[PostOp] | None = None, **arrays: np.ndarray

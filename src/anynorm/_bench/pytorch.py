@@ -25,19 +25,28 @@ _ACTIVATIONS: dict[str | None, Callable[..., torch.Tensor]] = {
 }
 
 
-class Eager(Contender):
+class _PyTorch(Contender):
     version = str(torch.__version__)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         torch.set_num_threads(self.threads)
 
+
+class Eager(_PyTorch):
+    def forms(self, case: Case) -> list[str]:
+        # Its instance norm returns contiguous output, so a model's gradient may well be too. With
+        # one sample, version 2.13 is wrong for any other.
+        drops_layout = case.op == "instance" and case.layout == "channels_last" and case.backward
+        return ["as given", *["contiguous gradient"] * drops_layout]
+
     def build(self, case: Case, arrays: Arrays, form: str) -> Step:
         t = tensors(case, arrays)
+        t |= {"dy": t["dy"].contiguous()} if form == "contiguous gradient" else {}
         return step(case, t, eager(case, t))
 
 
-class Compiled(Eager):
+class Compiled(_PyTorch):
     def build(self, case: Case, arrays: Arrays, form: str) -> Step:
         # All cases share their code, so each would pay for the guards of those before it.
         torch.compiler.reset()

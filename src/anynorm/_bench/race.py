@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from math import inf
 from statistics import median_low
 from typing import Any
 
@@ -29,7 +30,8 @@ def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tup
     rows = results["rows"] = [new_row(case) for case in cases]
     large = [] if settings.quick else [i for i, case in enumerate(cases) if case.size == "memory"]
     done, total = 0, len(allocators) * len(cases) + len(large)
-    names = ["anynorm", *(PEERS if settings.peers is None else settings.peers), "limit", "copy"]
+    names = ["anynorm", *(PEERS if settings.peers is None else settings.peers), "limit"]
+    names += ["copy"] * any(map(_has_copy, cases))
     for allocator in allocators:
         yield done / total, "starting the contenders"
         with _team(names, settings, allocator, results) as team:
@@ -43,6 +45,10 @@ def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tup
             for count, index in enumerate(large):
                 yield (done + count) / total, f"ten times: {cases[index]}"
                 rows[index]["tenfold"] = _tenfold(cases[index], team["anynorm"])
+
+
+def _has_copy(case: Case) -> bool:
+    return case.size == "memory" and not case.backward
 
 
 @contextmanager
@@ -67,22 +73,23 @@ def _measure(
 ) -> None:
     """The first allocator validates every form; the second times the forms that won."""
     found = row["contenders"]
-    if case.size != "memory" or case.backward:
+    if not _has_copy(case):
         team = {name: process for name, process in team.items() if name != "copy"}
     if first:
-        entries = _validate(case, team, found)
+        truth = Truth(case)
+        answers = _prepare(team, truth.sample, dict.fromkeys(team))
+        verdicts = {entry: _verdict(entry[0], answer, truth) for entry, answer in answers.items()}
     else:
-        entries = [(name, each["form"]) for name, each in found.items() if "failure" not in each]
-        for name, form in entries:
-            team[name].send("prepare", Sample(case, [], []), form)
-        for name, _ in entries:
-            team[name].receive()  # If that failed, so will its first turn.
-    times = _race(entries, team, settings.rounds, found)
-    for name, form in sorted(times, key=lambda entry: -median_low(times[entry])):
-        found[name] |= {"form": form, allocator: times[name, form]}
-    for each in found.values():
-        errors = each.pop("errors", {})
-        each |= {"error": errors[each["form"]]} if each.get("form") in errors else {}
+        forms = {name: each["form"] for name, each in found.items() if "form" in each}
+        answers = _prepare(team, Sample(case, [], []), forms)
+        verdicts = {entry: _verdict(entry[0], answer, None) for entry, answer in answers.items()}
+    times = _race(verdicts, team, settings.rounds)
+    for name in dict.fromkeys(name for name, _ in verdicts):
+        own = [entry for entry in verdicts if entry[0] == name]
+        # With no form that ran, the first one tells why.
+        best = min(own, key=lambda entry: median_low(times.get(entry, [inf])))
+        timed = {"form": best[1], allocator: times[best]} if best in times else {}
+        found[name] = found.get(name, {}) | verdicts[best] | timed
     ours = found["anynorm"]
     scales = first and not settings.quick and _system.usable_cores() > 1
     if scales and case.size == "cache" and "failure" not in ours:
@@ -92,30 +99,24 @@ def _measure(
         process.revive()
 
 
-def _validate(case: Case, team: Team, found: dict[str, Any]) -> list[Entry]:
-    """The entries that compute the case. A contender with none gets its first form's failure."""
-    truth, entries = Truth(case), []
-    for process in team.values():
-        process.send("prepare", truth.sample, None)
-    for name, process in team.items():
-        answer, errors, failures = process.receive(), {}, []
-        for form, results in ({"": answer} if isinstance(answer, Failure) else answer).items():
-            verdict = _verdict(name, results, truth)
-            if "failure" in verdict:
-                failures.append(verdict)
-            else:
-                entries.append((name, form))
-                errors |= {form: verdict["error"]} if verdict else {}
-        found[name] = {"errors": errors} if name in dict(entries) else failures[0]
-    return entries
+def _prepare(team: Team, sample: Sample, forms: dict[str, Any]) -> dict[Entry, Any]:
+    """Each entry's sampled results, or its failure. Here the contenders work side by side."""
+    for name, only in forms.items():
+        team[name].send("prepare", sample, only)
+    answers = {}
+    for name in forms:
+        answer = team[name].receive()
+        by_form = {"": answer} if isinstance(answer, Failure) else answer
+        answers |= {(name, form): results for form, results in by_form.items()}
+    return answers
 
 
-def _verdict(name: str, results: Any, truth: Truth) -> dict[str, Any]:
+def _verdict(name: str, results: Any, truth: Truth | None) -> dict[str, Any]:
     if isinstance(results, Failure):
         return {"failure": str(results)}
-    if name not in ("anynorm", *PEERS):
+    if truth is None or name not in ("anynorm", *PEERS):
         return {}
-    # JSON has no NaN or infinity.
+    # JSON has no NaN or infinity. In this order, `min` drops both.
     error = min(sys.float_info.max, truth.error(results))
     if error > truth.tolerance:
         return {"error": error, "failure": f"wrong: off by {error:.2g} of the largest value"}
@@ -128,15 +129,16 @@ def _verdict(name: str, results: Any, truth: Truth) -> dict[str, Any]:
 
 
 def _race(
-    entries: list[Entry], team: Team, rounds: int, found: dict[str, Any]
+    verdicts: dict[Entry, dict[str, Any]], team: Team, rounds: int
 ) -> dict[Entry, list[float]]:
-    """Each entry's seconds per call in each round that it ran."""
+    """Each entry's seconds per call in each round that it ran. A failure goes to its verdict."""
+    entries = [entry for entry, verdict in verdicts.items() if "failure" not in verdict]
     times: dict[Entry, list[float]] = {entry: [] for entry in entries}
     for _ in range(rounds):
         for name, form in entries:
             seconds = team[name].ask("time", form)
             if isinstance(seconds, Failure):
-                found[name]["failure"] = str(seconds)
+                verdicts[name, form]["failure"] = str(seconds)
                 del times[name, form]
             else:
                 times[name, form].append(seconds)
@@ -168,5 +170,6 @@ def _tenfold(case: Case, process: Process) -> dict[str, Any]:
     if needed > _system.memory_bytes() / 2:
         return {"failure": f"it needs {needed / 1e9:.1f} GB, more than half of the memory"}
     answer = process.ask("grow", case)
+    process.ask("release", HAS_WARM)
     process.revive()
     return {"failure": str(answer)} if isinstance(answer, Failure) else answer

@@ -73,12 +73,13 @@ def mean_speedup(
 
 def peers(results: Results) -> str:
     allocator = results["allocators"][0]
-    names = [name for name in ("anynorm", *PEERS) if name in results["versions"]] + ["limit"]
+    entered = {name for row in results["rows"] for name in row["contenders"]}
+    names = [name for name in ("anynorm", *PEERS, "limit", "copy") if name in entered]
 
     def cell(row: Row, name: str) -> str:
         found = row["contenders"].get(name, {})
         missing = "wrong" if found.get("failure", "").startswith("wrong") else "-"
-        time = _micro(seconds(row, name, allocator)) or missing
+        time = _micro(seconds(row, name, allocator)) or missing * bool(found)
         return time + _number(found.get("error"), ".0e", " ({})")
 
     rows = [[row["case"], *(cell(row, name) for name in names)] for row in results["rows"]]

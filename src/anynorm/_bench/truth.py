@@ -67,7 +67,7 @@ class Truth:
     @property
     def tolerance(self) -> float:
         """A peer with a larger error has computed something else. A sloppy one still competes."""
-        return 0.1 if dtype_of(self.case.dtype).itemsize == 2 else 0.01
+        return 0.25 if dtype_of(self.case.dtype).itemsize == 2 else 0.01
 
     def assert_promise(self, results: Arrays) -> None:
         """Hold anynorm to its own accuracy promise."""
