@@ -4,15 +4,26 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+from anynorm import layer_norm
+from support import noise
 
-def python(*arguments):
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+
+
+def python(*arguments, timeout=300):
     # With PyTorch's default wait policy, as users have it.
     environment = {name: text for name, text in os.environ.items() if name != "OMP_WAIT_POLICY"}
     done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, timeout=120, env=environment
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=environment,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -36,61 +47,47 @@ def test_numpy_arrays_need_neither_pytorch_nor_triton():
     assert imported == "[]"
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize(
-    ("imports", "wrap"),
-    [
-        ("anynorm", "np.asarray"),
-        ("torch, anynorm", "torch.from_numpy"),
-        ("anynorm, torch", "np.asarray"),
-    ],
-)
-def test_a_child_forked_after_threaded_work_gives_the_same_result(imports, wrap):
-    status = script(f"""
-        import {imports}
-        import os, signal, numpy as np
-
-        anynorm.set_num_threads(3)
-        x = {wrap}(np.random.default_rng(0).random((1024, 1024), np.float32))
-        run = lambda: np.asarray(anynorm.layer_norm(x, 1024))
-        before = run()
-        if (child := os.fork()) == 0:
-            signal.alarm(60)  # A child that hangs must not outlive the test.
-            os._exit(0 if np.array_equal(run(), before) else 1)
-        print(os.waitpid(child, 0)[1], np.array_equal(run(), before))
-    """)
-
-    assert status == "0 True"
+def under_load(program, modules, **options):
+    return python(
+        Path(__file__).parent / "support/under_load.py", program, *modules.split(), **options
+    )
 
 
-@pytest.mark.parametrize(
-    ("imports", "wrap"), [("sys", "np.asarray"), ("torch", "torch.from_numpy")]
-)
-def test_many_python_threads_may_call_at_once_from_the_first_call_on(imports, wrap):
-    same = script(f"""
-        import {imports}, threading, numpy as np, anynorm
-        from concurrent.futures import ThreadPoolExecutor
+@linux
+@pytest.mark.parametrize("modules", ["anynorm", "torch anynorm", "anynorm torch"])
+def test_threads_fork_spawn_ctrl_c_and_exit_change_no_bit_and_never_hang(modules):
+    outcomes = dict(map(str.split, under_load("life", modules).splitlines()))
 
-        anynorm.set_num_threads(2)
-        # One shape, so the threads share a call; one statistic, so it needs scratch memory.
-        rng = np.random.default_rng(0)
-        inputs = [rng.random((1, 4, 100_000), np.float32) + i for i in range(8)]
-        start = threading.Barrier(len(inputs))
+    assert outcomes == dict.fromkeys(["threads", "fork", "spawn", "interrupts", "exit"], "True")
 
-        def run(x):
-            y, stats = anynorm.group_norm({wrap}(x), 1, return_stats=True)
-            dx = anynorm.backward(anynorm.group_norm, y, {wrap}(x), 1, saved=stats).input
-            return np.asarray(y).tobytes(), np.asarray(dx).tobytes()
 
-        def hammer(x):
-            start.wait()
-            return {{run(x) for _ in range(10)}}
+@linux
+def test_running_out_of_memory_is_an_ordinary_error_and_spoils_nothing():
+    *errors, right_at_last = under_load("starved", "anynorm").splitlines()
 
-        with ThreadPoolExecutor(len(inputs)) as pool:
-            print(list(pool.map(hammer, inputs)) == [{{run(x)}} for x in inputs])
-    """)
+    assert any("scratch memory" in error for error in errors)
+    assert any("for an array" in error for error in errors)
+    assert right_at_last == "True"
 
-    assert same == "True"
+
+@pytest.mark.only("cpu")
+def test_an_output_too_large_to_allocate_raises_its_librarys_error(backend):
+    x = backend.array(noise((1, 64)))
+    x = x.expand(1 << 50, 64) if backend.is_torch else np.broadcast_to(x, (1 << 50, 64))
+
+    with pytest.raises(RuntimeError if backend.is_torch else MemoryError, match="allocate"):
+        backend(layer_norm, x, 64)
+
+
+@pytest.mark.slow
+@linux
+def test_a_million_calls_over_ever_new_shapes_leave_memory_flat():
+    resident = list(map(int, under_load("million", "torch anynorm", timeout=3600).split()))
+
+    print(resident)
+    # By the third reading the caches are full. The margin is 6 bytes for each later call.
+    assert len(resident) == 10
+    assert max(resident) - resident[2] < 4_200_000
 
 
 def test_info_tells_the_machine_and_the_versions():
