@@ -31,7 +31,8 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
-    if _LINUX:
+    # Fresh pages read as zero. Memory in use before has had its faults, and is spared the call.
+    if _LINUX and not ctypes.c_int64.from_address(address + nbytes - 64).value:
         skip = -address % mmap.PAGESIZE
         _madvise()(address + skip, nbytes - skip, mmap.MADV_HUGEPAGE)
 

@@ -1,9 +1,11 @@
 """The hook into PyTorch's autograd."""
 
+from collections.abc import Hashable
 from itertools import compress
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._plan.problem import DIFFERENTIABLE, argument
 from . import Arrays
@@ -57,7 +59,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Any, dsum: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             # A compiled function has called `backward()`, and Dynamo takes up every frame below.
             from .._compile.capture import untraced
 
@@ -70,32 +72,34 @@ _apply = super(torch.autograd.Function, _Norm).apply
 
 
 def _backward(ctx: Any, dy: Any, dsum: Any) -> Any:
-    call = ctx.call
-    wanted = tuple(compress(call.differentiable, ctx.needs_input_grad[1:]))
+    call, needs = ctx.call, ctx.needs_input_grad
     if dy is None:
         # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
-        gradients = {name: dsum for name in wanted if name in ("x", "pre_add")}
+        gradients = {name: dsum for name in _wanted(call, needs) if name in ("x", "pre_add")}
     else:
-        arrays = dict(zip(call.saved, ctx.saved_tensors, strict=True))
-        arrays["dy"] = dy
+        arrays = dict(zip(call.saved, ctx.saved_tensors, strict=True), dy=dy)
         if dsum is not None:
             arrays["dsum"] = dsum
-        gradients = _gradients(call, arrays, wanted)
+        for matches, differentiate in call.backwards.get(key := (needs, dsum is None), ()):
+            if matches(arrays):
+                gradients = differentiate(arrays)
+                break
+        else:
+            gradients = _gradients(call, arrays, _wanted(call, needs), key)
     return None, *map(gradients.get, call.differentiable)
 
 
-def _gradients(call: Any, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+def _wanted(call: Any, needs: tuple[bool, ...]) -> tuple[str, ...]:
+    return tuple(compress(call.differentiable, needs[1:]))
+
+
+def _gradients(call: Any, arrays: Arrays, wanted: tuple[str, ...], key: Hashable) -> Arrays:
     # Grad mode is on here only if the gradients are to be differentiated in turn.
-    if not torch.is_grad_enabled():
-        key = (wanted, *arrays)
-        for matches, differentiate in call.backwards.get(key, ()):
-            if matches(arrays):
-                return differentiate(arrays)
-        if not obstacle(arrays, call.backend.name):
-            differentiate = call.differentiator(arrays, wanted, share=True)
-            if found := matcher(arrays):
-                call.backwards.add(key, (found, differentiate))
-            return differentiate(arrays)
+    if not torch.is_grad_enabled() and not obstacle(arrays, call.backend.name):
+        differentiate = call.differentiator(arrays, wanted, share=True)
+        if matches := matcher(arrays):
+            call.backwards.add(key, (matches, differentiate))
+        return differentiate(arrays)
     if call.group is not None:
         cause = obstacle(arrays, call.backend.name) or "create_graph=True asks for a second one"
         raise RuntimeError(
