@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from anynorm import backward, batch_norm, layer_norm, prepare
-from support import assert_same_bits, fortran, noise, to_numpy
+from support import assert_same_bits, fortran, noise, to_numpy, unaligned
 
 SHAPE = (5, 37)
 OPERANDS = {"input": noise(SHAPE), "weight": noise(37, seed=1), "residual": noise(SHAPE, seed=2)}
@@ -17,10 +17,6 @@ def read_only(x):
 
 def byte_swapped(x):
     return x.byteswap().view(x.dtype.newbyteorder())
-
-
-def unaligned(x):
-    return np.frombuffer(bytearray(b"\0" + x.tobytes()), x.dtype, offset=1).reshape(x.shape)
 
 
 def field_of_a_record(x):

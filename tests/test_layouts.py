@@ -16,6 +16,7 @@ from support import (
     flipped,
     fortran,
     noise,
+    overlapping,
     permuted,
     strides,
     transposed,
@@ -29,11 +30,6 @@ WITH_CHANNELS = [batch_norm, instance_norm, group_norm]
 
 def repeated_along_the_last_axis(x):
     return expanded(x, -1)
-
-
-def overlapping(x):
-    """Sliding windows, as a convolution's input has them."""
-    return np.lib.stride_tricks.as_strided(x, x.shape, (x.itemsize,) * x.ndim)
 
 
 def scalar(x):

@@ -1,6 +1,7 @@
 """Generated code stays inside its arrays, writes all of its outputs, and needs little else."""
 
 import ctypes
+import itertools
 import math
 import mmap
 import sys
@@ -12,6 +13,7 @@ import pytest
 from anynorm import Stats, backward, batch_norm, moments
 from anynorm._arrays import numpy as numpy_kind
 from support import DTYPES, SWEEPS, contiguous, fortran, sweep_case
+from support.masks import MASKS, random_mask
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 
@@ -107,6 +109,20 @@ def test_fused_operands_stay_inside_their_arrays(guard, sweep):
         given |= {"pre_add": given["input"], "residual": given["input"], "weight_offset": 0.5}
         given |= {"activation": "leaky_relu", "negative_slope": given["bias"], "return_sum": True}
         guard.run(fn, given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.slow] * (pair != ("full", "float32")))
+        for pair in itertools.product(MASKS, ["float32", "bfloat16"])
+    ],
+)
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_no_tail_of_a_mask_reaches_past_its_array(guard, sweep, kind, dtype):
+    for lane, run in TAILS:
+        fn, given = sweep_case(sweep, lane, run, dtype)
+        guard.run(fn, given | {"mask": random_mask(given["input"], kind)})
 
 
 @pytest.mark.parametrize(("sweep", "layout"), [("layer", fortran), ("group-last", contiguous)])

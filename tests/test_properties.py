@@ -6,7 +6,18 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from anynorm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
-from support import DTYPES, check, cropped, every_other, expanded, noise, oracle, permuted
+from support import (
+    DTYPES,
+    check,
+    cropped,
+    every_other,
+    expanded,
+    noise,
+    oracle,
+    overlapping,
+    permuted,
+    unaligned,
+)
 
 
 def examples(count):
@@ -26,15 +37,21 @@ def shapes(least):
 
 @st.composite
 def arrays(draw, shape, dtypes, **options):
-    x = noise(shape, draw(dtypes), seed=draw(st.integers(0, 99)), **options)
+    dtype, seed = draw(dtypes), draw(st.integers(0, 99))
+    x = (
+        noise(shape, seed=seed) < 0.5
+        if dtype == "bool"
+        else noise(shape, dtype, seed=seed, **options)
+    )
     order = draw(st.permutations(range(len(shape))))
-    gaps = draw(st.sampled_from([None, None, None, cropped, every_other, expanded]))
+    gaps = draw(st.sampled_from([None, None, None, cropped, every_other, expanded, overlapping]))
     x = (
         permuted(x, order)
         if gaps is None
         else gaps(x.transpose(order)).transpose(np.argsort(order))
     )
-    return np.flip(x, draw(st.sampled_from([(), (), (), *range(len(shape))])))
+    x = np.flip(x, draw(st.sampled_from([(), (), (), *range(len(shape))])))
+    return unaligned(x) if draw(st.sampled_from([False, False, False, True])) else x
 
 
 @st.composite
@@ -83,11 +100,15 @@ def cases(draw, fused):
         case["out_dtype"] = draw(st.one_of(st.none(), dtypes))
         case["return_sum"] = draw(st.booleans())
         case["weight_offset"] = draw(st.sampled_from([0.0, 1.0])) * ("weight" in operands)
+        if draw(st.booleans()):
+            case["mask"] = draw(arrays(draw(added), st.just("bool")))
     else:
         case["dy"] = draw(arrays(shape, dtypes))
     return fn, case | {name: draw(arrays(size, dtypes)) for name, size in operands.items()}
 
 
+# Tensors have no negative strides, so NumPy arrays cover more.
+@pytest.mark.only("numpy", "triton")
 @examples(150)
 @given(case=cases(fused=False))
 def test_any_rank_axes_and_strides_are_right(backend, case):
@@ -107,9 +128,24 @@ def test_any_dtypes_and_options_are_right(backend, case):
 
 
 @pytest.mark.slow
-@examples(1000)
+@pytest.mark.only("numpy", "triton")
+@pytest.mark.parametrize(("fused", "count"), [(False, 2000), (True, 400)])
+def test_many_more_cases_are_right(backend, fused, count):
+    @examples(count)
+    @given(case=cases(fused))
+    def run(case):
+        fn, arguments = case
+        check(backend, fn, **arguments)
+
+    run()
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.only("triton")
+@examples(100)
 @given(case=cases(fused=True))
-def test_any_dtypes_and_options_are_right_at_length(backend, case):
+def test_the_interpreter_takes_any_dtypes_and_options_too(backend, case):
     fn, arguments = case
 
     check(backend, fn, **arguments)

@@ -19,8 +19,10 @@ from .layouts import (
     expanded,
     flipped,
     fortran,
+    overlapping,
     permuted,
     transposed,
+    unaligned,
 )
 from .norms import NORMS, arguments
 from .sweeps import SWEEPS, sweep_case
@@ -46,10 +48,12 @@ __all__ = [
     "noise",
     "on_kernels",
     "oracle",
+    "overlapping",
     "permuted",
     "strides",
     "sweep_case",
     "to_numpy",
     "transposed",
+    "unaligned",
     "values",
 ]

@@ -68,7 +68,9 @@ class Backend:
         steps = [stride // x.itemsize for stride in x.strides]
         span = 1 + sum((n - 1) * step for n, step in zip(x.shape, steps, strict=True))
         span, skip = (span, x.ctypes.data % _ALIGNMENT // x.itemsize) if x.size else (0, 0)
-        bits = np.zeros(skip + span, f"i{x.itemsize}")
+        # A GPU cannot read an element that is not aligned to its own size.
+        odd = x.ctypes.data % x.itemsize if self.name != "triton" else 0
+        bits = np.zeros(odd + (skip + span) * x.itemsize, np.uint8)[odd:].view(f"i{x.itemsize}")
         bits[skip:] = as_strided(x.view(bits.dtype), (span,), (x.itemsize,))
         if not self.is_torch:
             return as_strided(bits[skip:], x.shape, x.strides).view(x.dtype)

@@ -41,8 +41,23 @@ def flipped(x):
 
 
 def expanded(x, axis=0):
-    """A stride of 0. Alone among the layouts, it changes values: all slices become the first."""
+    """A stride of 0. Unlike the layouts above, it changes values: all slices become the first."""
     return np.broadcast_to(x.take([0], axis), x.shape)
+
+
+def overlapping(x):
+    """Sliding windows, as a convolution's input has them. This too changes values."""
+    bits = np.ascontiguousarray(x).view(f"u{x.itemsize}")
+    return np.lib.stride_tricks.as_strided(bits, x.shape, (x.itemsize,) * x.ndim).view(x.dtype)
+
+
+def unaligned(x):
+    """The same strides, from an address that is no multiple of the element's size."""
+    reaches = [(size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True)]
+    memory = np.zeros(sum(map(abs, reaches)) + x.itemsize + 1, np.uint8)
+    found = np.ndarray(x.shape, x.dtype, memory, 1 - sum(min(0, n) for n in reaches), x.strides)
+    found[...] = x
+    return found
 
 
 def _inside(x, shape, index):
