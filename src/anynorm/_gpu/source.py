@@ -101,8 +101,8 @@ class Source:
         return Value(self, name, dtype)
 
     def integer(self, name: str, value: int, dtype: str, multiple: int = 1) -> Value:
-        assert value % multiple == 0
-        self._numbers[Parameter(name, dtype, multiple)] = value
+        known = self._numbers.setdefault(Parameter(name, dtype, multiple), value)
+        assert value == known and value % multiple == 0
         # The interpreter types an integer by its value.
         return self.emit(f"{name}.to(tl.{dtype})", dtype=dtype)
 

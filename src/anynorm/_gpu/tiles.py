@@ -108,7 +108,8 @@ class Sweep:
                     slot = slot * self.integer(f"size{i}_{k}", loop.size) + index
         offset, mask = self.first.locate(result)
         folded = [self.first.masks.get(i) for i, a in enumerate(self.axes) if len(a.loops) > 1]
-        offset += slot * self.integer("results", size, self.tiling.multiple(result))
+        row = self.integer(f"{self.layout(result)}_size", size, self.tiling.multiple(result))
+        offset += slot * row
         self.store(name, offset, _all([mask, *folded]), value)
 
     def store(self, name: str, offset: Value, mask: Value | None, value: Value) -> None:
