@@ -150,7 +150,7 @@ class Case:
 
     def fusions(self, t: dict[str, Any]) -> dict[str, Any]:
         """The keywords that ask anynorm for the rest of the case."""
-        options = {name: t[name] for name in ("residual", "pre_add") if name in t}
+        options: dict[str, Any] = {name: t[name] for name in ("residual", "pre_add") if name in t}
         if self.activation == "prelu":
             options |= {"activation": "leaky_relu", "negative_slope": t["slope"]}
         elif self.activation:

@@ -94,7 +94,7 @@ class Program:
             raise Unsupported(f"it lacks a primitive for this in {dtype} on this CPU") from None
 
     def add(
-        self, descriptor: c_void_p, post_ops: list[PostOp] | None = None, **arrays: np.ndarray
+        self, descriptor: c_void_p, post_ops: list[PostOp] | None = None, /, **arrays: np.ndarray
     ) -> None:
         """Append a primitive. Each keyword is a member of `Arg`, in lower case."""
         library, memories = self._library, {}
@@ -109,7 +109,7 @@ class Program:
             memories[number] = self._own("memory", "memory_create", layout, library.engine, address)
         self._arrays += numbered.values()
         primitive = self._own("primitive", "primitive_create", descriptor)
-        table = (_Argument * len(memories))(*memories.items())
+        table = (_Argument * len(memories))(*(_Argument(*each) for each in memories.items()))
         execute = library.c.dnnl_primitive_execute
         self._calls.append(partial(execute, primitive, library.stream, len(table), table))
 

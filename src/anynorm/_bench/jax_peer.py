@@ -49,7 +49,8 @@ class Jax(Contender):
 
 
 def _forward(case: Case, t: Values) -> Values:
-    s, dtype, results = t["x"], t["x"].dtype, {}
+    s, dtype = t["x"], t["x"].dtype
+    results: Values = {}
     wide = partial(jnp.asarray, dtype=jnp.promote_types(dtype, jnp.float32))
     if case.layout == "last axis strided":
         s = jnp.moveaxis(s, 1, -1)

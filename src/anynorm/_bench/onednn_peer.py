@@ -123,6 +123,7 @@ class _Builder:
         flags = dnnl.USE_SCALE * ("scale" in given) | dnnl.USE_SHIFT * ("shift" in given)
         flags |= {"rms": dnnl.RMS, "batch eval": dnnl.GLOBAL_STATS}.get(case.op, 0)
         kept: tuple[int, ...]
+        extra: list[c_int64 | None]  # The statistics' layout, or the number of groups.
         if case.by_row:
             kind, kept, extra = "layer_normalization", case.shape[:-1], [None]
         elif case.op.startswith("batch"):
@@ -196,9 +197,7 @@ class _Builder:
             backward = program.describe(
                 "eltwise_backward", algorithm, dz, dy, z, *constants, forward
             )
-            program.add(
-                backward, None, diff_dst=dy, diff_src=dz, **{"dst" if from_dst else "src": z}
-            )
+            program.add(backward, diff_dst=dy, diff_src=dz, **{"dst" if from_dst else "src": z})
             return dz
 
         self._tape.append(pull_back)
@@ -213,7 +212,7 @@ class _Builder:
             dz, dslope = self._buffer(), np.empty_like(slope)
             backward = program.describe("prelu_backward", z, slope, dz, dslope, dy, forward)
             gradients = {"diff_dst": dy, "diff_src": dz, "diff_weights": dslope}
-            program.add(backward, None, src=z, weights=slope, **gradients)
+            program.add(backward, src=z, weights=slope, **gradients)
             self.results["dslope"] = dslope.reshape(1)
             return dz
 

@@ -48,15 +48,15 @@ class OnnxRuntime(Contender):
         for bind, bound in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for name, array in bound.items():
                 bind(name, "cpu", 0, graph.element, array.shape, array.ctypes.data)
-        # The binding holds addresses only, so the step keeps the inputs alive.
-        return Step(partial(session.run_with_iobinding, binding), lambda _, kept=inputs: results)
+        binding.arrays = inputs, outputs  # It holds their addresses only.
+        return Step(partial(session.run_with_iobinding, binding), lambda _: results)
 
 
 class _Graph:
     def __init__(self, case: Case, arrays: Arrays) -> None:
         self.case, self.arrays = case, arrays
         self.element = helper.np_dtype_to_tensor_dtype(dtype_of(case.dtype))
-        self.streams = [name for name in ("x", "pre_add", "residual") if name in arrays]
+        self.streams: list[str] = [name for name in ("x", "pre_add", "residual") if name in arrays]
         self.y_shape = tuple(case.shape[axis] for axis in case.order("y"))
         self.results: dict[str, str] = {}
         self._nodes: list[Any] = []

@@ -103,7 +103,7 @@ def _prepare(team: Team, sample: Sample, forms: dict[str, Any]) -> dict[Entry, A
     """Each entry's sampled results, or its failure. Here the contenders work side by side."""
     for name, only in forms.items():
         team[name].send("prepare", sample, only)
-    answers = {}
+    answers: dict[Entry, Any] = {}
     for name in forms:
         answer = team[name].receive()
         by_form = {"": answer} if isinstance(answer, Failure) else answer

@@ -4,7 +4,6 @@ import gc
 import importlib
 import os
 import pickle
-import sys
 from typing import Any
 
 import anynorm
@@ -83,11 +82,11 @@ class Server:
 
 def main() -> None:
     # What a peer prints must not land among the answers.
-    answers = os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     server = Server()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        method, arguments = pickle.load(sys.stdin.buffer)
+    while requests.peek(1):
+        method, arguments = pickle.load(requests)
         try:
             answer = getattr(server, method)(*arguments)
         except Exception as error:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from .. import get_num_threads
 from .._bench import cases
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit("anynorm bench: anynorm failed on a case")
 
 
-def _measure(arguments: argparse.Namespace) -> dict[str, object]:
+def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
     from .._bench import race, results
 
     given = [cases.parse(text) for text in arguments.case or ()]
