@@ -1,9 +1,9 @@
 """Installs into fresh environments outside the checkout. They need the package index.
 
-    ANYNORM_TEST_PYTHONS=python3.11:python3.12:python3.13 pytest -m slow tests/test_install.py
+    ANYNORM_TEST_PYTHONS=a/bin/python:b/bin/python pytest -m slow tests/test_install.py
 
-The default is the Python that runs the tests. One that has PyTorch lends it to its environment; the
-others install the version that the tests have.
+The default is the Python that runs the tests. Each must have PyTorch, and lends its packages to the
+one environment that needs it: a fresh copy could be gigabytes of CUDA.
 """
 
 import os
@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from importlib import metadata
 
 import pytest
 
@@ -65,9 +64,9 @@ def run(*command, **options):
 
 
 class Environment:
-    def __init__(self, path, python, *flags):
+    def __init__(self, path, python):
         self.path = path
-        run(python, "-m", "venv", *flags, path / "venv")
+        run(python, "-m", "venv", path / "venv")
 
     def run(self, program, *arguments):
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -130,8 +129,9 @@ def test_a_git_url_works_with_the_oldest_dependencies(tmp_path, repository):
 
 @pytest.mark.parametrize("python", PYTHONS)
 def test_a_git_url_works_with_pytorch(tmp_path, repository, python):
-    environment = Environment(tmp_path, python, "--system-site-packages")
-    if "\ntorch==" not in environment.run("pip", "list", "--format=freeze"):
-        environment.install(f"torch=={metadata.version('torch').partition('+')[0]}")
-    environment.install(f"anynorm[torch] @ git+{repository.as_uri()}")
+    environment = Environment(tmp_path, python)
+    (packages,) = environment.path.glob("venv/lib/*/site-packages")
+    lent = run(python, "-c", "import sysconfig; print(sysconfig.get_path('platlib'))")
+    (packages / "lent.pth").write_text(lent)
+    environment.install(f"git+{repository.as_uri()}")
     environment.check(has_torch=True)
