@@ -13,7 +13,15 @@ import torch.distributed as dist
 # Importing these takes seconds, so one server does it, and every rank is a fork of that.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "anynorm.nn", "anynorm._compile.backend", "anynorm._cpu.launch"]
+    [
+        *("pytest", "numpy.testing", "torch._dynamo", "torch._functorch.aot_autograd"),
+        *(
+            "torch.distributed.fsdp",
+            "anynorm.nn",
+            "anynorm._compile.backend",
+            "anynorm._cpu.launch",
+        ),
+    ]
 )
 _PATIENCE = timedelta(minutes=3)
 
@@ -23,7 +31,7 @@ def new_process():
 
 
 @cache
-def _process(rank):
+def shared_process(rank):
     """Tests share the processes, and with them the compiled kernels."""
     return new_process()
 
@@ -41,7 +49,7 @@ def start(processes, function, arguments):
 
 def on_each(function, arguments):
     """The results of `function`, on one rank for each tuple of arguments."""
-    futures = start([_process(rank) for rank in range(len(arguments))], function, arguments)
+    futures = start([shared_process(rank) for rank in range(len(arguments))], function, arguments)
     # When one rank fails, the others lose their connection; that must not hide the cause.
     if errors := [future.exception() for future in futures if future.exception()]:
         raise BaseExceptionGroup("some ranks failed", errors)

@@ -98,9 +98,20 @@ def evaluate_shard(backend, fn, arguments):
     return arrays | {"count": count if type(count) is int else to_numpy(count)}
 
 
-def check_shards(backend, case, shares):
-    parts = [(backend, case.fn, each) for each in shards(case, shares)]
-    compare(case, on_each(evaluate_shard, parts))
+def check_shards(backend, cases, shares):
+    """Several cases at once, since forming a world takes longer than running one."""
+    calls = [[(backend, case.fn, each) for each in shards(case, shares)] for case in cases]
+    by_rank = on_each(_evaluate_shards, list(zip(*calls, strict=True)))
+    for case, *results in zip(cases, *by_rank, strict=True):
+        try:
+            compare(case, results)
+        except AssertionError as error:
+            error.add_note(f"in {case.fn.__name__} with {', '.join(case.arguments)}")
+            raise
+
+
+def _evaluate_shards(*calls):
+    return [evaluate_shard(*call) for call in calls]
 
 
 def compare(case, results):

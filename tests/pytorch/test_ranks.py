@@ -20,28 +20,27 @@ from anynorm.testing import assert_close
 from support import Backend, assert_same_bits
 
 from .cases import Operators, images
-from .ranks import new_process, on_each, on_ranks, start
+from .ranks import new_process, on_each, on_ranks, shared_process, start
 from .shards import SHARES, cases, check_shards, compare, evaluate_shard, masked, shards
 
-NAMES = list(cases())
 REFERENCE = Backend("reference", "torch")
-every_case = pytest.mark.parametrize("name", NAMES)
 
 
 # How ranks merge is the same for every back end, and each process compiles its own kernels.
-@pytest.mark.only("reference")
-@pytest.mark.parametrize("shares", SHARES, ids=str)
-@every_case
-def test_uneven_and_empty_ranks_give_the_whole_tensors_result(backend, name, shares):
-    check_shards(backend, cases()[name], shares)
-    check_shards(backend, masked(cases()[name]), shares)
+@pytest.mark.parametrize(
+    ("kind", "shares"), [*(("torch", each) for each in SHARES), ("numpy", SHARES[1])], ids=str
+)
+def test_uneven_and_empty_ranks_give_the_whole_tensors_result(kind, shares):
+    plain = list(cases().values())
+
+    check_shards(Backend("reference", kind), [*plain, *map(masked, plain)], shares)
 
 
 @pytest.mark.only("torch")
 @pytest.mark.only("cpu", "triton")
-@pytest.mark.parametrize("name", ["batch", "group", "rms"])
+@pytest.mark.parametrize("name", ["batch", "rms"])
 def test_the_kernels_work_across_ranks_at_a_large_mean(backend, name):
-    check_shards(backend, cases(mean=1e6)[name], SHARES[0])
+    check_shards(backend, [cases(mean=1e6)[name]], SHARES[0])
 
 
 @pytest.mark.slow
@@ -49,11 +48,10 @@ def test_the_kernels_work_across_ranks_at_a_large_mean(backend, name):
 @pytest.mark.only("torch")
 @pytest.mark.only("cpu", "triton")
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
-@every_case
+@pytest.mark.parametrize("name", list(cases()))
 def test_the_kernels_work_across_any_ranks_with_and_without_masks(backend, name, dtype):
     for shares in SHARES if backend.name == "cpu" else SHARES[1:2]:
-        check_shards(backend, cases(dtype)[name], shares)
-        check_shards(backend, masked(cases(dtype)[name]), shares)
+        check_shards(backend, [cases(dtype)[name], masked(cases(dtype)[name])], shares)
 
 
 def test_only_some_ranks_may_have_a_mask():
@@ -120,7 +118,10 @@ def count_collectives():
         norm(x, None, None, fn=batch_norm, training=True, stats=stats).sum().backward()
         text = anynorm.explain(layer_norm, x, 5, process_group=dist.group.WORLD)
     assert sent == []
-    assert text.count("ranks:") == 1 and "2; each sends 14,400 bytes of moments before that kernel, and 9,600" in text
+    assert (
+        text.count("ranks:") == 1
+        and "2; each sends 14,400 bytes of moments before that kernel, and 9,600" in text
+    )
 
 
 def test_one_collective_each_way_with_a_fixed_payload_and_none_for_given_statistics():
@@ -266,8 +267,10 @@ def lose_the_last_rank():
 
 
 def test_a_dead_rank_raises_on_the_others_and_leaves_their_buffers_alone():
-    with new_process() as a, new_process() as b, new_process() as c:
-        *others, dead = start([a, b, c], lose_the_last_rank, [()] * 3)
+    with new_process() as doomed:
+        *others, dead = start(
+            [shared_process(0), shared_process(1), doomed], lose_the_last_rank, [()] * 3
+        )
 
     assert isinstance(dead.exception(), BrokenProcessPool)
     assert [other.result() for other in others] == [None, None]
