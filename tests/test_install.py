@@ -80,7 +80,6 @@ class Environment:
         print(info)
         assert bool(re.search("torch +not installed", info)) != has_torch
         examples = [example for example in EXAMPLES if has_torch or "torch" not in example]
-        assert examples
         for program in "\n".join(examples), KERNELS, *[TRAINING] * has_torch:
             self.run("python", "-c", program)
         peers = ["eager"] * has_torch
@@ -111,6 +110,10 @@ def wheel(repository, tmp_path_factory):
     path = tmp_path_factory.mktemp("wheel")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", path, repository)
     return next(path.glob("anynorm-*-py3-none-any.whl"))
+
+
+def test_the_readme_has_an_example_for_numpy_alone_and_one_for_pytorch():
+    assert {"torch" in example for example in EXAMPLES} == {False, True}
 
 
 @pytest.mark.parametrize("python", PYTHONS)
