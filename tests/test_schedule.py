@@ -64,3 +64,13 @@ def test_parameter_gradients_of_very_many_equal_rows_lose_nothing(backend):
     for fn, axes, parameter in ((layer_norm, 3, weight[0]), (standardize, -1, weight)):
         found = backward(fn, dy, x, axes, parameter, parameter).bias
         np.testing.assert_allclose(found, dy.sum(dtype=np.float64) / parameter.size, rtol=5e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("sweep", ["batch-last", "group-last"])
+def test_the_pixels_left_over_from_joined_lines_count_like_the_others(backend, sweep, dtype):
+    # A prime count of pixels, of which the last are far out, so that a wrong weight would show.
+    for channels in (2, 3, 16, 24):
+        fn, given = sweep_case(sweep, channels, 1237, dtype)
+        given["input"][:, :, -5:] += 30
+        check(backend, fn, **given)

@@ -8,9 +8,10 @@ from functools import partial
 
 from . import formula
 from .frame import Frame, Step, slot_dtype
-from .sweep import Factors, Position, Sweep
+from .places import Position
+from .spans import Span, spans
+from .sweep import Factors, Sweep
 from .trace import Type, Value
-from .vector import Span, spans
 
 _COLLECTED = Type("float64", 16)
 

@@ -1,32 +1,23 @@
 """The column sweep: the innermost loop is kept, so each lane of a vector sums for itself.
 
 A tile's lanes are (repeat, statistic, fold): a short line is widened by taking `repeat` of them as
-one, and `fold` neighbours share a statistic. Chunks are walked in cache-sized blocks of lines.
+one, and `fold` neighbours share a statistic. The `rest` of the lines, too few to be widened, are a
+last chunk with fewer lanes. Chunks are walked in cache-sized blocks of lines.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from .._plan.plan import Variant
 from . import moments
 from .cuts import COLUMN_SEGMENT
 from .frame import Frame
-from .sweep import (
-    INPUTS,
-    Chunk,
-    Combine,
-    Entry,
-    Line,
-    Position,
-    Scale,
-    Source,
-    Sweep,
-    Terms,
-    Write,
-    add,
-)
+from .places import Chunk, Entry, Line, Position
+from .spans import Span, register_slot, spans
+from .sweep import INPUTS, Combine, Scale, Source, Sweep, Terms, Write, add
 from .trace import INDEX, Type, Value
 from .transpose import transpose
-from .vector import Memory, Span, halve, register_slot, spans
+from .vector import Memory, halve
 
 Block = tuple[Value, Value]
 
@@ -41,11 +32,23 @@ class Columns(Sweep):
             if access == "transposed"
         }
         self._staged = {name: self.code.variable(0, INDEX) for name in self._stages}
+        self._lanes: Value | None = None
 
     @property
     def lanes(self) -> Value:
-        frame = self.frame
-        return self.scope.once("lanes", lambda: frame["repeat"] * self.statistics * frame["fold"])
+        return self._lanes_of("repeat") if self._lanes is None else self._lanes
+
+    def chunk(self, index: Value) -> Chunk:
+        chunk, end = super().chunk(index), self.frame["run.size"]
+        start, stop = chunk.run
+        return chunk._replace(run=(self.code.min(start, end), stop + (start >= end).to("i64")))
+
+    @contextmanager
+    def within(self, chunk: Chunk) -> Iterator[None]:
+        is_rest = chunk.run[1] > self.frame["run.size"]
+        self._lanes = self.code.where(is_rest, self._lanes_of("rest"), self.lanes)
+        yield
+        self._lanes = None
 
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs
@@ -78,7 +81,7 @@ class Columns(Sweep):
                     yield Entry(self, span, span, dict.fromkeys(names, zero))
                 continue
             for statistic in code.range(0, self.statistics, full=True):
-                for fold, slot in self._slots(statistic):
+                for _, fold, slot in self._slots(statistic):
                     offsets = {
                         name: statistic * self.stride(name, "tile")
                         + fold * self.stride(name, "inner")
@@ -135,14 +138,16 @@ class Columns(Sweep):
                 for statistic in code.range(0, self.statistics, full=True):
                     merged = self._zeros(Type("float64", width), len(names))
                     seen = code.variable(0, Type("float64"))
-                    for _, slot in self._slots(statistic, width):
-                        seen.value += 1
+                    for start, _, slot in self._slots(statistic, width):
+                        longer = (start < self._lanes_of("rest")).to("i64")
+                        count = (self.frame["run.size"] + longer).to("float64")
+                        seen.value += count
                         new = [table.load(slot) for table in tables]
-                        values = combine([each.value for each in merged], new, 1 / seen.value)
+                        values = combine([each.value for each in merged], new, count / seen.value)
                         for each, value in zip(merged, values, strict=True):
                             each.value = value
                     values = _across([each.value for each in merged], combine)
-                    for _, slot in self._slots(statistic, width):
+                    for *_, slot in self._slots(statistic, width):
                         for table, value in zip(tables, values, strict=True):
                             table.store(slot, value)
 
@@ -162,6 +167,10 @@ class Columns(Sweep):
                 for name in self._stages:
                     if name not in INPUTS:
                         self._move(name, block)
+
+    def _lanes_of(self, lines: str) -> Value:
+        frame = self.frame
+        return self.scope.once(lines, lambda: frame[lines] * self.statistics * frame["fold"])
 
     def _sample(self, source: Source, block: Block) -> None:
         code, count = self.code, block[1] - block[0]
@@ -260,14 +269,14 @@ class Columns(Sweep):
         else:
             transpose(stage, operand, strides[::-1], lines, self.lanes, follow_source=False)
 
-    def _slots(self, statistic: Value, width: int = 0) -> Iterator[tuple[Value, Span]]:
-        """Loop over the entries of one statistic, each with its index in the fold."""
+    def _slots(self, statistic: Value, width: int = 0) -> Iterator[tuple[Value, Value, Span]]:
+        """Loop over the entries of one statistic, with their fold's start and index in it."""
         code, folded = self.code, self.frame["fold"]
         for start in code.range(
             statistic * folded, self.lanes, self.statistics * folded, full=True
         ):
             for fold in code.range(0, folded, width or 1, full=True):
-                yield fold, Span(register_slot(start + fold, self.width, self.paired), width)
+                yield start, fold, Span(register_slot(start + fold, self.width, self.paired), width)
 
     def _spans(self, far: Value | None = None) -> Iterator[Span]:
         return (

@@ -10,7 +10,7 @@ from .._plan.job import STREAMS
 from .._plan.plan import Loop, Plan
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
 from .frame import KEPT, REDUCED, slot_dtype, width
-from .sizes import any_of, cheapest, larger, smaller, where
+from .sizes import any_of, larger, smaller, where
 
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
 # passed up a level: rows have 32 accumulators, and columns two levels before float64.
@@ -59,7 +59,7 @@ class Cuts:
         self.statistics, self.entries = self._cut_rows() if self.rows else self._cut_columns()
         self._cut_tasks()
         self.tasks = prod(self.pieces(loop) for loop in KEPT)
-        self.chunks = prod(self.pieces(loop) for loop in REDUCED)
+        self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.words.get("rest", 0) > 0)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
         counts = "mask" in variant.names and variant.formula.step != "backward"
         self.terms = 2 + (counts or "dslope" in self.gradients)
@@ -124,13 +124,14 @@ class Cuts:
         staged = [s.name for s in self.streams if s.access == "transposed"]
         most = STAGED_LANES if staged else COLUMN_LANES
         # Tiles of whole vectors, where the fold allows it.
-        multiple = self.width // smaller(fold & -fold, self.width)
+        multiple = self._filling(fold)
         multiple = where(multiple * fold <= most, multiple, 1)
         statistics = smaller(_even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
         entries = round_up(repeat * statistics * fold, self.width)
         block = _even_step(self.steps["run"], COLUMN_CHUNK if staged else COLUMN_BLOCK)
         group = COLUMN_GROUP // (2 if plan.variant.formula.step == "backward" else 1)
         self.words |= {"repeat": repeat, "fold": fold, "block": block, "group": group}
+        self.words["rest"] = plan.run.size % repeat
         for name in staged:
             across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
             self.words[f"{name}.across"] = across
@@ -145,13 +146,13 @@ class Cuts:
         gaps = any_of(plan.run.strides[s.name] != lanes for s in self.streams)
         # Each lane costs scalar work at the finish, which only a long column pays back.
         most = smaller(WIDENED_LANES // lanes, plan.run.size // (COLUMN_CHUNK // 4))
+        most = where(gaps, 1, larger(most, 1))
+        unit = self._filling(lanes)
+        return where(most < unit, most, most // unit * unit)
 
-        def cost(repeat: int) -> float:
-            whole, rest = repeat * lanes // self.width, repeat * lanes % self.width
-            # In vectors: a line's own overhead is about one, and a partial vector costs three.
-            return (1 + whole + 3 * (rest > 0)) / repeat
-
-        return cheapest(where(gaps, 1, most), cost, dividing=plan.run.size)
+    def _filling(self, size: int) -> int:
+        """The fewest pieces of `size` that make whole vectors."""
+        return self.width // smaller(size & -size, self.width)
 
     def _cut_tasks(self) -> None:
         """Grow the pieces until a task is worth starting, and the gradients' copies are few."""

@@ -6,7 +6,8 @@ from functools import partial
 from .._plan.activations import Program
 from .._plan.job import MEANS, PARAMETERS, STATISTICS
 from .elementary import operations
-from .sweep import Entry, Position, Sweep
+from .places import Entry, Position
+from .sweep import Sweep
 from .trace import Value
 from .vector import rounded
 

@@ -4,7 +4,8 @@ from functools import partial
 
 from .._plan.job import STATISTICS
 from . import formula, moments
-from .sweep import Factors, Position, Sweep
+from .places import Position
+from .sweep import Factors, Sweep
 
 
 def forward(sweep: Sweep) -> None:

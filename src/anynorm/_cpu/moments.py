@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .elementary import at_least
-from .sweep import Factors, Position, Source, Sweep
+from .places import Position
+from .sweep import Factors, Source, Sweep
 from .trace import Value
 
 SAMPLES = 16

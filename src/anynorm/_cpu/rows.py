@@ -8,23 +8,11 @@ from .._plan.plan import Variant
 from . import moments
 from .cuts import ROW_SEGMENT
 from .frame import Frame
-from .sweep import (
-    Chunk,
-    Combine,
-    Entry,
-    Factors,
-    Line,
-    Position,
-    Scale,
-    Source,
-    Sweep,
-    Terms,
-    Write,
-    add,
-    add_term,
-)
+from .places import Chunk, Entry, Line, Position
+from .spans import Span, spans
+from .sweep import Combine, Factors, Scale, Source, Sweep, Terms, Write, add, add_term
 from .trace import BOOL, INDEX, Type, Value, Variable
-from .vector import Memory, Span, halve, spans
+from .vector import Memory, halve
 
 _WIDE = Type("float64", 4)
 

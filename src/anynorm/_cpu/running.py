@@ -1,8 +1,9 @@
 """The kernel that moves running statistics."""
 
 from .elementary import at_least
+from .spans import Span, spans
 from .trace import ADDRESS, BOOL, INDEX, Code, Type
-from .vector import Memory, Span, load, spans
+from .vector import Memory, load
 
 # Instances, channels, the two strides, the correction and the momentum. Then come the addresses of
 # mean, var, their running forms and any count.

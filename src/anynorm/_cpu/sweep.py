@@ -8,115 +8,23 @@ A whole schedule does all that in one go. A split one deals a tile's chunks out 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
 
 from .._plan.plan import Variant
 from .frame import KEPT, Frame, Step, slot_dtype, width
-from .trace import INDEX, Code, Scope, Type, Value, Variable
-from .vector import Memory, Span
+from .places import Chunk, Entry, Line, Position
+from .spans import Span
+from .trace import Code, Scope, Type, Value, Variable
+from .vector import Memory
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
-Source = Callable[["Position"], Value]
-Terms = Callable[["Position"], Sequence[Factors]]
-Scale = Callable[["Position | Entry"], Value | None]
+Source = Callable[[Position], Value]
+Terms = Callable[[Position], Sequence[Factors]]
+Scale = Callable[[Position | Entry], Value | None]
 Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
-Write = Callable[["Position"], Sequence[Factors]]  # Returns the terms of crosswise gradients.
+Write = Callable[[Position], Sequence[Factors]]  # Returns the terms of crosswise gradients.
 
 INPUTS = ("x", "pre_add", "residual", "mask", "dy", "dsum")
-
-
-class Chunk(NamedTuple):
-    number: Value
-    run: tuple[Value, Value]
-    inner: tuple[Value, Value]
-    slot: Value  # Which copy of the parameter gradients it adds to.
-
-    @property
-    def runs(self) -> Value:
-        return self.run[1] - self.run[0]
-
-
-class Line:
-    """One stretch of the innermost loop. Whatever is constant along it is read once, up front."""
-
-    def __init__(self, sweep: "Sweep", run: Value, statistic: Value | None = None) -> None:
-        self.sweep, self.run, self.statistic = sweep, run, statistic
-        self.scope = Scope(sweep.code)
-
-    def memory(self, name: str) -> Memory:
-        return self.scope.once(name, lambda: self.sweep.locate(name, self))
-
-
-@dataclass
-class Position:
-    """Operands and tables at one span of one line, in the compute dtype."""
-
-    line: Line
-    span: Span
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.line.sweep.frame.operands
-
-    def __getitem__(self, name: str) -> Value:
-        line, span = self.line, self.span
-        sweep = line.sweep
-        operand = sweep.frame.operands.get(name)
-        if operand is None or operand.access == "strided":
-            return sweep.lookup(name, self)
-        if operand.access == "uniform":
-            return line.scope.once(
-                (name, span.width), lambda: sweep.spread(line.memory(name), span)
-            )
-        return line.memory(name).load(span).to(sweep.compute)
-
-    def __setitem__(self, name: str, value: Value) -> None:
-        memory, far, bypass = self.line.memory(name), self.span.far, None
-        if far and self.line.sweep.frame.operands[name].access == "vector":
-            frame = self.line.sweep.frame
-            bypass = far.scope.once(
-                name, lambda: (frame["bypass"] > 0) & memory.plus(far.start).aligned(far.width)
-            )
-        memory.store(self.span, value, bypass)
-
-    def keep(self, value: Value) -> Value:
-        """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""
-        line, span, mask = self.line, self.span, self.line.sweep.frame.operands.get("mask")
-        if mask is None:
-            return value
-        memory, code = line.memory("mask"), span.code
-        if mask.access == "vector":
-            return code.where(memory.load_flags(span), value, 0)
-        # As bits: LLVM would make a branch of a select with one condition for all lanes.
-        bits = f"i{value.type.bits}"
-
-        def ones() -> Value:
-            flag = memory.load_flags(Span(code.constant(INDEX, 0)))
-            return code.like(0 - flag.to(bits), Type(bits, span.width))
-
-        return (value.view(bits) & line.scope.once(("mask", bits, span.width), ones)).view(
-            value.type.element
-        )
-
-
-@dataclass
-class Entry:
-    """Some entries of the tile's tables, and where their statistics lie in the operands."""
-
-    sweep: "Sweep"
-    slot: Span
-    span: Span
-    offsets: dict[str, Value] = field(default_factory=dict)
-
-    def __getitem__(self, name: str) -> Value:
-        return self.sweep.table(name).load(self.slot)
-
-    def __setitem__(self, name: str, value: Value) -> None:
-        self.sweep.table(name).store(self.slot, value)
-
-    def memory(self, name: str) -> Memory:
-        return self.sweep.base(name).plus(self.offsets[name])
 
 
 class Sweep(ABC):
@@ -157,7 +65,12 @@ class Sweep(ABC):
         """Loop over this share's chunks of the tile."""
         first, last = self._mine
         for index in self.code.range(first, last, full=True):
-            yield self.chunk(first + last - 1 - index if backwards else index)
+            with self.within(chunk := self.chunk(first + last - 1 - index if backwards else index)):
+                yield chunk
+
+    def within(self, chunk: Chunk) -> AbstractContextManager[None]:
+        """Keep loops over the tables to the entries that `chunk` has."""
+        return nullcontext()
 
     def reducing(self) -> Iterator[Chunk]:
         with self.code.when(self.frame.step.equals(Step.REDUCE) | ~self.split):
@@ -190,14 +103,15 @@ class Sweep(ABC):
                 entry[name] = self.partial(0, which).load(entry.slot)
         seen = code.variable(self.count(self.chunk(code.like(0, self._slot.type))))
         for index in code.range(1, self.frame["chunks"]):
-            count = self.count(self.chunk(index))
+            count = self.count(chunk := self.chunk(index))
             seen.value += count
             weight = count.to("float64") / seen.value.to("float64")
-            for entry in self.entries():
-                new = [self.partial(index, which).load(entry.slot) for which in range(len(names))]
-                merged = combine([entry[name] for name in names], new, weight)
-                for name, value in zip(names, merged, strict=True):
-                    entry[name] = value
+            with self.within(chunk):
+                for entry in self.entries():
+                    old = [entry[name] for name in names]
+                    new = [self.partial(index, n).load(entry.slot) for n in range(len(names))]
+                    for name, *values in zip(names, combine(old, new, weight), old, strict=True):
+                        entry[name] = entry.span.select(*values)
 
     def table(self, name: str) -> Memory:
         """Those named "total..." are float64, and the rest have the compute dtype."""

@@ -1,88 +1,14 @@
 """Vectors in and out of memory. A storage dtype exists here and nowhere else in a kernel."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._plan.spec import ITEMSIZE
-from .trace import INDEX, Code, Scope, Type, Value
+from .spans import Span
+from .trace import INDEX, Code, Type, Value
 
 # The logical vector, on every processor: two AVX2 registers, one of AVX-512, four of NEON.
 # Sums are ordered by it, so their bits do not depend on the instruction set.
 VECTOR_BYTES = 64
-
-
-class Span:
-    """`width` neighbouring elements from `start`; only the first `count`, if that is given.
-
-    A `paired` span has the even elements in the first half of a register and the odd ones in the
-    second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
-    A span that is expected in main memory has the first span of its loop as `far`. Width 0 is a
-    single element, as a scalar.
-    """
-
-    def __init__(
-        self,
-        start: Value,
-        width: int = 0,
-        count: Value | None = None,
-        paired: bool = False,
-        far: "Span | None" = None,
-    ) -> None:
-        self.start, self.width, self.count, self.paired = start, width, count, paired
-        self.far = far
-        self.code, self.scope = start.code, Scope(start.code)
-
-    @property
-    def elements(self) -> list[int]:
-        """Which element each lane holds."""
-        natural = list(range(self.width))
-        return natural[::2] + natural[1::2] if self.paired else natural
-
-    def mask(self, elements: list[int] | None = None) -> Value:
-        """Which lanes count, if they hold `elements`."""
-        count, held = self.count, elements or self.elements
-        assert count is not None
-        lanes = self.code.constant(Type("i32", len(held)), held)
-        return self.scope.once(tuple(held), lambda: lanes < count.to("i32"))
-
-    def select(self, inside: Value, outside: Any) -> Value:
-        return inside if self.count is None else self.code.where(self.mask(), inside, outside)
-
-
-def spans(
-    code: Code,
-    start: Any,
-    stop: Value,
-    width: int,
-    paired: bool,
-    unroll: int = 1,
-    far: Value | None = None,
-    head: Callable[[], Value] | None = None,
-) -> Iterator[tuple[int, Span]]:
-    """Cover a range, each span with its place in a round of `unroll` (1 or 2).
-
-    With `far`, the main loop is written twice, and that value chooses between them. The far one
-    begins with a partial span of `head()` elements, if there is a `head`.
-    """
-    rest = code.variable(start, INDEX)
-    for is_far in [False] if far is None else code.branch(far):
-        first = code.like(start, INDEX)
-        if is_far and head:
-            count = code.min(head(), stop - first)
-            with code.when(count > 0):
-                yield 0, Span(first, width, count, paired)
-            first += count
-        origin = Span(first, width) if is_far else None
-        rest.value = end = first + ((stop - first) & -(width * unroll))
-        for index in code.range(first, end, width * unroll):
-            for place in range(unroll):
-                yield place, Span(index + place * width, width, None, paired, origin)
-    if unroll > 1:
-        with code.when(stop - rest.value >= width):
-            yield 0, Span(rest.value, width, None, paired)
-            rest.value += width
-    with code.when(rest.value < stop):
-        yield unroll - 1, Span(rest.value, width, stop - rest.value, paired)
 
 
 class Memory(NamedTuple):
@@ -202,13 +128,6 @@ def halve(value: Value, lanes: int) -> Value:
         half = value.type.lanes // 2
         value = value.pick(range(half)) + value.pick(range(half, 2 * half))
     return value if lanes else value.lane(0)
-
-
-def register_slot(index: Value, width: int, paired: bool) -> Value:
-    """Where scratch that is kept in register order holds element `index`."""
-    if not paired:
-        return index
-    return (index & -width) + (index & 1) * (width // 2) + ((index & (width - 1)) >> 1)
 
 
 def _from_bfloat16(raw: Value, paired: bool) -> Value:

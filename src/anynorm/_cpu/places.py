@@ -1,0 +1,103 @@
+"""Where in a sweep a kernel stands, and what it can read and write there."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from .spans import Span
+from .trace import INDEX, Scope, Type, Value
+from .vector import Memory
+
+if TYPE_CHECKING:
+    from .sweep import Sweep
+
+
+class Chunk(NamedTuple):
+    number: Value
+    run: tuple[Value, Value]
+    inner: tuple[Value, Value]
+    slot: Value  # Which copy of the parameter gradients it adds to.
+
+    @property
+    def runs(self) -> Value:
+        return self.run[1] - self.run[0]
+
+
+class Line:
+    """One stretch of the innermost loop. Whatever is constant along it is read once, up front."""
+
+    def __init__(self, sweep: "Sweep", run: Value, statistic: Value | None = None) -> None:
+        self.sweep, self.run, self.statistic = sweep, run, statistic
+        self.scope = Scope(sweep.code)
+
+    def memory(self, name: str) -> Memory:
+        return self.scope.once(name, lambda: self.sweep.locate(name, self))
+
+
+@dataclass
+class Position:
+    """Operands and tables at one span of one line, in the compute dtype."""
+
+    line: Line
+    span: Span
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.line.sweep.frame.operands
+
+    def __getitem__(self, name: str) -> Value:
+        line, span = self.line, self.span
+        sweep = line.sweep
+        operand = sweep.frame.operands.get(name)
+        if operand is None or operand.access == "strided":
+            return sweep.lookup(name, self)
+        if operand.access == "uniform":
+            return line.scope.once(
+                (name, span.width), lambda: sweep.spread(line.memory(name), span)
+            )
+        return line.memory(name).load(span).to(sweep.compute)
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        frame, memory, first = self.line.sweep.frame, self.line.memory(name), self.span.far
+        bypass = None
+        if first and frame.operands[name].access == "vector":
+            start, width = first.start, first.width
+            bypass = first.scope.once(
+                name, lambda: (frame["bypass"] > 0) & memory.plus(start).aligned(width)
+            )
+        memory.store(self.span, value, bypass)
+
+    def keep(self, value: Value) -> Value:
+        """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""
+        line, span, mask = self.line, self.span, self.line.sweep.frame.operands.get("mask")
+        if mask is None:
+            return value
+        memory, code = line.memory("mask"), span.code
+        if mask.access == "vector":
+            return code.where(memory.load_flags(span), value, 0)
+        # As bits: LLVM would make a branch of a select with one condition for all lanes.
+        bits = f"i{value.type.bits}"
+
+        def ones() -> Value:
+            flag = memory.load_flags(Span(code.constant(INDEX, 0)))
+            return code.like(0 - flag.to(bits), Type(bits, span.width))
+
+        kept = value.view(bits) & line.scope.once(("mask", bits, span.width), ones)
+        return kept.view(value.type.element)
+
+
+@dataclass
+class Entry:
+    """Some entries of the tile's tables, and where their statistics lie in the operands."""
+
+    sweep: "Sweep"
+    slot: Span
+    span: Span
+    offsets: dict[str, Value] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Value:
+        return self.sweep.table(name).load(self.slot)
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        self.sweep.table(name).store(self.slot, value)
+
+    def memory(self, name: str) -> Memory:
+        return self.sweep.base(name).plus(self.offsets[name])
