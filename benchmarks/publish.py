@@ -74,8 +74,8 @@ def chart(results):
         axes.grid(axis="x", color="#e6e8eb")
         axes.tick_params(which="both", length=0)
         axes.spines[:].set_visible(False)
-    least, most = (speedup(timed[end], allocator) for end in (0, -1))
-    axes.set_xlim(min(least, 1) / 1.1, max(most, 1) * 3)
+    least, most = min(speedup(timed[0], allocator), 1), max(speedup(timed[-1], allocator), 2)
+    axes.set_xlim(least / 1.1, most * (most / least) ** 0.45)  # With room for the last label.
     axes.xaxis.set(major_locator=ticker.LogLocator(2), minor_locator=ticker.NullLocator())
     axes.xaxis.set_major_formatter("{x:g}x")
     setting = f"{results['machine']['cpu']}, {results['threads']} threads, {allocator} allocator"
