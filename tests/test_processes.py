@@ -84,7 +84,7 @@ def test_an_output_too_large_to_allocate_raises_its_librarys_error(backend):
 def test_a_million_calls_over_ever_new_shapes_leave_memory_flat():
     resident = list(map(int, under_load("million", "torch anynorm", timeout=3600).split()))
 
-    print(resident)
+    print(resident)  # For `pytest -rP`.
     # By the third reading the caches are full. The margin is 6 bytes for each later call.
     assert len(resident) == 10
     assert max(resident) - resident[2] < 4_200_000

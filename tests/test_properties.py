@@ -109,6 +109,7 @@ def cases(draw, fused):
 
 # Tensors have no negative strides, so NumPy arrays cover more.
 @pytest.mark.only("numpy", "triton")
+@pytest.mark.only("cpu", "triton")
 @examples(150)
 @given(case=cases(fused=False))
 def test_any_rank_axes_and_strides_are_right(backend, case):

@@ -7,21 +7,20 @@ import pytest
 import torch
 
 
-def _database(module, name):
+def _load(module):
     # The import freezes PyTorch's global flags. Leaving this context thaws them for other tests.
     with torch.backends.__allow_nonbracketed_mutation():
-        entries = getattr(importlib.import_module(f"torch.testing._internal.{module}"), name)
-    return {entry.full_name if name == "op_db" else entry.name: entry for entry in entries}
+        return importlib.import_module(f"torch.testing._internal.{module}")
 
 
 @pytest.fixture(scope="session")
 def op_db():
-    return _database("common_methods_invocations", "op_db")
+    return {op.full_name: op for op in _load("common_methods_invocations").op_db}
 
 
 @pytest.fixture(scope="session")
 def module_db():
-    return _database("common_modules", "module_db")
+    return {info.name: info for info in _load("common_modules").module_db}
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,13 @@ from models.common import assert_like_float64, shaken
 import anynorm
 
 BATCH_NORMS = [f"BatchNorm{n}d" for n in "123"]
-NAMES = [*BATCH_NORMS, *(f"InstanceNorm{n}d" for n in "123"), "GroupNorm", "LayerNorm", "RMSNorm"]
+TRACKING = [*BATCH_NORMS, *(f"InstanceNorm{n}d" for n in "123")]
+# Only running statistics make eval mode differ.
+modes = pytest.mark.parametrize(
+    ("name", "training"),
+    [(name, True) for name in [*TRACKING, "GroupNorm", "LayerNorm", "RMSNorm"]]
+    + [(name, False) for name in TRACKING],
+)
 
 # A module has no `backend=`: its device decides.
 pytestmark = [pytest.mark.only("torch"), pytest.mark.only("cpu", "triton")]
@@ -35,15 +41,13 @@ def cases(module_db, name, backend, dtype, training):
         yield *(each.to(x).train(training) for each in (ours, stock)), x
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", NAMES)
+@modes
 def test_a_module_has_the_stock_ones_float64_results(backend, module_db, name, training):
     for ours, stock, x in cases(module_db, name, backend, torch.float32, training):
         assert_like_float64(ours, stock, x, steps=2)
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", NAMES)
+@modes
 def test_a_module_passes_gradcheck_and_gradgradcheck(backend, module_db, name, training):
     for ours, _, x in cases(module_db, name, backend, torch.float64, training):
         parameters = dict(ours.named_parameters())
