@@ -31,6 +31,7 @@ from support.masks import MASKS, poisoned, random_mask, with_mask
 
 # One of each way to sum. Tests that keep to these and a shared mask share their compiled kernels.
 SOME = ["group", "group-last"]
+STRIDED = [fortran, every_other, cropped, flipped, expanded]
 
 
 def mostly_slow(cases, quick):
@@ -62,7 +63,7 @@ def test_every_norm_ignores_what_is_masked(backend, fn, layout):
 
 @on_kernels
 @pytest.mark.parametrize("kind", mostly_slow(MASKS, ["full", "shared"]))
-@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", *SOME]))
 def test_a_mask_may_broadcast_in_any_way(backend, sweep, kind):
     # Partial vectors, and statistics of several blocks.
     for lane, run in [(19, 3), (521, 67), (3, 2100)]:
@@ -80,7 +81,7 @@ def test_every_dtype_takes_a_mask(backend, sweep, kind, dtype):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("layout", [fortran, every_other, cropped, flipped, expanded])
+@pytest.mark.parametrize("layout", mostly_slow(STRIDED, [every_other, flipped]))
 def test_a_mask_may_have_any_strides(backend, layout):
     x = noise((3, 6, 5, 7))
 
@@ -111,7 +112,7 @@ def test_any_byte_but_zero_is_true(backend):
 
 @on_kernels
 @pytest.mark.interpreter
-@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", "group-last"]))
+@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["group"]))
 def test_a_mask_goes_with_every_fusion(backend, sweep):
     fn, given = sweep_case(sweep, 19, 5)
     x = given["input"]
@@ -129,7 +130,7 @@ def test_a_mask_goes_with_every_fusion(backend, sweep):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("activation", [None, "sigmoid"])
+@pytest.mark.parametrize("activation", mostly_slow([None, "sigmoid"], [None]))
 def test_broadcast_operands_get_no_gradient_from_what_is_masked(backend, activation):
     extras = {"residual": noise((6, 1), seed=3), "pre_add": noise((2, 6, 1), seed=4)}
 
@@ -183,7 +184,7 @@ def test_a_mask_that_hides_everything_leaves_every_gradient_zero(backend):
 
 @on_kernels
 @pytest.mark.parametrize(("mean", "spread"), [(1e6, 1), (1e30, 1e26), (0, 1e30), (200.3, 0)])
-@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", "batch-last", *SOME]))
+@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", *SOME]))
 def test_a_large_mean_costs_no_accuracy_wherever_the_few_values_lie(backend, sweep, mean, spread):
     fn, given = sweep_case(sweep, 300, 70, mean=mean, spread=spread)
     x = given["input"]
@@ -288,7 +289,7 @@ def test_an_empty_input_counts_nothing(backend):
 
 @on_kernels
 @pytest.mark.parametrize("kind", mostly_slow(MASKS, ["shared"]))
-@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", "batch", *SOME]))
+@pytest.mark.parametrize("sweep", mostly_slow(SWEEPS, ["layer", *SOME]))
 def test_the_thread_count_changes_no_bit(backend, set_threads, sweep, kind):
     for lane, run in [(30_011, 2), (3, 30_011)]:
         fn, given = sweep_case(sweep, lane, run, mean=3)
@@ -345,7 +346,7 @@ def test_a_wrong_mask_is_refused_before_anything_is_written(backend, change, err
         assert_same_bits(given[name], before, name)
 
 
-@pytest.mark.parametrize("fn", [rms_norm, standardize])
+@pytest.mark.parametrize("fn", mostly_slow([rms_norm, standardize], [standardize]))
 def test_backward_counts_for_itself_if_nothing_was_saved(backend, fn):
     given = with_mask(arguments(fn, noise((3, 6, 5, 7), mean=2)), "shared")
     dy = given.pop("dy")(noise((3, 6, 5, 7), seed=9))

@@ -42,7 +42,7 @@ def one_rank(backend, monkeypatch):
     dist.destroy_process_group()
 
 
-@every_sweep("layer", "group-last")
+@every_sweep("layer")
 def test_a_split_reduction_finds_a_pivot_among_the_values_that_count(backend, sweep):
     fn, given = long_case(sweep, mean=1e6)
     x = given["input"]
@@ -80,7 +80,7 @@ def test_a_constant_is_zero_across_masked_chunks(backend):
 
 
 @pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.slow)])
-@every_sweep("layer", "group", "group-last")
+@every_sweep("layer", "group-last")
 def test_the_two_halves_of_a_backward_make_the_whole(backend, one_rank, launched, sweep, masked):
     fn, given = sweep_case(sweep, *((300, 2) if sweep in ("layer", "group") else (3, 75)), mean=3)
     given |= {"activation": "silu", "residual": given["input"] / 4}

@@ -71,7 +71,7 @@ class Formula:
             program, z = problem.activation.gradient, self.z
             dz, dslope = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z), dy=dz)
             dz, dslope = (self._counted(each.expand_as(z)) for each in (dz, dslope))
-        found = {"residual": dz, "bias": dz, "slope": dslope}
+        found: Arrays = {"residual": dz, "bias": dz, "slope": dslope}
         if "weight" in wanted:
             found["weight"] = dz * self.x_hat
         if "x" in wanted or "pre_add" in wanted:
@@ -157,7 +157,7 @@ def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
 def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
     """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
     shape, counted = arrays["x"].shape, problem.masked or problem.spread
-    count = arrays["count"] if counted else math.prod(shape[axis] for axis in problem.norm.axes)
+    count: Any = arrays["count"] if counted else math.prod(shape[a] for a in problem.norm.axes)
     for name, statistic in zip(RUNNING, STATISTICS, strict=True):
         running, new = arrays[name], arrays[statistic]
         if running.requires_grad:

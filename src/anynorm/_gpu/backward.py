@@ -14,7 +14,7 @@ from .arithmetic import evaluate
 from .formula import Formula
 from .source import Kernel, Value
 from .tiles import Context, Sweep, Tile
-from .tiling import STATISTIC
+from .tiling import STATISTIC, Tiling
 
 
 class Terms(NamedTuple):
@@ -31,23 +31,25 @@ def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
     gradients, first = variant.parameter_gradients, 0 if variant.formula.center else 1
     takes_means = not variant.formula.constant and bool({"dx", "dpre_add"} & names)
     means = MEANS[first:] if takes_means or "mean_gx" in names else ()
-    sums = SUMS[first:] if "sum_gx" in names else ()
-    tiling = schedule.whole(plan, processors) if takes_means else None
-    if tiling:
-        f = Formula("backward", plan, tiling, context)
+
+    def summing(tiling: Tiling, totals: Sequence[str], along: Sequence[str]) -> Iterator[Kernel]:
+        yield _reduce(Formula("backward_sums", plan, tiling, context), totals, along)
+        yield merge.totals(tiling, STATISTIC, totals, context)
+
+    if takes_means and (whole := schedule.whole(plan, processors)):
+        tiling, f = whole, Formula("backward", plan, whole, context)
         yield _apply(f, lambda at: _means(f, at, _summands(f, _terms(f, at))))
+    elif "sum_gx" in names and not (variant.crosswise and gradients):
+        # The first of two halves needs no second pass, since one walk serves all of its sums.
+        tiling = schedule.reduce(plan, gradients)
+        yield from summing(tiling, SUMS[first:], gradients)
     else:
-        # The first of two halves needs no second pass if one walk serves all of its sums.
-        along = gradients if sums and not variant.crosswise else ()
-        if totals := means if takes_means else sums:
-            tiling = schedule.reduce(plan, along)
-            yield _reduce(Formula("backward_sums", plan, tiling, context), totals, along)
-            yield merge.totals(tiling, STATISTIC, totals, context)
-        if not sums or gradients != along:
-            tiling = schedule.apply(plan, processors)
-            f = Formula("backward_apply", plan, tiling, context)
-            yield _apply(f, lambda at: [at[name] for name in means])
-    if gradients and tiling and tiling.slots(gradients[0]) > 1:
+        if takes_means or "sum_gx" in names:
+            yield from summing(schedule.reduce(plan), means or SUMS[first:], ())
+        tiling = schedule.apply(plan, processors)
+        f = Formula("backward_apply", plan, tiling, context)
+        yield _apply(f, lambda at: [at[name] for name in means])
+    if gradients and tiling.slots(gradients[0]) > 1:
         yield merge.totals(tiling, gradients[0], gradients, context)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from .._plan.job import STATISTICS
 from .._plan.plan import Plan
 from . import merge, schedule
 from .arithmetic import evaluate
@@ -13,6 +14,7 @@ from .tiling import STATISTIC, Tiling
 
 # A chunk's mean, its share of the statistic's values, and that share of its variance.
 PARTIALS = ("part_mean", "part_share", "part_var")
+_STORED = (*STATISTICS, "count")
 
 
 def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
@@ -40,8 +42,8 @@ def _whole(f: Formula) -> Kernel:
         # Every thread has read the pivot before one overwrites it in place.
         f.sweep.barrier()
         _write(f, at, moments)
-    for name, value in moments._asdict().items():
-        if name in f.names:
+    for name, value in zip(_STORED, moments, strict=True):
+        if value and name in f.names:
             at[name] = value
     return f.sweep.finish()
 
@@ -58,8 +60,8 @@ def _reduce(f: Formula) -> Kernel:
 
 def _merge(plan: Plan, reduced: Tiling, context: Context) -> Kernel:
     """The variance within the chunks, plus the variance of their means."""
-    names, outputs = plan.variant.names, Moments._fields
-    sweep = merge.sweep("merge_moments", reduced, STATISTIC, PARTIALS, outputs, context)
+    names = plan.variant.names
+    sweep = merge.sweep("merge_moments", reduced, STATISTIC, PARTIALS, _STORED, context)
     means = Population(
         sweep,
         lambda at: at.load("part_mean"),

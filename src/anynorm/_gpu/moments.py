@@ -20,7 +20,7 @@ Pivot = Callable[[Value, Value | None], Value]
 class Moments(NamedTuple):
     mean: Value  # All in float64.
     var: Value
-    count: Value | None = None  # Only with a mask.
+    counted: Value | None = None  # Their count, only with a mask.
 
 
 class Population(NamedTuple):
