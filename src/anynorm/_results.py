@@ -52,7 +52,7 @@ class Stats:
             return self if type(other) is int and other == 0 else NotImplemented  # `sum` starts so.
         _check_mergeable(self, other)
         kind, shape = kind_of(self.mean, "mean"), tuple(self.mean.shape)
-        fields = [field for part in (self, other) for field in (part.count, part.mean, part.var)]
+        fields: list[Any] = [self.count, self.mean, self.var, other.count, other.mean, other.var]
         fields = [kind.widen(field) if find_kind(field) else float(field) for field in fields]
         parts = stacked(kind, _device(self.mean), shape, fields).reshape(2, 3, *shape)
         for part in parts:

@@ -52,5 +52,5 @@ class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
         module = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         for each in module.modules():
             if type(each) is torch.nn.SyncBatchNorm:
-                each.__class__ = cls
+                each.__class__ = cls  # type: ignore[assignment]
         return module
