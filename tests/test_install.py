@@ -85,6 +85,8 @@ class Environment:
         peers = ["eager"] * has_torch
         bench = "--quick", "--rounds", "1", "--case", "layer 64x256", "--peers", *peers
         assert "64x256" in self.run("anynorm", "bench", *bench)
+
+    def check_export(self):
         self.run("python", "-m", "anynorm", "export", "-o", "c", "--norm", "group")
         source = ROOT / "examples/group_norm.c"
         run("cc", source, "-Ic", "-Lc", "-lanynorm", "-lm", "-o", "example", cwd=self.path)
@@ -121,6 +123,7 @@ def test_the_wheel_works_with_numpy_alone(tmp_path, wheel, python):
     environment = Environment(tmp_path, python)
     environment.install(wheel)
     environment.check(has_torch=False)
+    environment.check_export()
 
 
 def test_a_git_url_works_with_the_oldest_dependencies(tmp_path, repository):
@@ -128,6 +131,7 @@ def test_a_git_url_works_with_the_oldest_dependencies(tmp_path, repository):
     oldest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
     environment.install(f"git+{repository.as_uri()}", *oldest)
     environment.check(has_torch=False)
+    environment.check_export()
 
 
 @pytest.mark.parametrize("python", PYTHONS)

@@ -17,7 +17,7 @@ def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch,
     shares = []
 
     def record(plan, kind, device):
-        shares.append(launch.Schedule(launch.Cuts(plan), 64, True).shares[Step.MAIN])
+        shares.append(launch.Schedule(launch.Cuts(plan), 64).shares[Step.MAIN])
         return lambda arrays: None
 
     monkeypatch.setattr(launch, "launcher", record)

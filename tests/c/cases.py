@@ -11,7 +11,7 @@ from support import assert_same_bits, noise
 # As (batch, groups, channels per group, size). Small sizes end every loop in a partial vector.
 PATTERNS = list(itertools.product((1, 3), (1, 2), (1, 5), (1, 35)))
 LARGE = [
-    (2, 1, 3, 4100),  # Three channels last: lines are widened, by a search over divisors.
+    (2, 1, 3, 4099),  # Three channels last: lines are widened, with some left over.
     (1, 2, 2, 40001),  # A statistic has several chunks, of unequal length.
     (700, 4, 48, 1),  # Many tasks share each parameter.
     (40, 3, 400, 7),  # The partial sums of the gradients would outgrow their budget.

@@ -68,7 +68,7 @@ def test_traced_sizes_give_pythons_words(norm, step, layout):
     def words(numbers):
         threads, *rest = numbers
         plan = plans.restore(variant, Scalars(), iter(rest))
-        return list(Schedule(Cuts(plan), threads, True).words(frame.tables).values())
+        return list(Schedule(Cuts(plan), threads).words(frame.tables).values())
 
     run, generator = compiled(words, 1 + len(indices)), random.Random(0)
     for _ in range(200):

@@ -75,5 +75,5 @@ def small_machine(monkeypatch, set_threads, fresh_calls):
 
     tiny = partial(schedule.Schedule, cache=lambda level: 256 << level)
     monkeypatch.setattr(launch, "Schedule", tiny)
-    monkeypatch.setattr(schedule, "SHARE_VALUES", dict.fromkeys(schedule.SHARE_VALUES, 8))
+    monkeypatch.setattr(schedule, "SHARE_VALUES", 8)
     set_threads(3)

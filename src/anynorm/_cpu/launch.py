@@ -27,7 +27,7 @@ def check(kind: Kind, device: Any) -> None:
 
 
 def schedule(plan: Plan, kind: Kind, device: Any) -> str:
-    return str(Schedule(Cuts(plan), threads.count(kind), True))
+    return str(Schedule(Cuts(plan), threads.count(kind)))
 
 
 def launcher(plan: Plan, kind: Kind, device: Any) -> Callable[[Arrays], None]:
@@ -37,14 +37,14 @@ def launcher(plan: Plan, kind: Kind, device: Any) -> Callable[[Arrays], None]:
 
     @cache
     def scheduled(team: int, parallel: int) -> tuple[bytes, object]:
-        words = Schedule(cuts, team, True).words(kernel.tables)
+        words = Schedule(cuts, team).words(kernel.tables)
         words |= {"kernel": kernel.address, "parallel": parallel, "team": team}
         packed = struct.pack("".join(kernel.words.values()), *map(words.__getitem__, kernel.words))
         geometry = ctypes.create_string_buffer(packed)
         return head + struct.pack("P", ctypes.addressof(geometry)), geometry
 
     # A call too small for a second thread need not ask how many there are.
-    serial = max(Schedule(cuts, 2, True).shares.values()) == 1 and scheduled(1, 0)
+    serial = max(Schedule(cuts, 2).shares.values()) == 1 and scheduled(1, 0)
 
     def launch(arrays: Arrays) -> None:
         words, _geometry = serial or scheduled(threads.count(kind), threads.parallel())

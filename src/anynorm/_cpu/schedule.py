@@ -13,7 +13,7 @@ from .frame import KEPT, Step
 from .sizes import larger, smaller, where
 from .vector import VECTOR_BYTES
 
-SHARE_VALUES = {True: 16384, False: 262144}  # With OpenMP, and with Python's threads.
+SHARE_VALUES = 16384  # Fewer do not repay waking a thread.
 IMBALANCE = 1.1  # Beyond this ratio of the busiest thread's work to the mean, split.
 PREFETCH_BYTES = 2048
 # Rows with partial vectors bypass the caches from this many values on, by itemsize. A vector of
@@ -22,11 +22,9 @@ BYPASS_RAGGED = {2: 4096, 4: 128, 8: 64}
 
 
 class Schedule:
-    def __init__(
-        self, cuts: Cuts, threads: int, openmp: bool, cache: Callable[[int], int] = cache_bytes
-    ) -> None:
+    def __init__(self, cuts: Cuts, threads: int, cache: Callable[[int], int] = cache_bytes) -> None:
         self.cuts, self.cache, plan = cuts, cache, cuts.plan
-        shares = larger(1, smaller(threads, plan.size // SHARE_VALUES[openmp]))
+        shares = larger(1, smaller(threads, plan.size // SHARE_VALUES))
 
         def busiest(units: int) -> float:
             return ceil_div(units, shares) / units
@@ -35,7 +33,7 @@ class Schedule:
         shares = smaller(shares, cuts.tasks * where(self.split, cuts.chunks, 1))
         formula = plan.variant.formula
         reduces = formula.step == "backward" or not formula.constant
-        summing = smaller(threads, ceil_div(cuts.gradient_bytes(), 16 * SHARE_VALUES[openmp]))
+        summing = smaller(threads, ceil_div(cuts.gradient_bytes(), 16 * SHARE_VALUES))
         self.shares = {
             Step.CLEAR: summing,
             Step.REDUCE: where(self.split & reduces, shares, 0),

@@ -7,7 +7,7 @@ and `max`, and `&` and `|` between conditions.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from operator import or_
 from typing import Any, TypeVar
@@ -23,9 +23,6 @@ class Traced(ABC):
 
     @abstractmethod
     def bit_length(self) -> Any: ...
-
-    @abstractmethod
-    def cheapest(self, cost: Callable[[Any], Any], dividing: Any) -> Any: ...
 
 
 def where(condition: Any, yes: T, no: T) -> T:
@@ -45,10 +42,3 @@ def larger(a: T, b: T) -> T:
 
 def any_of(conditions: Iterable[bool]) -> bool:
     return reduce(or_, conditions, False)
-
-
-def cheapest(most: Any, cost: Callable[[int], float], dividing: int = 0) -> int:
-    """Of 1 and the divisors of `dividing` up to `most`, the first with the least cost."""
-    if isinstance(most, int):
-        return min([1, *(n for n in range(2, most + 1) if dividing % n == 0)], key=cost)
-    return most.cheapest(cost, dividing)

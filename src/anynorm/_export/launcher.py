@@ -40,7 +40,7 @@ def trace_launcher(
     if openmp:
         team = code.call(Type("i32"), "omp_get_max_threads").to(INDEX.element)
         header |= {"parallel": _address(code, "GOMP_parallel"), "team": Number(team)}
-    schedule = Schedule(Cuts(plan), header["team"], True, _CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
+    schedule = Schedule(Cuts(plan), header["team"], _CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
     words = schedule.words(frame.tables) | header
     geometry = [traced(code, words[word]).to(type.element) for word, type in frame.words.items()]
     addresses = [load(operands.advance(OPERANDS.index(n), 8), ADDRESS) for n in variant.names]

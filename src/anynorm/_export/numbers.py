@@ -75,13 +75,3 @@ class Number(Traced):
         code = self.value.code
         zeros = code.call(INDEX, "llvm.ctlz.i64", abs(self).value, code.constant(BOOL, 0))
         return Number(64 - zeros)
-
-    def cheapest(self, cost: Callable[[Any], Any], dividing: Any) -> "Number":
-        code = self.value.code
-        best, least = code.variable(1, INDEX), code.variable(traced(code, cost(1)))
-        for choice in code.range(2, self.value + 1):
-            with code.when((traced(code, dividing) % choice).equals(0)):
-                found = traced(code, cost(Number(choice)))
-                with code.when(found < least.value):
-                    best.value, least.value = choice, found
-        return Number(best.value)
