@@ -6,6 +6,7 @@ each costs microseconds.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from sys import modules
 from typing import Any, ParamSpec
@@ -21,9 +22,11 @@ from ._shortcuts import Shortcuts
 P = ParamSpec("P")
 # From the arrays, the values of all the arguments and the keywords, to the results.
 Finish = Callable[[Arrays, tuple[Any, ...], Keywords], Any]
+Shortcut = tuple[Recognise, Run | None, Finish]  # With a launch if the call is nothing else.
 
-# With a launch if the call is nothing else.
-_SHORTCUTS = Shortcuts[tuple[Recognise, Run | None, Finish]](CACHED_CALLS)
+_SHORTCUTS = Shortcuts[Shortcut](CACHED_CALLS)
+# Raised by what is no array with definite sizes, and by keywords that are to be refused.
+_UNREADABLE = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 def public(
@@ -45,6 +48,7 @@ def public(
 
             return record(name, args, kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
+        key: Any
         arrays = None
         try:
             x: Any = args[0] if args else kwargs["input"]
@@ -52,8 +56,8 @@ def public(
             for recognise, launch, finish in _SHORTCUTS.get(key, ()):  # noqa: B007
                 if arrays := recognise(values, kwargs):
                     break
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
-            key = None  # Not an array with definite sizes, or a keyword that is to be refused.
+        except _UNREADABLE:
+            key = None
         if not arrays:
             return afresh(key, args, kwargs)
         if launch is None:
@@ -82,6 +86,15 @@ def public(
     # Dynamo limits recompilations per code object, which the six would otherwise share.
     function.__code__ = function.__code__.replace(co_name=name)
     return wraps(state)(function)
+
+
+def shortcut(function: Any, args: tuple[Any, ...], kwargs: Keywords) -> Shortcut | None:
+    """The one that `function(*args, **kwargs)` would take, for a caller to keep at hand."""
+    with suppress(*_UNREADABLE):
+        key = (function.__wrapped__, args[0].nbytes, len(args), *kwargs)
+        values = (*args, *kwargs.values())
+        return next((each for each in _SHORTCUTS.get(key, ()) if each[0](values, kwargs)), None)
+    return None
 
 
 def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Run | None, Finish]:

@@ -330,3 +330,22 @@ def test_a_new_module_inherits_no_record_from_a_dead_one():
 def test_the_compile_back_end_says_why_it_takes_no_mode():
     with pytest.raises(Exception, match="modes are Inductor's; pass options="):
         torch.compile(nn.LayerNorm(3), backend="anynorm", mode="max-autotune")(torch.randn(2, 3))
+
+
+def test_a_module_follows_every_change_made_between_repeated_calls():
+    stock, ours = nn.BatchNorm1d(3), anynorm.nn.BatchNorm1d(3)
+    changes = [
+        lambda norm: None,
+        lambda norm: setattr(norm, "eps", 0.5),
+        lambda norm: setattr(norm, "momentum", 0.7),
+        lambda norm: setattr(norm, "weight", nn.Parameter(torch.tensor([2.0, 3.0, 4.0]))),
+        lambda norm: setattr(norm, "bias", None),
+        nn.Module.eval,
+        lambda norm: norm.running_var.mul_(2),
+    ]
+
+    for change in changes:
+        change(stock), change(ours)
+        for x in torch.randn(3, 8, 3, generator=torch.Generator().manual_seed(0)):
+            torch.testing.assert_close(ours(x), stock(x))
+            torch.testing.assert_close(ours.state_dict(), stock.state_dict())

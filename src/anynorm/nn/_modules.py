@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from ._runs import note, note_words
+from ._runs import normalize, note_words
 
 NESTED = "its stock forward: the input is a nested tensor"
 
@@ -25,9 +25,8 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
         momentum = 1 / (1 + (counter.double() if unreadable else int(counter)))
     if momentum is None:
         momentum = 0.0
-    y = functional.batch_norm(
-        x, mean, var, module.weight, module.bias, training, momentum, module.eps, **options
-    )
+    arguments = x, mean, var, module.weight, module.bias, training, momentum, module.eps
+    y = normalize(module, functional.batch_norm, *arguments, **options)
     if counter is not None:
         counter.add_(1)  # Only now: a refused input or a lost rank has moved no statistic.
     return y
@@ -39,7 +38,6 @@ class _BatchNorm:
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
         self._check_input_dim(x)
-        note(self, x, options.get("activation"))
         return batch_norm(self, x, **options)
 
     def _fuses(self, x: Tensor) -> bool:
@@ -48,8 +46,9 @@ class _BatchNorm:
 
 class _InstanceNorm:
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
-        note(self, x, options.get("activation"))
-        return functional.instance_norm(
+        return normalize(
+            self,
+            functional.instance_norm,
             x,
             self.running_mean,
             self.running_var,
@@ -99,10 +98,8 @@ class GroupNorm(torch.nn.GroupNorm):
         return self._normalize(input)
 
     def _normalize(self, x: Tensor, **options: Any) -> Tensor:
-        note(self, x, options.get("activation"))
-        return functional.group_norm(
-            x, self.num_groups, self.weight, self.bias, self.eps, **options
-        )
+        arguments = x, self.num_groups, self.weight, self.bias, self.eps
+        return normalize(self, functional.group_norm, *arguments, **options)
 
     def _fuses(self, x: Tensor) -> bool:
         return True
@@ -116,8 +113,8 @@ class LayerNorm(torch.nn.LayerNorm):
         if getattr(input, "is_nested", False):
             note_words(self, NESTED)
             return super().forward(input)
-        note(self, input)
-        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        shape, weight, bias = self.normalized_shape, self.weight, self.bias
+        return normalize(self, functional.layer_norm, input, shape, weight, bias, self.eps)
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -127,8 +124,7 @@ class RMSNorm(torch.nn.RMSNorm):
         if getattr(x, "is_nested", False):
             note_words(self, NESTED)
             return super().forward(x)
-        note(self, x)
-        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return normalize(self, functional.rms_norm, x, self.normalized_shape, self.weight, self.eps)
 
 
 class LayerNorm2d(torch.nn.LayerNorm):
@@ -143,9 +139,8 @@ class LayerNorm2d(torch.nn.LayerNorm):
                 f"LayerNorm2d: input has shape {tuple(input.shape)}, but must have shape "
                 f"(N, C, H, W), with normalized_shape={self.normalized_shape} as (C,)"
             )
-        note(self, input)
         weight, bias = over_pixels(self.weight), over_pixels(self.bias)
-        return functional.standardize(input, 1, weight, bias, self.eps)
+        return normalize(self, functional.standardize, input, 1, weight, bias, self.eps)
 
 
 def over_pixels(parameter: Tensor | None) -> Tensor | None:

@@ -9,17 +9,17 @@ from torch import Tensor
 from .. import functional
 from . import _fusing
 from ._modules import batch_norm, over_pixels
-from ._runs import note, note_words
+from ._runs import normalize, note_words
 
 Forward = Callable[..., Any]
 
 
 def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-    return functional.layer_norm(x, x.shape[-1], weight, bias, eps, **options)
+    return normalize(module, functional.layer_norm, x, x.shape[-1], weight, bias, eps, **options)
 
 
 def _rms(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1], weight, eps, **options)
+    return normalize(module, functional.rms_norm, x, x.shape[-1], weight, eps, **options)
 
 
 def _permuted(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
@@ -32,13 +32,15 @@ def _written_out(axis: int, center: bool) -> Forward:
     def run(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
         if axis == 1:
             weight, bias = over_pixels(weight), over_pixels(bias)
-        return functional.standardize(x, axis, weight, bias, eps, center=center, **options)
+        return normalize(
+            module, functional.standardize, x, axis, weight, bias, eps, center=center, **options
+        )
 
     return run
 
 
 def _group(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
-    return functional.group_norm(x, module.num_groups, *operands, **options)
+    return normalize(module, functional.group_norm, x, module.num_groups, *operands, **options)
 
 
 def _batch(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
@@ -47,7 +49,9 @@ def _batch(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
 
 def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
     mean, var = module.running_mean, module.running_var
-    return functional.batch_norm(x, mean, var, weight, bias, False, 0.0, eps, **options)
+    return normalize(
+        module, functional.batch_norm, x, mean, var, weight, bias, False, 0.0, eps, **options
+    )
 
 
 class Form(NamedTuple):
@@ -111,7 +115,6 @@ class Recipe(NamedTuple):
             if has_tail and _fusing.is_idle(self.drop):
                 fused = _fusing.keywords(self.act, per_channel)
                 options.update(fused or {})
-            note(self, x, options.get("activation"))
             y = run(self, x, weight, self.bias if has_bias else None, getattr(self, eps), **options)
             return self.act(self.drop(y)) if has_tail and not fused else y
 

@@ -1,8 +1,11 @@
-"""What each module has really run on, for `report`. It is kept outside the modules, so that no
-copy or pickle inherits it and `revert` leaves nothing behind."""
+"""What each module has really run on, for `report`, and the shortcut that it took last.
+
+Both are kept outside the modules, so that no copy or pickle inherits them and `revert` leaves
+nothing behind.
+"""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -11,10 +14,31 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from .._arrays.routes import route
+from .._entry import Shortcut, shortcut
 
 # By `id`: a look-up in a `WeakKeyDictionary` runs Python code, on every call of every norm.
 _RUNS: dict[int, dict[Hashable, str]] = {}
+_LAST: dict[int, tuple[Hashable, Shortcut]] = {}
 _transforming = torch._C._are_functorch_transforms_active
+
+
+def normalize(module: Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`function(*args, **options)`, noted for `module`. A repeat needs no note and no look-up."""
+    if is_dynamo_compiling():
+        return function(*args, **options)
+    form = (function, len(args), *options)
+    if (last := _LAST.get(id(module))) is not None and last[0] == form:
+        recognise, launch, finish = last[1]
+        values = (*args, *options.values()) if options else args
+        if arrays := recognise(values, options):
+            if launch is None:
+                return finish(arrays, values, options)
+            launch(arrays)
+            return arrays["y"]
+    note(module, args[0], options.get("activation"))
+    if id(module) in _RUNS and (found := shortcut(function, args, options)):
+        _LAST[id(module)] = form, found
+    return function(*args, **options)
 
 
 def note(module: Module, x: Any, activation: str | None = None) -> None:
@@ -42,9 +66,11 @@ def runs(module: Module) -> list[str]:
 
 def forget(module: Module) -> None:
     _RUNS.get(id(module), {}).clear()
+    _LAST.pop(id(module), None)
 
 
 def _record(module: Module) -> dict[Hashable, str]:
     if id(module) not in _RUNS:
-        weakref.finalize(module, _RUNS.pop, id(module), None)
+        for table in (_RUNS, _LAST):
+            weakref.finalize(module, table.pop, id(module), None)
     return _RUNS.setdefault(id(module), {})
