@@ -7,10 +7,10 @@ import torch
 import anynorm
 
 CALLS = {
-    "layer_norm": "f.layer_norm(token, (576,), wide, wide_bias)",
-    "rms_norm": "f.rms_norm(token, (576,), wide, 1e-6)",
-    "batch_norm, eval": "f.batch_norm(image, mean, var, weight, bias)",
-    "batch_norm, training": "f.batch_norm(image, mean, var, weight, bias, True)",
+    "`layer_norm`, (1, 1, 576)": "f.layer_norm(token, (576,), wide, wide_bias)",
+    "`rms_norm`, (1, 1, 576)": "f.rms_norm(token, (576,), wide, 1e-6)",
+    "`batch_norm`, eval, (2, 16, 4, 4)": "f.batch_norm(image, mean, var, weight, bias)",
+    "`batch_norm`, training, (2, 16, 4, 4)": "f.batch_norm(image, mean, var, weight, bias, True)",
 }
 ROUNDS, CALLS_PER_ROUND = 300, 40
 
@@ -21,8 +21,10 @@ def main():
     names = {name: torch.nn.Parameter(torch.randn(size)) for name, size in sizes.items()}
     names |= {"token": torch.randn(1, 1, 576), "image": torch.randn(2, 16, 4, 4)}
     names |= {"mean": torch.zeros(16), "var": torch.ones(16)}
-    print(f"{'':22}{'grad':>6}{'anynorm':>9}{'PyTorch':>9}{'ratio':>7}")
+    print("| Call | anynorm, µs | PyTorch, µs | With grad: anynorm, µs | With grad: PyTorch, µs |")
+    print("|---" * 5 + "|")
     for name, statement in CALLS.items():
+        cells = [name]
         for grad in (False, True):
             torch.set_grad_enabled(grad)
             scopes = [names | {"f": f} for f in (anynorm, torch.nn.functional)]
@@ -30,8 +32,8 @@ def main():
             timers = [timeit.Timer(statement, globals=scope) for scope in scopes]
             # The best of many short rounds is one that no other process interrupted.
             rounds = [[timer.timeit(CALLS_PER_ROUND) for timer in timers] for _ in range(ROUNDS)]
-            ours, stock = (min(each) / CALLS_PER_ROUND * 1e6 for each in zip(*rounds, strict=True))
-            print(f"{name:22}{grad!s:>6}{ours:9.1f}{stock:9.1f}{ours / stock:7.2f}")
+            cells += (f"{min(t) / CALLS_PER_ROUND * 1e6:.1f}" for t in zip(*rounds, strict=True))
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

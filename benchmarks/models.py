@@ -1,15 +1,18 @@
 """Whole models against stock eager PyTorch: after `convert`, and compiled with backend="anynorm".
 
-    python benchmarks/models.py [--seconds S] [--no-compile] [FILTER ...]
+    python benchmarks/models.py [--seconds S | --minutes M] [--no-compile] [FILTER ...]
 
 Weights are random, so nothing is downloaded. Every contender's output is checked against the stock
-model's before any is timed. The contenders take turns, and a speed-up is the median of the ratios
-of each round. Peak memory is what a training step's tensors need beyond the model's own.
+model's before any is timed. Each of its steps then runs between two of the stock model's, so drift
+cancels, and its speed-up is the median of those ratios, with a 95% confidence interval. A row ends
+when its intervals are narrow, or its time is up. Peak memory is what a training step's tensors need
+beyond the model's own.
 """
 
 import argparse
 import copy
 import itertools
+import math
 import os
 import runpy
 import statistics
@@ -30,7 +33,9 @@ runpy.run_path(str(HERE.parent / "tests/models/libraries.py"))
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would write into the table.
 
 NEW_TOKENS = 8
-MIN_ROUNDS = 6
+MIN_ROUNDS = 6  # The fewest that give a 95% interval.
+NARROW = 0.01  # An interval's width, relative to its median.
+SLOWEST = 0.98  # No contender's speed-up should be less.
 
 
 class Case(NamedTuple):
@@ -39,16 +44,29 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     task: str  # "training", "inference" or "decoding".
     channels_last: bool = False
+    target: float = SLOWEST  # For the better contender.
+    share: int = 1  # Of `--minutes`: long steps and close targets need more.
 
     def __str__(self):
         layout = ", channels-last" * self.channels_last
         return f"{self.name} {self.task}{layout}, {'x'.join(map(str, self.shape))}"
 
 
-def timm_model(name):
-    import timm
+class SpeedUp(NamedTuple):
+    low: float
+    median: float
+    high: float
 
-    return timm.create_model(name)
+    @classmethod
+    def of(cls, ratios):
+        """The interval is the sign test's, which assumes no distribution."""
+        n, ordered = len(ratios), sorted(ratios)
+        tails = itertools.accumulate(math.comb(n, k) for k in range(n))
+        skipped = next(k for k, tail in enumerate(tails) if 40 * tail > 2**n) - 1
+        return cls(ordered[skipped], statistics.median(ordered), ordered[-1 - skipped])
+
+    def __str__(self):
+        return f"{self.median:.3f}x ({self.low:.3f} to {self.high:.3f})"
 
 
 class Residual(nn.Sequential):
@@ -94,16 +112,26 @@ def vae_decoder():
     return Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (32, 64, 128, 128))
 
 
+def timm_case(name, model, batch, task, **fields):
+    def build():
+        import timm
+
+        return timm.create_model(model)
+
+    return Case(name, build, (batch, 3, 224, 224), task, **fields)
+
+
+LAST = {"channels_last": True}
 CASES = [
-    Case("MobileNetV2", lambda: timm_model("mobilenetv2_100"), (8, 3, 224, 224), "training", True),
-    Case("Style transfer", style_transfer, (1, 3, 256, 256), "inference", True),
-    Case("ResNet-50", lambda: timm_model("resnet50"), (4, 3, 224, 224), "training"),
-    Case("SmolLM2-135M", smollm2, (1, 16), "decoding"),
-    Case("ResNet-18", lambda: timm_model("resnet18"), (1, 3, 224, 224), "inference", True),
-    Case("ConvNeXt-Atto", lambda: timm_model("convnext_atto"), (4, 3, 224, 224), "training", True),
-    Case("ViT-Tiny", lambda: timm_model("vit_tiny_patch16_224"), (1, 3, 224, 224), "inference"),
-    Case("MONAI UNet", monai_unet, (1, 1, 64, 64, 64), "training"),
+    Case("Style transfer", style_transfer, (1, 3, 256, 256), "inference", **LAST, target=1.2),
     Case("VAE decoder", vae_decoder, (1, 4, 16, 16), "inference"),
+    timm_case("ResNet-18", "resnet18", 1, "inference", **LAST, share=2),
+    timm_case("ViT-Tiny", "vit_tiny_patch16_224", 1, "inference", share=2),
+    Case("SmolLM2-135M", smollm2, (1, 16), "decoding", target=1.05, share=3),
+    timm_case("ConvNeXt-Atto", "convnext_atto", 4, "training", **LAST, share=3),
+    timm_case("MobileNetV2", "mobilenetv2_100", 8, "training", **LAST, target=1.4, share=4),
+    Case("MONAI UNet", monai_unet, (1, 1, 64, 64, 64), "training", share=5),
+    timm_case("ResNet-50", "resnet50", 4, "training", target=1.08, share=9),
 ]
 
 
@@ -123,18 +151,17 @@ def inference(model, x):
 
 @torch.no_grad()
 def decoding(model, prompt):
-    """Given tokens, one at a time, after a prompt that is not timed."""
+    """Given tokens, one in each step, after a prompt that is not timed."""
     start = getattr(model, "_orig_mod", model)(prompt).cache
 
-    @torch.no_grad()
-    def step():
-        # Cropping the cache would change its strides, and so compile the model once more.
-        cache = copy.deepcopy(start)
-        for token in prompt[0, :NEW_TOKENS].tolist():
-            logits = model(torch.tensor([[token]]), cache=cache).logits
-        return logits
+    def steps():
+        while True:
+            # Cropping the cache would change its strides, and so compile the model once more.
+            cache = copy.deepcopy(start)
+            for token in prompt[0, :NEW_TOKENS].tolist():
+                yield model(torch.tensor([[token]]), cache=cache).logits
 
-    return step
+    return torch.no_grad()(steps().__next__)
 
 
 def contenders(case, compiled):
@@ -159,23 +186,45 @@ def contenders(case, compiled):
 
 
 def validate(case, steps):
-    outputs = {name: step() for name, step in steps.items()}
+    # A second step, because the first may have another graph.
+    outputs = {name: torch.stack([step(), step()]) for name, step in steps.items()}
     for name, y in outputs.items():
         error = (y - outputs["stock"]).norm() / outputs["stock"].norm()
         if not error < 1e-3:
             raise SystemExit(f"{case}: the output of {name} is {error:.1e} from the stock one")
 
 
-def measure(steps, seconds):
-    times = {name: [] for name in steps}
-    end = time.perf_counter() + seconds
-    for rounds, order in enumerate(itertools.cycle(itertools.permutations(steps))):
-        if rounds >= MIN_ROUNDS and time.perf_counter() > end:
-            return times
-        for name in order:
-            start = time.perf_counter()
-            steps[name]()
-            times[name].append(time.perf_counter() - start)
+def timed(step):
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def measure(steps, end):
+    """The stock model's times, and each contender's speed-up."""
+    stock, *others = steps.values()
+    times, ratios = [], [[] for _ in others]
+    for rounds in itertools.count(1):
+        # Two ratios of one contender never share a stock step: the interval needs them independent.
+        if not times or len(others) == 1:
+            times.append(timed(stock))
+        for step, found in zip(others, ratios, strict=True):
+            ours = timed(step)
+            times.append(timed(stock))
+            found.append(statistics.geometric_mean(times[-2:]) / ours)
+        if rounds >= MIN_ROUNDS:
+            results = list(map(SpeedUp.of, ratios))
+            if time.perf_counter() > end or all(
+                r.high - r.low < NARROW * r.median for r in results
+            ):
+                return times, rounds, results
+
+
+def verdict(case, results):
+    lows, _, highs = zip(*results, strict=True)
+    if max(lows) >= case.target and min(lows) >= SLOWEST:
+        return "met"
+    return "missed" if max(highs) < case.target or min(highs) < SLOWEST else "undecided"
 
 
 def peak_megabytes(step):
@@ -186,24 +235,37 @@ def peak_megabytes(step):
     return max(itertools.accumulate(event.nbytes() for event in events)) / 1e6
 
 
-def row(case, arguments):
+def row(case, arguments, deadline):
     steps = contenders(case, arguments.compile)
     validate(case, steps)
-    times = measure(steps, arguments.seconds)
-    stock = times.pop("stock")
-    cells = [str(case), f"{statistics.median(stock) * 1e3:.0f}"]
-    for ours in times.values():
-        ratios = [a / b for a, b in zip(stock, ours, strict=True)]
-        low, median, high = statistics.quantiles(ratios, n=4)
-        cells.append(f"{median:.2f}x ({low:.2f} to {high:.2f})")
-    peaks = map(peak_megabytes, steps.values()) if case.task == "training" else ()
-    return [*cells, " / ".join(f"{peak:.0f}" for peak in peaks)]
+    peaks = list(map(peak_megabytes, steps.values())) if case.task == "training" else ()
+    times, rounds, results = measure(steps, deadline or time.perf_counter() + arguments.seconds)
+    return [
+        str(case),
+        f"{statistics.median(times) * 1e3:.0f}",
+        str(rounds),
+        *map(str, results),
+        f"{case.target}x: {verdict(case, results)}",
+        " / ".join(f"{peak:.0f}" for peak in peaks),
+    ]
+
+
+def rows(cases, arguments):
+    """With `--minutes`, what a row leaves of its share goes to those after it."""
+    start, deadline = time.perf_counter(), None
+    for index, case in enumerate(cases):
+        if arguments.minutes:
+            now, shares = time.perf_counter(), sum(each.share for each in cases[index:])
+            deadline = now + (start + 60 * arguments.minutes - now) * case.share / shares
+        yield row(case, arguments, deadline)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("filters", nargs="*", help="run the rows whose title has one of these")
-    parser.add_argument("--seconds", type=float, default=5, help="time to spend timing each row")
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument("--seconds", type=float, default=5, help="time to spend timing each row")
+    budget.add_argument("--minutes", type=float, help="time for all the rows, set-up included")
     parser.add_argument("--no-compile", dest="compile", action="store_false")
     arguments = parser.parse_args()
     filters = [each.lower() for each in arguments.filters] or [""]
@@ -214,10 +276,10 @@ def main():
     names = ["convert", "compile"][: 1 + arguments.compile]
     allocator = "warm" if "MALLOC_MMAP_MAX_" in os.environ else "default"
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {allocator} allocator.")
-    print("Speed-ups are medians, with their quartiles.\n")
-    titles = ["Model", "Stock, ms", *names, f"Peak MB: {' / '.join(['stock', *names])}"]
-    rows = (row(case, arguments) for case in cases)
-    for cells in itertools.chain([titles, ["---"] * len(titles)], rows):
+    print("Speed-ups are medians, with their 95% confidence intervals.\n")
+    peaks = f"Peak MB: {' / '.join(['stock', *names])}"
+    titles = ["Model", "Stock, ms", "Rounds", *names, "Target", peaks]
+    for cells in itertools.chain([titles, ["---"] * len(titles)], rows(cases, arguments)):
         print(f"| {' | '.join(cells)} |")
         sys.stdout.flush()
 
