@@ -66,6 +66,19 @@ def test_parameter_gradients_of_very_many_equal_rows_lose_nothing(backend):
         np.testing.assert_allclose(found, dy.sum(dtype=np.float64) / parameter.size, rtol=5e-6)
 
 
+@pytest.mark.parametrize("shape", [(4080, 8, 256), (16320, 2, 256)], ids=str)
+@pytest.mark.parametrize("own", [True, False], ids=["own weights", "shared weights"])
+def test_small_gradients_after_a_large_one_are_not_lost(backend, shape, own):
+    # Each is just under half a unit in the last place of the first. The gaps keep the loops apart.
+    x = noise((shape[0], shape[1] + 1, shape[2]), "bfloat16")[:, 1:]
+    dy, weight = np.full_like(x, 5.9e-8 if own else 2.9e-8), np.ones(shape[2 - own :], np.float32)
+    dy[0] = 1 if own else 0.5
+
+    found = backward(standardize, dy, x, 2, weight, weight).bias
+
+    np.testing.assert_allclose(found, dy.sum(0 if own else (0, 1), np.float64), rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("sweep", ["batch-last", "group-last"])
 def test_the_pixels_left_over_from_joined_lines_count_like_the_others(backend, sweep, dtype):

@@ -39,6 +39,7 @@ class Columns(Sweep):
         return self._lanes_of("repeat") if self._lanes is None else self._lanes
 
     def chunk(self, index: Value) -> Chunk:
+        """The one that would start past the last whole line is the rest: one line, just there."""
         chunk, end = super().chunk(index), self.frame["run.size"]
         start, stop = chunk.run
         return chunk._replace(run=(self.code.min(start, end), stop + (start >= end).to("i64")))

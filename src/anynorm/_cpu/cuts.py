@@ -33,7 +33,7 @@ WIDENED_LANES = 256
 
 TASK_VALUES = 8192
 SLOT_RATIO = 32  # The input's bytes to those for partial sums of the parameter gradients.
-SLOT_ROWS = 256  # In a float32 slot; they lose 8e-6 at the very worst. The ratio keeps to this too.
+SLOT_ADDS = 128  # To one float32 slot, which then loses 8e-6 at the very worst.
 SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
 
 
@@ -49,6 +49,7 @@ class Cuts:
         self.streams = [operand for operand in variant.operands if operand.name in STREAMS]
         self.value_bytes = sum(ITEMSIZE[s.dtype] for s in self.streams if s.access != "uniform")
         self.rows = variant.sweep == "rows"
+        self.narrow = bool(self.gradients) and slot_dtype(variant) == "float32"
         single = Loop(1, dict.fromkeys(variant.names, 0))
         loops = (single, *plan.outer, plan.run, plan.lane) if self.rows else (
             *plan.outer, plan.lane, plan.run, plan.fold)  # fmt: skip
@@ -158,8 +159,7 @@ class Cuts:
         """Grow the pieces until a task is worth starting, and the gradients' copies are few."""
         plan, steps = self.plan, self.steps
         steps["tile"] = self.statistics
-        narrow = self.gradients and slot_dtype(plan.variant) == "float32"
-        values = larger(plan.count, TASK_VALUES // SLOT_ROWS) if narrow else plan.count
+        values = larger(plan.count, TASK_VALUES // SLOT_ADDS) if self.narrow else plan.count
         for loop in reversed(KEPT):
             size = self.loops[loop].size
             steps[loop] *= larger(1, TASK_VALUES // (values * smaller(steps[loop], size)))
@@ -170,8 +170,12 @@ class Cuts:
     def _limit_slots(self) -> None:
         plan, steps, slots = self.plan, self.steps, self.slots()
         x = next(s for s in self.streams if s.name == "x")
-        itemsize = max(ITEMSIZE[x.dtype], len(self.gradients))
-        budget = larger(SLOT_BYTES, plan.size * itemsize // SLOT_RATIO)
+        budget = larger(SLOT_BYTES, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
+        if self.narrow:
+            # Rows with weights of their own are an addition each, and others at most one for two.
+            # The factor 2 is for the rounding down below.
+            rows = where(self.varies("tile"), SLOT_ADDS, 2 * SLOT_ADDS)
+            budget = larger(budget, 2 * plan.size * len(self.gradients) * 4 // rows)
         used = self.gradient_bytes()
         for loop in reversed(KEPT):
             pieces = slots[loop]

@@ -115,7 +115,8 @@ class Sweep(ABC):
 
     def table(self, name: str) -> Memory:
         """Those named "total..." are float64, and the rest have the compute dtype."""
-        return self.frame.table(f"entry.{name}", "float64" if "total" in name else self.compute)
+        dtype = "float64" if name.startswith("total") else self.compute
+        return self.frame.table(f"entry.{name}", dtype)
 
     def base(self, name: str) -> Memory:
         """An operand at the start of the tile. A parameter gradient is this task's partial sums."""
