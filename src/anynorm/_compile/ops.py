@@ -3,8 +3,9 @@
 They write to no argument, so running statistics and `out` are written by stock operators after
 them. Their `recipe` is text, which means the same in the process that reads a compile cache.
 
-A second pair does the same across ranks. Those are declared to have an effect, or a compiler might
-drop or reorder their collectives, and do so differently on a rank with other sizes.
+A second pair has the counts as a further result, which would slow the first. A third works across
+ranks, and is declared to have an effect, or a compiler might drop or reorder its collectives, and
+do so differently on a rank with other sizes.
 """
 
 import json
@@ -34,10 +35,9 @@ ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _KIND: Any = tensors
 _READ = (*DIFFERENTIABLE, "mask")
 _OPERANDS = (*_READ, *STATISTICS)
-_RESULTS = ("y", "sum", *STATISTICS, "count")  # Those that a call lacks are empty.
+_RESULTS = ("y", "sum", *STATISTICS, "count")
 _SCHEMA = "str recipe, Tensor x, " + ", ".join(f"Tensor? {name}" for name in _OPERANDS[1:])
-_FORWARD = f"({_SCHEMA}) -> ({', '.join('Tensor' for _ in _RESULTS)})"
-_BACKWARD = f"(Tensor dy, Tensor? dsum, Tensor count, bool[] wanted, {_SCHEMA}) -> Tensor[]"
+_BACKWARD = f"(Tensor dy, Tensor? dsum, Tensor? count, bool[] wanted, {_SCHEMA}) -> Tensor[]"
 
 
 def hindrance(arrays: Arrays, backend: str | None) -> str | None:
@@ -54,8 +54,8 @@ def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
     constants = RUNNING if call.problem.frozen else STATISTICS
     operands += [arrays[name].detach() if name in arrays else None for name in constants]
     out = arrays.get("y")
-    forward, _ = _LOCAL if call.group is None else _SPREAD
-    arrays |= zip(_RESULTS, forward(_recipe(call), *operands), strict=True)
+    forward, _ = _SPREAD if call.group is not None else _COUNTED if call.counted else _PLAIN
+    arrays |= zip(_RESULTS, forward(_recipe(call), *operands), strict=False)
     if call.group is not None:
         _exempt_from_checkpointing()
     if call.problem.running:
@@ -75,7 +75,8 @@ def _exempt_from_checkpointing() -> None:
 def _forward(recipe: str, *operands: Any) -> Any:
     call, arrays = _real_call(recipe, operands)
     call.forward(arrays, 0.0)
-    return tuple(arrays[n] if n in arrays else operands[0].new_empty(0) for n in _RESULTS)
+    arrays.setdefault("sum", operands[0].new_empty(0))
+    return tuple(arrays[name] for name in _RESULTS if name in arrays)
 
 
 def _backward(dy: Tensor, dsum: Any, count: Any, wanted: Any, recipe: str, *operands: Any) -> Any:
@@ -98,8 +99,8 @@ def _forward_outline(recipe: str, *operands: Any) -> Any:
         x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
     ]
     mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
-    count = torch.empty_like(mean) if call.counted else x.new_empty(0)
-    return _empty(x, problem.y), total, mean, var, count
+    counts = [torch.empty_like(mean)] if call.counted else []
+    return _empty(x, problem.y), total, mean, var, *counts
 
 
 def _backward_outline(dy: Tensor, dsum: Any, count: Any, wanted: Any, *arguments: Any) -> Any:
@@ -112,20 +113,21 @@ def _backward_outline(dy: Tensor, dsum: Any, count: Any, wanted: Any, *arguments
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.recipe, *operands = inputs
-    _, total, mean, var, count = output
+    _, total, mean, var, *counts = output
     saved = dict(zip(_OPERANDS, (*operands[:-2], mean, var), strict=True))
     settings, choices = _parsed(ctx.recipe)
     summands = saved["x"], saved["pre_add"]
     ctx.has_sum, ctx.sources = choices.return_sum, {name: name for name in DIFFERENTIABLE}
     if choices.return_sum and saved["pre_add"] is not None:
         saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
-    ctx.is_spread = choices.process_group is not None
+    is_spread = choices.process_group is not None
+    _, ctx.operator = _SPREAD if is_spread else _COUNTED if counts else _PLAIN
     # Across ranks, backward must run even if only the residual has a gradient here.
-    if settings.activation is None and saved["mask"] is None and not ctx.is_spread:
+    if settings.activation is None and saved["mask"] is None and not is_spread:
         saved["residual"], ctx.sources["residual"] = None, "dy"
-    ctx.save_for_backward(count, *saved.values())
+    ctx.save_for_backward(counts[0] if counts else None, *saved.values())
     ctx.has_sum &= any(tensor is not None and tensor.requires_grad for tensor in summands)
-    ctx.mark_non_differentiable(mean, var, count, *([] if ctx.has_sum else [total]))
+    ctx.mark_non_differentiable(mean, var, *counts, *([] if ctx.has_sum else [total]))
 
 
 def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
@@ -134,17 +136,18 @@ def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
     wanted = [name in sources.values() for name in DIFFERENTIABLE]
     found = {"dy": dy}
     if any(wanted):
-        _, backward = _SPREAD if ctx.is_spread else _LOCAL
         count, *saved = ctx.saved_tensors
-        gradients = backward(dy, dsum if ctx.has_sum else None, count, wanted, ctx.recipe, *saved)
+        dsum_or_none = dsum if ctx.has_sum else None
+        gradients = ctx.operator(dy, dsum_or_none, count, wanted, ctx.recipe, *saved)
         found |= zip(_names(wanted), gradients, strict=True)
     # Autograd fits a shared gradient to each operand's shape and dtype.
     return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
 
 
-def _define(suffix: str, ordered: bool) -> tuple[Any, Any]:
+def _define(suffix: str, results: int, ordered: bool = False) -> tuple[Any, Any]:
+    schema = f"({_SCHEMA}) -> ({', '.join(['Tensor'] * results)})"
     define = partial(torch.library.custom_op, mutates_args=())
-    forward: Any = define(f"anynorm::forward{suffix}", _forward, schema=_FORWARD)
+    forward: Any = define(f"anynorm::forward{suffix}", _forward, schema=schema)
     backward: Any = define(f"anynorm::backward{suffix}", _backward, schema=_BACKWARD)
     forward.register_fake(_forward_outline)
     backward.register_fake(_backward_outline)
@@ -154,7 +157,9 @@ def _define(suffix: str, ordered: bool) -> tuple[Any, Any]:
     return forward, backward
 
 
-_LOCAL, _SPREAD = _define("", ordered=False), _define("_across_ranks", ordered=True)
+_PLAIN = _define("", len(_RESULTS) - 1)
+_COUNTED = _define("_counted", len(_RESULTS))
+_SPREAD = _define("_across_ranks", len(_RESULTS), ordered=True)
 
 
 def _recipe(call: Checked) -> str:
