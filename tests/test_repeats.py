@@ -149,3 +149,30 @@ def test_binding_pytorchs_threads_leaves_numpy_arrays_every_core():
 
     environment = os.environ | {"OMP_PROC_BIND": "true"}
     assert subprocess.run([sys.executable, "-c", source], env=environment).returncode == 0
+
+
+def test_numpy_calls_work_while_pytorch_is_blocked(monkeypatch):
+    x = noise((4, 6))
+    monkeypatch.setitem(sys.modules, "torch", None)
+
+    for _ in range(2):
+        assert_close(layer_norm(x, 6), layer_norm(x, 6, backend="reference"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_worker_that_imports_anynorm_only_after_its_fork_does_not_hang():
+    pytest.importorskip("torch")
+    source = """
+import os, signal, numpy as np, torch
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()
+if os.fork():
+    os._exit(os.wait()[1] > 0)
+signal.alarm(60)
+torch.set_num_threads(1)
+import anynorm
+anynorm.set_num_threads(2)
+assert not anynorm.layer_norm(np.ones((512, 512), np.float32), 512).any()
+"""
+
+    assert subprocess.run([sys.executable, "-c", source]).returncode == 0

@@ -42,7 +42,7 @@ def public(
     positions = state.__code__.co_varnames[: state.__code__.co_argcount]
 
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if "torch" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if (torch := modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
             # Dynamo really runs an import that it meets, so this registers all that it needs.
             from ._compile.capture import record
 

@@ -143,7 +143,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _overridden(arrays: Arrays) -> bool:
-    if "torch" not in modules or not hasattr(arrays["x"], "__torch_function__"):
+    if not modules.get("torch") or not hasattr(arrays["x"], "__torch_function__"):
         return False
     from ._arrays.routes import overriders
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import anynorm
@@ -349,3 +350,16 @@ def test_a_module_follows_every_change_made_between_repeated_calls():
         for x in torch.randn(3, 8, 3, generator=torch.Generator().manual_seed(0)):
             torch.testing.assert_close(ours(x), stock(x))
             torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_the_counter_moves_exactly_when_the_running_statistics_do():
+    stock, ours = (cls(3, momentum=None) for cls in (nn.BatchNorm1d, anynorm.nn.BatchNorm1d))
+    inputs = torch.randn(3, 8, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+
+    with pytest.raises(ValueError, match="weight has shape"):
+        ours(torch.randn(8, 4))
+    for norm in (stock, ours):
+        for x in inputs:
+            torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=False).sum().backward()
+
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())

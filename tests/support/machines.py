@@ -36,7 +36,7 @@ def python_threads(monkeypatch, set_threads):
     """Three threads, from the pool that serves a process without PyTorch."""
     from anynorm._cpu import compile  # A GPU machine may lack llvmlite.
 
-    monkeypatch.setattr("anynorm._cpu.threads.parallel", lambda: compile.pool(0))
+    monkeypatch.setattr("anynorm._cpu.threads.parallel", lambda team: compile.pool(0))
     set_threads(3)
 
 

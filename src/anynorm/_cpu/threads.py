@@ -15,12 +15,15 @@ def count(kind: Kind) -> int:
     return _threads.chosen or kind.threads() or _threads.get_num_threads()
 
 
-def parallel() -> int:
-    """The address of a function like `GOMP_parallel`."""
-    return _parallel(_system.forks, "torch._C" in sys.modules)
+def parallel(team: int) -> int:
+    """The address of a function like `GOMP_parallel`, or 0 if `team` needs none."""
+    if team == 1:
+        return 0
+    # PyTorch is set to one thread in a DataLoader's worker, whose OpenMP threads were lost in a
+    # fork that may have come before this module was imported.
+    if (openmp := _system.openmp()) and sys.modules["torch._C"].get_num_threads() > 1:
+        return openmp.parallel
+    return _pool(_system.forks)
 
 
-@cache
-def _parallel(forks: int, has_torch: bool) -> int:
-    openmp = _system.openmp()
-    return openmp.parallel if openmp else compile.pool(forks)
+_pool = cache(compile.pool)  # Without its lock, which a compilation holds for long.

@@ -19,17 +19,21 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
         training = mean is None and var is None
     elif not module.track_running_stats:
         mean = var = None
-    elif (counter := module.num_batches_tracked) is not None and momentum is None:
-        # Reading the counter would break a graph, and on the meta device it has no value.
-        unreadable = torch.compiler.is_compiling() or counter.is_meta
-        momentum = 1 / (1 + (counter.double() if unreadable else int(counter)))
+    elif (counter := module.num_batches_tracked) is not None:
+        counter.add_(1)  # First: checkpointing may end a recomputation inside the norm.
+        if momentum is None:
+            # Reading the counter would break a graph, and on the meta device it has no value.
+            unreadable = torch.compiler.is_compiling() or counter.is_meta
+            momentum = 1 / (counter.double() if unreadable else int(counter))
     if momentum is None:
         momentum = 0.0
     arguments = x, mean, var, module.weight, module.bias, training, momentum, module.eps
-    y = normalize(module, functional.batch_norm, *arguments, **options)
-    if counter is not None:
-        counter.add_(1)  # Only now: a refused input or a lost rank has moved no statistic.
-    return y
+    try:
+        return normalize(module, functional.batch_norm, *arguments, **options)
+    except (RuntimeError, TypeError, ValueError):
+        if counter is not None:
+            counter.sub_(1)  # A refused input or a lost rank has moved no statistic.
+        raise
 
 
 class _BatchNorm:
