@@ -52,9 +52,7 @@ def table_row(text, start):
 
 def test_each_workload_can_be_given_by_its_description():
     for case in cases.load():
-        extras = [f"groups={case.groups}"] * bool(case.groups) + ["no_affine"] * (not case.affine)
-
-        assert cases.parse(" ".join([str(case), *extras])) == replace(case, source="")
+        assert cases.parse(str(case)) == replace(case, source="")
 
 
 def test_words_select_whole_words():

@@ -204,6 +204,17 @@ def test_without_a_process_group_it_is_batch_norm():
         ours(images(6))
 
 
+def test_a_device_without_a_back_end_gets_pytorchs_own_forward(monkeypatch):
+    monkeypatch.setattr("anynorm._backends._DEFAULTS", {})
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    model = anynorm.convert(nn.Sequential(nn.SyncBatchNorm(3), nn.ReLU()))
+
+    # Which, on the CPU that stands in for that device, ends in its own refusal.
+    with pytest.raises(ValueError, match="SyncBatchNorm expected input tensor to be on"):
+        model(torch.randn(2, 3, 4))
+
+
 def test_pytorchs_class_converts_reverts_and_pickles():
     stock = nn.SyncBatchNorm(6, 0.1, None, process_group="a group")
 

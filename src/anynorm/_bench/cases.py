@@ -40,7 +40,10 @@ class Case:
     backward: bool
 
     def __str__(self) -> str:
-        words = [self.op, "x".join(map(str, self.shape)), self.layout, self.dtype, *self.fused]
+        """Words that `parse` reads back."""
+        words = [self.op, "x".join(map(str, self.shape))]
+        words += [f"groups={self.groups}"] * bool(self.groups) + ["no_affine"] * (not self.affine)
+        words += [self.layout, self.dtype, *self.fused]
         return " ".join([*words, "both" if self.backward else "forward"])
 
     @property

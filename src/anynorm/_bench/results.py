@@ -62,7 +62,10 @@ def read(path: Path) -> Results:
         results = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(results, dict) or not {"format", "rows"} <= results.keys():
+    if (
+        not isinstance(results, dict)
+        or not {"format", "machine", "versions", "rows"} <= results.keys()
+    ):
         raise ValueError(f"{path} was not written by anynorm bench")
     if results["format"] != FORMAT:
         raise ValueError(f"{path} has format {results['format']}, which needs a later anynorm")

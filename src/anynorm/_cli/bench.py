@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     try:
         found = results.read(arguments.show) if arguments.show else _measure(arguments)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"anynorm bench: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -7,7 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules import batchnorm
 
+from .._backends import default_backend
 from ._modules import _BatchNorm
+from ._runs import note_words
 
 
 def normalize(module: Any, x: Tensor, **options: Any) -> Tensor:
@@ -15,8 +17,16 @@ def normalize(module: Any, x: Tensor, **options: Any) -> Tensor:
     if module.training and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD if module.process_group is None else module.process_group
         if dist.get_world_size(group) != 1:
+            if not options and _lacks_kernels(x):
+                note_words(module, f"its stock forward: device {x.device.type} has no back end")
+                return torch.nn.SyncBatchNorm.forward(module, x)
             options["process_group"] = group
     return _BatchNorm._normalize(module, x, **options)
+
+
+def _lacks_kernels(x: Tensor) -> bool:
+    """Only kernels reach across ranks, but PyTorch's own module does on its other accelerators."""
+    return not x.is_meta and default_backend(x.device) is None
 
 
 class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
@@ -44,7 +54,11 @@ class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
         self.process_group = process_group
 
     _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
+    _check_non_zero_input_channels = torch.nn.SyncBatchNorm._check_non_zero_input_channels
     _normalize = normalize
+
+    def _fuses(self, x: Tensor) -> bool:
+        return not _lacks_kernels(x)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Any, process_group: Any = None) -> Any:
