@@ -62,13 +62,11 @@ def read(path: Path) -> Results:
         results = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
-    if (
-        not isinstance(results, dict)
-        or not {"format", "machine", "versions", "rows"} <= results.keys()
-    ):
-        raise ValueError(f"{path} was not written by anynorm bench")
-    if results["format"] != FORMAT:
+    keys = results.keys() if isinstance(results, dict) else set()
+    if "format" in keys and results["format"] != FORMAT:
         raise ValueError(f"{path} has format {results['format']}, which needs a later anynorm")
+    if not {"format", "machine", "versions", "rows"} <= keys:
+        raise ValueError(f"{path} was not written by anynorm bench")
     return results
 
 
