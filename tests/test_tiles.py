@@ -190,6 +190,14 @@ def test_statistics_of_the_wrong_shape_are_not_applied():
         instance_norm(noise(SHAPE)[:1], stats=stats)
 
 
+def test_statistics_saved_under_a_mask_are_refused_without_it():
+    x = noise((2, 3, 5))
+    stats = moments(instance_norm, x, mask=x > -1)
+
+    with pytest.raises(ValueError, match="the forward's mask must be given"):
+        backward(instance_norm, x, x, saved=stats)
+
+
 @pytest.mark.only("reference")
 def test_a_masked_backward_takes_saved_statistics_with_or_without_their_count(backend):
     x, dy, mask = backend.place([noise(SHAPE), noise(SHAPE, seed=1), noise((5, 7), seed=2) > 0])

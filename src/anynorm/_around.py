@@ -164,6 +164,10 @@ def _saved(call: Call, saved: Stats) -> Arrays:
         raise ValueError("saved cannot be given together with stats, which are constants")
     call.problem.check_centering("saved", saved.centered)
     arrays, count = {"mean": saved.mean, "var": saved.var}, saved.count
+    if find_kind(count) and not (call.counted or call.problem.constant):
+        raise ValueError(
+            "saved has a count for each statistic, so the forward's mask must be given"
+        )
     if not call.counted or count is None:
         return arrays
     if isinstance(count, Integral):

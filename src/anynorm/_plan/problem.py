@@ -58,7 +58,7 @@ class Settings(NamedTuple):
     weight_offset: Any = 0.0
     out_dtype: Any = None
     centered: bool | None = None  # That of `stats=`, if given.
-    spread: bool = False  # The reduced axes continue on other ranks.
+    spread: bool = False  # The reduced axes continue on other ranks, or in other tiles.
 
 
 class Problem:
