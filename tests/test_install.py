@@ -79,7 +79,7 @@ class Environment:
         info = self.run("anynorm", "info")
         print(info)
         assert bool(re.search("torch +not installed", info)) != has_torch
-        examples = [example for example in EXAMPLES if has_torch or "torch" not in example]
+        examples = [each for each in EXAMPLES if has_torch or "import torch" not in each]
         for program in "\n".join(examples), KERNELS, *[TRAINING] * has_torch:
             self.run("python", "-c", program)
         peers = ["eager"] * has_torch
@@ -115,7 +115,7 @@ def wheel(repository, tmp_path_factory):
 
 
 def test_the_readme_has_an_example_for_numpy_alone_and_one_for_pytorch():
-    assert {"torch" in example for example in EXAMPLES} == {False, True}
+    assert {"import torch" in example for example in EXAMPLES} == {False, True}
 
 
 @pytest.mark.parametrize("python", PYTHONS)
