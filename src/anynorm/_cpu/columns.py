@@ -198,7 +198,7 @@ class Columns(Sweep):
                     entry[name] = code.constant(self.vector, 0)
             for start in code.range(first, code.min(first + COLUMN_SEGMENT, starts[1]), full=True):
                 for span in self._spans(self.far):
-                    sums = self._zeros(self.vector, count)
+                    sums = self.accumulators(count, self.compute)
                     for run in code.range(start, block[1], spacing, full=True):
                         at = Position(Line(self, run), span)
                         self.prefetch(at, "reduce")
@@ -221,11 +221,13 @@ class Columns(Sweep):
             at = Position(Line(self, block[0]), span)
             first = at.keep(source(at))
             pivot = moments.better_pivot(found.mean, first).to("float64") if center else None
-            wide = self._zeros(Type("float64", self.width), len(sums))
+            wide = self._zeros(Type("float64", self.width), 1 + center)
             for run in code.range(*block, full=True):
                 at = Position(Line(self, run), span)
-                self.accumulate(wide, moments.deviations(at, source(at).to("float64"), pivot), None)
-            again = moments.settle([each.value for each in wide], pivot, count, "float64")
+                terms = moments.deviations(at, source(at).to("float64"), pivot)
+                self.accumulate(wide, terms[: len(wide)], None)
+            totals = [*(each.value for each in wide), *sums[len(wide) :]]  # Any count was right.
+            again = moments.settle(totals, pivot, count, "float64")
             for each, value in zip(values, again.values, strict=True):
                 each.value = code.where(found.good, each.value, value)
         return [each.value for each in values]

@@ -30,7 +30,7 @@ def terms(sweep: Sweep) -> int:
 def deviations(at: Position, value: Value, pivot: Value | None) -> list[Factors]:
     """The terms to sum. Without centring there is no pivot, and a mask adds the count."""
     d = at.keep(value if pivot is None else value - pivot)
-    count: list[Factors] = [(at.keep(d.code.like(1, d.type)),)] if "mask" in at else []
+    count: list[Factors] = [(at.ones(),)] if "mask" in at else []
     return [(d, d), *([] if pivot is None else [(d,)]), *count]
 
 

@@ -65,6 +65,13 @@ class Position:
             )
         memory.store(self.span, value, bypass)
 
+    def ones(self) -> Value:
+        """1 where the mask is true, in the last type of `Sweep.accumulators`."""
+        sweep = self.line.sweep
+        if sweep.counts_bytes:
+            return self.line.memory("mask").load_ones(self.span)
+        return self.keep(sweep.code.constant(sweep.vector, 1))
+
     def keep(self, value: Value) -> Value:
         """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""
         line, span, mask = self.line, self.span, self.line.sweep.frame.operands.get("mask")

@@ -189,7 +189,7 @@ class Rows(Sweep):
         unroll = 1 if long or dtype != self.compute else 2
         for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
             stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
-            sets = [self._zeros(Type(dtype, self.width), len(wide)) for _ in range(unroll)]
+            sets = [self.accumulators(len(wide), dtype) for _ in range(unroll)]
             for run in code.range(*runs, full=True):
                 line = Line(self, run, statistic)
                 for place, span in self._spans(start, stop, unroll, far):
@@ -198,7 +198,7 @@ class Rows(Sweep):
                     self.accumulate(sets[place], terms(at), span)
             for total, first, *others in zip(wide, *sets, strict=True):
                 value = sum((other.value for other in others), first.value)
-                total.value += halve(value, _WIDE.lanes).to("float64")
+                total.value += halve(value.to(dtype), _WIDE.lanes).to("float64")
 
     def _tallies_at(self, chunk: Chunk, run: Value) -> list[Memory]:
         if not self._tallies:

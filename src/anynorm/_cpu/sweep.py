@@ -36,6 +36,8 @@ class Sweep(ABC):
         self.vector = Type(self.compute, self.width)
         self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
         self.far, self.masked = frame["far"] > 0, "mask" in frame.operands
+        counts = self.masked and self.formula.step != "backward"
+        self.counts_bytes = counts and frame.operands["mask"].access == "vector"
 
     def tiles(self) -> Iterator[None]:
         """Loop over this share's tiles."""
@@ -146,6 +148,13 @@ class Sweep(ABC):
     def spread(self, memory: Memory, span: Span) -> Value:
         return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
 
+    def accumulators(self, count: int, dtype: str) -> list[Variable]:
+        """For `count` sums of a few dozen terms. A mask's own is last, and is never wider."""
+        types = [Type(dtype, self.width)] * count
+        if self.masked and self.formula.step != "backward":
+            types[-1] = Type("i8", self.width) if self.counts_bytes else self.vector
+        return [self.code.variable(0, type) for type in types]
+
     def accumulate(self, sums: list[Variable], terms: Sequence[Factors], mask: Span | None) -> None:
         for total, factors in zip(sums, terms, strict=True):
             old = total.value
@@ -155,7 +164,7 @@ class Sweep(ABC):
     def prefetch(self, at: Position, phase: str) -> None:
         """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
         for name in self.reads(phase) if at.span.far else ():
-            if self.frame.operands[name].access == "vector":
+            if name != "mask" and self.frame.operands[name].access == "vector":
                 at.line.memory(name).plus(self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
 
     def reads(self, phase: str) -> list[str]:

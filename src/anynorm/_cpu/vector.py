@@ -43,15 +43,16 @@ class Memory(NamedTuple):
 
     def load_flags(self, span: Span) -> Value:
         """Bytes as conditions. The lanes past the end of a partial span are false."""
-        address = self.plus(span.start).address
-        if span.count is not None:
-            raw = _load_some_bytes(address, span)
-        else:
-            raw = load(address, Type("i8", span.width))
+        raw = self._bytes(span)
         if not span.paired:
             return raw.to("i32") > 0
         pairs = raw.view("i16").to("i32")
         return (pairs & 0xFF).pick(range(span.width), pairs >> 8) > 0
+
+    def load_ones(self, span: Span) -> Value:
+        """The same as bytes of 1 and 0, which are counted in a quarter of the registers."""
+        ones = span.code.intrinsic("umin", self._bytes(span), 1)
+        return ones.pick(span.elements) if span.paired else ones
 
     def store(self, span: Span, value: Value, bypass: Value | None = None) -> None:
         """If `bypass` holds, which needs an `aligned` address, write past the caches."""
@@ -90,6 +91,12 @@ class Memory(NamedTuple):
         code = span.code
         options = (code.constant(Type("i32"), each) for each in (0, 3, 1))
         code.call(None, "llvm.prefetch.p0", self.plus(span.start).address, *options)
+
+    def _bytes(self, span: Span) -> Value:
+        address = self.plus(span.start).address
+        if span.count is None:
+            return load(address, Type("i8", span.width))
+        return _load_some_bytes(address, span)
 
     def _type(self, span: Span) -> Type:
         return Type("i16" if ITEMSIZE[self.dtype] == 2 else self.dtype, span.width)
