@@ -82,12 +82,14 @@ def test_an_output_too_large_to_allocate_raises_its_librarys_error(backend):
 @pytest.mark.slow
 @linux
 def test_a_million_calls_over_ever_new_shapes_leave_memory_flat():
-    resident = list(map(int, under_load("million", "torch anynorm", timeout=3600).split()))
+    output = under_load("million", "torch anynorm", timeout=3600)
+    print(output)  # For `pytest -rP`.
+    readings = np.array(output.split(), int).reshape(5, 2)
 
-    print(resident)  # For `pytest -rP`.
-    # By the third reading the caches are full. The margin is 6 bytes for each later call.
-    assert len(resident) == 10
-    assert max(resident) - resident[2] < 4_200_000
+    # 6,144 new shapes and 614,400 calls follow the second reading.
+    blocks, nbytes = readings.max(0) - readings[1]
+    assert blocks < 6144
+    assert nbytes < 614_400
 
 
 def test_info_tells_the_machine_and_the_versions():

@@ -4,6 +4,8 @@ The modules are imported first, in their order. With `torch` among them, the arr
 """
 
 import atexit
+import ctypes
+import gc
 import hashlib
 import importlib
 import itertools
@@ -102,9 +104,19 @@ def life():
     time.sleep(0.1)
 
 
-def memory(field):
-    """In bytes: 0 is the address space, 1 what is resident."""
-    return int(Path("/proc/self/statm").read_text().split()[field]) * resource.getpagesize()
+def address_space():
+    return int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+
+
+def in_use():
+    """Python's blocks and malloc's bytes. Resident memory also moves as the heap fragments."""
+
+    class Info(ctypes.Structure):
+        _fields_ = (("words", ctypes.c_size_t * 10),)
+
+    gc.collect()
+    words = ctypes.CFUNCTYPE(Info)(("mallinfo2", ctypes.CDLL(None)))().words
+    return sys.getallocatedblocks(), words[4] + words[7]  # Mapped chunks, and the heap's.
 
 
 def starved():
@@ -122,7 +134,7 @@ def starved():
     running[...] = 0
     _, unlimited = limits = resource.getrlimit(resource.RLIMIT_AS)
     for megabytes in itertools.count(1):
-        resource.setrlimit(resource.RLIMIT_AS, (memory(0) + (megabytes << 20), unlimited))
+        resource.setrlimit(resource.RLIMIT_AS, (address_space() + (megabytes << 20), unlimited))
         try:
             grads, y = call()
             break
@@ -135,20 +147,22 @@ def starved():
 
 
 def million():
-    """Prints the resident bytes after each 100,000 calls. Every fortieth call has a new shape."""
-    values = np.random.default_rng(0).random(1 << 15, np.float32)
-    for index, (rows, width) in enumerate(itertools.product(range(2, 202), range(2, 127)), 1):
+    """Prints the memory in use five times. Every hundredth call has a new shape."""
+    rng = np.random.default_rng(0)
+    values = rng.random(1 << 14, np.float32)
+    shapes = rng.permutation(list(itertools.product(range(2, 82), range(2, 130)))).tolist()
+    for index, (rows, width) in enumerate(shapes, 1):
         x, weight = values[: rows * width].reshape(rows, width), values[:width]
         if index % 2:
             x, weight = WRAP(x).requires_grad_(), WRAP(weight)
-        for _ in range(39):
+        for _ in range(99):
             y, stats = anynorm.layer_norm(x, width, weight, return_stats=True)
         if index % 2:
             y.backward(x.detach())
         else:
             anynorm.backward(anynorm.layer_norm, y, x, width, weight, saved=stats)
-        if index % 2500 == 0:
-            print(memory(1))
+        if index % 2048 == 0:  # The size of the caches, so that they are equally full each time.
+            print(*in_use(), flush=True)
 
 
 if __name__ == "__main__":
