@@ -207,7 +207,7 @@ def test_hard_rows_are_right_side_by_side(backend, layout, eps):
     ("fn", "layout", "side"),
     [
         pytest.param(fn, layout, side, marks=[pytest.mark.slow] * (side > 512))
-        for fn in NORMS[:5]
+        for fn in NORMS
         for layout in (contiguous, channels_last)
         for side in (512, 4096 if fn is group_norm else 2048)
     ],
@@ -215,8 +215,9 @@ def test_hard_rows_are_right_side_by_side(backend, layout, eps):
 def test_a_long_reduction_costs_no_accuracy(backend, fn, layout, side):
     shape = (1, 2, 1, side * side)
     x, dy = np.random.default_rng(0).random(shape, np.float32), noise(shape, mean=0.5)
+    axes = {"axes": (2, 3)} if fn is standardize else {}
 
-    check(backend, fn, **arguments(fn, layout(x)), dy=layout(dy))
+    check(backend, fn, **arguments(fn, layout(x), **axes), dy=layout(dy))
 
 
 @pytest.mark.interpreter

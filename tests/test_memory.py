@@ -175,7 +175,7 @@ def test_the_gaps_between_the_rows_of_out_are_not_written(sweep):
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_scratch_memory_is_under_five_percent_of_a_large_input(set_threads, scratch_from, sweep):
     set_threads(3)
-    scratch_from(lambda nbytes: np.empty(nbytes, np.uint8))
+    scratch_from(lambda nbytes: np.empty(nbytes + 64, np.uint8))
     fn, given = sweep_case(sweep, 512, 4096)
     x = given["input"]
 

@@ -125,7 +125,7 @@ def test_a_launch_leaks_no_reference(backend):
     assert sys.getrefcount(x) == before[0] and sys.getallocatedblocks() < before[1] + 500
 
 
-def test_callers_that_compete_for_the_pool_all_get_their_results(python_threads):
+def test_callers_that_compete_for_the_pool_all_get_their_results(native_pool):
     inputs = [noise((256, 512), seed=seed) for seed in range(4)]
     expected, wrong = [layer_norm(x, 512) for x in inputs], []
 

@@ -56,7 +56,7 @@ def test_the_pool_and_the_cache_sizes_change_no_bit(request, fresh_calls, sweep,
     cases = [(fn, given | {"dy": gradient_for(given["input"])}) for fn, given in cases]
     expected = [evaluate(CPU, fn, **given) for fn, given in cases]
 
-    for change in ("python_threads", "small_machine"):
+    for change in ("native_pool", "small_machine"):
         request.getfixturevalue(change)
         fresh_calls()
         for (fn, given), before in zip(cases, expected, strict=True):

@@ -11,9 +11,9 @@ from anynorm.testing import assert_close
 from .cases import check_through, differentiable, every_case, images, network
 
 
-def plain_layer_norm(x):
-    centered = x - x.mean(-1, keepdim=True)
-    return centered / (centered.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+def plain_norm(x, axes=-1, center=True):
+    centered = x - x.mean(axes, keepdim=True) if center else x
+    return centered / (centered.square().mean(axes, keepdim=True) + 1e-5).sqrt()
 
 
 @every_case
@@ -55,21 +55,32 @@ def test_one_tensor_may_be_several_operands():
     assert gradcheck(function, x) and gradgradcheck(function, x)
 
 
-def test_jvp_of_jvp_is_that_of_the_plain_formula():
-    x, u, v = (images(3, 5, seed=seed).double() for seed in range(3))
+@pytest.mark.parametrize(
+    ("norm", "axes", "center"),
+    [
+        (lambda x: anynorm.batch_norm(x, None, None, training=True), (0, 2), True),
+        (anynorm.instance_norm, 2, True),
+        (lambda x: anynorm.group_norm(x, 1), (1, 2), True),
+        (lambda x: anynorm.layer_norm(x, 5), 2, True),
+        (lambda x: anynorm.rms_norm(x, 5, eps=1e-5), 2, False),
+        (lambda x: anynorm.standardize(x, 1), 1, True),
+    ],
+    ids=["batch", "instance", "group", "layer", "rms", "standardize"],
+)
+def test_jvp_of_jvp_is_that_of_the_plain_formula(norm, axes, center):
+    x, u, v = (images(3, 4, 5, seed=seed).double() for seed in range(3))
 
     def second(function):
         return jvp(lambda x: jvp(function, (x,), (u,))[1], (x,), (v,))[1]
 
-    found = second(lambda x: anynorm.layer_norm(x, 5))
-    assert_close(found, second(plain_layer_norm), gradient=True)
+    assert_close(second(norm), second(lambda x: plain_norm(x, axes, center)), gradient=True)
 
 
 def test_the_hessian_is_that_of_the_plain_formula():
     x = images(5).double()
     found = hessian(lambda x: anynorm.layer_norm(x, 5).sin().sum())(x)
 
-    assert_close(found, hessian(lambda x: plain_layer_norm(x).sin().sum())(x), gradient=True)
+    assert_close(found, hessian(lambda x: plain_norm(x).sin().sum())(x), gradient=True)
 
 
 @every_case
@@ -98,7 +109,7 @@ def test_a_tensor_that_escaped_a_transform_is_not_read_by_a_kernel():
     escaped, x = [], images(3, 5)
     grad(lambda x: escaped.append(x * 1) or x.sum())(x)
 
-    assert_close(anynorm.layer_norm(escaped[0], 5), plain_layer_norm(x.double()))
+    assert_close(anynorm.layer_norm(escaped[0], 5), plain_norm(x.double()))
 
 
 def test_functionalize_sees_the_running_statistics_move():

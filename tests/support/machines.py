@@ -9,7 +9,7 @@ import anynorm
 from anynorm import _entry
 from anynorm._call import find_call
 
-__all__ = ["fresh_calls", "python_threads", "scratch_from", "set_threads", "small_machine"]
+__all__ = ["fresh_calls", "native_pool", "scratch_from", "set_threads", "small_machine"]
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def fresh_calls():
 
 
 @pytest.fixture
-def python_threads(monkeypatch, set_threads):
+def native_pool(monkeypatch, set_threads):
     """Three threads, from the pool that serves a process without PyTorch."""
     from anynorm._cpu import compile  # A GPU machine may lack llvmlite.
 
@@ -43,7 +43,10 @@ def python_threads(monkeypatch, set_threads):
 @pytest.fixture
 def scratch_from(monkeypatch, fresh_calls):
     """Take `allocate(nbytes)`, a NumPy array, for the scratch memory that the driver would get from
-    `malloc`, where no test can see it. The shares then run one after another."""
+    `malloc`, where no test can see it. The shares then run one after another.
+
+    An array that is not aligned to a vector must be one vector longer.
+    """
     from anynorm._cpu import compile
     from anynorm._cpu.frame import HEADER, Step
     from anynorm._cpu.vector import VECTOR_BYTES
@@ -55,7 +58,7 @@ def scratch_from(monkeypatch, fresh_calls):
         @ctypes.CFUNCTYPE(word, ctypes.POINTER(words))
         def run(call):
             header = dict(zip(HEADER, call[0][: len(HEADER)], strict=True))
-            memory = allocate(header["scratch"] + VECTOR_BYTES)
+            memory = allocate(-(-header["scratch"] // VECTOR_BYTES) * VECTOR_BYTES)
             start = memory.ctypes.data + -memory.ctypes.data % VECTOR_BYTES
             for step in Step:
                 for index in range(header[f"shares.{step.name}"]):
