@@ -111,7 +111,7 @@ def test_the_oracle_means_what_pytorch_means(fn):
 
 
 def test_the_public_names_are_those_of_the_interface():
-    around = {"backward", "explain", "prepare", "set_num_threads", "get_num_threads"}
+    around = {"backward", "explain", "moments", "prepare", "set_num_threads", "get_num_threads"}
 
     assert set(anynorm.__all__) == {fn.__name__ for fn in NORMS} | around | {
         "Stats",

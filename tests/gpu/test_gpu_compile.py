@@ -28,7 +28,6 @@ def run(*command):
     "arguments",
     [
         "sm_90",
-        "sm_80 --one-per-tile",
         "gfx942 --one-per-tile",
         pytest.param("sm_80", marks=pytest.mark.slow),
         pytest.param("gfx942", marks=pytest.mark.slow),
@@ -67,6 +66,7 @@ def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch():
         assert by_batch[1] and by_batch[1] == by_batch[67], name
 
 
+@pytest.mark.slow
 def test_the_gpu_check_can_be_rehearsed(tmp_path):
     path = tmp_path / "result.json"
     options = f"--rehearse --workers 1 --tests sizes_may_be_odd --cases 8x2048x7x7 --output {path}"

@@ -32,7 +32,7 @@ STAGED_LANES = 64
 WIDENED_LANES = 256
 
 TASK_VALUES = 8192
-SLOT_RATIO = 32  # The input's bytes to those for partial sums of the parameter gradients.
+SLOT_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
 SLOT_ADDS = 128  # To one float32 slot, which then loses 8e-6 at the very worst.
 SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
 
@@ -129,7 +129,7 @@ class Cuts:
         multiple = where(multiple * fold <= most, multiple, 1)
         statistics = smaller(_even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
         entries = round_up(repeat * statistics * fold, self.width)
-        block = _even_step(self.steps["run"], COLUMN_CHUNK if staged else COLUMN_BLOCK)
+        block = _even_step(self.steps["run"], COLUMN_BLOCK)
         group = COLUMN_GROUP // (2 if plan.variant.formula.step == "backward" else 1)
         self.words |= {"repeat": repeat, "fold": fold, "block": block, "group": group}
         self.words["rest"] = plan.run.size % repeat
