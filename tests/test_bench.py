@@ -151,7 +151,7 @@ def test_the_limit_reads_and_writes_every_byte(form, monkeypatch):
 def test_every_form_of_onnx_runtime_is_right(text):
     pytest.importorskip("onnxruntime")
     server, right = Server(), truth.Truth(cases.parse(text))
-    server.start("onnxruntime", SETTINGS)
+    server.start("onnxruntime", SETTINGS, warm=False)
 
     answer = server.prepare(right.sample, None)
 

@@ -91,6 +91,13 @@ def trim_heap() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def page_faults() -> int:
+    """Those of this process so far."""
+    import resource  # Windows lacks it, and has no warm allocator to ask for this.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def memory_bytes() -> int:
     """0 where the system is silent."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if _LINUX else 0

@@ -47,7 +47,7 @@ class Process:
             # Ctrl-C then passes it by, and the system ends it if this process dies first.
             process_group=0,
         )
-        self.send("start", self._name, self._settings)
+        self.send("start", self._name, self._settings, self._allocator == "warm")
 
     def send(self, method: str, *arguments: Any) -> None:
         assert self._child.stdin

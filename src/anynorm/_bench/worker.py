@@ -26,6 +26,11 @@ _CLASSES = {
 }
 
 
+# Aligned blocks leave splinters in glibc's heap, which so grows for up to a dozen calls before it
+# reuses them. A warm turn that met fresh pages is taken again, unless a call is very slow anyway.
+_RETAKES, _FEW_FAULTS, _SLOW_SECONDS = 16, 8, 1.2
+
+
 class Failure(str):
     """Why there is no answer."""
 
@@ -38,11 +43,12 @@ class Failure(str):
 class Server:
     contender: Contender
 
-    def start(self, name: str, settings: Settings) -> str:
+    def start(self, name: str, settings: Settings, warm: bool) -> str:
         module, cls = _CLASSES[name].split(".")
         self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
         self.computes = name in ("anynorm", *PEERS)
         self.steps: dict[str, Step] = {}
+        self.warm, self.retakes = warm, dict[str, int]()
         return self.contender.version
 
     def prepare(self, sample: Sample, only: str | None) -> dict[str, Arrays | Failure]:
@@ -55,14 +61,20 @@ class Server:
                 step = self.contender.build(sample.case, arrays, form)
                 results = step.run()
                 answer[form] = sample.of(step.read(results)) if self.computes and not only else {}
-                self.steps[form] = step
+                self.steps[form], self.retakes[form] = step, _RETAKES
                 del results
             except Exception as error:
                 answer[form] = Failure.of(error)
         return answer
 
     def time(self, form: str) -> float:
-        return turn(self.steps[form].run) / self.steps[form].calls
+        step = self.steps[form]
+        while self.warm and self.retakes[form]:
+            before, seconds = _system.page_faults(), turn(step.run)
+            if _system.page_faults() - before < _FEW_FAULTS or seconds > _SLOW_SECONDS:
+                return seconds / step.calls
+            self.retakes[form] -= 1
+        return turn(step.run) / step.calls
 
     def use_threads(self, threads: int) -> None:
         anynorm.set_num_threads(threads)
