@@ -31,11 +31,18 @@ def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch,
     assert shares == [64] * sum(1 + case.backward for case in workloads)
 
 
-@pytest.mark.parametrize(("dtype", "lane"), [("float32", 131), ("bfloat16", 4099)])
-@pytest.mark.parametrize("sweep", ["layer", "batch"])
-def test_rows_at_every_alignment_may_bypass_the_caches(backend, request, sweep, dtype, lane):
-    # An odd length starts each of 17 rows at another place in a vector.
-    fn, given = sweep_case(sweep, lane, 17, dtype)
+@pytest.mark.parametrize(
+    ("sweep", "dtype", "lane", "run"),
+    [
+        # An odd length starts each of 17 rows at another place in a vector.
+        *((sweep, "float32", 131, 17) for sweep in ("layer", "batch")),
+        *((sweep, "bfloat16", 4099, 17) for sweep in ("layer", "batch")),
+        # Transposed into rows of whole cache lines, and into others.
+        *(("layer-transposed", "float32", 208, run) for run in (96, 104)),
+    ],
+)
+def test_outputs_at_any_alignment_may_bypass_the_caches(backend, request, sweep, dtype, lane, run):
+    fn, given = sweep_case(sweep, lane, run, dtype)
     dy = noise(given["input"].shape, dtype, seed=1)
     expected = check(backend, fn, dy=dy, **given).arrays()
 

@@ -267,10 +267,11 @@ class Columns(Sweep):
         lines, stage = block[1] - block[0], self._stages[name]
         operand = self.base(name).plus(block[0])
         strides = self.frame[f"{name}.across"], self.frame["entries"]
+        bypass = self.frame["bypass"]
         if name in INPUTS:
-            transpose(operand, stage, strides, self.lanes, lines, follow_source=True)
+            transpose(operand, stage, strides, self.lanes, lines, bypass, follow_source=True)
         else:
-            transpose(stage, operand, strides[::-1], lines, self.lanes, follow_source=False)
+            transpose(stage, operand, strides[::-1], lines, self.lanes, bypass, follow_source=False)
 
     def _slots(self, statistic: Value, width: int = 0) -> Iterator[tuple[Value, Value, Span]]:
         """Loop over the entries of one statistic, with their fold's start and index in it."""

@@ -2,7 +2,7 @@
 
 from .._plan.spec import ITEMSIZE
 from .trace import ADDRESS, INDEX, Code, Type, Value
-from .vector import Memory, load, store
+from .vector import VECTOR_BYTES, Memory, load, store, store_either
 
 
 def transpose(
@@ -11,27 +11,38 @@ def transpose(
     strides: tuple[Value, Value],
     rows: Value,
     columns: Value,
+    bypass: Value,
     follow_source: bool,
 ) -> None:
-    """Copy `source[row, column]` to `target[column, row]`, in the order that suits one of them."""
+    """Copy `source[row, column]` to `target[column, row]`, in the order that suits one of them.
+
+    With `bypass`, a target that is followed and made of whole cache lines goes past the caches.
+    """
     itemsize = ITEMSIZE[source.dtype]
     name = f"transpose_{itemsize}_{'in' if follow_source else 'out'}"
     # A function of its own: inlined for each operand and pass, it doubled the compile time.
     function = rows.code.define(name, lambda: _trace(name, itemsize, follow_source))
-    rows.code.call(None, function, source.address, target.address, *strides, rows, columns)
+    rows.code.call(None, function, source.address, target.address, *strides, rows, columns, bypass)
 
 
 def _trace(name: str, itemsize: int, follow_source: bool) -> str:
-    code = Code(name, [ADDRESS] * 2 + [INDEX] * 4)
-    source, target, source_stride, target_stride, rows, columns = code.arguments
+    code = Code(name, [ADDRESS] * 2 + [INDEX] * 5)
+    source, target, source_stride, target_stride, rows, columns, wanted = code.arguments
     element, side = f"i{8 * itemsize}", 16 // itemsize
     whole_rows, whole_columns = rows & -(2 * side), columns & -side
+    ends = target.to("i64") | (target_stride | rows) * itemsize
+    bypass = (wanted > 0) & (ends % VECTOR_BYTES).equals(0)
 
     def read(row: Value, column: Value, lanes: int) -> Value:
         return load(source.advance(row * source_stride + column, itemsize), Type(element, lanes))
 
     def write(row: Value, column: Value, value: Value) -> None:
-        store(target.advance(column * target_stride + row, itemsize), value)
+        address = target.advance(column * target_stride + row, itemsize)
+        # A block of halves writes to eight lines at once, too many to keep apart from the caches.
+        if follow_source or itemsize == 2 or not value.type.lanes:
+            store(address, value)
+        else:
+            store_either(address, value, bypass)
 
     def block(row: Value, column: Value) -> None:
         # Shuffles across the two halves of a register are slow, so the loads fill the halves.

@@ -71,10 +71,7 @@ class Memory(NamedTuple):
         elif bypass is None:
             store(address, raw)
         else:
-            for taken in code.branch(bypass):
-                # Volatile, or LLVM merges the two stores into an ordinary one.
-                streaming = f"store volatile {raw}, {address}, align {self._alignment(span.width)}"
-                code.do(streaming + ", !nontemporal !{i32 1}") if taken else store(address, raw)
+            store_either(address, raw, bypass)
 
     def add(self, span: Span, value: Value) -> None:
         self.store(span, self.load(span) + value.to(self.dtype))
@@ -111,6 +108,15 @@ def load(address: Value, type: Type) -> Value:
 
 def store(address: Value, value: Value) -> None:
     address.code.do(f"store {value}, {address}, align 1")
+
+
+def store_either(address: Value, value: Value, bypass: Value) -> None:
+    """Past the caches if `bypass` holds; `address` must then be aligned to the vector's size."""
+    code, alignment = address.code, min(VECTOR_BYTES, value.type.lanes * value.type.bits // 8)
+    for taken in code.branch(bypass):
+        # Volatile, or LLVM merges the two stores into an ordinary one.
+        streaming = f"store volatile {value}, {address}, align {alignment}"
+        code.do(streaming + ", !nontemporal !{i32 1}") if taken else store(address, value)
 
 
 def fence(code: Code) -> None:
