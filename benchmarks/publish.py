@@ -85,7 +85,7 @@ def chart(results):
 
 
 def label(row):
-    text = row["case"]
+    text = re.sub(r" groups=\d+| no_affine", "", row["case"])
     for long, short in SHORT.items():
         text = text.replace(long, short)
     return text + " (tiny)" * (row["size"] == "tiny")
