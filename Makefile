@@ -2,6 +2,9 @@ PYTHON ?= python3
 # Installed first and pinned, so that nothing later pulls in another build of PyTorch.
 TORCH ?= torch==2.13.0
 
+# Python then compiles only the modules that are imported, once; pip would take a minute over all.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -28,8 +31,8 @@ gpu-check:
 
 $(INSTALLED): pyproject.toml Makefile tests/models/libraries.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[torch,triton,demo,dev]'
-	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/model-libraries \
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile --editable '.[torch,triton,demo,dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/model-libraries \
 		--requirement tests/models/libraries.txt
 	touch $@

@@ -9,7 +9,7 @@ from math import prod
 from .._plan.job import STREAMS
 from .._plan.plan import Loop, Plan
 from .._plan.spec import ITEMSIZE, ceil_div, round_up
-from .frame import KEPT, REDUCED, slot_dtype, width
+from .frame import KEPT, REDUCED, counts, slot_dtype, width
 from .sizes import any_of, larger, smaller, where
 
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
@@ -62,8 +62,7 @@ class Cuts:
         self.tasks = prod(self.pieces(loop) for loop in KEPT)
         self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.words.get("rest", 0) > 0)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
-        counts = "mask" in variant.names and variant.formula.step != "backward"
-        self.terms = 2 + (counts or "dslope" in self.gradients)
+        self.terms = 2 + (counts(variant) or "dslope" in self.gradients)
         self.tables |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
 
     def pieces(self, loop: str) -> int:

@@ -34,6 +34,11 @@ def width(variant: Variant) -> int:
     return VECTOR_BYTES // ITEMSIZE[variant.formula.compute]
 
 
+def counts(variant: Variant) -> bool:
+    """Whether the last of a kernel's sums is the number of values that its mask leaves."""
+    return "mask" in variant.names and variant.formula.step != "backward"
+
+
 def slot_dtype(variant: Variant) -> str:
     """That of the tasks' own sums of parameter gradients. Weights along rows make those large, and
     then a task has so few rows that they need be no wider than its tallies."""

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from .._plan.plan import Variant
-from .frame import KEPT, Frame, Step, slot_dtype, width
+from .frame import KEPT, Frame, Step, counts, slot_dtype, width
 from .places import Chunk, Entry, Line, Position
 from .spans import Span
 from .trace import Code, Scope, Type, Value, Variable
@@ -36,8 +36,7 @@ class Sweep(ABC):
         self.vector = Type(self.compute, self.width)
         self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
         self.far, self.masked = frame["far"] > 0, "mask" in frame.operands
-        counts = self.masked and self.formula.step != "backward"
-        self.counts_bytes = counts and frame.operands["mask"].access == "vector"
+        self.counts_bytes = counts(variant) and frame.operands["mask"].access == "vector"
 
     def tiles(self) -> Iterator[None]:
         """Loop over this share's tiles."""
@@ -151,7 +150,7 @@ class Sweep(ABC):
     def accumulators(self, count: int, dtype: str) -> list[Variable]:
         """For `count` sums of a few dozen terms. A mask's own is last, and is never wider."""
         types = [Type(dtype, self.width)] * count
-        if self.masked and self.formula.step != "backward":
+        if counts(self.variant):
             types[-1] = Type("i8", self.width) if self.counts_bytes else self.vector
         return [self.code.variable(0, type) for type in types]
 
