@@ -56,8 +56,17 @@ class Columns(Sweep):
 
     def locate(self, name: str, line: Line) -> Memory:
         if name in self._stages:
-            return self._stages[name].plus((line.run - self._block[0]) * self.frame["entries"])
+            return self._stages[name].plus((line.run - self._block[0]) * self.stride(name, "run"))
         return self.base(name).plus(line.run * self.stride(name, "run"))
+
+    def stride(self, name: str, loop: str) -> Value:
+        staged = name in self._stages and loop == "run"
+        return self.frame["entries"] if staged else super().stride(name, loop)
+
+    def table(self, name: str) -> Memory:
+        if name.startswith("total"):
+            return super().table(name)
+        return self.frame.interleaved(name, self.compute)
 
     def lookup(self, name: str, at: Position) -> Value:
         return at.span.scope.once(name, lambda: self.table(name).load(at.span))
@@ -157,8 +166,8 @@ class Columns(Sweep):
         gradients = self.variant.parameter_gradients if self.variant.crosswise else ()
         for chunk in self.chunks(backwards=True):
             for block in self._blocks(chunk, "apply"):
-                for run in self.code.range(*block, full=True):
-                    line, sums = Line(self, run), self._zeros(self.vector, len(gradients))
+                for line in Line(self, block[0]).onward(block[1] - block[0], 1):
+                    sums = self._zeros(self.vector, len(gradients))
                     for span in self._spans(self.far):
                         at = Position(line, span)
                         self.prefetch(at, "apply")
@@ -197,10 +206,11 @@ class Columns(Sweep):
                 for name, _ in names:
                     entry[name] = code.constant(self.vector, 0)
             for start in code.range(first, code.min(first + COLUMN_SEGMENT, starts[1]), full=True):
+                top, lines = Line(self, start), (block[1] - start + spacing - 1) // spacing
                 for span in self._spans(self.far):
                     sums = self.accumulators(count, self.compute)
-                    for run in code.range(start, block[1], spacing, full=True):
-                        at = Position(Line(self, run), span)
+                    for line in top.onward(lines, spacing):
+                        at = Position(line, span)
                         self.prefetch(at, "reduce")
                         self.accumulate(sums, terms(at), None)
                     for (name, _), each in zip(names, sums, strict=True):

@@ -49,14 +49,32 @@ _FORMATS = {
 def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
     """What `Program.run` needs."""
     factors: dict[str, tuple[Value, Value]] = {}
+    divisors: dict[str, Value] = {}
+
+    def sigmoid(x: Value) -> Value:
+        divisor = _exp(x, sign=-1, plus=1)
+        divisors[(gate := 1 / divisor).name] = divisor
+        return gate
 
     def mul(a: Value, b: Value) -> Value:
+        if b.name in divisors:  # A gate then ends in one step, not two.
+            return a / divisors.pop(b.name)
         factors[(product := a * b).name] = a, b
         return product
 
     def add(a: Value, b: Value) -> Value:
         a, b = (a, b) if a.name in factors else (b, a)
         return code.fma(*factors[a.name], b) if a.name in factors else a + b
+
+    def maximum(a: Value, b: Value) -> Value:
+        if not b.is_constant:
+            return code.intrinsic("maximum", a, b)
+        # With a zero that LLVM can see, it takes two instructions.
+        bits, type = f"i{b.type.bits}", Type(dtype, a.type.lanes)
+        bound = code.entry.once(
+            (b.name, type), lambda: code.like(b.view(bits).opaque().view(dtype), type)
+        )
+        return at_least(a, bound)
 
     return {
         **{name: getattr(operator, name) for name in ("sub", "neg", "lt", "le")},
@@ -65,12 +83,10 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         "constant": lambda number: code.constant(Type(dtype), number),
         "div": operator.truediv,
         "where": code.where,
-        "maximum": lambda a, b: (
-            at_least(a, b) if b.is_constant else code.intrinsic("maximum", a, b)
-        ),
+        "maximum": maximum,
         "minimum": lambda a, b: at_most(a, b) if b.is_constant else code.intrinsic("minimum", a, b),
         "exp": _exp,
-        "sigmoid": lambda x: 1 / _exp(x, sign=-1, plus=1),
+        "sigmoid": sigmoid,
         "tanh": _tanh,
         "erf": _erf,
     }

@@ -89,7 +89,8 @@ def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
     if "weight" not in sweep.frame.operands:
         return None
     if sweep.formula.has_offset:
-        return at["weight"] + sweep.frame.number("offset", sweep.compute)
+        weight = at["weight"]
+        return weight + sweep.frame.number("offset", sweep.compute, weight.type.lanes)
     return at["weight"]
 
 
@@ -104,6 +105,6 @@ def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool =
 
 
 def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> list[Value]:
-    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", sweep.compute)
+    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *sweep.vector)
     results = program.run(operations(sweep.code, sweep.compute), slope=slope, **inputs)
     return [sweep.code.like(result, sweep.vector) for result in results]

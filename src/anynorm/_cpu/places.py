@@ -1,10 +1,12 @@
 """Where in a sweep a kernel stands, and what it can read and write there."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from .spans import Span
-from .trace import INDEX, Scope, Type, Value
+from .trace import INDEX, Scope, Type, Value, Variable
 from .vector import Memory
 
 if TYPE_CHECKING:
@@ -28,9 +30,37 @@ class Line:
     def __init__(self, sweep: "Sweep", run: Value, statistic: Value | None = None) -> None:
         self.sweep, self.run, self.statistic = sweep, run, statistic
         self.scope = Scope(sweep.code)
+        self.locate: Callable[[str], Memory] = partial(sweep.locate, line=self)
 
     def memory(self, name: str) -> Memory:
-        return self.scope.once(name, lambda: self.sweep.locate(name, self))
+        return self.scope.once(name, lambda: self.locate(name))
+
+    def onward(
+        self, count: Value, runs: Value | int, statistics: Value | int = 0
+    ) -> Iterator["Line"]:
+        """Loop over `count` lines from this one on, so many runs and statistics apart.
+
+        Each operand has a cursor: to multiply its address out takes as long as a short line does.
+        """
+        sweep, code = self.sweep, self.sweep.code
+        before, cursors = Scope(code), dict[str, Variable]()
+
+        def locate(name: str) -> Memory:
+            first = self.memory(name)
+            cursors[name] = before.once(name, lambda: code.variable(first.address))
+            return first._replace(address=cursors[name].value)
+
+        def distance(name: str) -> Value:
+            return runs * sweep.stride(name, "run") + statistics * sweep.stride(name, "tile")
+
+        for index in code.range(0, count, full=True):
+            statistic = None if self.statistic is None else self.statistic + index * statistics
+            line = Line(sweep, self.run + index * runs, statistic)
+            line.locate = locate
+            yield line
+            for name, cursor in cursors.items():
+                step = self.scope.once(("step", name), partial(distance, name))
+                cursor.value = line.memory(name).plus(step).address
 
 
 @dataclass
@@ -53,23 +83,35 @@ class Position:
             return line.scope.once(
                 (name, span.width), lambda: sweep.spread(line.memory(name), span)
             )
-        return line.memory(name).load(span).to(sweep.compute)
+        return self.memory(name).load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
-        frame, memory, first = self.line.sweep.frame, self.line.memory(name), self.span.far
-        bypass = None
-        if first and frame.operands[name].access == "vector":
-            start, width = first.start, first.width
+        frame, first, bypass = self.line.sweep.frame, self.span.first, None
+        if first and self.span.far and frame.operands[name].access == "vector":
+            memory, start, width = self.line.memory(name), first.start, first.width
             bypass = first.scope.once(
-                name, lambda: (frame["bypass"] > 0) & memory.plus(start).aligned(width)
+                ("bypass", name), lambda: (frame["bypass"] > 0) & memory.plus(start).aligned(width)
             )
-        memory.store(self.span, value, bypass)
+        self.memory(name).store(self.span, value, bypass, exact=name == "sum")
+
+    def memory(self, name: str, ahead: Value | None = None) -> Memory:
+        """Where an operand's line starts, or so many elements `ahead` of that."""
+        first = self.span.first
+
+        def find() -> Memory:
+            return self.line.memory(name).plus(0 if ahead is None else ahead)
+
+        if first is None or self.line.scope.opened > first.scope.opened:
+            return find()
+        # A copy that lives for this loop alone gets a register. The original is often read from
+        # the stack in each round, or worked out again.
+        return first.scope.once((name, ahead), lambda: find().opaque())
 
     def ones(self) -> Value:
         """1 where the mask is true, in the last type of `Sweep.accumulators`."""
         sweep = self.line.sweep
         if sweep.counts_bytes:
-            return self.line.memory("mask").load_ones(self.span)
+            return self.memory("mask").load_ones(self.span)
         return self.keep(sweep.code.constant(sweep.vector, 1))
 
     def keep(self, value: Value) -> Value:
@@ -79,7 +121,7 @@ class Position:
             return value
         memory, code = line.memory("mask"), span.code
         if mask.access == "vector":
-            return code.where(memory.load_flags(span), value, 0)
+            return code.where(self.memory("mask").load_flags(span), value, 0)
         # As bits: LLVM would make a branch of a select with one condition for all lanes.
         bits = f"i{value.type.bits}"
 

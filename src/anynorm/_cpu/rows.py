@@ -103,8 +103,8 @@ class Rows(Sweep):
 
     def apply(self, write: Write) -> None:
         for chunk in self.chunks(backwards=True):
-            for statistic, run in self._lines(chunk):
-                line, tallies = Line(self, run, statistic), self._tallies_at(chunk, run)
+            for line in self._lines(chunk):
+                tallies = self._tallies_at(chunk, line.run)
                 # Tallies are in register order, so their spans must not shift from line to line.
                 head = None if tallies else partial(self._head, line, chunk)
                 for _, span in self._spans(*chunk.inner, 1, self.far, head):
@@ -160,12 +160,16 @@ class Rows(Sweep):
                 for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(Span(statistic), value)
 
-    def _lines(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
+    def _lines(self, chunk: Chunk) -> Iterator[Line]:
         """Loop over each statistic's runs, in the order of memory."""
         code, swap = self.code, self.frame["runs.outside"] > 0
+        steps = (~swap).to("i64"), swap.to("i64")
         for outer in code.range(0, code.where(swap, chunk.runs, self.statistics), full=True):
-            for inner in code.range(0, code.where(swap, self.statistics, chunk.runs), full=True):
-                yield code.where(swap, inner, outer), chunk.run[0] + code.where(swap, outer, inner)
+            first = Line(
+                self, chunk.run[0] + code.where(swap, outer, 0), code.where(swap, 0, outer)
+            )
+            count = code.where(swap, self.statistics, chunk.runs)
+            yield from first.onward(count, *steps)
 
     def _groups(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
         """Short lines share their accumulators, a few at a time."""
@@ -190,8 +194,7 @@ class Rows(Sweep):
         for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
             stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
             sets = [self.accumulators(len(wide), dtype) for _ in range(unroll)]
-            for run in code.range(*runs, full=True):
-                line = Line(self, run, statistic)
+            for line in Line(self, runs[0], statistic).onward(runs[1] - runs[0], 1):
                 for place, span in self._spans(start, stop, unroll, far):
                     at = Position(line, span)
                     self.prefetch(at, "reduce")

@@ -86,7 +86,7 @@ class Schedule:
         """Each share's tables, one share after another, and then what all of them see."""
         cuts, words, private = self.cuts, dict[str, float](), 0
         for name, itemsize in tables.items():
-            words[f"offset.{name}"] = private
+            words |= {f"offset.{name}": private, f"itemsize.{name}": itemsize}
             size = round_up(cuts.tables[name.partition(".")[0]] * itemsize, VECTOR_BYTES)
             # The spare line keeps tables of a power of two bytes out of one cache set.
             private += where(name == "partial" and self.split, 0, size + VECTOR_BYTES)
@@ -103,7 +103,7 @@ class Schedule:
         cuts, words = self.cuts, dict[str, float]()
         # While a tile that stays in cache is applied, the memory system can fetch the next.
         tile_bytes = cuts.plan.count * cuts.statistics * cuts.value_bytes
-        small = where(self.split, False, tile_bytes * self.shares[Step.MAIN] <= self.cache(3))
+        small = where(self.split, False, tile_bytes * self.shares[Step.MAIN] <= self.cache(3) // 2)
         for name, dtype, _ in cuts.streams:
             near = PREFETCH_BYTES // ITEMSIZE[dtype]
             line = cuts.loops["run"].strides[name]

@@ -11,8 +11,8 @@ class Span:
 
     A `paired` span has the even elements in the first half of a register and the odd ones in the
     second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
-    A span that is expected in main memory has the first span of its loop as `far`. Width 0 is a
-    single element, as a scalar.
+    Width 0 is a single element, as a scalar. A span of a main loop knows that loop's `first`, and
+    whether it is expected `far` away, in main memory.
     """
 
     def __init__(
@@ -21,10 +21,11 @@ class Span:
         width: int = 0,
         count: Value | None = None,
         paired: bool = False,
-        far: "Span | None" = None,
+        first: "Span | None" = None,
+        far: bool = False,
     ) -> None:
         self.start, self.width, self.count, self.paired = start, width, count, paired
-        self.far = far
+        self.first, self.far = first, far
         self.code, self.scope = start.code, Scope(start.code)
 
     @property
@@ -67,11 +68,11 @@ def spans(
             with code.when(count > 0):
                 yield 0, Span(first, width, count, paired)
             first += count
-        origin = Span(first, width) if is_far else None
+        origin = Span(first, width)
         rest.value = end = first + ((stop - first) & -(width * unroll))
         for index in code.range(first, end, width * unroll):
             for place in range(unroll):
-                yield place, Span(index + place * width, width, None, paired, origin)
+                yield place, Span(index + place * width, width, None, paired, origin, is_far)
     if unroll > 1:
         with code.when(stop - rest.value >= width):
             yield 0, Span(rest.value, width, None, paired)

@@ -164,7 +164,7 @@ class Sweep(ABC):
         """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
         for name in self.reads(phase) if at.span.far else ():
             if name != "mask" and self.frame.operands[name].access == "vector":
-                at.line.memory(name).plus(self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
+                at.memory(name, self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
 
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""

@@ -15,6 +15,7 @@ T = TypeVar("T")
 _LLVM = {"float64": "double", "float32": "float", "float16": "half", "bool": "i1", "address": "ptr"}
 _BITS = {"float64": 64, "float32": 32, "float16": 16, "bool": 1}
 _BITS |= {"i8": 8, "i16": 16, "i32": 32, "i64": 64}
+_LIKELY = ', !prof !{!"branch_weights", i32 100, i32 1}'
 
 
 class Type(NamedTuple):
@@ -120,6 +121,10 @@ class Value:
     def any(self) -> "Value":
         return self.code.call(BOOL, f"llvm.vector.reduce.or.{self.type.suffix}", self)
 
+    def opaque(self) -> "Value":
+        """A copy of this integer or address, of which LLVM knows nothing."""
+        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "=r,0"({self})')
+
     def advance(self, count: "Value | int", itemsize: int = 1) -> "Value":
         """This address, `count` items on."""
         at = self.code.like(count, INDEX)
@@ -145,7 +150,7 @@ class Scope:
     """A point in the code to go back to, so that a thing is computed once and out of loops."""
 
     def __init__(self, code: "Code") -> None:
-        self.code = code
+        self.code, self.opened = code, next(code.numbers)
         self.lines: list[Any] = []
         self._known: dict[Hashable, Any] = {}
         code.lines.append(self.lines)
@@ -162,7 +167,7 @@ class Code:
     """One function, as it is being written."""
 
     def __init__(self, name: str, parameters: Sequence[Type], result: Type | None = None) -> None:
-        self._numbers = itertools.count()
+        self.numbers = itertools.count()
         self._declarations: dict[str, str] = {}
         self.lines: list[Any] = []
         self.arguments = [Value(self, type, self._name()) for type in parameters]
@@ -251,10 +256,10 @@ class Code:
     def variable(self, initial: Any, type: Type | None = None) -> Variable:
         return Variable(self, initial if type is None else self.like(initial, type))
 
-    def branch(self, condition: Value) -> Iterator[bool]:
+    def branch(self, condition: Value, likely: bool = False) -> Iterator[bool]:
         """Yield True for the code that runs if `condition` holds, then False for the rest."""
         yes, no, end = self._name(), self._name(), self._name()
-        self.do(f"br {condition}, label {yes}, label {no}")
+        self.do(f"br {condition}, label {yes}, label {no}" + _LIKELY * likely)
         for label in (yes, no):
             self._label(label)
             yield label == yes
@@ -287,7 +292,7 @@ class Code:
                 again.value = index.value < stop
 
     def _name(self) -> str:
-        return f"%v{next(self._numbers)}"
+        return f"%v{next(self.numbers)}"
 
     def _label(self, name: str) -> None:
         self.do(f"{name[1:]}:")

@@ -18,9 +18,14 @@ class Memory(NamedTuple):
     dtype: str
     # Scratch of our own is padded to whole vectors and kept in register order.
     scratch: bool = False
+    # Tables may be interleaved vector by vector. Together they have this many bytes for each lane.
+    pitch: Value | None = None
 
     def plus(self, count: Value | int) -> "Memory":
         return self._replace(address=self.address.advance(count, ITEMSIZE[self.dtype]))
+
+    def opaque(self) -> "Memory":
+        return self._replace(address=self.address.opaque())
 
     def get(self) -> Value:
         return self.load(Span(self.address.code.constant(INDEX, 0)))
@@ -29,7 +34,7 @@ class Memory(NamedTuple):
         self.add(Span(self.address.code.constant(INDEX, 0)), value)
 
     def load(self, span: Span) -> Value:
-        address, type = self.plus(span.start).address, self._type(span)
+        address, type = self._at(span), self._type(span)
         if self.scratch or span.count is None:
             raw = load(address, type)
         elif type.bits == 16:
@@ -54,14 +59,19 @@ class Memory(NamedTuple):
         ones = span.code.intrinsic("umin", self._bytes(span), 1)
         return ones.pick(span.elements) if span.paired else ones
 
-    def store(self, span: Span, value: Value, bypass: Value | None = None) -> None:
-        """If `bypass` holds, which needs an `aligned` address, write past the caches."""
-        code, address = value.code, self.plus(span.start).address
+    def store(
+        self, span: Span, value: Value, bypass: Value | None = None, exact: bool = False
+    ) -> None:
+        """If `bypass` holds, which needs an `aligned` address, write past the caches.
+
+        An `exact` value needs no rounding.
+        """
+        code, address = value.code, self._at(span)
         half = ITEMSIZE[self.dtype] == 2
         value = value.to("float32" if half else self.dtype)
         raw = code.like(value, Type(value.type.element, span.width))
         if self.dtype == "bfloat16":
-            raw = _to_bfloat16(raw, span.paired)
+            raw = _to_bfloat16(raw, span.paired, exact)
         else:
             if span.paired and not self.scratch:
                 raw = raw.pick([span.elements.index(i) for i in range(span.width)])
@@ -89,6 +99,12 @@ class Memory(NamedTuple):
         options = (code.constant(Type("i32"), each) for each in (0, 3, 1))
         code.call(None, "llvm.prefetch.p0", self.plus(span.start).address, *options)
 
+    def _at(self, span: Span) -> Value:
+        if self.pitch is None:
+            return self.plus(span.start).address
+        within = 0 if span.width else span.start % (VECTOR_BYTES // ITEMSIZE[self.dtype])
+        return self.plus(within).address.advance((span.start - within) * self.pitch)
+
     def _bytes(self, span: Span) -> Value:
         address = self.plus(span.start).address
         if span.count is None:
@@ -113,7 +129,7 @@ def store(address: Value, value: Value) -> None:
 def store_either(address: Value, value: Value, bypass: Value) -> None:
     """Past the caches if `bypass` holds; `address` must then be aligned to the vector's size."""
     code, alignment = address.code, min(VECTOR_BYTES, value.type.lanes * value.type.bits // 8)
-    for taken in code.branch(bypass):
+    for taken in code.branch(bypass, likely=True):
         # Volatile, or LLVM merges the two stores into an ordinary one.
         streaming = f"store volatile {value}, {address}, align {alignment}"
         code.do(streaming + ", !nontemporal !{i32 1}") if taken else store(address, value)
@@ -150,7 +166,7 @@ def _from_bfloat16(raw: Value, paired: bool) -> Value:
     return (words << 16).pick(range(raw.type.lanes), words & -0x10000).view("float32")
 
 
-def _to_bfloat16(value: Value, paired: bool) -> Value:
+def _to_bfloat16(value: Value, paired: bool, exact: bool) -> Value:
     """Round to nearest even on 16-bit lanes, of which a register holds twice as many."""
     code, bits, width = value.code, value.view("i32"), value.type.lanes
     if paired:
@@ -160,6 +176,8 @@ def _to_bfloat16(value: Value, paired: bool) -> Value:
         low = even.view("i16").pick(blend, (odd << 16).view("i16"))
     else:
         high, low = (bits >> 16).to("i16"), bits.to("i16")
+    if exact:
+        return high
     # The top bit of low, if it is still set after a tie with an even `high` is taken below half.
     carry = code.intrinsic("usub.sat", low, (high & 1) ^ 1) >> 15
     # Saturating, and then the signed maximum, keep the two all-ones NaNs from wrapping to zero.
