@@ -39,7 +39,14 @@ WIN, LOSS, INK, FAINT = "#2a78b5", "#d1603d", "#24292f", "#6e7781"
 
 def tables(results):
     found = {name: report.summary(results, name) for name in results["allocators"]}
-    parts = (report.setting, report.targets, report.peers, report.failures, report.scaling)
+    parts = (
+        report.setting,
+        report.targets,
+        report.alike,
+        report.peers,
+        report.failures,
+        report.scaling,
+    )
     return found | {part.__name__: part(results) for part in parts}
 
 

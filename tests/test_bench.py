@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from anynorm._bench import cases, data, limit, ours, race, results, truth
-from anynorm._bench.contender import PEERS, Settings
+from anynorm._bench.contender import OURS, PEERS, Settings
 from anynorm._bench.process import Process
 from anynorm._bench.worker import Failure, Server
 from anynorm._cli import main
@@ -201,7 +201,7 @@ def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
     assert row["contenders"]["anynorm"]["form"] == "NumPy arrays"
     assert row["contenders"]["anynorm"]["error"] < 2e-6
     for allocator in found["allocators"]:
-        assert all(results.seconds(row, name, allocator) for name in ("anynorm", "limit"))
+        assert all(results.seconds(row, name, allocator) for name in (*OURS, "limit"))
     if found["machine"]["cores"] > 1:
         assert [len(row["threads"][count]) for count in "12"] == [2, 2]
     printed = capsys.readouterr().out
@@ -234,7 +234,7 @@ def test_results_of_format_1_open(capsys):
 
     text = capsys.readouterr().out
     assert table_row(text, "plain, cache")[2:] == [
-        *("100", "96.8", "onednn", "90.0", "0.90", "4.00", "80%", "1e-07")
+        *("100", "96.8", "onednn", "90.0", "0.90", "4.00", "80%", "1e-07", "")
     ]
     assert "onnxruntime, rms 1x1x576 contiguous float32 forward: it has no CPU kernel" in text
     assert table_row(text, "layer 8192x4096")[3] == "wrong (3e-01)"
@@ -249,6 +249,17 @@ def test_results_of_format_1_open(capsys):
         "Ten times the size: scratch": ["2.00x", "met"],
     }
     assert {start: table_row(text, start)[2:4] for start in expected} == expected
+
+
+def test_like_for_like_spares_autograd_only_against_peers_without_it():
+    def row(**times):
+        return {"contenders": {name: {"warm": [time]} for name, time in times.items()}}
+
+    ours = {"anynorm": 4, "direct": 2}
+
+    assert results.like_for_like(row(**ours, eager=12, onednn=3), "warm") == 1.5
+    assert results.like_for_like(row(**ours, eager=5, onednn=3), "warm") == 1.25
+    assert results.speedup(row(**ours, eager=5, onednn=3), "warm") == 0.75
 
 
 def test_a_later_format_is_refused(tmp_path):

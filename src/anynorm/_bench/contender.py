@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from .cases import Case
 from .data import Arrays
 
-PEERS = ("eager", "compile", "onnxruntime", "jax", "onednn")
+OURS = ("anynorm", "direct")
+WITH_AUTOGRAD = ("eager", "compile")
+PEERS = (*WITH_AUTOGRAD, "onnxruntime", "jax", "onednn")
 TURN_SECONDS = 0.02
 
 

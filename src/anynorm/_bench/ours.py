@@ -1,4 +1,4 @@
-"""anynorm as a contender: on PyTorch tensors with autograd, or else on NumPy arrays."""
+"""anynorm as a contender: on PyTorch tensors with autograd, and on NumPy arrays without."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,6 +33,13 @@ class Ours(Contender):
         return pytorch.step(case, t, forward(case, t))
 
 
+class Direct(Ours):
+    version = ""
+
+    def forms(self, case: Case) -> list[str]:
+        return ["NumPy arrays"]
+
+
 def forward(case: Case, t: dict[str, Any], **options: Any) -> Callable[[], Any]:
     function, arguments = case.norm(anynorm, t)
     return partial(function, t["x"], *arguments, **case.fusions(t), **options)
@@ -43,20 +50,15 @@ def numpy_step(case: Case, arrays: Arrays, **options: Any) -> Step:
     saves = case.backward and case.op != "batch eval"
     first = forward(case, arrays, **options, **{"return_stats": True} if saves else {})
 
+    norm = arrays.get("dy"), arrays["x"], *arguments
+    keywords = case.fusions(arrays) | options
+    second = partial(anynorm.backward, function, *norm, grad_sum=arrays.get("dsum"), **keywords)
+    fields = [_GRADS_FIELDS.get(name, name) for name in case.leaves]
+
     def both() -> tuple[Any, ...]:
         results = first()
         *outputs, saved = results if saves else (*_tuple(results), None)
-        gradients = anynorm.backward(
-            function,
-            arrays["dy"],
-            arrays["x"],
-            *arguments,
-            saved=saved,
-            grad_sum=arrays.get("dsum"),
-            **case.fusions(arrays),
-            **options,
-        )
-        return *outputs, *(getattr(gradients, _GRADS_FIELDS.get(n, n)) for n in case.leaves)
+        return *outputs, *map(vars(second(saved=saved)).get, fields)
 
     return Step(both if case.backward else first, partial(named, case, arrays))
 

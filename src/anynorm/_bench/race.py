@@ -10,9 +10,9 @@ from typing import Any
 from .. import _system
 from . import growth
 from .cases import Case
-from .contender import PEERS, Settings
+from .contender import OURS, PEERS, Settings
 from .process import HAS_WARM, Process
-from .results import Results, Row, new_row
+from .results import THREADS, Results, Row, new_row
 from .truth import Sample, Truth
 from .worker import Failure
 
@@ -30,7 +30,7 @@ def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tup
     rows = results["rows"] = [new_row(case) for case in cases]
     large = [] if settings.quick else [i for i, case in enumerate(cases) if case.size == "memory"]
     done, total = 0, len(allocators) * len(cases) + len(large)
-    names = ["anynorm", *(PEERS if settings.peers is None else settings.peers), "limit"]
+    names = [*OURS, *(PEERS if settings.peers is None else settings.peers), "limit"]
     names += ["copy"] * any(map(_has_copy, cases))
     for allocator in allocators:
         yield done / total, "starting the contenders"
@@ -90,10 +90,10 @@ def _measure(
         best = min(own, key=lambda entry: median_low(times.get(entry, [inf])))
         timed = {"form": best[1], allocator: times[best]} if best in times else {}
         found[name] = found.get(name, {}) | verdicts[best] | timed
-    ours = found["anynorm"]
     scales = first and not settings.quick and _system.usable_cores() > 1
-    if scales and case.size == "cache" and "failure" not in ours:
-        row["threads"] = _one_and_two(team["anynorm"], ours["form"], settings)
+    for name, key in THREADS.items():
+        if scales and case.size == "cache" and "failure" not in found[name]:
+            row[key] = _one_and_two(team[name], found[name]["form"], settings)
     for process in team.values():
         process.ask("release", HAS_WARM and case.size == "memory")
         process.revive()
@@ -114,13 +114,13 @@ def _prepare(team: Team, sample: Sample, forms: dict[str, Any]) -> dict[Entry, A
 def _verdict(name: str, results: Any, truth: Truth | None) -> dict[str, Any]:
     if isinstance(results, Failure):
         return {"failure": str(results)}
-    if truth is None or name not in ("anynorm", *PEERS):
+    if truth is None or name not in (*OURS, *PEERS):
         return {}
     # JSON has no NaN or infinity. In this order, `min` drops both.
     error = min(sys.float_info.max, truth.error(results))
     if error > truth.tolerance:
         return {"error": error, "failure": f"wrong: off by {error:.2g} of the largest value"}
-    if name == "anynorm":
+    if name in OURS:
         try:
             truth.assert_promise(results)
         except AssertionError as broken:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import geometric_mean, median_low
+from statistics import geometric_mean
 
-from .contender import PEERS
-from .results import Results, Row, best_peer, seconds, speedup
-from .targets import Outcome, outcomes
+from .contender import OURS, PEERS
+from .results import THREADS, Results, Row, best_peer, like_for_like, seconds, speedup, two_threads
+from .targets import LIKE_FOR_LIKE, TARGETS, Outcome, Target, outcomes
 
 
 def report(results: Results) -> str:
@@ -17,6 +17,7 @@ def report(results: Results) -> str:
     for allocator in results["allocators"]:
         tables[f"With the {allocator} allocator"] = summary(results, allocator)
     tables |= {"Scaling": scaling(results), "Targets": targets(results)}
+    tables["The same bounds, like for like"] = alike(results)
     parts = [f"{title}\n\n{table}" for title, table in tables.items() if table]
     return "\n\n".join([setting(results), *parts])
 
@@ -50,10 +51,13 @@ def summary(results: Results, allocator: str) -> str:
             _number(speedup(row, allocator, "eager"), ".2f"),
             _number(speedup(row, allocator, "limit"), ".0%"),
             _number(row["contenders"].get("anynorm", {}).get("error"), ".0e"),
+            _number(like_for_like(row, allocator), ".2f"),
         ]
 
     heads = ["Set", "Case", "µs:", "GB/s:", "Best peer", "Its µs:", "Lead:", "Over eager:"]
-    table = _table([*heads, "Of limit:", "Error:"], list(map(cells, results["rows"])))
+    table = _table(
+        [*heads, "Of limit:", "Error:", "Like for like:"], list(map(cells, results["rows"]))
+    )
     means = [
         f"{name} rows {lead:.2f}x the best peer"
         + _number(mean_speedup(results, name, allocator, "eager"), ".2f", " and {}x eager")
@@ -74,7 +78,7 @@ def mean_speedup(
 def peers(results: Results) -> str:
     allocator = results["allocators"][0]
     entered = {name for row in results["rows"] for name in row["contenders"]}
-    names = [name for name in ("anynorm", *PEERS, "limit", "copy") if name in entered]
+    names = [name for name in (*OURS, *PEERS, "limit", "copy") if name in entered]
 
     def cell(row: Row, name: str) -> str:
         found = row["contenders"].get(name, {})
@@ -89,7 +93,7 @@ def peers(results: Results) -> str:
 def failures(results: Results) -> str:
     cases = defaultdict(list)
     for row in results["rows"]:
-        checks = {key: row.get(key, {}) for key in ("threads", "tenfold")}
+        checks = {key: row.get(key, {}) for key in (*THREADS.values(), "tenfold")}
         for name, found in (row["contenders"] | checks).items():
             if "failure" in found:
                 cases[name, found["failure"]].append(row["case"])
@@ -102,22 +106,28 @@ def failures(results: Results) -> str:
 def scaling(results: Results) -> str:
     threads, tenfold = [], []
     for row in results["rows"]:
-        if "1" in row.get("threads", {}):
-            one, two = (median_low(row["threads"][count]) for count in "12")
-            threads.append([row["case"], _micro(one), _micro(two), f"{one / two:.2f}"])
+        if pair := two_threads(row, "anynorm"):
+            pairs = pair, two_threads(row, "direct")
+            ratios = (_number(each and each[0] / each[1], ".2f") for each in pairs)
+            threads.append([row["case"], *map(_micro, pair), *ratios])
         if "seconds" in row.get("tenfold", {}):
             (small, large), scratch = row["tenfold"]["seconds"], row["tenfold"]["scratch"]
             times = [_micro(small), _micro(large), f"{large / small:.1f}"]
             tenfold.append([row["case"], *times, *(f"{each / 1e3:,.0f}" for each in scratch)])
     tables = [
-        _table(["Case", "One thread, µs:", "Two, µs:", "Ratio:"], threads),
+        _table(["Case", "One thread, µs:", "Two, µs:", "Ratio:", "Direct:"], threads),
         _table(["Case", "µs:", "Tenfold, µs:", "Ratio:", "Scratch, kB:", "Tenfold, kB:"], tenfold),
     ]
     return "\n\n".join(filter(None, tables))
 
 
-def targets(results: Results) -> str:
-    rows = [list(_target_cells(outcome)) for outcome in outcomes(results)]
+def alike(results: Results) -> str:
+    measured = any("direct" in row["contenders"] for row in results["rows"])
+    return targets(results, LIKE_FOR_LIKE) if measured else ""
+
+
+def targets(results: Results, which: list[Target] = TARGETS) -> str:
+    rows = [list(_target_cells(outcome)) for outcome in outcomes(results, which)]
     return _table(["Target", "Bound:", "Measured:", "Outcome", "Rows", "Worst row"], rows)
 
 

@@ -14,9 +14,10 @@ from typing import Any
 from .. import _system
 from .._cpu.compile import host
 from .cases import Case
-from .contender import PEERS, Settings
+from .contender import PEERS, WITH_AUTOGRAD, Settings
 
 FORMAT = 1
+THREADS = {"anynorm": "threads", "direct": "direct_threads"}  # Where a row has each one's scaling.
 
 Results = dict[str, Any]
 Row = dict[str, Any]
@@ -86,3 +87,21 @@ def speedup(row: Row, allocator: str, over: str | None = None) -> float | None:
     ours = seconds(row, "anynorm", allocator)
     theirs = seconds(row, over or best_peer(row, allocator) or "", allocator)
     return ours and theirs and theirs / ours
+
+
+def like_for_like(row: Row, allocator: str) -> float | None:
+    """The least lead over any peer, with anynorm paying for autograd only where that peer does."""
+    leads = []
+    for peer in PEERS:
+        if theirs := seconds(row, peer, allocator):
+            ours = seconds(row, "anynorm" if peer in WITH_AUTOGRAD else "direct", allocator)
+            if ours is None:
+                return None
+            leads.append(theirs / ours)
+    return min(leads, default=None)
+
+
+def two_threads(row: Row, name: str) -> tuple[float, float] | None:
+    """The times of one of ours on one thread and on two."""
+    times = row.get(THREADS[name], {})
+    return (median_low(times["1"]), median_low(times["2"])) if "1" in times else None

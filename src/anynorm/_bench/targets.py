@@ -1,10 +1,11 @@
 """The project's speed targets, and whether a run meets them."""
 
 from collections.abc import Callable, Iterator
-from statistics import geometric_mean, median_low
+from functools import partial
+from statistics import geometric_mean
 from typing import NamedTuple
 
-from .results import Results, Row, speedup
+from .results import Results, Row, like_for_like, speedup, two_threads
 
 
 class Target(NamedTuple):
@@ -42,9 +43,8 @@ def _time_over(name: str) -> Callable[[Row], float | None]:
     return lambda row: (lead := speedup(row, "warm", name)) and 1 / lead
 
 
-def _two_threads(row: Row) -> float | None:
-    times = row.get("threads", {})
-    return median_low(times["1"]) / median_low(times["2"]) if "1" in times else None
+def _two_threads(name: str) -> Callable[[Row], float | None]:
+    return lambda row: (times := two_threads(row, name)) and times[0] / times[1]
 
 
 def _growth(key: str) -> Callable[[Row], float | None]:
@@ -65,6 +65,9 @@ def _streams(row: Row) -> bool:
 
 
 _STREAMED, _LARGE = ("float32", "bfloat16"), ("cache", "memory")
+_SCALING = Target(
+    "Cache-sized: two threads over one", 1.7, True, _sized("cache"), _two_threads("anynorm")
+)
 
 TARGETS = [
     Target("`plain` rows: mean lead", 2.2, True, _sized(*_LARGE, set="plain"), _lead, mean=True),
@@ -85,15 +88,26 @@ TARGETS = [
         _sized("tiny", op="rms"),
         lambda row: speedup(row, "warm", "eager"),
     ),
-    Target("Cache-sized: two threads over one", 1.7, True, _sized("cache"), _two_threads),
+    _SCALING,
     Target("Ten times the size: time", 11, False, _sized("memory"), _growth("seconds")),
     Target("Ten times the size: scratch", 11, False, _sized("memory"), _growth("scratch")),
 ]
 
 
-def outcomes(results: Results) -> Iterator[Outcome]:
+# The same bounds, where autograd's fixed cost is kept out of the comparison.
+LIKE_FOR_LIKE = [
+    *(
+        t._replace(figure=partial(like_for_like, allocator="warm"))
+        for t in TARGETS
+        if t.figure is _lead
+    ),
+    _SCALING._replace(figure=_two_threads("direct")),
+]
+
+
+def outcomes(results: Results, targets: list[Target]) -> Iterator[Outcome]:
     """Of the targets that cover a row of the run."""
-    for target in TARGETS:
+    for target in targets:
         figures = [
             (row["case"], target.figure(row)) for row in filter(target.covers, results["rows"])
         ]

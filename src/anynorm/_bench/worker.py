@@ -10,12 +10,13 @@ import anynorm
 
 from .. import _system
 from .cases import Case
-from .contender import PEERS, Contender, Settings, Step, Unsupported, turn
+from .contender import OURS, PEERS, Contender, Settings, Step, Unsupported, turn
 from .data import Arrays
 from .truth import Sample
 
 _CLASSES = {
     "anynorm": "ours.Ours",
+    "direct": "ours.Direct",
     "eager": "pytorch.Eager",
     "compile": "pytorch.Compiled",
     "onnxruntime": "onnx_peer.OnnxRuntime",
@@ -46,7 +47,7 @@ class Server:
     def start(self, name: str, settings: Settings, warm: bool) -> str:
         module, cls = _CLASSES[name].split(".")
         self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
-        self.computes = name in ("anynorm", *PEERS)
+        self.computes = name in (*OURS, *PEERS)
         self.steps: dict[str, Step] = {}
         self.warm, self.retakes = warm, dict[str, int]()
         return self.contender.version

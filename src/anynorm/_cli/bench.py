@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import get_num_threads
 from .._bench import cases
-from .._bench.contender import PEERS, Settings
+from .._bench.contender import OURS, PEERS, Settings
 
 _BAR = 24
 
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     print(report.report(found))
-    if any("failure" in row["contenders"].get("anynorm", {}) for row in found["rows"]):
+    if any("failure" in row["contenders"].get(n, {}) for row in found["rows"] for n in OURS):
         sys.exit("anynorm bench: anynorm failed on a case")
 
 
