@@ -48,6 +48,38 @@ def test_calls_of_every_form_are_checked_only_once(backend, checks):
     assert len(checks) == len(calls)
 
 
+def test_a_repeated_backward_is_checked_only_once(backend, fresh_calls, monkeypatch):
+    seen, resolve = [], _entry.resolve
+    monkeypatch.setattr(_entry, "resolve", lambda *args: seen.append(None) or resolve(*args))
+    x, dy, weight = (backend.place(noise(s, seed=i)) for i, s in enumerate([(6, 6), (6, 6), (6,)]))
+    stats = layer_norm(x, 6, return_stats=True)[1]
+    variants = [(dy, {}), (dy.T, {}), (dy, {"saved": stats}), (dy, {"grad_sum": x})]
+
+    for gradient, options in [*variants, (dy, {"wrt": "weight"})] * 2:
+        found, expected = (
+            anynorm.backward(layer_norm, gradient, x, 6, weight, **options, backend=name)
+            for name in ("cpu", "reference")
+        )
+        assert_close(found.weight, expected.weight, gradient=True)
+        if "wrt" in options:
+            assert found.input is None
+        else:
+            assert_close(found.input, expected.input, gradient=True)
+
+    assert len(seen) == 2
+
+
+def test_a_repeated_backward_still_refuses_a_wrong_gradient(backend):
+    x = backend.place(noise((4, 6)))
+    stats = layer_norm(x, 6, return_stats=True)[1]
+    anynorm.backward(layer_norm, x, x, 6, saved=stats)
+
+    with pytest.raises(ValueError, match="layer_norm: grad_output has shape"):
+        anynorm.backward(layer_norm, x[:2], x, 6, saved=stats)
+    with pytest.raises(TypeError, match="layer_norm: grad_output is a list"):
+        anynorm.backward(layer_norm, [1.0], x, 6, saved=stats)
+
+
 @pytest.mark.parametrize(
     ("fn", "good", "bad"),
     [

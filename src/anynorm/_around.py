@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import wraps
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from . import functional
 from ._arrays import Array, Arrays, find_kind
 from ._call import Call
-from ._entry import public
+from ._entry import by_name, public, resolved
 from ._explain import explanation
 from ._merge import stacked
 from ._plan.problem import DIFFERENTIABLE, argument, finite
@@ -30,6 +31,7 @@ T = TypeVar("T")
 
 _STATES = {getattr(functional, n): getattr(functional, n).__wrapped__ for n in functional.__all__}
 _OPERANDS = {argument(name): name for name in DIFFERENTIABLE}
+_FIELDS = [_OPERANDS[field.name] for field in fields(Grads)]
 
 
 def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
@@ -62,22 +64,26 @@ def backward(
     sum that `return_sum` gives. `wrt` names the fields of `Grads` that are wanted; by default,
     those of every operand given. Running statistics are not updated.
     """
-    request = _state("backward", fn)(*args, **kwargs)
-    with _errors_of(fn):
-        call, arrays = resolve(request)
-        wanted = _wanted(wrt, arrays)
+    call, arrays = resolved(_state("backward", fn), args, kwargs)
+    try:
+        wanted = call.differentiable if wrt is None else _wanted(wrt, arrays)
         given = {"x": arrays["x"], "dy": grad_output}
         if grad_sum is not None:
             given["dsum"] = grad_sum
         if saved is not None:
             given |= _saved(call, check_stats("saved", saved))
-        require_memory(given, call.backend.name)
         if saved is None or (call.counted and saved.count is None):
+            require_memory(given, call.backend.name)
             call.check_backward(given)
             arrays |= call.moments(arrays)
         arrays = {name: arrays.get(name) for name in call.needed_by_backward} | given
-        gradients = call.differentiator(arrays, wanted)(arrays)
-    return Grads(**{argument(name): gradient for name, gradient in gradients.items()})
+        if (differentiate := call.recall(wanted, arrays)) is None:
+            require_memory(given, call.backend.name)
+            call.remember(wanted, arrays, differentiate := call.differentiator(arrays, wanted))
+        gradients = differentiate(arrays)
+    except (TypeError, ValueError) as error:
+        raise named(fn.__name__, error) from None
+    return Grads(*map(gradients.get, _FIELDS))
 
 
 @_outside_graphs
@@ -87,9 +93,8 @@ def moments(fn: Function, *args: Any, **kwargs: Any) -> Stats:
     Those of a tensor's tiles add up to the whole tensor's, which `stats=` then applies to each
     tile. Running statistics are not updated.
     """
-    request = _state("moments", fn)(*args, **kwargs)
+    call, arrays = resolved(_state("moments", fn), args, kwargs, is_tile=True)
     with _errors_of(fn):
-        call, arrays = resolve(request, is_tile=True)
         return call.stats(call.moments(arrays), kwargs.get("stats"))
 
 
@@ -123,7 +128,7 @@ def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
         prepared.compile(keep_stats=prepared.kind.needs_gradient(arrays))
     expected = prepared.key
     positions = list(inspect.signature(state).parameters)
-    bound = dict(zip(positions, args, strict=False)) | kwargs
+    bound = by_name(state, args, kwargs)
     slots = [name for name in (*positions, *kwargs) if find_kind(bound.get(name))]
     slots = list(dict.fromkeys(slots))
     del bound["input"]
@@ -164,7 +169,7 @@ def _saved(call: Call, saved: Stats) -> Arrays:
         raise ValueError("saved cannot be given together with stats, which are constants")
     call.problem.check_centering("saved", saved.centered)
     arrays, count = {"mean": saved.mean, "var": saved.var}, saved.count
-    if find_kind(count) and not (call.counted or call.problem.constant):
+    if not (type(count) is int or call.counted or call.problem.constant) and find_kind(count):
         raise ValueError(
             "saved has a count for each statistic, so the forward's mask must be given"
         )
@@ -175,9 +180,7 @@ def _saved(call: Call, saved: Stats) -> Arrays:
     return arrays | {"count": count}
 
 
-def _wanted(wrt: str | Iterable[str] | None, arrays: dict[str, Array]) -> tuple[str, ...]:
-    if wrt is None:
-        return tuple(name for name in DIFFERENTIABLE if name in arrays)
+def _wanted(wrt: str | Iterable[str], arrays: Arrays) -> tuple[str, ...]:
     names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
     for name in names:
         if name not in _OPERANDS:

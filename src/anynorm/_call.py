@@ -1,7 +1,8 @@
 """A call, checked and compiled once for arrays of certain shapes, strides and dtypes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from ._arrays import Array, Arrays, Kind
@@ -11,7 +12,7 @@ from ._overlap import Overlaps
 from ._plan.job import STATISTICS, Job
 from ._plan.problem import DIFFERENTIABLE, RUNNING, Settings, argument
 from ._plan.spec import Spec, dense
-from ._shortcuts import Shortcuts
+from ._shortcuts import UNREADABLE, Shortcuts
 
 T = TypeVar("T")
 Differentiate = Callable[[Arrays], Arrays]
@@ -35,7 +36,7 @@ class Call(Checked):
         kind, problem, facts, names = self.kind, self.problem, self.facts, tuple(self.facts)
         self.updates = problem.running is not None
         self.differentiable = tuple(name for name in DIFFERENTIABLE if name in names)
-        self.backwards = Shortcuts[tuple[Callable[[Arrays], bool], Differentiate]](capacity=16)
+        self._backwards = Shortcuts[tuple[Callable[[Arrays], bool], Differentiate]](capacity=16)
         self.backend = Backend(self.choices.backend, kind, self.device)
         self.unreadable = [name for name in names if not facts[name].readable]
         self.written = ("y",) * self.has_out + (RUNNING if problem.running else ())
@@ -61,8 +62,10 @@ class Call(Checked):
     def check_writes(self, arrays: Arrays) -> None:
         """The checks that depend on more than shapes, strides and dtypes."""
         for name in self.written:
-            self.kind.check_writable(argument(name), arrays[name])
-        self._overlaps.check({name: self.kind.address(a) for name, a in arrays.items()})
+            self.kind.check_writable(name, arrays[name])
+        self._overlaps.check(
+            dict(zip(arrays, map(self.kind.address, arrays.values()), strict=True))
+        )
 
     def difference(self, other: "Call") -> str:
         """Why `other` is not the call that was prepared."""
@@ -73,7 +76,7 @@ class Call(Checked):
                 return f"{argument(name)} is {found}, but the call was prepared for {expected}"
         return "the options, device and kind of array must be those that the call was prepared for"
 
-    def forward(self, arrays: Arrays, momentum: float, keep_stats: bool = False) -> Arrays:
+    def forward(self, arrays: Arrays, momentum: float = 0.0, keep_stats: bool = False) -> Arrays:
         """Add `y` to `arrays`, and `sum`, `mean`, `var` and any `count` if they are asked for."""
         run = self._launch_keeping_stats if keep_stats else self.launch
         update = self._update
@@ -114,6 +117,20 @@ class Call(Checked):
         """
         return _differentiator(self, tuple(arrays), describe(self.kind, arrays), wanted, share)
 
+    def remember(self, request: Hashable, arrays: Arrays, differentiate: Differentiate) -> None:
+        """Let `recall` find `differentiate` for arrays like these, which have met no obstacle."""
+        if matches := self.kind.matcher(arrays):
+            self._backwards.add((request, *arrays), (matches, differentiate))
+
+    def recall(self, request: Hashable, arrays: Arrays) -> Differentiate | None:
+        try:
+            for matches, differentiate in self._backwards.get((request, *arrays), ()):
+                if matches(arrays):
+                    return differentiate
+        except UNREADABLE:
+            pass
+        return None
+
     def check_backward(self, arrays: Arrays) -> None:
         """Refuse now what `differentiator` would, if `moments` involves others."""
 
@@ -149,6 +166,10 @@ class Call(Checked):
             saved["x"] = "sum"
             del saved["pre_add"]
         return saved
+
+    @_once
+    def to_save(self) -> Callable[[Arrays], tuple[Array, ...]]:
+        return itemgetter(*self.saved.values())
 
     @_once
     def _copy(self) -> Callable[[Array], Array]:
@@ -213,6 +234,6 @@ def _differentiator(
         for name in unreadable:
             arrays[name] = call.kind.plain(arrays[name])
         run(arrays)
-        return {name: arrays[source] for name, source in sources.items()}
+        return dict(zip(sources, map(arrays.__getitem__, sources.values()), strict=True))
 
     return differentiate

@@ -7,26 +7,25 @@ each costs microseconds.
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, wraps
+from functools import wraps
 from sys import modules
 from typing import Any, ParamSpec
 
 from ._arrays import Arrays
-from ._backends import Run
 from ._call import CACHED_CALLS, Call
 from ._plan.problem import finite
 from ._recogniser import Keywords, Recognise, recogniser
-from ._request import Request, lookup, named, results
-from ._shortcuts import Shortcuts
+from ._request import Request, lookup, named, resolve, results
+from ._shortcuts import UNREADABLE, Shortcuts
 
 P = ParamSpec("P")
 # From the arrays, the values of all the arguments and the keywords, to the results.
 Finish = Callable[[Arrays, tuple[Any, ...], Keywords], Any]
-Shortcut = tuple[Recognise, Run | None, Finish]  # With a launch if the call is nothing else.
+Launch = Callable[[Arrays], object]
+Shortcut = tuple[Recognise, Launch | None, Finish]  # With a launch if the call is nothing else.
 
 _SHORTCUTS = Shortcuts[Shortcut](CACHED_CALLS)
-# Raised by what is no array with definite sizes, and by keywords that are to be refused.
-_UNREADABLE = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
+_RESOLVED = Shortcuts[tuple[Recognise, Call]](CACHED_CALLS)
 
 
 def public(
@@ -39,7 +38,6 @@ def public(
     A prepared one has a `check` for each new call, and shows tensor subclasses its `original`.
     """
     name, owner = state.__name__, check or state
-    positions = state.__code__.co_varnames[: state.__code__.co_argcount]
 
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         if (torch := modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
@@ -56,7 +54,7 @@ def public(
             for recognise, launch, finish in _SHORTCUTS.get(key, ()):  # noqa: B007
                 if arrays := recognise(values, kwargs):
                     break
-        except _UNREADABLE:
+        except UNREADABLE:
             key = None
         if not arrays:
             return afresh(key, args, kwargs)
@@ -74,7 +72,7 @@ def public(
                 return detour.take(original or function, args, kwargs, request)
             if check is not None:
                 check(call)
-            given = dict(zip(positions, args, strict=False)) | kwargs
+            given = by_name(state, args, kwargs)
             launch, finish = _ways(name, call, given, request)
             if key is not None and (recognise := recogniser(call, given)):
                 _SHORTCUTS.add(key, (recognise, launch, finish))
@@ -88,19 +86,44 @@ def public(
     return wraps(state)(function)
 
 
+def resolved(
+    state: Callable[..., Request], args: tuple[Any, ...], kwargs: Keywords, is_tile: bool = False
+) -> tuple[Call, Arrays]:
+    """`resolve` of the request that `state` makes of these arguments, with shortcuts of its own."""
+    values = (*args, *kwargs.values())
+    try:
+        key = (state, is_tile, (args[0] if args else kwargs["input"]).nbytes, len(args), *kwargs)
+        for recognise, call in _RESOLVED.get(key, ()):
+            if arrays := recognise(values, kwargs):
+                return call, arrays
+    except UNREADABLE:
+        key = None
+    request = state(*args, **kwargs)
+    try:
+        call, arrays = resolve(request, is_tile)
+    except (TypeError, ValueError) as error:
+        raise named(state.__name__, error) from None
+    if key is not None and (test := recogniser(call, by_name(state, args, kwargs))):
+        _RESOLVED.add(key, (test, call))
+    return call, arrays
+
+
+def by_name(state: Callable[..., Request], args: tuple[Any, ...], kwargs: Keywords) -> Keywords:
+    return dict(zip(state.__code__.co_varnames, args, strict=False)) | kwargs
+
+
 def shortcut(function: Any, args: tuple[Any, ...], kwargs: Keywords) -> Shortcut | None:
     """The one that `function(*args, **kwargs)` would take, for a caller to keep at hand."""
-    with suppress(*_UNREADABLE):
+    with suppress(*UNREADABLE):
         key = (function.__wrapped__, args[0].nbytes, len(args), *kwargs)
         values = (*args, *kwargs.values())
         return next((each for each in _SHORTCUTS.get(key, ()) if each[0](values, kwargs)), None)
     return None
 
 
-def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Run | None, Finish]:
+def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Launch | None, Finish]:
     """How to run calls like this one. A matcher vouches that they need a gradient if it does."""
-    watched = call.has_out or call.kind.needs_gradient(request[1])
-    forward = partial(call.kind.run, call) if watched else call.forward
+    forward = call.kind.runner(call, request[1])
     at = list(given).index("momentum") if call.updates and "momentum" in given else None
     fixed = request[3] if call.updates and at is None else 0.0
 
@@ -111,4 +134,6 @@ def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Run
         except (TypeError, ValueError) as error:
             raise named(name, error) from None
 
-    return call.launch if call.is_bare and not watched else None, finish
+    if not call.is_bare:
+        return None, finish
+    return call.launch if forward == call.forward else forward, finish

@@ -53,7 +53,7 @@ class Spread(Call):
         _ = self._moments
         return self.launch, self._update
 
-    def forward(self, arrays: Arrays, momentum: float, keep_stats: bool = False) -> Arrays:
+    def forward(self, arrays: Arrays, momentum: float = 0.0, keep_stats: bool = False) -> Arrays:
         # What can be refused comes before the collective, and every write after it.
         apply, update = self.compile(keep_stats)
         if self.written:

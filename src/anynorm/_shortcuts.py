@@ -6,6 +6,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _PER_KEY = 32
+# Raised by what is no array with definite sizes, and by keywords that are to be refused.
+UNREADABLE = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
 
 
 class Shortcuts(dict[Hashable, tuple[T, ...]]):

@@ -25,6 +25,7 @@ def fresh_calls():
     def forget():
         find_call.cache_clear()
         _entry._SHORTCUTS.clear()
+        _entry._RESOLVED.clear()
 
     forget()
     yield forget
@@ -34,9 +35,9 @@ def fresh_calls():
 @pytest.fixture
 def native_pool(monkeypatch, set_threads):
     """Three threads, from the pool that serves a process without PyTorch."""
-    from anynorm._cpu import compile  # A GPU machine may lack llvmlite.
+    from anynorm._cpu import compile, threads  # A GPU machine may lack llvmlite.
 
-    monkeypatch.setattr("anynorm._cpu.threads.parallel", lambda team: compile.pool(0))
+    monkeypatch.setattr(threads, "team", lambda kind: (threads.count(kind), compile.pool(0)))
     set_threads(3)
 
 

@@ -18,6 +18,10 @@ Array = Any
 Arrays = dict[str, Array]
 
 
+class Forward(Protocol):
+    def __call__(self, arrays: Arrays, momentum: float = 0.0) -> object: ...
+
+
 class Facts(NamedTuple):
     spec: Spec
     device: Any
@@ -75,13 +79,13 @@ class Kind(Protocol):
     def threads(self) -> int | None:
         """The thread count that the array's own library is set to."""
 
-    def check_writable(self, name: str, array: Array) -> None:
+    def check_writable(self, operand: str, array: Array) -> None:
         """Refuse an array that cannot be written in place."""
 
     def needs_gradient(self, arrays: Arrays) -> bool: ...
 
-    def run(self, call: Any, arrays: Arrays, momentum: float) -> Arrays:
-        """`call.forward`, under the library's own rules for gradients."""
+    def runner(self, call: Any, arrays: Arrays) -> Forward:
+        """`call.forward` for arrays like these, under the library's own rules for gradients."""
 
 
 _KINDS: dict[type, Kind] = {}

@@ -1,6 +1,5 @@
 """The hook into PyTorch's autograd."""
 
-from collections.abc import Hashable
 from itertools import compress
 from typing import Any
 
@@ -8,9 +7,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._plan.problem import DIFFERENTIABLE, argument
-from . import Arrays
+from . import Arrays, Forward
 from .formula import Formula
-from .routes import matcher, obstacle
+from .routes import obstacle
 
 _TRACKED = frozenset((*DIFFERENTIABLE, "y"))
 
@@ -30,17 +29,20 @@ def refuse_out(arrays: Arrays) -> ValueError:
     )
 
 
-def run(call: Any, arrays: Arrays, momentum: float) -> Arrays:
-    if not needs_gradient(arrays):
+def runner(call: Any, arrays: Arrays) -> Forward:
+    def write(arrays: Arrays, momentum: float = 0.0) -> None:
         call.forward(arrays, momentum)
-        if call.has_out:
-            torch.autograd.graph.increment_version(arrays["y"])
-    elif call.has_out:
-        raise refuse_out(arrays)
-    else:
+        torch.autograd.graph.increment_version(arrays["y"])
+
+    def record(arrays: Arrays, momentum: float = 0.0) -> None:
         # The outputs are the very tensors that forward has put among the arrays.
         _apply((call, arrays, momentum), *map(arrays.__getitem__, call.differentiable))
-    return arrays
+
+    if not needs_gradient(arrays):
+        return write if call.has_out else call.forward
+    if call.has_out:
+        raise refuse_out(arrays)
+    return record
 
 
 class _Norm(torch.autograd.Function):
@@ -49,7 +51,7 @@ class _Norm(torch.autograd.Function):
         call, arrays, momentum = context
         call.forward(arrays, momentum, True)
         ctx.call = call
-        ctx.save_for_backward(*map(arrays.__getitem__, call.saved.values()))
+        ctx.save_for_backward(*call.to_save(arrays))
         if not call.return_sum:
             return arrays["y"]
         ctx.set_materialize_grads(False)
@@ -80,12 +82,10 @@ def _backward(ctx: Any, dy: Any, dsum: Any) -> Any:
         arrays = dict(zip(call.saved, ctx.saved_tensors, strict=True), dy=dy)
         if dsum is not None:
             arrays["dsum"] = dsum
-        for matches, differentiate in call.backwards.get(key := (needs, dsum is None), ()):
-            if matches(arrays):
-                gradients = differentiate(arrays)
-                break
+        if differentiate := call.recall(needs, arrays):
+            gradients = differentiate(arrays)
         else:
-            gradients = _gradients(call, arrays, _wanted(call, needs), key)
+            gradients = _gradients(call, arrays, needs)
     return None, *map(gradients.get, call.differentiable)
 
 
@@ -93,12 +93,12 @@ def _wanted(call: Any, needs: tuple[bool, ...]) -> tuple[str, ...]:
     return tuple(compress(call.differentiable, needs[1:]))
 
 
-def _gradients(call: Any, arrays: Arrays, wanted: tuple[str, ...], key: Hashable) -> Arrays:
+def _gradients(call: Any, arrays: Arrays, needs: tuple[bool, ...]) -> Arrays:
+    wanted = _wanted(call, needs)
     # Grad mode is on here only if the gradients are to be differentiated in turn.
     if not torch.is_grad_enabled() and not obstacle(arrays, call.backend.name):
         differentiate = call.differentiator(arrays, wanted, share=True)
-        if matches := matcher(arrays):
-            call.backwards.add(key, (matches, differentiate))
+        call.remember(needs, arrays, differentiate)
         return differentiate(arrays)
     if call.group is not None:
         cause = obstacle(arrays, call.backend.name) or "create_graph=True asks for a second one"

@@ -1,13 +1,16 @@
 """NumPy arrays, as `Kind` describes."""
 
+import ctypes
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from .._plan.problem import argument
 from .._plan.spec import FLOATS, ITEMSIZE, Spec, dense
-from . import Arrays, Facts, check_dtype
+from . import Arrays, Facts, Forward, check_dtype
 
 NAME = "NumPy array"
 
@@ -18,8 +21,7 @@ _CACHE_LINE = 64
 _ALIGN_FROM = 1 << 17
 
 
-def describe(array: Any) -> Any:
-    return type(array), array.shape, array.strides, array.dtype
+describe = attrgetter("__class__", "shape", "strides", "dtype")
 
 
 def matcher(arrays: Arrays) -> Callable[[Arrays], bool]:
@@ -70,7 +72,8 @@ def allocator(spec: Spec, device: Any) -> Callable[[], np.ndarray]:
 
     def allocate() -> np.ndarray:
         memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, memory, -address(memory) % _CACHE_LINE, strides)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Quicker than `address`.
+        return np.ndarray(shape, dtype, memory, -start % _CACHE_LINE, strides)
 
     return allocate
 
@@ -109,17 +112,17 @@ def threads() -> None:
     return None
 
 
-def check_writable(name: str, array: np.ndarray) -> None:
+def check_writable(operand: str, array: np.ndarray) -> None:
     if not array.flags.writeable:
-        raise ValueError(f"{name} is read-only, but must be writable")
+        raise ValueError(f"{argument(operand)} is read-only, but must be writable")
 
 
 def needs_gradient(arrays: Arrays) -> bool:
     return False
 
 
-def run(call: Any, arrays: Arrays, momentum: float) -> Arrays:
-    return call.forward(arrays, momentum)
+def runner(call: Any, arrays: Arrays) -> Forward:
+    return call.forward
 
 
 def _byte_strides(spec: Spec) -> tuple[int, ...]:

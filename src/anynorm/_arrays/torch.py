@@ -9,10 +9,11 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from .. import _system
+from .._plan.problem import argument
 from .._plan.spec import FLOATS, ITEMSIZE, Spec, dense
 from . import Arrays, Facts, check_dtype
 from .autograd import needs_gradient as needs_gradient
-from .autograd import run as run
+from .autograd import runner as runner
 from .routes import matcher as matcher
 from .routes import obstacle as obstacle
 from .routes import route as route
@@ -115,8 +116,8 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(dtype=torch.float64, copy=True)
 
 
-def check_writable(name: str, tensor: torch.Tensor) -> None:
+def check_writable(operand: str, tensor: torch.Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(
-            f"{name} is an inference tensor, so it is read-only outside inference mode"
+            f"{argument(operand)} is an inference tensor, so it is read-only outside inference mode"
         )

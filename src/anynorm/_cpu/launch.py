@@ -47,7 +47,7 @@ def launcher(plan: Plan, kind: Kind, device: Any) -> Callable[[Arrays], None]:
     serial = max(Schedule(cuts, 2).shares.values()) == 1 and scheduled(1, 0)
 
     def launch(arrays: Arrays) -> None:
-        words, _geometry = serial or scheduled(team := threads.count(kind), threads.parallel(team))
+        words, _geometry = serial or scheduled(*threads.team(kind))
         if invoke(words, address, operands(arrays)):
             raise MemoryError("anynorm could not allocate a kernel's scratch memory")
 

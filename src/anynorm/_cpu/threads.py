@@ -15,15 +15,17 @@ def count(kind: Kind) -> int:
     return _threads.chosen or kind.threads() or _threads.get_num_threads()
 
 
-def parallel(team: int) -> int:
-    """The address of a function like `GOMP_parallel`, or 0 if `team` needs none."""
-    if team == 1:
-        return 0
+def team(kind: Kind) -> tuple[int, int]:
+    """The thread count, and the address of a function like `GOMP_parallel` (0 for one thread)."""
+    torch = sys.modules.get("torch._C")
+    return _team(count(kind), torch.get_num_threads() if torch else 1, _system.forks)
+
+
+@cache
+def _team(count: int, of_pytorch: int, forks: int) -> tuple[int, int]:
+    if count == 1:
+        return 1, 0
     # PyTorch is set to one thread in a DataLoader's worker, whose OpenMP threads were lost in a
     # fork that may have come before this module was imported.
-    if (openmp := _system.openmp()) and sys.modules["torch._C"].get_num_threads() > 1:
-        return openmp.parallel
-    return _pool(_system.forks)
-
-
-_pool = cache(compile.pool)  # Without its lock, which a compilation holds for long.
+    openmp = _system.openmp() if of_pytorch > 1 else None
+    return count, openmp.parallel if openmp else compile.pool(forks)
