@@ -41,12 +41,12 @@ class Schedule:
             Step.COLLECT: summing,
         }
         # Prefetching and stores past the cache gain 20 to 50% in main memory, and lose in cache,
-        # of which a call can count on a third. In training, outputs are fresh memory and backward's
-        # input has long left the cache: there they pay far sooner, the next operator included.
+        # of which a call can count on a third. In training, outputs are fresh memory. Rows wait for
+        # it while they sum the next tile, but columns do not, so there they pay far sooner.
         load = plan.size * cuts.value_bytes / cache(3)
         backward = formula.step == "backward"
-        trains = reduces and "mean" in plan.variant.names
-        cold = load > (3 / 16 if backward else 1 / 8 if trains else 1 / 3)
+        early = reduces and "mean" in plan.variant.names and not cuts.rows
+        cold = load > (1 / 3 if not early else 3 / 16 if backward else 1 / 8)
         # No hardware prefetcher follows the short lines of a tile that is transposed.
         transposes = any(stream.access == "transposed" for stream in cuts.streams)
         self.far = cold | (transposes & (load > 1 / 8))
