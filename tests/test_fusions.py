@@ -9,6 +9,7 @@ from anynorm.testing import assert_close
 from support import (
     SWEEPS,
     arguments,
+    broadcast_case,
     channels_last,
     check,
     contiguous,
@@ -81,6 +82,14 @@ def test_an_added_operand_broadcasts_and_its_gradient_is_summed(backend, operand
     given = arguments(group_norm, layout(noise(SHAPE)), **{operand: noise(shape, seed=3)})
 
     check(backend, group_norm, **given)
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])
+def test_a_broadcast_gradient_is_summed_over_all_chunks(backend, sweep):
+    for lane, run in [(19, 3), (35, 301), (20_003, 2)]:
+        fn, given = broadcast_case(sweep, lane, run)
+        check(backend, fn, **given)
 
 
 @pytest.mark.interpreter

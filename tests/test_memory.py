@@ -12,7 +12,7 @@ import pytest
 
 from anynorm import Stats, backward, batch_norm, moments
 from anynorm._arrays import numpy as numpy_kind
-from support import DTYPES, SWEEPS, contiguous, fortran, sweep_case
+from support import DTYPES, SWEEPS, broadcast_case, contiguous, fortran, sweep_case
 from support.masks import MASKS, random_mask
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
@@ -111,6 +111,12 @@ def test_fused_operands_stay_inside_their_arrays(guard, sweep):
         guard.run(fn, given)
 
 
+@pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])
+def test_the_sums_of_broadcast_gradients_stay_inside_their_arrays(small_machine, guard, sweep):
+    for lane, run in [*TAILS[1::3], (67, 301), (20_003, 2)]:
+        guard.run(*broadcast_case(sweep, lane, run))
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [
@@ -172,11 +178,16 @@ def test_the_gaps_between_the_rows_of_out_are_not_written(sweep):
         assert (gaps == 7).all()
 
 
-@pytest.mark.parametrize("sweep", SWEEPS)
-def test_scratch_memory_is_under_five_percent_of_a_large_input(set_threads, scratch_from, sweep):
+@pytest.mark.parametrize(
+    ("case", "sweep"),
+    [*((sweep_case, s) for s in SWEEPS), (broadcast_case, "group"), (broadcast_case, "group-last")],
+)
+def test_scratch_memory_is_under_five_percent_of_a_large_input(
+    set_threads, scratch_from, case, sweep
+):
     set_threads(3)
     scratch_from(lambda nbytes: np.empty(nbytes + 64, np.uint8))
-    fn, given = sweep_case(sweep, 512, 4096)
+    fn, given = case(sweep, 512, 4096)
     x = given["input"]
 
     def scratch(call):

@@ -9,6 +9,7 @@ from support import (
     SWEEPS,
     Backend,
     assert_same_bits,
+    broadcast_case,
     evaluate,
     noise,
     on_kernels,
@@ -61,6 +62,17 @@ def test_the_pool_and_the_cache_sizes_change_no_bit(request, fresh_calls, sweep,
         fresh_calls()
         for (fn, given), before in zip(cases, expected, strict=True):
             assert_same_results(evaluate(CPU, fn, **given), before)
+
+
+@pytest.mark.parametrize(("sweep", "sizes"), [("group", (40_003, 2)), ("group-last", (19, 3001))])
+def test_the_machine_changes_no_bit_of_a_time_embeddings_gradient(request, sweep, sizes):
+    fn, given = broadcast_case(sweep, *sizes)
+    given["dy"] = gradient_for(given["input"])
+    expected = evaluate(CPU, fn, **given)
+
+    request.getfixturevalue("small_machine")
+
+    assert_same_results(evaluate(CPU, fn, **given), expected)
 
 
 @on_kernels

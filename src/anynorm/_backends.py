@@ -21,7 +21,9 @@ _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
 
 
 class Engine(Protocol):
-    """A back end that runs plans: a module with these functions."""
+    """A back end that runs plans: a module with these names."""
+
+    SUMS: bool  # Whether it has "summed" access.
 
     def check(self, kind: Kind, device: Any) -> None:
         """Raise if this back end cannot run arrays of this kind on this device."""
@@ -111,7 +113,7 @@ class Backend:
         return fill
 
     def _planned(self, job: Job, engine: Engine) -> Run:
-        kind, plan = self.kind, planner.plan(job)
+        kind, plan = self.kind, planner.plan(job, engine.SUMS)
         launch = engine.launcher(plan, kind, self.device)
         if not plan.copies:
             return launch

@@ -25,7 +25,7 @@ from .layouts import (
     unaligned,
 )
 from .norms import NORMS, arguments
-from .sweeps import SWEEPS, sweep_case
+from .sweeps import SWEEPS, broadcast_case, sweep_case
 
 __all__ = [
     "DTYPES",
@@ -35,6 +35,7 @@ __all__ = [
     "Result",
     "arguments",
     "assert_same_bits",
+    "broadcast_case",
     "channels_last",
     "check",
     "contiguous",

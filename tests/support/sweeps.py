@@ -23,3 +23,12 @@ def sweep_case(sweep, lane, run, dtype="float32", **noise_options):
     """A function and its keywords."""
     fn, shape, layout = SWEEPS[sweep](lane, run)
     return fn, arguments(fn, layout(noise(shape, dtype, **noise_options)))
+
+
+def broadcast_case(sweep, lane, run, dtype="float32"):
+    """With two adds that are constant along the loop summed first, as a time embedding is."""
+    fn, given = sweep_case(sweep, lane, run, dtype)
+    shape = list(given["input"].shape)
+    shape[2 if sweep.endswith("last") else 1 if sweep == "channels-first" else -1] = 1
+    adds = {"pre_add": noise(shape, dtype, seed=3), "residual": noise(shape, dtype, seed=4)}
+    return fn, given | adds | {"activation": "leaky_relu"}

@@ -7,7 +7,7 @@ dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat))
 from functools import partial
 
 from . import formula
-from .frame import Frame, Step, slot_dtype
+from .frame import Frame, Slots, Step
 from .places import Position
 from .spans import Span, spans
 from .sweep import Factors, Sweep
@@ -96,22 +96,19 @@ def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -
     return at.keep(g * at["rstd"])
 
 
-def clear_and_collect(frame: Frame, gradients: tuple[str, ...]) -> None:
-    """The steps around the sweep. Partial sums lie as (slot, gradient, parameter)."""
-    code, parameters = frame.code, frame["parameters"]
-    partials, slot_size = (
-        frame.shared("gradients", slot_dtype(frame.variant)),
-        parameters * len(gradients),
-    )
-    width = _COLLECTED.lanes
+def clear_and_collect(frame: Frame, slots: Slots) -> None:
+    """The steps around the sweep."""
+    code, width = frame.code, _COLLECTED.lanes
     with code.when(frame.step.equals(Step.CLEAR)):
-        for start in code.range(*frame.portion(frame["slots"] * slot_size, width), width):
-            partials.store(Span(start, width), code.constant(_COLLECTED, 0))
+        total = slots.copies * slots.size * len(slots.names)
+        for start in code.range(*frame.portion(total, width), width):
+            slots.memory.store(Span(start, width), code.constant(_COLLECTED, 0))
     with code.when(frame.step.equals(Step.COLLECT)):
-        for _, span in spans(code, *frame.portion(parameters, width), width, paired=False):
-            for which, name in enumerate(gradients):
-                total = code.variable(0, _COLLECTED)
-                for slot in code.range(0, frame["slots"], full=True):
-                    part = partials.plus(slot * slot_size + which * parameters).load(span)
-                    total.value += part.to("float64")
-                frame.operand(name).store(span, total.value)
+        for _, span in spans(code, *frame.portion(slots.size, width), width, paired=False):
+            for name in slots.names:
+                parts = code.variable(0, _COLLECTED)
+                for slot in code.range(0, slots.copies, full=True):
+                    parts.value += (
+                        slots.first(name).plus(slots.offset(slot)).load(span).to("float64")
+                    )
+                frame.operand(name).store(span, parts.value)

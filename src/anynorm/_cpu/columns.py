@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from .._plan.plan import Variant
 from . import moments
-from .cuts import COLUMN_SEGMENT
+from .cuts import COLUMN_SEGMENT, TALLY_ROWS
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position
 from .spans import Span, register_slot, spans
@@ -132,7 +132,9 @@ class Columns(Sweep):
                 with self.publishing():
                     for entry in self.placed_entries(gradients):
                         for name in gradients:
-                            entry.memory(name).add(entry.span, entry[f"total_{name}"])
+                            self.in_slot(name, entry.memory(name)).add(
+                                entry.span, entry[f"total_{name}"]
+                            )
             for entry in self.entries():
                 if (factor := scale(entry)) is not None:
                     for name in totals:
@@ -166,17 +168,37 @@ class Columns(Sweep):
         gradients = self.variant.parameter_gradients if self.variant.crosswise else ()
         for chunk in self.chunks(backwards=True):
             for block in self._blocks(chunk, "apply"):
-                for line in Line(self, block[0]).onward(block[1] - block[0], 1):
+                for line in self._lines(chunk, block):
                     sums = self._zeros(self.vector, len(gradients))
                     for span in self._spans(self.far):
                         at = Position(line, span)
                         self.prefetch(at, "apply")
                         self.accumulate(sums, write(at), span)
                     for name, total in zip(gradients, sums, strict=True):
-                        self.gradient(name, line, chunk).increase(halve(total.value, 0))
+                        slot = self.in_slot(name, line.memory(name), chunk.slot)
+                        slot.increase(halve(total.value, 0))
                 for name in self._stages:
                     if name not in INPUTS:
                         self._move(name, block)
+
+    def add_up(self, name: str, at: Position, value: Value) -> None:
+        self.table(name).add(at.span, value)
+
+    def _lines(self, chunk: Chunk, block: Block) -> Iterator[Line]:
+        """Loop over a block. The tables of summed operands go to their slots every few lines."""
+        code, summed = self.code, self.variant.summed
+        if not summed:
+            yield from Line(self, block[0]).onward(block[1] - block[0], 1)
+            return
+        for first in code.range(*block, TALLY_ROWS, full=True):
+            for entry in self.entries():
+                for name in summed:
+                    entry[name] = code.constant(self.vector, 0)
+            yield from Line(self, first).onward(code.min(block[1] - first, TALLY_ROWS), 1)
+            for span in self._spans():
+                for name in summed:
+                    slot = self.in_slot(name, self.base(name), chunk.number)
+                    slot.add(span, self.table(name).load(span))
 
     def _lanes_of(self, lines: str) -> Value:
         frame = self.frame

@@ -67,8 +67,8 @@ def host() -> Host:
 def trace_kernel(variant: Variant) -> tuple[str, Frame]:
     frame = Frame(variant)
     code = frame.code
-    if variant.parameter_gradients:
-        clear_and_collect(frame, variant.parameter_gradients)
+    for name in (*variant.parameter_gradients[:1], *variant.summed[:1]):
+        clear_and_collect(frame, frame.slots(name))
     with code.when(frame.step.equals(Step.REDUCE) | frame.step.equals(Step.MAIN)):
         sweep = (Rows if variant.sweep == "rows" else Columns)(frame, variant)
         (backward if variant.formula.step == "backward" else forward)(sweep)

@@ -46,7 +46,7 @@ class Cuts:
     def __init__(self, plan: Plan) -> None:
         self.plan, variant = plan, plan.variant
         self.width, self.gradients = width(variant), variant.parameter_gradients
-        self.streams = [operand for operand in variant.operands if operand.name in STREAMS]
+        self.streams = [o for o in variant.operands if o.name in STREAMS and o.access != "summed"]
         self.value_bytes = sum(ITEMSIZE[s.dtype] for s in self.streams if s.access != "uniform")
         self.rows = variant.sweep == "rows"
         self.narrow = bool(self.gradients) and slot_dtype(variant) == "float32"
@@ -83,6 +83,14 @@ class Cuts:
     def gradient_bytes(self) -> int:
         slot = len(self.gradients) * self.plan.parameters * ITEMSIZE[slot_dtype(self.plan.variant)]
         return prod(self.slots().values()) * slot
+
+    def summed(self) -> tuple[int, int]:
+        """The size of a "summed" operand, and its slots: one for each piece of what it sums."""
+        loop = "inner" if self.rows else "run"
+        return self.plan.size // self.loops[loop].size, self.pieces(loop)
+
+    def summed_bytes(self) -> int:
+        return len(self.plan.variant.summed) * prod(self.summed()) * 8
 
     def _cut_rows(self) -> tuple[int, int]:
         plan, steps = self.plan, self.steps
@@ -141,7 +149,11 @@ class Cuts:
     def _repeat(self) -> int:
         """How many short lines to take as one, so that they fill whole vectors."""
         plan, lanes = self.plan, self.plan.lane.size * self.plan.fold.size
-        if plan.variant.crosswise or any(s.access != "vector" for s in self.streams):
+        if (
+            plan.variant.crosswise
+            or plan.variant.summed
+            or any(s.access != "vector" for s in self.streams)
+        ):
             return 1
         gaps = any_of(plan.run.strides[s.name] != lanes for s in self.streams)
         # Each lane costs scalar work at the finish, which only a long column pays back.

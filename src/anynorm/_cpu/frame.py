@@ -6,6 +6,7 @@ for by name while it was traced. The schedule supplies their values.
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from .._plan.plan import Variant
 from .._plan.spec import ITEMSIZE
@@ -16,10 +17,10 @@ from .vector import VECTOR_BYTES, Memory, load
 class Step(IntEnum):
     """A call's steps, in order. The shares of one step are independent of each other."""
 
-    CLEAR = 0  # Zero the partial sums of the parameter gradients.
+    CLEAR = 0  # Zero the slots.
     REDUCE = 1  # Only in a split schedule; otherwise MAIN reduces too.
     MAIN = 2
-    COLLECT = 3  # Add those partial sums up.
+    COLLECT = 3  # Add the slots up.
 
 
 HEADER = ("kernel", "parallel", "team", "scratch", *(f"shares.{step.name}" for step in Step))
@@ -43,6 +44,22 @@ def slot_dtype(variant: Variant) -> str:
     """That of the tasks' own sums of parameter gradients. Weights along rows make those large, and
     then a task has so few rows that they need be no wider than its tallies."""
     return variant.formula.compute if variant.sweep == "rows" and variant.crosswise else "float64"
+
+
+class Slots(NamedTuple):
+    """Partial sums of gradients of one shape, as (slot, gradient, element). No two shares add to
+    the same place."""
+
+    names: tuple[str, ...]
+    memory: Memory
+    size: Value
+    copies: Value
+
+    def first(self, name: str) -> Memory:
+        return self.memory.plus(self.names.index(name) * self.size)
+
+    def offset(self, slots: Value) -> Value:
+        return slots * len(self.names) * self.size
 
 
 class Frame:
@@ -71,6 +88,15 @@ class Frame:
     def shared(self, name: str, dtype: str) -> Memory:
         """Scratch that all shares see."""
         return Memory(self._scratch.advance(self[f"offset.{name}"]), dtype)
+
+    def slots(self, name: str) -> Slots:
+        """Those that the gradient `name` is among."""
+        variant = self.variant
+        if name in variant.summed:
+            kind, names, dtype = "summed", variant.summed, "float64"
+        else:
+            kind, names, dtype = "gradients", variant.parameter_gradients, slot_dtype(variant)
+        return Slots(names, self.shared(kind, dtype), self[f"{kind}.size"], self[f"{kind}.slots"])
 
     def table(self, name: str, dtype: str) -> Memory:
         """Scratch of this share's own. The schedule sizes it by the part of `name` before a dot."""

@@ -17,6 +17,8 @@ from .builtin import HEAD
 from .cuts import Cuts
 from .schedule import Schedule
 
+SUMS = True
+
 # A call of fewer values keeps the GIL: getting it back can take far longer than such a kernel.
 _UNLOCK_FROM = 1 << 14
 

@@ -87,6 +87,8 @@ class Position:
 
     def __setitem__(self, name: str, value: Value) -> None:
         frame, first, bypass = self.line.sweep.frame, self.span.first, None
+        if frame.operands[name].access == "summed":
+            return self.line.sweep.add_up(name, self, value)
         if first and self.span.far and frame.operands[name].access == "vector":
             memory, start, width = self.line.memory(name), first.start, first.width
             bypass = first.scope.once(

@@ -90,7 +90,7 @@ class Rows(Sweep):
                     for name, total, part in zip(names, totals, wide, strict=True):
                         value = halve(part.value, 0)
                         if name in self.variant.parameter_gradients:
-                            self.gradient(name, line, chunk).increase(value)
+                            self.in_slot(name, line.memory(name), chunk.slot).increase(value)
                         total.value += value if factor is None else value * factor.to("float64")
                 for which, total in enumerate(totals):
                     self.partial(chunk.number, which).store(Span(statistic), total.value)
@@ -105,17 +105,24 @@ class Rows(Sweep):
         for chunk in self.chunks(backwards=True):
             for line in self._lines(chunk):
                 tallies = self._tallies_at(chunk, line.run)
-                # Tallies are in register order, so their spans must not shift from line to line.
-                head = None if tallies else partial(self._head, line, chunk)
+                self._line_sums = {n: self.code.variable(0, _WIDE) for n in self.variant.summed}
+                # Tallies are in register order, and sums must not depend on an output's alignment.
+                head = None if tallies or self._line_sums else partial(self._head, line, chunk)
                 for _, span in self._spans(*chunk.inner, 1, self.far, head):
                     at = Position(line, span)
                     self.prefetch(at, "apply")
                     for tally, factors in zip(tallies, write(at), strict=True):
                         tally.store(span, add_term(tally.load(span), factors))
+                for name, total in self._line_sums.items():
+                    piece = chunk.inner[0] // self.frame["inner.step"]
+                    self.in_slot(name, line.memory(name), piece).increase(halve(total.value, 0))
             if self._tallies:
                 self._tallied.value += self.statistics
                 with self.code.when(self.ends_piece | (self._tallied.value >= self.frame["flush"])):
                     self._flush(chunk)
+
+    def add_up(self, name: str, at: Position, value: Value) -> None:
+        self._line_sums[name].value += halve(at.span.select(value, 0), _WIDE.lanes).to("float64")
 
     def _head(self, line: Line, chunk: Chunk) -> Value:
         """Only aligned stores can bypass the caches, so a line may begin with a partial vector."""
@@ -214,7 +221,7 @@ class Rows(Sweep):
         for run in self.code.range(*chunk.run, full=True):
             line = Line(self, run, self.code.constant(INDEX, 0))
             for name, tally in zip(self._tallies, self._tallies_at(chunk, run), strict=True):
-                gradient = self.gradient(name, line, chunk)
+                gradient = self.in_slot(name, line.memory(name), chunk.slot)
                 for _, span in self._spans(*chunk.inner):
                     gradient.add(span, tally.load(span))
                     tally.store(span, self.code.constant(self.vector, 0))

@@ -33,7 +33,9 @@ class Schedule:
         shares = smaller(shares, cuts.tasks * where(self.split, cuts.chunks, 1))
         formula = plan.variant.formula
         reduces = formula.step == "backward" or not formula.constant
-        summing = smaller(threads, ceil_div(cuts.gradient_bytes(), 16 * SHARE_VALUES))
+        summing = smaller(
+            threads, ceil_div(cuts.gradient_bytes() + cuts.summed_bytes(), 16 * SHARE_VALUES)
+        )
         self.shares = {
             Step.CLEAR: summing,
             Step.REDUCE: where(self.split & reduces, shares, 0),
@@ -79,7 +81,13 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
-        words |= {"slots": slots, "parameters": plan.parameters, "per_count": 1 / plan.count}
+        words |= {
+            "gradients.size": plan.parameters,
+            "gradients.slots": slots,
+            "per_count": 1 / plan.count,
+        }
+        if plan.variant.summed:
+            words["summed.size"], words["summed.slots"] = cuts.summed()
         return words | {"split": self.split, "far": self.far, "bypass": self.bypass}
 
     def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:
@@ -94,9 +102,12 @@ class Schedule:
         words |= {"private": private, "partials": cuts.tables["partial"], "offset.partials": end}
         tiles = cuts.tiles * prod(cuts.loops[loop].size for loop in KEPT[:-1])
         end += where(self.shares[Step.REDUCE] > 0, tiles * cuts.tables["partial"] * 8, 0)
-        # The gradients are cleared in whole vectors of float64.
-        scratch = end + round_up(cuts.gradient_bytes(), 2 * VECTOR_BYTES)
-        return words | {"offset.gradients": end, "scratch": scratch}
+        for kind, size in (("gradients", cuts.gradient_bytes()), ("summed", cuts.summed_bytes())):
+            words[f"offset.{kind}"] = end
+            end += round_up(
+                size, 2 * VECTOR_BYTES
+            )  # Slots are cleared in whole vectors of float64.
+        return words | {"scratch": end}
 
     def _prefetches(self) -> dict[str, float]:
         """How many elements ahead of each pass to prefetch."""

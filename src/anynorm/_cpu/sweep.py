@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from .._plan.plan import Variant
-from .frame import KEPT, Frame, Step, counts, slot_dtype, width
+from .frame import KEPT, Frame, Step, counts, width
 from .places import Chunk, Entry, Line, Position
 from .spans import Span
 from .trace import Code, Scope, Type, Value, Variable
@@ -120,25 +120,20 @@ class Sweep(ABC):
         return self.frame.table(f"entry.{name}", dtype)
 
     def base(self, name: str) -> Memory:
-        """An operand at the start of the tile. A parameter gradient is this task's partial sums."""
+        """An operand at the start of the tile. A gradient that has slots is in the first."""
 
         def start() -> Memory:
-            gradients = self.variant.parameter_gradients
-            if name in gradients:
-                which = self._slot * len(gradients) + gradients.index(name)
-                slots = self.frame.shared("gradients", slot_dtype(self.variant))
-                memory = slots.plus(which * self.frame["parameters"])
-            else:
-                memory = self.frame.operand(name)
+            slotted = name in (*self.variant.parameter_gradients, *self.variant.summed)
+            memory = self.frame.slots(name).first(name) if slotted else self.frame.operand(name)
             for loop, index in zip(KEPT, self._origin, strict=True):
                 memory = memory.plus(index * self.stride(name, loop))
             return memory
 
         return self.scope.once(("base", name), start)
 
-    def gradient(self, name: str, line: Line, chunk: Chunk) -> Memory:
-        slots = (chunk.slot - self._slot) * len(self.variant.parameter_gradients)
-        return line.memory(name).plus(slots * self.frame["parameters"])
+    def in_slot(self, name: str, memory: Memory, slot: Value | None = None) -> Memory:
+        """From a place in a gradient's first slot to that in `slot`, or else in this task's."""
+        return memory.plus(self.frame.slots(name).offset(self._slot if slot is None else slot))
 
     def stride(self, name: str, loop: str) -> Value:
         gradients = self.variant.parameter_gradients
@@ -236,6 +231,10 @@ class Sweep(ABC):
     @abstractmethod
     def fold(self, names: Sequence[str], combine: Combine) -> None:
         """Combine the entries that belong to one statistic, and give each of them the result."""
+
+    @abstractmethod
+    def add_up(self, name: str, at: Position, value: Value) -> None:
+        """What stands for a store to a "summed" operand."""
 
     @abstractmethod
     def apply(self, write: Write) -> None:

@@ -9,6 +9,8 @@ from .._plan.plan import Plan
 from . import merge
 from .sequence import Sequence, sequence
 
+SUMS = False
+
 
 def check(kind: Kind, device: Any) -> None:
     if not hasattr(device, "type"):

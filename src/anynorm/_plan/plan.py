@@ -10,7 +10,9 @@ from .spec import Spec
 # How an operand lies along the innermost loop: with stride 1, with stride 0, or with stride 1
 # along the run instead. "strided" is anything, and only for what is read once per statistic or
 # column: the statistics, and the parameters of a column sweep. A mask is never "transposed".
-Access = Literal["vector", "uniform", "transposed", "strided"]
+# "summed" is the gradient of a broadcast add, summed along the lane in rows or the run in columns,
+# and dense along all the other loops.
+Access = Literal["vector", "uniform", "transposed", "strided", "summed"]
 
 OUTER_LOOPS = 3
 
@@ -43,6 +45,10 @@ class Variant(NamedTuple):
     @property
     def parameter_gradients(self) -> tuple[str, ...]:
         return tuple(name for name in self.names if name in PARAMETER_GRADIENTS)
+
+    @property
+    def summed(self) -> tuple[str, ...]:
+        return tuple(operand.name for operand in self.operands if operand.access == "summed")
 
 
 class Copy(NamedTuple):

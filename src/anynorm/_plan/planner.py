@@ -10,10 +10,13 @@ from .plan import Access, Copy, Loop, Operand, Plan, Variant
 from .spec import ITEMSIZE, Spec, dense
 
 
-def plan(job: Job) -> Plan:
-    """The plan with the least copying. `job` must not be empty."""
+def plan(job: Job, sums: bool = False) -> Plan:
+    """The plan with the least copying. `job` must not be empty.
+
+    `sums` tells that the back end has "summed" access.
+    """
     fit = _fit(job.whole or job)
-    return (_Fit(job, fit.kinds, fit.nest, fit.order) if job.whole else fit).plan()
+    return (_Fit(job, fit.kinds, fit.nest, fit.order) if job.whole else fit).plan(sums)
 
 
 def _fit(job: Job) -> "_Fit":
@@ -85,8 +88,8 @@ class _Fit:
 
     def __init__(self, job: Job, kinds: Kinds, found: Nest, order: Sequence[int]) -> None:
         self.job, self.kinds, self.nest, self.order = job, kinds, found, order
-        summed_first = found.lane if found.sweep == "rows" else found.run
-        self.crosswise = any(axis in kinds.varying for axis in summed_first)
+        self.summed_first = found.lane if found.sweep == "rows" else found.run
+        self.crosswise = any(axis in kinds.varying for axis in self.summed_first)
         shape = tuple(size if a in kinds.varying else 1 for a, size in enumerate(job.shape))
         self.gradient = dense(shape, "float64", order)
         self.copies: dict[str, Copy] = {}
@@ -102,13 +105,16 @@ class _Fit:
         mask = self.copies["mask"].spec.size if "mask" in self.copies else 0
         return sum(copy.home is None for copy in large), len(large), mask
 
-    def plan(self) -> Plan:
+    def plan(self, sums: bool) -> Plan:
         job, found = self.job, self.nest
-        views, copies = dict(job.views), list(self.copies.values())
+        summed = self._summed() if sums else {}
+        copies = [copy for name, copy in self.copies.items() if name not in summed]
+        copies += [copy for copy in summed.values() if copy]
+        views = dict(job.views)
         views |= {copy.name: copy.spec for copy in copies}
         operands = []
         for name, view in sorted(views.items()):
-            access = self._access(name, view)
+            access = "summed" if name in summed else self._access(name, view)
             assert access is not None
             operands.append(Operand(name, view.dtype, access))
         *outer, run, lane, fold = (
@@ -122,6 +128,17 @@ class _Fit:
         return Plan(
             variant, job.scalars, tuple(outer), run, lane, fold, self.gradient.size, tuple(copies)
         )
+
+    def _summed(self) -> dict[str, Copy | None]:
+        """The gradients that broadcast along the loop summed first, with any small stand-ins."""
+        job, first = self.job, self.summed_first
+        shape = tuple(1 if axis in first else size for axis, size in enumerate(job.shape))
+        spec = dense(shape, "float64", self.order)
+        return {
+            name: None if view.steps == spec.steps else Copy(name, spec, None)
+            for name, view in job.views.items()
+            if name in ("dpre_add", "dresidual") and first and not any(view.steps[a] for a in first)
+        }
 
     def _reaches(self, name: str, view: Spec) -> bool:
         if name in PARAMETER_GRADIENTS:
