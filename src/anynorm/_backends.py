@@ -8,9 +8,8 @@ from typing import Any, Protocol, cast
 from . import _reference
 from ._arrays import Array, Arrays, Kind
 from ._plan import planner
-from ._plan.job import STATISTICS, Formula, Job, Running, Scalars
+from ._plan.job import RUNNING, STATISTICS, Formula, Job, Running, Scalars
 from ._plan.plan import Plan
-from ._plan.problem import RUNNING
 from ._plan.spec import Spec, dense
 
 Run = Callable[[Arrays], None]
@@ -83,10 +82,8 @@ class Backend:
         if self.engine is not None:
             return self.engine.updater(running, kind, self.device)
 
-        names = (*STATISTICS, *RUNNING, *["count"] * running.counted)
-
         def update(arrays: Arrays, momentum: float) -> None:
-            values = {name: kind.to_numpy(arrays[name]) for name in names}
+            values = {name: kind.to_numpy(arrays[name]) for name in running.operands}
             results = _reference.update(running, momentum, **values)
             for name, spec, new in zip(RUNNING, (running.mean, running.var), results, strict=True):
                 kind.assign(kind.view(arrays[name], spec), kind.from_numpy(new))

@@ -9,8 +9,8 @@ from ._arrays import Array, Arrays, Kind
 from ._backends import Backend, Run, Update
 from ._checked import Checked, Choices, Descriptions, describe
 from ._overlap import Overlaps
-from ._plan.job import STATISTICS, Job
-from ._plan.problem import DIFFERENTIABLE, RUNNING, Settings, argument
+from ._plan.job import RUNNING, STATISTICS, Job
+from ._plan.problem import DIFFERENTIABLE, Settings, argument
 from ._plan.spec import Spec, dense
 from ._shortcuts import UNREADABLE, Shortcuts
 

@@ -92,7 +92,7 @@ def resolved(
     """`resolve` of the request that `state` makes of these arguments, with shortcuts of its own."""
     values = (*args, *kwargs.values())
     try:
-        key = (state, is_tile, (args[0] if args else kwargs["input"]).nbytes, len(args), *kwargs)
+        key = _key((state, is_tile), args, kwargs)
         for recognise, call in _RESOLVED.get(key, ()):
             if arrays := recognise(values, kwargs):
                 return call, arrays
@@ -115,10 +115,15 @@ def by_name(state: Callable[..., Request], args: tuple[Any, ...], kwargs: Keywor
 def shortcut(function: Any, args: tuple[Any, ...], kwargs: Keywords) -> Shortcut | None:
     """The one that `function(*args, **kwargs)` would take, for a caller to keep at hand."""
     with suppress(*UNREADABLE):
-        key = (function.__wrapped__, args[0].nbytes, len(args), *kwargs)
+        key = _key(function.__wrapped__, args, kwargs)
         values = (*args, *kwargs.values())
         return next((each for each in _SHORTCUTS.get(key, ()) if each[0](values, kwargs)), None)
     return None
+
+
+def _key(owner: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any, ...]:
+    """The functions that `public` makes have this written out, to spare a frame."""
+    return owner, (args[0] if args else kwargs["input"]).nbytes, len(args), *kwargs
 
 
 def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Launch | None, Finish]:

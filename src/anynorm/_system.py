@@ -13,6 +13,7 @@ _LINUX = sys.platform == "linux"
 
 # NumPy's threshold too. Page faults on a fresh output cost more than the kernel that fills it.
 HUGE_PAGES_FROM = 4 << 20
+COMMON_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}  # By level.
 
 # How many forks lie between the first process and this one. A child has none of its parent's
 # threads, and would wait for them for ever.
@@ -51,7 +52,7 @@ def cache_bytes(level: int) -> int:
         found = [(index.parent / name).read_text().strip() for name in ("level", "type")]
         if found in ([str(level), "Data"], [str(level), "Unified"]):
             return int(index.read_text().strip().removesuffix("K")) << 10
-    return {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}[level]
+    return COMMON_CACHE_BYTES[level]
 
 
 def openmp() -> OpenMP | None:

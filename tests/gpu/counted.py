@@ -5,7 +5,8 @@ from typing import NamedTuple
 from anynorm._gpu import merge
 from anynorm._gpu.sequence import sequence
 from anynorm._plan import norms, planner
-from anynorm._plan.problem import RUNNING, Problem, Settings
+from anynorm._plan.job import RUNNING
+from anynorm._plan.problem import Problem, Settings
 from anynorm._plan.spec import dense
 
 _DEFINITIONS = {"batch": (1,), "group": (32, 1)}

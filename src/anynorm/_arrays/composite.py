@@ -8,7 +8,8 @@ from torch.nn import functional as F
 
 from .._checked import Checked
 from .._plan import activations, norms
-from .._plan.problem import RUNNING, Settings, finite
+from .._plan.job import RUNNING
+from .._plan.problem import Settings, finite
 from . import Arrays
 from .autograd import needs_gradient, refuse_out
 from .formula import Formula, activate, masked, summed, update_running

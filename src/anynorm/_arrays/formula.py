@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plan.job import STATISTICS
-from .._plan.problem import RUNNING, Problem
+from .._plan.job import RUNNING, STATISTICS
+from .._plan.problem import Problem
 from . import Arrays
 
 

@@ -26,8 +26,8 @@ from .._call import Call, find_call
 from .._checked import Checked, Choices, describe
 from .._plan import norms
 from .._plan.activations import Program, Step
-from .._plan.job import STATISTICS
-from .._plan.problem import DIFFERENTIABLE, RUNNING, Settings, argument
+from .._plan.job import RUNNING, STATISTICS
+from .._plan.problem import DIFFERENTIABLE, Settings, argument
 from .._plan.spec import Spec
 
 ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)

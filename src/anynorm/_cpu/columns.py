@@ -12,26 +12,18 @@ from .._plan.plan import Variant
 from . import moments
 from .cuts import COLUMN_SEGMENT, TALLY_ROWS
 from .frame import Frame
-from .places import Chunk, Entry, Line, Position
+from .places import Block, Chunk, Entry, Line, Position
 from .spans import Span, register_slot, spans
-from .sweep import INPUTS, Combine, Scale, Source, Sweep, Terms, Write, add
+from .stages import Stages
+from .sweep import Combine, Scale, Source, Sweep, Terms, Write, add
 from .trace import INDEX, Type, Value
-from .transpose import transpose
 from .vector import Memory, halve
-
-Block = tuple[Value, Value]
 
 
 class Columns(Sweep):
     def __init__(self, frame: Frame, variant: Variant) -> None:
         super().__init__(frame, variant)
-        # A transposed operand goes through scratch, a block at a time.
-        self._stages = {
-            name: frame.table(f"stage.{name}", dtype)._replace(scratch=False)
-            for name, dtype, access in variant.operands
-            if access == "transposed"
-        }
-        self._staged = {name: self.code.variable(0, INDEX) for name in self._stages}
+        self._stages = Stages(self)
         self._lanes: Value | None = None
 
     @property
@@ -56,17 +48,12 @@ class Columns(Sweep):
 
     def locate(self, name: str, line: Line) -> Memory:
         if name in self._stages:
-            return self._stages[name].plus((line.run - self._block[0]) * self.stride(name, "run"))
+            return self._stages.line(name, line.run)
         return self.base(name).plus(line.run * self.stride(name, "run"))
 
     def stride(self, name: str, loop: str) -> Value:
         staged = name in self._stages and loop == "run"
-        return self.frame["entries"] if staged else super().stride(name, loop)
-
-    def table(self, name: str) -> Memory:
-        if name.startswith("total"):
-            return super().table(name)
-        return self.frame.interleaved(name, self.compute)
+        return self._stages.stride if staged else super().stride(name, loop)
 
     def lookup(self, name: str, at: Position) -> Value:
         return at.span.scope.once(name, lambda: self.table(name).load(at.span))
@@ -78,7 +65,7 @@ class Columns(Sweep):
             )
             yield Entry(self, span, span)
 
-    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
+    def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
         code, zero = self.code, self.code.constant(INDEX, 0)
         # The lanes are usually neighbours in the operands too, and then move as vectors.
         folded, direct = self.frame["fold"], self.frame["repeat"].equals(1)
@@ -91,7 +78,8 @@ class Columns(Sweep):
                     yield Entry(self, span, span, dict.fromkeys(names, zero))
                 continue
             for statistic in code.range(0, self.statistics, full=True):
-                for _, fold, slot in self._slots(statistic):
+                first = Span(register_slot(statistic * folded, self.width, self.paired))
+                for _, fold, slot in [(zero, zero, first)] if once else self._slots(statistic):
                     offsets = {
                         name: statistic * self.stride(name, "tile")
                         + fold * self.stride(name, "inner")
@@ -177,9 +165,7 @@ class Columns(Sweep):
                     for name, total in zip(gradients, sums, strict=True):
                         slot = self.in_slot(name, line.memory(name), chunk.slot)
                         slot.increase(halve(total.value, 0))
-                for name in self._stages:
-                    if name not in INPUTS:
-                        self._move(name, block)
+                self._stages.leave(self.lanes)
 
     def add_up(self, name: str, at: Position, value: Value) -> None:
         self.table(name).add(at.span, value)
@@ -284,26 +270,9 @@ class Columns(Sweep):
     def _blocks(self, chunk: Chunk, phase: str) -> Iterator[Block]:
         code, lines = self.code, self.frame["block"]
         for first in code.range(*chunk.run, lines, full=True):
-            self._block = block = first, code.min(first + lines, chunk.run[1])
-            for name, staged in self._staged.items():
-                if name in self.reads(phase):
-                    # A tile of one block is still there from the reduction.
-                    number = self.number * self.frame["run.size"] + first + 1
-                    with code.when(~staged.value.equals(number)):
-                        self._move(name, block)
-                        staged.value = number
+            block = first, code.min(first + lines, chunk.run[1])
+            self._stages.enter(block, self.lanes, phase)
             yield block
-
-    def _move(self, name: str, block: Block) -> None:
-        """Bring an input's block into its stage, or an output's out of it."""
-        lines, stage = block[1] - block[0], self._stages[name]
-        operand = self.base(name).plus(block[0])
-        strides = self.frame[f"{name}.across"], self.frame["entries"]
-        bypass = self.frame["bypass"]
-        if name in INPUTS:
-            transpose(operand, stage, strides, self.lanes, lines, bypass, follow_source=True)
-        else:
-            transpose(stage, operand, strides[::-1], lines, self.lanes, bypass, follow_source=False)
 
     def _slots(self, statistic: Value, width: int = 0) -> Iterator[tuple[Value, Value, Span]]:
         """Loop over the entries of one statistic, with their fold's start and index in it."""

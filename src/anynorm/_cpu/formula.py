@@ -17,11 +17,11 @@ Standardize = Callable[[Position, Value], Value]
 def fetch(sweep: Sweep, statistics: bool) -> None:
     """Bring the tile's parameters, where they are per lane, and its statistics into the tables."""
     operands = sweep.frame.operands
-    tables = {n: n for n in PARAMETERS if n in operands and operands[n].access == "strided"}
-    if statistics:
-        tables |= {name: f"total_{name}" for name in (*STATISTICS, "count") if name in operands}
-        tables |= {name: name for name in MEANS if name in operands}
-    if tables:
+    parameters = {n: n for n in PARAMETERS if n in operands and operands[n].access == "strided"}
+    given = {name: f"total_{name}" for name in (*STATISTICS, "count")} | {n: n for n in MEANS}
+    given = {name: table for name, table in given.items() if statistics and name in operands}
+    # Apart, since the parameters can move as vectors even where lanes share a statistic.
+    for tables in filter(None, (parameters, given)):
         for entry in sweep.placed_entries(list(tables)):
             for name, table in tables.items():
                 entry[table] = entry.memory(name).load(entry.span)
@@ -31,7 +31,7 @@ def publish(sweep: Sweep, tables: Mapping[str, str]) -> None:
     """Write tables to the operands that they are keyed by, as far as those are asked for."""
     if names := [name for name in tables if name in sweep.frame.operands]:
         with sweep.publishing():
-            for entry in sweep.placed_entries(names):
+            for entry in sweep.placed_entries(names, once=True):
                 for name in names:
                     entry.memory(name).store(entry.span, entry[tables[name]])
 

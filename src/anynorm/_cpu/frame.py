@@ -70,7 +70,6 @@ class Frame:
         self.operands = {operand.name: operand for operand in variant.operands}
         self.words = dict.fromkeys(HEADER, INDEX)
         self.tables: dict[str, int] = {}  # Those that each share has, with their itemsizes.
-        self._interleaved: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Value:
         return self._word(name, INDEX)
@@ -101,14 +100,11 @@ class Frame:
     def table(self, name: str, dtype: str) -> Memory:
         """Scratch of this share's own. The schedule sizes it by the part of `name` before a dot."""
         self.tables[name] = ITEMSIZE[dtype]
-        return Memory(self._private(name), dtype, scratch=True)
 
-    def interleaved(self, name: str, dtype: str) -> Memory:
-        """An "entry" table of whole vectors. One register then reaches all such tables."""
-        which = self._interleaved.setdefault(name, len(self._interleaved))
-        self.tables["entry"] = len(self._interleaved) * ITEMSIZE[dtype]
-        address = self._private("entry").advance(which, VECTOR_BYTES)
-        return Memory(address, dtype, scratch=True, pitch=self["itemsize.entry"])
+        def address() -> Value:
+            return self._scratch.advance(self.share * self["private"] + self[f"offset.{name}"])
+
+        return Memory(self.code.entry.once(("table", name), address), dtype, scratch=True)
 
     def portion(self, total: Value, granule: Value | int = 1) -> tuple[Value, Value]:
         """This share's part of a range, cut at multiples of `granule`."""
@@ -117,12 +113,6 @@ class Frame:
         granules = (total + granule - 1) // granule
         start, stop = ((self.share + end) * granules // shares * granule for end in (0, 1))
         return start, self.code.min(stop, total)
-
-    def _private(self, name: str) -> Value:
-        def address() -> Value:
-            return self._scratch.advance(self.share * self["private"] + self[f"offset.{name}"])
-
-        return self.code.entry.once(("table", name), address)
 
     def _word(self, name: str, type: Type) -> Value:
         self.words.setdefault(name, type)

@@ -9,9 +9,8 @@ from typing import Any
 
 from .._arrays import Array, Arrays, Kind
 from .._arrays import numpy as ndarrays
-from .._plan.job import STATISTICS, Running
+from .._plan.job import Running
 from .._plan.plan import Plan
-from .._plan.problem import RUNNING
 from . import compile, threads
 from .builtin import HEAD
 from .cuts import Cuts
@@ -62,10 +61,7 @@ def updater(running: Running, kind: Kind, device: Any) -> Callable[[Arrays, floa
     unlock = running.instances * running.channels >= _UNLOCK_FROM
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     words = partial(struct.Struct(HEAD.format + "4q2d").pack, function, unlock, *sizes)
-    operands, address = (
-        itemgetter(*STATISTICS, *RUNNING, *["count"] * running.counted),
-        _address(kind),
-    )
+    operands, address = itemgetter(*running.operands), _address(kind)
 
     def update(arrays: Arrays, momentum: float) -> None:
         invoke(words(running.correction, momentum), address, operands(arrays))

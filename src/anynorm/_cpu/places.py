@@ -12,6 +12,8 @@ from .vector import Memory
 if TYPE_CHECKING:
     from .sweep import Sweep
 
+Block = tuple[Value, Value]  # A range of lines.
+
 
 class Chunk(NamedTuple):
     number: Value

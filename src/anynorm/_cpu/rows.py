@@ -47,7 +47,7 @@ class Rows(Sweep):
             span = Span(start, _WIDE.lanes)
             yield Entry(self, span, span)
 
-    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
+    def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
         for index in self._each_statistic():
             offsets = {name: index * self.stride(name, "tile") for name in names}
             yield Entry(self, Span(index), Span(self.code.constant(INDEX, 0)), offsets)

@@ -47,12 +47,12 @@ class Schedule:
         # it while they sum the next tile, but columns do not, so there they pay far sooner.
         load = plan.size * cuts.value_bytes / cache(3)
         backward = formula.step == "backward"
-        early = reduces and "mean" in plan.variant.names and not cuts.rows
-        cold = load > (1 / 3 if not early else 3 / 16 if backward else 1 / 8)
+        trains = reduces and "mean" in plan.variant.names and not cuts.rows
         # No hardware prefetcher follows the short lines of a tile that is transposed.
         transposes = any(stream.access == "transposed" for stream in cuts.streams)
-        self.far = cold | (transposes & (load > 1 / 8))
-        self.bypass = cold & self._suits_bypass()
+        early = 3 / 16 if backward and not transposes else 1 / 8
+        self.far = load > (early if trains or transposes else 1 / 3)
+        self.bypass = self.far & self._suits_bypass()
 
     def _suits_bypass(self) -> bool:
         cuts, plan = self.cuts, self.cuts.plan
@@ -94,7 +94,7 @@ class Schedule:
         """Each share's tables, one share after another, and then what all of them see."""
         cuts, words, private = self.cuts, dict[str, float](), 0
         for name, itemsize in tables.items():
-            words |= {f"offset.{name}": private, f"itemsize.{name}": itemsize}
+            words[f"offset.{name}"] = private
             size = round_up(cuts.tables[name.partition(".")[0]] * itemsize, VECTOR_BYTES)
             # The spare line keeps tables of a power of two bytes out of one cache set.
             private += where(name == "partial" and self.split, 0, size + VECTOR_BYTES)

@@ -209,8 +209,11 @@ class Sweep(ABC):
         """Loop over the tables, padding included."""
 
     @abstractmethod
-    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
-        """Loop over the tables, to exchange entries with the operands `names`."""
+    def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
+        """Loop over the tables, to exchange entries with the operands `names`.
+
+        With `once`, one entry of each statistic is enough.
+        """
 
     @abstractmethod
     def moments(self, source: Source) -> None:

@@ -2,7 +2,7 @@
 
 from .._plan.spec import ITEMSIZE
 from .trace import ADDRESS, INDEX, Code, Type, Value
-from .vector import VECTOR_BYTES, Memory, load, store, store_either
+from .vector import VECTOR_BYTES, Memory, load, store, store_past_caches
 
 
 def transpose(
@@ -36,13 +36,8 @@ def _trace(name: str, itemsize: int, follow_source: bool) -> str:
     def read(row: Value, column: Value, lanes: int) -> Value:
         return load(source.advance(row * source_stride + column, itemsize), Type(element, lanes))
 
-    def write(row: Value, column: Value, value: Value) -> None:
-        address = target.advance(column * target_stride + row, itemsize)
-        # A block of halves writes to eight lines at once, too many to keep apart from the caches.
-        if follow_source or itemsize == 2 or not value.type.lanes:
-            store(address, value)
-        else:
-            store_either(address, value, bypass)
+    def place(row: Value, column: Value) -> Value:
+        return target.advance(column * target_stride + row, itemsize)
 
     def block(row: Value, column: Value) -> None:
         # Shuffles across the two halves of a register are slow, so the loads fill the halves.
@@ -54,8 +49,10 @@ def _trace(name: str, itemsize: int, follow_source: bool) -> str:
                 for i in range(side // 2)
                 for first in (0, side // 2)
             ]
-        for i, vector in enumerate(vectors):
-            write(row, column + i, vector)
+        # A block of halves writes to eight lines at once, too many to keep apart from the caches.
+        for past in [False] if follow_source or itemsize == 2 else code.branch(bypass):
+            for i, vector in enumerate(vectors):
+                (store_past_caches if past else store)(place(row, column + i), vector)
 
     loops = [(0, whole_rows, 2 * side), (0, whole_columns, side)][:: 1 if follow_source else -1]
     for outer in code.range(*loops[0]):
@@ -63,7 +60,7 @@ def _trace(name: str, itemsize: int, follow_source: bool) -> str:
             block(*((outer, inner) if follow_source else (inner, outer)))
     for row in code.range(code.where(whole_columns < columns, 0, whole_rows), rows):
         for column in code.range(code.where(row < whole_rows, whole_columns, 0), columns):
-            write(row, column, read(row, column, 0))
+            store(place(row, column), read(row, column, 0))
     return code.finish()
 
 

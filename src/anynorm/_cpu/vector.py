@@ -18,8 +18,6 @@ class Memory(NamedTuple):
     dtype: str
     # Scratch of our own is padded to whole vectors and kept in register order.
     scratch: bool = False
-    # Tables may be interleaved vector by vector. Together they have this many bytes for each lane.
-    pitch: Value | None = None
 
     def plus(self, count: Value | int) -> "Memory":
         return self._replace(address=self.address.advance(count, ITEMSIZE[self.dtype]))
@@ -34,7 +32,7 @@ class Memory(NamedTuple):
         self.add(Span(self.address.code.constant(INDEX, 0)), value)
 
     def load(self, span: Span) -> Value:
-        address, type = self._at(span), self._type(span)
+        address, type = self.plus(span.start).address, self._type(span)
         if self.scratch or span.count is None:
             raw = load(address, type)
         elif type.bits == 16:
@@ -66,7 +64,7 @@ class Memory(NamedTuple):
 
         An `exact` value needs no rounding.
         """
-        code, address = value.code, self._at(span)
+        code, address = value.code, self.plus(span.start).address
         half = ITEMSIZE[self.dtype] == 2
         value = value.to("float32" if half else self.dtype)
         raw = code.like(value, Type(value.type.element, span.width))
@@ -79,31 +77,29 @@ class Memory(NamedTuple):
         if span.count is not None and not self.scratch:
             _store_some(address, raw, span.count)
         elif bypass is None:
-            store(address, raw)
+            # Left alone, LLVM stores float16 in two halves, which is a tenth slower.
+            store(address, raw, whole=self.dtype == "float16")
         else:
-            store_either(address, raw, bypass)
+            for taken in code.branch(bypass, likely=True):
+                (store_past_caches if taken else store)(address, raw)
 
     def add(self, span: Span, value: Value) -> None:
         self.store(span, self.load(span) + value.to(self.dtype))
 
     def aligned(self, width: int) -> Value:
-        return (self.address.to("i64") & (self._alignment(width) - 1)).equals(0)
+        return (self.address.to("i64") & (_alignment(width, ITEMSIZE[self.dtype]) - 1)).equals(0)
 
     def until_aligned(self, width: int) -> Value:
         """The number of elements before the next aligned address."""
-        return ((0 - self.address.to("i64")) & (self._alignment(width) - 1)) // ITEMSIZE[self.dtype]
+        return (
+            (0 - self.address.to("i64")) & (_alignment(width, ITEMSIZE[self.dtype]) - 1)
+        ) // ITEMSIZE[self.dtype]
 
     def prefetch(self, span: Span) -> None:
         """A hint, which may name any address: it reads nothing and cannot fault."""
         code = span.code
         options = (code.constant(Type("i32"), each) for each in (0, 3, 1))
         code.call(None, "llvm.prefetch.p0", self.plus(span.start).address, *options)
-
-    def _at(self, span: Span) -> Value:
-        if self.pitch is None:
-            return self.plus(span.start).address
-        within = 0 if span.width else span.start % (VECTOR_BYTES // ITEMSIZE[self.dtype])
-        return self.plus(within).address.advance((span.start - within) * self.pitch)
 
     def _bytes(self, span: Span) -> Value:
         address = self.plus(span.start).address
@@ -114,25 +110,22 @@ class Memory(NamedTuple):
     def _type(self, span: Span) -> Type:
         return Type("i16" if ITEMSIZE[self.dtype] == 2 else self.dtype, span.width)
 
-    def _alignment(self, width: int) -> int:
-        return min(VECTOR_BYTES, width * ITEMSIZE[self.dtype])
-
 
 def load(address: Value, type: Type) -> Value:
     return address.code.emit(type, f"load {type}, {address}, align 1")
 
 
-def store(address: Value, value: Value) -> None:
-    address.code.do(f"store {value}, {address}, align 1")
+def store(address: Value, value: Value, whole: bool = False) -> None:
+    address.code.do(f"store {'volatile ' * whole}{value}, {address}, align 1")
 
 
-def store_either(address: Value, value: Value, bypass: Value) -> None:
-    """Past the caches if `bypass` holds; `address` must then be aligned to the vector's size."""
-    code, alignment = address.code, min(VECTOR_BYTES, value.type.lanes * value.type.bits // 8)
-    for taken in code.branch(bypass, likely=True):
-        # Volatile, or LLVM merges the two stores into an ordinary one.
-        streaming = f"store volatile {value}, {address}, align {alignment}"
-        code.do(streaming + ", !nontemporal !{i32 1}") if taken else store(address, value)
+def store_past_caches(address: Value, value: Value) -> None:
+    """`address` must be aligned to the vector's size."""
+    alignment = _alignment(value.type.lanes, value.type.bits // 8)
+    # Volatile, or LLVM merges it with the ordinary store of another branch.
+    address.code.do(
+        f"store volatile {value}, {address}, align {alignment}, !nontemporal !{{i32 1}}"
+    )
 
 
 def fence(code: Code) -> None:
@@ -157,6 +150,10 @@ def halve(value: Value, lanes: int) -> Value:
         half = value.type.lanes // 2
         value = value.pick(range(half)) + value.pick(range(half, 2 * half))
     return value if lanes else value.lane(0)
+
+
+def _alignment(lanes: int, itemsize: int) -> int:
+    return min(VECTOR_BYTES, lanes * itemsize)
 
 
 def _from_bfloat16(raw: Value, paired: bool) -> Value:

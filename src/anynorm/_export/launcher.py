@@ -8,14 +8,12 @@ from .._cpu.schedule import Schedule
 from .._cpu.trace import ADDRESS, INDEX, Code, Type, Value
 from .._cpu.vector import load, store
 from .._plan.job import Scalars
+from .._system import COMMON_CACHE_BYTES
 from . import plans
 from .numbers import REAL, Number, traced
 
 # The order of the addresses that a launcher is given.
 OPERANDS = ("x", "weight", "bias", "mean", "var", "y", "dy", "dx", "dweight", "dbias")
-
-# By level. The exporting machine's caches say nothing of those that the library will meet.
-_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}
 
 
 def trace_launcher(
@@ -40,7 +38,8 @@ def trace_launcher(
     if openmp:
         team = code.call(Type("i32"), "omp_get_max_threads").to(INDEX.element)
         header |= {"parallel": _address(code, "GOMP_parallel"), "team": Number(team)}
-    schedule = Schedule(Cuts(plan), header["team"], _CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
+    # The exporting machine's caches say nothing of those that the library will meet.
+    schedule = Schedule(Cuts(plan), header["team"], COMMON_CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
     words = schedule.words(frame.tables) | header
     geometry = [traced(code, words[word]).to(type.element) for word, type in frame.words.items()]
     addresses = [load(operands.advance(OPERANDS.index(n), 8), ADDRESS) for n in variant.names]

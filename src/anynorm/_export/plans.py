@@ -11,9 +11,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from .._plan import norms, planner
-from .._plan.job import STATISTICS, Job, Scalars
+from .._plan.job import RUNNING, STATISTICS, Job, Scalars
 from .._plan.plan import OUTER_LOOPS, Loop, Plan, Variant
-from .._plan.problem import RUNNING, Problem, Settings
+from .._plan.problem import Problem, Settings
 from .._plan.spec import dense
 from .interface import Function
 

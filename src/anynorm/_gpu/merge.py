@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from .._plan.job import STATISTICS, Running
+from .._plan.job import RUNNING, STATISTICS, Running
 from .._plan.plan import Loop
-from .._plan.problem import RUNNING
 from . import schedule
 from .arithmetic import convert
 from .source import Kernel, Value

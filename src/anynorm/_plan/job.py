@@ -34,6 +34,7 @@ STREAMS = (
 PARAMETERS = ("weight", "bias", "slope")
 PARAMETER_GRADIENTS = ("dweight", "dbias", "dslope")
 STATISTICS = ("mean", "var")
+RUNNING = ("running_mean", "running_var")
 SUMS = ("sum_g", "sum_gx")
 MEANS = ("mean_g", "mean_gx")
 # Operands with one value for each statistic. All but given `mean` and `var` are float64.
@@ -93,3 +94,7 @@ class Running(NamedTuple):
     mean: Spec
     var: Spec
     counted: bool = False
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return (*STATISTICS, *RUNNING, *["count"] * self.counted)

@@ -12,6 +12,7 @@ from .job import (
     PARAMETER_GRADIENTS,
     PARAMETERS,
     PER_STATISTIC,
+    RUNNING,
     STATISTICS,
     SUMS,
     Formula,
@@ -23,7 +24,6 @@ from .job import (
 from .norms import Norm
 from .spec import Shape, Spec, dense, promote
 
-RUNNING = ("running_mean", "running_var")
 DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
 
 # This keeps rstd below 1e8. Without such a bound, rstd or rstd * weight can overflow float32.
