@@ -181,13 +181,17 @@ class Cuts:
     def _limit_slots(self) -> None:
         plan, steps, slots = self.plan, self.steps, self.slots()
         x = next(s for s in self.streams if s.name == "x")
-        budget = larger(SLOT_BYTES, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
+        used = self.gradient_bytes()
+        # Clearing, filling and collecting a slot take as long as a few rows do.
+        worthwhile = larger(plan.size // 4, 4 * used // prod(slots.values()))
+        budget = larger(
+            smaller(worthwhile, SLOT_BYTES), plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO
+        )
         if self.narrow:
             # Rows with weights of their own are an addition each, and others at most one for two.
             # The factor 2 is for the rounding down below.
             rows = where(self.varies("tile"), SLOT_ADDS, 2 * SLOT_ADDS)
             budget = larger(budget, 2 * plan.size * len(self.gradients) * 4 // rows)
-        used = self.gradient_bytes()
         for loop in reversed(KEPT):
             pieces = slots[loop]
             # A power of two of tasks divides evenly among most thread counts.
