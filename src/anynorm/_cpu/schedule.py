@@ -42,17 +42,22 @@ class Schedule:
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
-        # Prefetching and stores past the cache gain 20 to 50% in main memory, and lose in cache,
-        # of which a call can count on a third. In training, outputs are fresh memory. Rows wait for
-        # it while they sum the next tile, but columns do not, so there they pay far sooner.
-        load = plan.size * cuts.value_bytes / cache(3)
-        backward = formula.step == "backward"
-        trains = reduces and "mean" in plan.variant.names and not cuts.rows
-        # No hardware prefetcher follows the short lines of a tile that is transposed.
-        transposes = any(stream.access == "transposed" for stream in cuts.streams)
-        early = 3 / 16 if backward and not transposes else 1 / 8
-        self.far = load > (early if trains or transposes else 1 / 3)
+        self.far = plan.size * cuts.value_bytes / cache(3) > self._far_from(reduces)
         self.bypass = self.far & self._suits_bypass()
+
+    def _far_from(self, reduces: bool) -> float:
+        """The share of the last-level cache beyond which a call prefetches and stores past it.
+
+        Those gain 20 to 50% in main memory, and lose as much in the cache.
+        """
+        variant = self.cuts.plan.variant
+        # No hardware prefetcher follows the short lines of a tile that is transposed.
+        if any(stream.access == "transposed" for stream in self.cuts.streams):
+            return 1 / 8
+        # In training, outputs are fresh memory. Columns, but not rows, measured slower for that.
+        if reduces and "mean" in variant.names and not self.cuts.rows:
+            return 3 / 16 if variant.formula.step == "backward" else 1 / 8
+        return 1 / 3
 
     def _suits_bypass(self) -> bool:
         cuts, plan = self.cuts, self.cuts.plan
