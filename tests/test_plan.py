@@ -163,3 +163,24 @@ def test_strides_past_two_to_the_32_are_planned_exactly():
 
     assert plan.size == 3 * 2**33
     assert plan.count == 2**20
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "access", "homes"),
+    [
+        ("float32", 2, "summed", []),
+        ("bfloat16", 2, "summed", []),
+        ("float32", 1, "vector", ["dx"]),
+        ("bfloat16", 1, "summed", [None]),
+    ],
+)
+def test_a_broadcast_gradient_is_summed_unless_that_takes_more_memory(dtype, batch, access, homes):
+    specs = {"x": dense(SHAPE, dtype), "pre_add": dense((batch, 12, 1, 1), dtype)}
+    problem = Problem(Settings(norms.group, (3, 1), 1e-5), specs)
+    stats = dict.fromkeys(("mean", "var"), dense((2, 3), "float64"))
+    job = problem.backward(specs | stats | {"dy": specs["x"]}, ("x", "pre_add"))
+
+    plan = planner.plan(job, sums=True)
+
+    assert ("dpre_add", access) in [(each.name, each.access) for each in plan.variant.operands]
+    assert [copy.home for copy in plan.copies] == homes

@@ -141,4 +141,5 @@ def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Lau
 
     if not call.is_bare:
         return None, finish
+    # The kind gives `call.forward` itself where it has nothing to record.
     return call.launch if forward == call.forward else forward, finish

@@ -149,11 +149,9 @@ class Cuts:
     def _repeat(self) -> int:
         """How many short lines to take as one, so that they fill whole vectors."""
         plan, lanes = self.plan, self.plan.lane.size * self.plan.fold.size
-        if (
-            plan.variant.crosswise
-            or plan.variant.summed
-            or any(s.access != "vector" for s in self.streams)
-        ):
+        # A summed gradient may come without its operand, whose gaps would rule this out.
+        apart = plan.variant.crosswise or plan.variant.summed
+        if apart or any(s.access != "vector" for s in self.streams):
             return 1
         gaps = any_of(plan.run.strides[s.name] != lanes for s in self.streams)
         # Each lane costs scalar work at the finish, which only a long column pays back.

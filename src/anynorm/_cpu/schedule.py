@@ -107,11 +107,10 @@ class Schedule:
         words |= {"private": private, "partials": cuts.tables["partial"], "offset.partials": end}
         tiles = cuts.tiles * prod(cuts.loops[loop].size for loop in KEPT[:-1])
         end += where(self.shares[Step.REDUCE] > 0, tiles * cuts.tables["partial"] * 8, 0)
+        # Slots are cleared in whole vectors of float64.
         for kind, size in (("gradients", cuts.gradient_bytes()), ("summed", cuts.summed_bytes())):
             words[f"offset.{kind}"] = end
-            end += round_up(
-                size, 2 * VECTOR_BYTES
-            )  # Slots are cleared in whole vectors of float64.
+            end += round_up(size, 2 * VECTOR_BYTES)
         return words | {"scratch": end}
 
     def _prefetches(self) -> dict[str, float]:

@@ -134,11 +134,16 @@ class _Fit:
         job, first = self.job, self.summed_first
         shape = tuple(1 if axis in first else size for axis, size in enumerate(job.shape))
         spec = dense(shape, "float64", self.order)
-        return {
-            name: None if view.steps == spec.steps else Copy(name, spec, None)
-            for name, view in job.views.items()
-            if name in ("dpre_add", "dresidual") and first and not any(view.steps[a] for a in first)
-        }
+        summed: dict[str, Copy | None] = {}
+        for name in ("dpre_add", "dresidual"):
+            view = job.views.get(name)
+            if view is None or not first or any(view.steps[axis] for axis in first):
+                continue
+            if view.steps == spec.steps:
+                summed[name] = None
+            elif self.copies[name].home is None:  # With a home, it takes no memory at all.
+                summed[name] = Copy(name, spec, None)
+        return summed
 
     def _reaches(self, name: str, view: Spec) -> bool:
         if name in PARAMETER_GRADIENTS:
