@@ -208,3 +208,20 @@ assert not anynorm.layer_norm(np.ones((512, 512), np.float32), 512).any()
 """
 
     assert subprocess.run([sys.executable, "-c", source]).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_all_shares_run_when_openmp_sends_fewer_threads_than_were_asked_for():
+    pytest.importorskip("torch")
+    source = """
+import anynorm, torch
+torch.set_num_threads(2)
+x, results = torch.randn(512, 512), []
+for threads in (5, 1):
+    anynorm.set_num_threads(threads)
+    results.append(anynorm.layer_norm(x, 512, out=torch.zeros_like(x)))
+assert torch.equal(*results)
+"""
+
+    environment = os.environ | {"OMP_THREAD_LIMIT": "2"}
+    assert subprocess.run([sys.executable, "-c", source], env=environment).returncode == 0

@@ -21,8 +21,11 @@ forks = 0
 
 
 class OpenMP(NamedTuple):
-    parallel: int  # The address of `GOMP_parallel`.
+    library: ctypes.CDLL
     bound_cores: int  # The cores that it binds its threads to, or 0 if it binds none.
+
+    def address(self, function: str) -> int:
+        return ctypes.cast(self.library[function], ctypes.c_void_p).value or 0
 
 
 @cache
@@ -66,8 +69,7 @@ def _openmp_of(library: str) -> OpenMP | None:
     runtime = ctypes.CDLL(library)
     if not hasattr(runtime, "GOMP_parallel"):
         return None
-    parallel = ctypes.cast(runtime.GOMP_parallel, ctypes.c_void_p).value or 0
-    return OpenMP(parallel, runtime.omp_get_num_procs() if runtime.omp_get_proc_bind() else 0)
+    return OpenMP(runtime, runtime.omp_get_num_procs() if runtime.omp_get_proc_bind() else 0)
 
 
 def hold_across_fork(lock: Any) -> None:

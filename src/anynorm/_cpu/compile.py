@@ -13,7 +13,7 @@ from .._plan.plan import Variant
 from . import builtin
 from .backward import backward, clear_and_collect
 from .columns import Columns
-from .driver import trace_driver
+from .driver import trace_driver, trace_openmp
 from .forward import forward
 from .frame import Frame, Step
 from .pool import WORDS, trace_parallel, trace_serve
@@ -118,6 +118,11 @@ def invoke() -> builtin.Invoke:
 @_once
 def driver() -> int:
     return _load(trace_driver(), "run")
+
+
+@_once
+def openmp(runtime: _system.OpenMP) -> int:
+    return _load(trace_openmp(lambda code, name: builtin.at(code, runtime.address(name))), "openmp")
 
 
 @_once

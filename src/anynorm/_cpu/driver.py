@@ -1,11 +1,18 @@
-"""The generated code that runs a kernel's steps, so that Python makes one foreign call."""
+"""The generated code that runs a kernel's steps, so that Python makes one foreign call.
+
+Threads come from `parallel(work, state, team)`, which has each of up to `team` threads call
+`work(state, number, count)`. The caller is number 0.
+"""
+
+from collections.abc import Callable
 
 from .frame import HEADER, Step
 from .trace import ADDRESS, INDEX, Code, Type, Value
 from .vector import VECTOR_BYTES, load, store
 
-# What the threads of a step share: the kernel's first three arguments, and the next free share.
-_CALL, _SCRATCH, _STEP, _TICKET = range(4)
+# What the threads of a step share: the kernel's first three arguments.
+_CALL, _SCRATCH, _STEP = range(3)
+_INT = Type("i32")
 
 
 def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -> Value:
@@ -13,16 +20,14 @@ def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -
 
 
 def _work() -> str:
-    """Threads take shares by ticket, so the runtime may send fewer than were asked for."""
-    code = Code("work", [ADDRESS])
-    (state,) = code.arguments
+    """A thread takes the share of its number, as in PyTorch's operators, and so finds in its own
+    caches what it has written in the last of those."""
+    code = Code("work", [ADDRESS, INDEX, INDEX])
+    state, number, count = code.arguments
     call, scratch = (load(state.advance(word, 8), ADDRESS) for word in (_CALL, _SCRATCH))
     step = load(state.advance(_STEP, 8), INDEX)
-    for again in code.repeat():
-        share = code.emit(INDEX, f"atomicrmw add {state.advance(_TICKET, 8)}, i64 1 monotonic")
-        again.value = share < _header(call, "shares.CLEAR", plus=step)
-        with code.when(again.value):
-            code.call(None, _header(call, "kernel", ADDRESS), call, scratch, step, share)
+    for share in code.range(number, _header(call, "shares.CLEAR", plus=step), count):
+        code.call(None, _header(call, "kernel", ADDRESS), call, scratch, step, share)
     return code.finish()
 
 
@@ -30,7 +35,7 @@ def trace_driver() -> str:
     """Returns 0, or 1 if there was no memory for the scratch."""
     code = Code("run", [ADDRESS], INDEX)
     (call,) = code.arguments
-    state, work = code.emit(ADDRESS, "alloca [4 x i64]"), code.define("work", _work)
+    state, work = code.emit(ADDRESS, "alloca [3 x i64]"), code.define("work", _work)
     memory = code.call(ADDRESS, "malloc", _header(call, "scratch") + VECTOR_BYTES)
     failed = memory.to("i64").equals(0)
     with code.when(~failed):
@@ -38,13 +43,32 @@ def trace_driver() -> str:
         store(state.advance(_SCRATCH, 8), memory.advance((0 - memory.to("i64")) % VECTOR_BYTES))
         for step in code.range(0, len(Step), full=True):
             store(state.advance(_STEP, 8), step)
-            store(state.advance(_TICKET, 8), code.constant(INDEX, 0))
             for parallel in code.branch(_header(call, "shares.CLEAR", plus=step) > 1):
                 if parallel:
                     # Always the whole team: GNU OpenMP ends the threads that a smaller one omits.
-                    team, flags = _header(call, "team").to("i32"), code.constant(Type("i32"), 0)
-                    code.call(None, _header(call, "parallel", ADDRESS), work, state, team, flags)
+                    team = _header(call, "team")
+                    code.call(None, _header(call, "parallel", ADDRESS), work, state, team)
                 else:
-                    code.call(None, work, state)
+                    code.call(None, work, state, code.constant(INDEX, 0), code.constant(INDEX, 1))
         code.call(None, "free", memory)
     return code.finish(failed.to("i64"))
+
+
+def trace_openmp(find: Callable[[Code, str], Value | str]) -> str:
+    """The `parallel` of an OpenMP runtime, whose functions `find` gives by name."""
+
+    def member() -> str:
+        code = Code("member", [ADDRESS])
+        work, state = (load(code.arguments[0].advance(word, 8), ADDRESS) for word in range(2))
+        names = "omp_get_thread_num", "omp_get_num_threads"
+        code.call(None, work, state, *(code.call(_INT, find(code, n)).to("i64") for n in names))
+        return code.finish()
+
+    code = Code("openmp", [ADDRESS, ADDRESS, INDEX])
+    *words, team = code.arguments
+    job = code.emit(ADDRESS, "alloca [2 x i64]")
+    for index, word in enumerate(words):
+        store(job.advance(index, 8), word)
+    arguments = code.define("member", member), job, team.to("i32"), code.constant(_INT, 0)
+    code.call(None, find(code, "GOMP_parallel"), *arguments)
+    return code.finish()

@@ -1,7 +1,7 @@
 """A pool of native threads, for a process that has no OpenMP runtime to share.
 
-`parallel` has the signature of `GOMP_parallel`, so the driver cannot tell them apart. It is built
-on the locks and threads of Python's stable C API, which need no GIL and exist on every system.
+It is built on the locks and threads of Python's stable C API, which need no GIL and exist on every
+system.
 """
 
 from .builtin import at, python
@@ -14,7 +14,7 @@ _MOST_WORKERS = 1023
 _SPINS = 4000
 
 # A worker's words. The first two are locks, which are released only to send their signal.
-_WAKE, _DONE, _FUNCTION, _DATA = _WORKER = range(4)
+_WAKE, _DONE, _FUNCTION, _DATA, _NUMBER, _COUNT = _WORKER = range(6)
 # The pool's words, all zero at first: whether it is in use, its size, and then the workers.
 WORDS = 2 + _MOST_WORKERS * len(_WORKER)
 _INT = Type("i32")
@@ -25,16 +25,17 @@ def trace_serve() -> str:
     (worker,) = code.arguments
     for again in code.repeat():
         _wait(_word(worker, _WAKE))
-        code.call(None, _word(worker, _FUNCTION), _word(worker, _DATA))
+        _work(worker)
         _signal(_word(worker, _DONE))
         again.value = 1
     return code.finish()
 
 
 def trace_parallel(serve: int, memory: int) -> str:
-    """Run `function(data)` on at most `team` threads, and at least on the caller's."""
-    code = Code("parallel", [ADDRESS, ADDRESS, _INT, _INT])
-    function, data, team, _ = code.arguments
+    """The driver's `parallel`."""
+    code = Code("parallel", [ADDRESS, ADDRESS, INDEX])
+    function, data, team = code.arguments
+    zero = code.constant(INDEX, 0)
     busy, size, workers = (at(code, memory).advance(word, 8) for word in range(3))
 
     def worker(index: Value) -> Value:
@@ -42,23 +43,29 @@ def trace_parallel(serve: int, memory: int) -> str:
 
     for taken in code.branch(code.emit(INDEX, f"atomicrmw xchg {busy}, i64 1 acquire") > 0):
         if taken:  # Another Python thread has the pool, and so the cores.
-            code.call(None, function, data)
+            code.call(None, function, data, zero, zero + 1)
             continue
-        wanted = code.min(team.to("i64") - 1, _MOST_WORKERS)
+        wanted = code.min(team - 1, _MOST_WORKERS)
         for _ in code.range(load(size, INDEX), wanted):
             store(size, load(size, INDEX) + _start(serve, worker(load(size, INDEX))))
         count = code.min(wanted, load(size, INDEX))
-        for each in map(worker, code.range(0, count)):
-            store(each.advance(_FUNCTION, 8), function)
-            store(each.advance(_DATA, 8), data)
+        for index in code.range(0, count):
+            each = worker(index)
+            for word, value in enumerate((function, data, index + 1, count + 1), _FUNCTION):
+                store(each.advance(word, 8), value)
             _signal(_word(each, _WAKE))
-        code.call(None, function, data)
+        code.call(None, function, data, zero, count + 1)
         for each in map(worker, code.range(0, count)):
-            # No work is left for a worker that has yet to wake, so take its signal back.
-            with code.when(~_acquire(_word(each, _WAKE))):
-                _wait(_word(each, _DONE))
+            # If a worker has yet to wake, take its signal back and do its work.
+            for late in code.branch(_acquire(_word(each, _WAKE))):
+                _work(each) if late else _wait(_word(each, _DONE))
         code.do(f"store atomic i64 0, {busy} release, align 8")
     return code.finish()
+
+
+def _work(worker: Value) -> None:
+    numbers = (load(worker.advance(word, 8), INDEX) for word in (_NUMBER, _COUNT))
+    worker.code.call(None, _word(worker, _FUNCTION), _word(worker, _DATA), *numbers)
 
 
 def _start(serve: int, worker: Value) -> Value:

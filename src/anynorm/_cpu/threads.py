@@ -16,7 +16,7 @@ def count(kind: Kind) -> int:
 
 
 def team(kind: Kind) -> tuple[int, int]:
-    """The thread count, and the address of a function like `GOMP_parallel` (0 for one thread)."""
+    """The thread count, and the address of the driver's `parallel` (0 for one thread)."""
     torch = sys.modules.get("torch._C")
     return _team(count(kind), torch.get_num_threads() if torch else 1, _system.forks)
 
@@ -28,4 +28,4 @@ def _team(count: int, of_pytorch: int, forks: int) -> tuple[int, int]:
     # PyTorch is set to one thread in a DataLoader's worker, whose OpenMP threads were lost in a
     # fork that may have come before this module was imported.
     openmp = _system.openmp() if of_pytorch > 1 else None
-    return count, openmp.parallel if openmp else compile.pool(forks)
+    return count, compile.openmp(openmp) if openmp else compile.pool(forks)

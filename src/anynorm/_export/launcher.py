@@ -37,7 +37,7 @@ def trace_launcher(
     header = {"kernel": _address(code, kernel), "parallel": 0, "team": 1}
     if openmp:
         team = code.call(Type("i32"), "omp_get_max_threads").to(INDEX.element)
-        header |= {"parallel": _address(code, "GOMP_parallel"), "team": Number(team)}
+        header |= {"parallel": _address(code, "openmp"), "team": Number(team)}
     # The exporting machine's caches say nothing of those that the library will meet.
     schedule = Schedule(Cuts(plan), header["team"], COMMON_CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
     words = schedule.words(frame.tables) | header

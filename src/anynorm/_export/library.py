@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from .._cpu.compile import optimize, trace_kernel
-from .._cpu.driver import trace_driver
+from .._cpu.driver import trace_driver, trace_openmp
 from .._cpu.trace import ADDRESS, Code, Value
 from .._plan.plan import Variant
 from .archive import Member, archive
@@ -62,6 +62,8 @@ class _Linker:
         self.recipes: dict[Recipe, str] = {}
         self.data: list[str] = []
         self.add(trace_driver(), "run")
+        if openmp:
+            self.add(trace_openmp(lambda code, name: name), "openmp")
 
     def add(self, text: str, name: str, new_name: str | None = None) -> None:
         """Link the function `name`. Its helpers stay private, for other texts have the same."""
