@@ -100,15 +100,14 @@ def clear_and_collect(frame: Frame, slots: Slots) -> None:
     """The steps around the sweep."""
     code, width = frame.code, _COLLECTED.lanes
     with code.when(frame.step.equals(Step.CLEAR)):
-        total = slots.copies * slots.size * len(slots.names)
-        for start in code.range(*frame.portion(total, width), width):
+        size = slots.copies * slots.size * len(slots.names)
+        for start in code.range(*frame.portion(size, width), width):
             slots.memory.store(Span(start, width), code.constant(_COLLECTED, 0))
     with code.when(frame.step.equals(Step.COLLECT)):
         for _, span in spans(code, *frame.portion(slots.size, width), width, paired=False):
             for name in slots.names:
-                parts = code.variable(0, _COLLECTED)
+                total = code.variable(0, _COLLECTED)
                 for slot in code.range(0, slots.copies, full=True):
-                    parts.value += (
-                        slots.first(name).plus(slots.offset(slot)).load(span).to("float64")
-                    )
-                frame.operand(name).store(span, parts.value)
+                    part = slots.first(name).plus(slots.offset(slot)).load(span)
+                    total.value += part.to("float64")
+                frame.operand(name).store(span, total.value)

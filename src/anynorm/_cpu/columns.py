@@ -120,9 +120,8 @@ class Columns(Sweep):
                 with self.publishing():
                     for entry in self.placed_entries(gradients):
                         for name in gradients:
-                            self.in_slot(name, entry.memory(name)).add(
-                                entry.span, entry[f"total_{name}"]
-                            )
+                            slot = self.in_slot(name, entry.memory(name))
+                            slot.add(entry.span, entry[f"total_{name}"])
             for entry in self.entries():
                 if (factor := scale(entry)) is not None:
                     for name in totals:

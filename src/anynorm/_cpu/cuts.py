@@ -180,11 +180,10 @@ class Cuts:
         plan, steps, slots = self.plan, self.steps, self.slots()
         x = next(s for s in self.streams if s.name == "x")
         used = self.gradient_bytes()
-        # Clearing, filling and collecting a slot take as long as a few rows do.
-        worthwhile = larger(plan.size // 4, 4 * used // prod(slots.values()))
-        budget = larger(
-            smaller(worthwhile, SLOT_BYTES), plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO
-        )
+        # Clearing, filling and collecting a slot take as long as a few rows do. So a small input
+        # gets one for 32 rows or so, and at least four.
+        small = smaller(larger(plan.size // 4, 4 * used // prod(slots.values())), SLOT_BYTES)
+        budget = larger(small, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
         if self.narrow:
             # Rows with weights of their own are an addition each, and others at most one for two.
             # The factor 2 is for the rounding down below.

@@ -86,11 +86,8 @@ class Schedule:
             words |= {f"{loop}.size": size, f"{loop}.step": cuts.steps[loop]}
             words |= {f"{loop}.pieces": cuts.pieces(loop), f"{loop}.slots": slots * (count > 1)}
             slots *= count
-        words |= {
-            "gradients.size": plan.parameters,
-            "gradients.slots": slots,
-            "per_count": 1 / plan.count,
-        }
+        words |= {"gradients.size": plan.parameters, "gradients.slots": slots}
+        words["per_count"] = 1 / plan.count
         if plan.variant.summed:
             words["summed.size"], words["summed.slots"] = cuts.summed()
         return words | {"split": self.split, "far": self.far, "bypass": self.bypass}

@@ -47,11 +47,8 @@ class Stages:
     def _move(self, name: str, lanes: Value) -> None:
         frame, (first, last) = self._sweep.frame, self._block
         stage, operand = self._tables[name], self._sweep.base(name).plus(first)
-        strides, lines, bypass = (
-            (frame[f"{name}.across"], self.stride),
-            last - first,
-            frame["bypass"],
-        )
+        strides, bypass = (frame[f"{name}.across"], self.stride), frame["bypass"]
+        lines = last - first
         if name in INPUTS:
             transpose(operand, stage, strides, lanes, lines, bypass, follow_source=True)
         else:

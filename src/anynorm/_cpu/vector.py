@@ -91,9 +91,8 @@ class Memory(NamedTuple):
 
     def until_aligned(self, width: int) -> Value:
         """The number of elements before the next aligned address."""
-        return (
-            (0 - self.address.to("i64")) & (_alignment(width, ITEMSIZE[self.dtype]) - 1)
-        ) // ITEMSIZE[self.dtype]
+        itemsize = ITEMSIZE[self.dtype]
+        return ((0 - self.address.to("i64")) & (_alignment(width, itemsize) - 1)) // itemsize
 
     def prefetch(self, span: Span) -> None:
         """A hint, which may name any address: it reads nothing and cannot fault."""
