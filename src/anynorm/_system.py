@@ -21,7 +21,7 @@ forks = 0
 
 
 class OpenMP(NamedTuple):
-    library: ctypes.CDLL
+    library: "ctypes.CDLL"
     bound_cores: int  # The cores that it binds its threads to, or 0 if it binds none.
 
     def address(self, function: str) -> int:
