@@ -65,7 +65,7 @@ def backward(
     those of every operand given. Running statistics are not updated.
     """
     call, arrays = resolved(_state("backward", fn), args, kwargs)
-    try:
+    try:  # Not `_errors_of`, whose generator every repeated call would pay for.
         wanted = call.differentiable if wrt is None else _wanted(wrt, arrays)
         given = {"x": arrays["x"], "dy": grad_output}
         if grad_sum is not None:

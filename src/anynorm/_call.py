@@ -63,9 +63,7 @@ class Call(Checked):
         """The checks that depend on more than shapes, strides and dtypes."""
         for name in self.written:
             self.kind.check_writable(name, arrays[name])
-        self._overlaps.check(
-            dict(zip(arrays, map(self.kind.address, arrays.values()), strict=True))
-        )
+        self._overlaps.check({name: self.kind.address(a) for name, a in arrays.items()})
 
     def difference(self, other: "Call") -> str:
         """Why `other` is not the call that was prepared."""
@@ -234,6 +232,6 @@ def _differentiator(
         for name in unreadable:
             arrays[name] = call.kind.plain(arrays[name])
         run(arrays)
-        return dict(zip(sources, map(arrays.__getitem__, sources.values()), strict=True))
+        return {name: arrays[source] for name, source in sources.items()}
 
     return differentiate

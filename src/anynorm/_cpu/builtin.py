@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from .trace import ADDRESS, INDEX, Code, Type, Value
+from .trace import ADDRESS, INDEX, INT, Code, Type, Value
 from .vector import load, store
 
 # `invoke(words, address, arrays)`. The words are `HEAD`, and then the first words of the one
@@ -18,7 +18,6 @@ from .vector import load, store
 Invoke = Callable[[bytes, Callable[[Any], int] | None, tuple[Any, ...]], int]
 HEAD = struct.Struct("Pq")  # The function, and whether other Python threads may run meanwhile.
 
-_INT = Type("i32")
 _METH_FASTCALL, _PYBUF_STRIDES, _PY_BUFFER_WORDS = 0x80, 0x18, 10
 
 
@@ -57,8 +56,8 @@ def trace_invoke() -> str:
         slot = head.advance(given + index, 8)
         for is_buffer in code.branch(address.to("i64").equals(id(None))):
             if is_buffer:
-                flags = code.constant(_INT, _PYBUF_STRIDES)
-                _raise_if(python(code, _INT, "PyObject_GetBuffer", array.value, view, flags) < 0)
+                flags = code.constant(INT, _PYBUF_STRIDES)
+                _raise_if(python(code, INT, "PyObject_GetBuffer", array.value, view, flags) < 0)
                 store(slot, load(view, ADDRESS))
                 python(code, None, "PyBuffer_Release", view)
             else:

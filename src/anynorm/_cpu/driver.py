@@ -7,12 +7,11 @@ Threads come from `parallel(work, state, team)`, which has each of up to `team` 
 from collections.abc import Callable
 
 from .frame import HEADER, Step
-from .trace import ADDRESS, INDEX, Code, Type, Value
-from .vector import VECTOR_BYTES, load, store
+from .trace import ADDRESS, INDEX, INT, Code, Type, Value
+from .vector import VECTOR_BYTES, load, row, store
 
 # What the threads of a step share: the kernel's first three arguments.
 _CALL, _SCRATCH, _STEP = range(3)
-_INT = Type("i32")
 
 
 def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -> Value:
@@ -61,14 +60,16 @@ def trace_openmp(find: Callable[[Code, str], Value | str]) -> str:
         code = Code("member", [ADDRESS])
         work, state = (load(code.arguments[0].advance(word, 8), ADDRESS) for word in range(2))
         names = "omp_get_thread_num", "omp_get_num_threads"
-        code.call(None, work, state, *(code.call(_INT, find(code, n)).to("i64") for n in names))
+        code.call(None, work, state, *(code.call(INT, find(code, n)).to("i64") for n in names))
         return code.finish()
 
     code = Code("openmp", [ADDRESS, ADDRESS, INDEX])
     *words, team = code.arguments
-    job = code.emit(ADDRESS, "alloca [2 x i64]")
-    for index, word in enumerate(words):
-        store(job.advance(index, 8), word)
-    arguments = code.define("member", member), job, team.to("i32"), code.constant(_INT, 0)
+    arguments = (
+        code.define("member", member),
+        row(code, words),
+        team.to("i32"),
+        code.constant(INT, 0),
+    )
     code.call(None, find(code, "GOMP_parallel"), *arguments)
     return code.finish()

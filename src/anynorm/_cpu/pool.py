@@ -5,7 +5,7 @@ system.
 """
 
 from .builtin import at, python
-from .trace import ADDRESS, INDEX, Code, Type, Value
+from .trace import ADDRESS, INDEX, INT, Code, Value
 from .vector import load, store
 
 _MOST_WORKERS = 1023
@@ -17,7 +17,6 @@ _SPINS = 4000
 _WAKE, _DONE, _FUNCTION, _DATA, _NUMBER, _COUNT = _WORKER = range(6)
 # The pool's words, all zero at first: whether it is in use, its size, and then the workers.
 WORDS = 2 + _MOST_WORKERS * len(_WORKER)
-_INT = Type("i32")
 
 
 def trace_serve() -> str:
@@ -92,8 +91,8 @@ def _wait(lock: Value) -> None:
 
 
 def _acquire(lock: Value, sleep: Value | None = None) -> Value:
-    flag = lock.code.constant(_INT, 0) if sleep is None else sleep.to("i32")
-    return python(lock.code, _INT, "PyThread_acquire_lock", lock, flag) > 0
+    flag = lock.code.constant(INT, 0) if sleep is None else sleep.to("i32")
+    return python(lock.code, INT, "PyThread_acquire_lock", lock, flag) > 0
 
 
 def _signal(lock: Value) -> None:

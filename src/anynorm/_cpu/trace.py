@@ -41,6 +41,7 @@ class Type(NamedTuple):
 
 
 INDEX, ADDRESS, BOOL = Type("i64"), Type("address"), Type("bool")
+INT = Type("i32")  # C's.
 
 
 def _operator(on_floats: str, on_integers: str, swap: bool = False) -> Callable[..., "Value"]:

@@ -1,10 +1,11 @@
 """Vectors in and out of memory. A storage dtype exists here and nowhere else in a kernel."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._plan.spec import ITEMSIZE
 from .spans import Span
-from .trace import INDEX, Code, Type, Value
+from .trace import ADDRESS, INDEX, Code, Type, Value
 
 # The logical vector, on every processor: two AVX2 registers, one of AVX-512, four of NEON.
 # Sums are ordered by it, so their bits do not depend on the instruction set.
@@ -116,6 +117,14 @@ def load(address: Value, type: Type) -> Value:
 
 def store(address: Value, value: Value, whole: bool = False) -> None:
     address.code.do(f"store {'volatile ' * whole}{value}, {address}, align 1")
+
+
+def row(code: Code, words: Sequence[Value]) -> Value:
+    """The address of some 64-bit words on the stack."""
+    address = code.entry.once(object(), lambda: code.emit(ADDRESS, f"alloca [{len(words)} x i64]"))
+    for index, word in enumerate(words):
+        store(address.advance(index, 8), word)
+    return address
 
 
 def store_past_caches(address: Value, value: Value) -> None:

@@ -4,16 +4,15 @@ import math
 from collections.abc import Callable
 from itertools import combinations
 
-from .._cpu.trace import ADDRESS, INDEX, Code, Type, Value
-from .._cpu.vector import Memory, Span, load
+from .._cpu.trace import ADDRESS, INDEX, INT, Code, Type, Value
+from .._cpu.vector import Memory, Span, load, row
 from .._plan.spec import ITEMSIZE
 from . import plans
 from .interface import LAYOUTS, MOST_ELEMENTS, Array, Function, Status
-from .launcher import OPERANDS, row
+from .launcher import OPERANDS
 from .numbers import REAL
 
-_INT = Type("i32")
-_TYPES = {"int64_t": INDEX, "anynorm_layout": _INT, "double": REAL}
+_TYPES = {"int64_t": INDEX, "anynorm_layout": INT, "double": REAL}
 
 # Defines a global array of the recipes' addresses, each a launcher's and then its numbers.
 Table = Callable[[Code, list[plans.Recipe | None]], Value]
@@ -29,7 +28,7 @@ class _Entry:
         self.function, self.table = function, table
         types = {array.name: ADDRESS for array in function.arrays}
         types |= {name: _TYPES[type] for name, type in function.scalars.items()}
-        self.code = code = Code(function.name, list(types.values()), _INT)
+        self.code = code = Code(function.name, list(types.values()), INT)
         self.null = Value(code, ADDRESS, "null")
         self.arguments = dict(zip(types, code.arguments, strict=True))
         self._check_scalars()
@@ -64,7 +63,7 @@ class _Entry:
             eps, rstd = self.arguments["eps"], self.arguments["rstd"]
             with code.when(self._given("rstd")):
                 self._convert(rstd, rstd, lambda var: 1 / code.intrinsic("sqrt", var + eps))
-        return code.constant(_INT, Status.SUCCESS)
+        return code.constant(INT, Status.SUCCESS)
 
     def _check_scalars(self) -> None:
         code, given = self.code, self.arguments
@@ -174,7 +173,7 @@ class _Entry:
         for array in self.function.arrays:
             if array.written:
                 with self.code.when(self._given(array.name)):
-                    address, zero = self.arguments[array.name], self.code.constant(_INT, 0)
+                    address, zero = self.arguments[array.name], self.code.constant(INT, 0)
                     self.code.call(ADDRESS, "memset", address, zero, self._bytes(array))
 
     def _convert(self, source: Value, target: Value, formula: Callable[[Value], Value]) -> None:
@@ -184,7 +183,7 @@ class _Entry:
 
     def _refuse(self, status: Status, condition: Value) -> None:
         with self.code.when(condition):
-            self.code.do(f"ret {self.code.constant(_INT, status)}")
+            self.code.do(f"ret {self.code.constant(INT, status)}")
 
     def _given(self, name: str) -> Value:
         return ~_is_null(self.arguments.get(name, self.null))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from .._cpu.cuts import Cuts
 from .._cpu.frame import Frame
 from .._cpu.schedule import Schedule
-from .._cpu.trace import ADDRESS, INDEX, Code, Type, Value
-from .._cpu.vector import load, store
+from .._cpu.trace import ADDRESS, INDEX, INT, Code, Type
+from .._cpu.vector import load, row
 from .._plan.job import Scalars
 from .._system import COMMON_CACHE_BYTES
 from . import plans
@@ -36,7 +36,7 @@ def trace_launcher(
     plan = plans.restore(variant, Scalars(eps, slope), numbers)  # type: ignore[arg-type]
     header = {"kernel": _address(code, kernel), "parallel": 0, "team": 1}
     if openmp:
-        team = code.call(Type("i32"), "omp_get_max_threads").to(INDEX.element)
+        team = code.call(INT, "omp_get_max_threads").to(INDEX.element)
         header |= {"parallel": _address(code, "openmp"), "team": Number(team)}
     # The exporting machine's caches say nothing of those that the library will meet.
     schedule = Schedule(Cuts(plan), header["team"], COMMON_CACHE_BYTES.__getitem__)  # type: ignore[arg-type]
@@ -45,14 +45,6 @@ def trace_launcher(
     addresses = [load(operands.advance(OPERANDS.index(n), 8), ADDRESS) for n in variant.names]
     call = row(code, [row(code, geometry), *addresses])
     return code.finish(code.call(INDEX, "run", call))
-
-
-def row(code: Code, words: Sequence[Value]) -> Value:
-    """The address of some 64-bit words on the stack."""
-    address = code.entry.once(object(), lambda: code.emit(ADDRESS, f"alloca [{len(words)} x i64]"))
-    for index, word in enumerate(words):
-        store(address.advance(index, 8), word)
-    return address
 
 
 def _address(code: Code, function: str) -> Number:
