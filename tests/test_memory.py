@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from anynorm import Stats, backward, batch_norm, moments
-from anynorm._arrays import numpy as numpy_kind
+from anynorm._frameworks import numpy as numpy_kind
 from support import DTYPES, SWEEPS, broadcast_case, contiguous, fortran, sweep_case
 from support.masks import MASKS, random_mask
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import anynorm
-from anynorm import Stats, _entry, batch_norm, group_norm, layer_norm, standardize
+from anynorm import Stats, batch_norm, group_norm, layer_norm, standardize
+from anynorm._dispatch import entry
 from anynorm.testing import assert_close
 from support import noise
 
@@ -21,8 +22,8 @@ pytestmark = pytest.mark.only("cpu")
 @pytest.fixture
 def checks(monkeypatch, fresh_calls):
     """A list that grows with each call that takes no shortcut."""
-    seen, lookup = [], _entry.lookup
-    monkeypatch.setattr(_entry, "lookup", lambda request: seen.append(None) or lookup(request))
+    seen, lookup = [], entry.lookup
+    monkeypatch.setattr(entry, "lookup", lambda request: seen.append(None) or lookup(request))
     return seen
 
 
@@ -49,8 +50,8 @@ def test_calls_of_every_form_are_checked_only_once(backend, checks):
 
 
 def test_a_repeated_backward_is_checked_only_once(backend, fresh_calls, monkeypatch):
-    seen, resolve = [], _entry.resolve
-    monkeypatch.setattr(_entry, "resolve", lambda *args: seen.append(None) or resolve(*args))
+    seen, resolve = [], entry.resolve
+    monkeypatch.setattr(entry, "resolve", lambda *args: seen.append(None) or resolve(*args))
     x, dy, weight = (backend.place(noise(s, seed=i)) for i, s in enumerate([(6, 6), (6, 6), (6,)]))
     stats = layer_norm(x, 6, return_stats=True)[1]
     variants = [(dy, {}), (dy.T, {}), (dy, {"saved": stats}), (dy, {"grad_sum": x})]

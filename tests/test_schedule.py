@@ -10,9 +10,9 @@ pytestmark = pytest.mark.only("cpu", "numpy")
 
 
 def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch, fresh_calls):
+    from anynorm._backends.cpu import launch
+    from anynorm._backends.cpu.kernels.frame import Step
     from anynorm._bench import cases, data, ours  # A GPU machine may lack llvmlite.
-    from anynorm._cpu import launch
-    from anynorm._cpu.frame import Step
 
     shares = []
 

@@ -6,7 +6,7 @@ import pytest
 
 llvm = pytest.importorskip("llvmlite.binding")
 
-from anynorm._cpu import compile as cpu_compile  # noqa: E402
+from anynorm._backends.cpu import compiled as cpu_compile  # noqa: E402
 from anynorm._plan import norms, planner  # noqa: E402
 from anynorm._plan.problem import Problem, Settings  # noqa: E402
 from anynorm._plan.spec import dense  # noqa: E402

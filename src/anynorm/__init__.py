@@ -4,9 +4,9 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from . import testing
-from ._around import backward, explain, moments, prepare
-from ._results import Grads, Stats
-from ._threads import get_num_threads, set_num_threads
+from ._api import backward, explain, moments, prepare
+from ._backends.cpu.thread_count import get_num_threads, set_num_threads
+from ._stats import Grads, Stats
 from .functional import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
 
 __version__ = "0.1.0"

@@ -1,6 +1,6 @@
 """A plan in words."""
 
-from ._call import Call
+from ._dispatch.call import Call
 from ._plan import planner
 from ._plan.job import Job
 from ._plan.plan import Copy, Plan

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, Kind
+from ._frameworks import Array, Kind
 from ._plan.spec import Shape, dense
 
 

@@ -26,10 +26,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from ._arrays import Array as _Array
-from ._entry import public as _public
+from ._dispatch.entry import public as _public
+from ._dispatch.request import Options as _Options
+from ._frameworks import Array as _Array
 from ._plan import norms as _norms
-from ._request import Options as _Options
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm", "standardize"]
 

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ._arrays import kind_of as _kind_of
+from ._frameworks import kind_of as _kind_of
 
 __all__ = ["assert_close"]
 

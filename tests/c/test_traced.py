@@ -8,14 +8,14 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from anynorm._cpu.compile import host, optimize, trace_kernel
-from anynorm._cpu.cuts import Cuts
-from anynorm._cpu.schedule import Schedule
-from anynorm._cpu.trace import ADDRESS, INDEX, Code
-from anynorm._cpu.vector import load, store
+from anynorm._backends.cpu.compiled import host, optimize, trace_kernel
+from anynorm._backends.cpu.jit.numbers import Number, traced
+from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
+from anynorm._backends.cpu.jit.vector import load, store
+from anynorm._backends.cpu.schedule import Schedule
+from anynorm._backends.cpu.tiling import Cuts
 from anynorm._export import plans
 from anynorm._export.interface import Function
-from anynorm._export.numbers import Number, traced
 from anynorm._plan.job import Scalars
 
 SIZES = [2, 3, 4, 7, 16, 24, 32, 49, 64, 196, 320, 768, 1000, 4096, 12544, 50176, 65537]

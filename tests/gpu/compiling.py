@@ -18,9 +18,9 @@ import counted
 import triton
 from triton.backends.compiler import GPUTarget
 
+from anynorm._backends.triton import device, launch, schedule, tiles
+from anynorm._backends.triton.sequence import Sequence, sequence
 from anynorm._bench import cases, data, ours, pytorch
-from anynorm._gpu import device, launch, schedule, tiles
-from anynorm._gpu.sequence import Sequence, sequence
 from anynorm._plan.job import STREAMS
 from anynorm._plan.spec import ITEMSIZE
 

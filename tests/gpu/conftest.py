@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from anynorm._gpu import schedule
+from anynorm._backends.triton import schedule
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def small_tiles(monkeypatch, fresh_calls):
     numbers |= {"MERGE_THREADS": 32, "MERGE_TILE": 128, "MERGE_SLOTS": 2}
     for name, number in numbers.items():
         monkeypatch.setattr(schedule, name, number)
-    monkeypatch.setattr("anynorm._gpu.device.processors", lambda device: 2)
+    monkeypatch.setattr("anynorm._backends.triton.device.processors", lambda device: 2)
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def launched(request, monkeypatch):
     """
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from anynorm._gpu import device
+    from anynorm._backends.triton import device
 
     names, accesses = [], {"load": [], "store": []}
     if request.config.getoption("device") != "cpu":

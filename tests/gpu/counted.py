@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from anynorm._gpu import merge
-from anynorm._gpu.sequence import sequence
+from anynorm._backends.triton import merge
+from anynorm._backends.triton.sequence import sequence
 from anynorm._plan import norms, planner
 from anynorm._plan.job import RUNNING
 from anynorm._plan.problem import Problem, Settings

@@ -6,7 +6,7 @@ import torch
 
 import anynorm
 from anynorm import batch_norm, group_norm, layer_norm, rms_norm, standardize
-from anynorm._gpu import tiles
+from anynorm._backends.triton import tiles
 from anynorm.testing import assert_close
 from support import (
     SWEEPS,

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import anynorm
 from anynorm import batch_norm, layer_norm
-from anynorm._gpu import device
+from anynorm._backends.triton import device
 from support import (
     NORMS,
     Backend,
@@ -42,7 +42,7 @@ def test_cpu_tensors_are_refused_outside_the_interpreter(monkeypatch, fresh_call
 def test_a_missing_triton_is_named_with_its_remedy(monkeypatch, fresh_calls):
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.delitem(sys.modules, device.__name__)
-    monkeypatch.delattr(anynorm._gpu, "device")
+    monkeypatch.delattr(anynorm._backends.triton, "device")
 
     with pytest.raises(ImportError, match=r"need Triton .* 'anynorm\[triton\]'"):
         layer_norm(torch.ones(2, 3), 3, backend="triton")

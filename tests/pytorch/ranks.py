@@ -18,8 +18,8 @@ _CONTEXT.set_forkserver_preload(
         *(
             "torch.distributed.fsdp",
             "anynorm.nn",
-            "anynorm._compile.backend",
-            "anynorm._cpu.launch",
+            "anynorm._fusion.backend",
+            "anynorm._backends.cpu.launch",
         ),
     ]
 )

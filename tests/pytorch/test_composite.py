@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import anynorm
-from anynorm import _backends
-from anynorm._arrays.torch import route
+from anynorm._backends import executor
+from anynorm._frameworks.torch.tensors import route
 from anynorm.testing import assert_close
 from support import check, noise
 
@@ -127,7 +127,7 @@ def test_a_wrapper_subclass_sees_stock_operators():
 
 
 def test_a_device_without_a_back_end_takes_the_composite(monkeypatch):
-    monkeypatch.delitem(_backends._DEFAULTS, "cpu")
+    monkeypatch.delitem(executor._DEFAULTS, "cpu")
     x = images(3, 4, 11, 2)  # A shape of its own: what earlier calls found is remembered.
 
     assert route(x) == "composite: device cpu has no back end"

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 import anynorm
-from anynorm import _entry
-from anynorm._call import find_call
+from anynorm._dispatch import entry
+from anynorm._dispatch.call import find_call
 
 __all__ = ["fresh_calls", "native_pool", "scratch_from", "set_threads", "small_machine"]
 
@@ -24,8 +24,8 @@ def fresh_calls():
 
     def forget():
         find_call.cache_clear()
-        _entry._SHORTCUTS.clear()
-        _entry._RESOLVED.clear()
+        entry._SHORTCUTS.clear()
+        entry._RESOLVED.clear()
 
     forget()
     yield forget
@@ -35,9 +35,10 @@ def fresh_calls():
 @pytest.fixture
 def native_pool(monkeypatch, set_threads):
     """Three threads, from the pool that serves a process without PyTorch."""
-    from anynorm._cpu import compile, threads  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu import compiled  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu.runtime import threads  # A GPU machine may lack llvmlite.
 
-    monkeypatch.setattr(threads, "team", lambda kind: (threads.count(kind), compile.pool(0)))
+    monkeypatch.setattr(threads, "team", lambda kind: (threads.count(kind), compiled.pool(0)))
     set_threads(3)
 
 
@@ -48,9 +49,9 @@ def scratch_from(monkeypatch, fresh_calls):
 
     An array that is not aligned to a vector must be one vector longer.
     """
-    from anynorm._cpu import compile
-    from anynorm._cpu.frame import HEADER, Step
-    from anynorm._cpu.vector import VECTOR_BYTES
+    from anynorm._backends.cpu import compiled
+    from anynorm._backends.cpu.jit.vector import VECTOR_BYTES
+    from anynorm._backends.cpu.kernels.frame import HEADER, Step
 
     word, words = ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
     share = ctypes.CFUNCTYPE(None, ctypes.POINTER(words), word, word, word)
@@ -66,7 +67,7 @@ def scratch_from(monkeypatch, fresh_calls):
                     share(header["kernel"])(call, start, step, index)
             return 0
 
-        monkeypatch.setattr(compile, "driver", lambda: ctypes.cast(run, ctypes.c_void_p).value)
+        monkeypatch.setattr(compiled, "driver", lambda: ctypes.cast(run, ctypes.c_void_p).value)
         fresh_calls()
 
     return install
@@ -75,7 +76,7 @@ def scratch_from(monkeypatch, fresh_calls):
 @pytest.fixture
 def small_machine(monkeypatch, set_threads, fresh_calls):
     """Tiny caches and cheap threads, so that small arrays are treated as huge ones are."""
-    from anynorm._cpu import launch, schedule  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu import launch, schedule  # A GPU machine may lack llvmlite.
 
     tiny = partial(schedule.Schedule, cache=lambda level: 256 << level)
     monkeypatch.setattr(launch, "Schedule", tiny)

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._cpu import compile
-from .._cpu.trace import ADDRESS, INDEX, Code, Type
-from .._cpu.vector import fence, load, store
+from .._backends.cpu import compiled
+from .._backends.cpu.jit.trace import ADDRESS, INDEX, Code, Type
+from .._backends.cpu.jit.vector import fence, load, store
 from .._plan.spec import ceil_div
 from .cases import Case
 from .contender import Contender, Settings, Step
@@ -99,4 +99,4 @@ def _loop(passes: Passes, bypass: bool) -> Callable[..., None]:
                     else:
                         store(address, value)
     fence(code)
-    return _LOOP(compile._load(code.finish(), "stream"))
+    return _LOOP(compiled._load(code.finish(), "stream"))

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from itertools import combinations
 
-from .._cpu.trace import ADDRESS, INDEX, INT, Code, Type, Value
-from .._cpu.vector import Memory, Span, load, row
+from .._backends.cpu.jit.numbers import REAL
+from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
+from .._backends.cpu.jit.vector import Memory, Span, load, row
 from .._plan.spec import ITEMSIZE
 from . import plans
 from .interface import LAYOUTS, MOST_ELEMENTS, Array, Function, Status
 from .launcher import OPERANDS
-from .numbers import REAL
 
 _TYPES = {"int64_t": INDEX, "anynorm_layout": INT, "double": REAL}
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from .._cpu.cuts import Cuts
-from .._cpu.frame import Frame
-from .._cpu.schedule import Schedule
-from .._cpu.trace import ADDRESS, INDEX, INT, Code, Type
-from .._cpu.vector import load, row
+from .._backends.cpu.jit.numbers import REAL, Number, traced
+from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type
+from .._backends.cpu.jit.vector import load, row
+from .._backends.cpu.kernels.frame import Frame
+from .._backends.cpu.schedule import Schedule
+from .._backends.cpu.tiling import Cuts
 from .._plan.job import Scalars
 from .._system import COMMON_CACHE_BYTES
 from . import plans
-from .numbers import REAL, Number, traced
 
 # The order of the addresses that a launcher is given.
 OPERANDS = ("x", "weight", "bias", "mean", "var", "y", "dy", "dx", "dweight", "dbias")

@@ -8,9 +8,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from .._cpu.compile import optimize, trace_kernel
-from .._cpu.driver import trace_driver, trace_openmp
-from .._cpu.trace import ADDRESS, Code, Value
+from .._backends.cpu.compiled import optimize, trace_kernel
+from .._backends.cpu.jit.trace import ADDRESS, Code, Value
+from .._backends.cpu.runtime.driver import trace_driver, trace_openmp
 from .._plan.plan import Variant
 from .archive import Member, archive
 from .entry import trace_entry

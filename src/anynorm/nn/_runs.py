@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
-from .._arrays.routes import route
-from .._entry import Shortcut, shortcut
+from .._dispatch.entry import Shortcut, shortcut
+from .._frameworks.torch.guards import route
 
 # By `id`: a look-up in a `WeakKeyDictionary` runs Python code, on every call of every norm.
 _RUNS: dict[int, dict[Hashable, str]] = {}

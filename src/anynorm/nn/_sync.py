@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.modules import batchnorm
 
-from .._backends import default_backend
+from .._backends.executor import default_backend
 from ._modules import _BatchNorm
 from ._runs import note_words
 

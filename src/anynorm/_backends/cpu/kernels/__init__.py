@@ -1,0 +1,1 @@
+"""The forward and backward kernels, and the loops that they are written in."""

@@ -1,0 +1,110 @@
+"""The steps that forward and backward have in common."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from ...._plan.activations import Program
+from ...._plan.job import MEANS, PARAMETERS, STATISTICS
+from ..jit.trace import Value
+from ..jit.vector import rounded
+from .elementary import operations
+from .places import Entry, Position
+from .sweep import Sweep
+
+Standardize = Callable[[Position, Value], Value]
+
+
+def fetch(sweep: Sweep, statistics: bool) -> None:
+    """Bring the tile's parameters, where they are per lane, and its statistics into the tables."""
+    operands = sweep.frame.operands
+    parameters = {n: n for n in PARAMETERS if n in operands and operands[n].access == "strided"}
+    given = {name: f"total_{name}" for name in (*STATISTICS, "count")} | {n: n for n in MEANS}
+    given = {name: table for name, table in given.items() if statistics and name in operands}
+    # Apart, since the parameters can move as vectors even where lanes share a statistic.
+    for tables in filter(None, (parameters, given)):
+        for entry in sweep.placed_entries(list(tables)):
+            for name, table in tables.items():
+                entry[table] = entry.memory(name).load(entry.span)
+
+
+def publish(sweep: Sweep, tables: Mapping[str, str]) -> None:
+    """Write tables to the operands that they are keyed by, as far as those are asked for."""
+    if names := [name for name in tables if name in sweep.frame.operands]:
+        with sweep.publishing():
+            for entry in sweep.placed_entries(names, once=True):
+                for name in names:
+                    entry.memory(name).store(entry.span, entry[tables[name]])
+
+
+def derive(sweep: Sweep) -> None:
+    """From the statistics to the tables that `standardized` reads."""
+    code, compute, eps = sweep.code, sweep.compute, sweep.frame.number("eps", "float64")
+    for entry in sweep.entries():
+        entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry["total_var"] + eps)
+        if sweep.formula.center:
+            # The mean as a high and a low part: x - high is exact when the two are close.
+            entry["high"] = high = entry["total_mean"].to(compute)
+            low = (high.to("float64") - entry["total_mean"]) * rstd
+            entry["low"] = low if compute == "float32" else code.like(0, low.type)
+
+
+def absorb_parameters(sweep: Sweep) -> Standardize | None:
+    """A `standardized` that applies the weight and bias too, if they allow it.
+
+    That saves a third of the loads in columns, and of the arithmetic in rows. The mean stays
+    apart, so nothing cancels.
+    """
+    operands, code = sweep.frame.operands, sweep.code
+    if "weight" not in operands or not sweep.formula.center:
+        return None
+
+    def absorbed(at: Position | Entry) -> tuple[Value, Value]:
+        factor = scale(sweep, at)
+        bias = at["bias"] if "bias" in operands else 0
+        return at["rstd"] * factor, code.fma(at["low"], factor, bias)
+
+    if operands["weight"].access == "strided":
+        for entry in sweep.entries():
+            entry["rstd"], entry["low"] = absorbed(entry)
+        return partial(standardized, sweep)
+    accesses = {operands[name].access for name in ("weight", "bias") if name in operands}
+    if sweep.variant.sweep == "rows" and accesses == {"uniform"}:
+        return lambda at, s: code.fma(
+            s - at["high"], *at.line.scope.once(absorbed, lambda: absorbed(at))
+        )
+    return None
+
+
+def summed_input(sweep: Sweep, at: Position) -> Value:
+    return rounded(at["x"] + at["pre_add"], sweep.formula.sum_dtype) if "pre_add" in at else at["x"]
+
+
+def standardized(sweep: Sweep, at: Position, s: Value) -> Value:
+    if not sweep.formula.center:
+        return s * at["rstd"]
+    return sweep.code.fma(s - at["high"], at["rstd"], at["low"])
+
+
+def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
+    if "weight" not in sweep.frame.operands:
+        return None
+    if sweep.formula.has_offset:
+        weight = at["weight"]
+        return weight + sweep.frame.number("offset", sweep.compute, weight.type.lanes)
+    return at["weight"]
+
+
+def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool = False) -> Value:
+    if absorbed:
+        z = x_hat
+    elif (weight := scale(sweep, at)) is None:
+        z = x_hat + at["bias"] if "bias" in at else x_hat
+    else:
+        z = sweep.code.fma(x_hat, weight, at["bias"]) if "bias" in at else x_hat * weight
+    return z + at["residual"] if "residual" in at else z
+
+
+def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> list[Value]:
+    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *sweep.vector)
+    results = program.run(operations(sweep.code, sweep.compute), slope=slope, **inputs)
+    return [sweep.code.like(result, sweep.vector) for result in results]

@@ -1,0 +1,92 @@
+"""The arithmetic of moments: sums about a pivot, the test of that pivot, and merging."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..jit.trace import Value
+from .elementary import at_least
+from .places import Position
+from .sweep import Factors, Source, Sweep
+
+SAMPLES = 16
+# Below this mean square, float32 squares that underflowed could matter.
+_SMALLEST = 1e-30
+
+
+class Moments(NamedTuple):
+    values: list[Value]  # The mean, the variance and, under a mask, the count.
+    good: Value  # If false, the sums lost accuracy: take them again, about a better pivot.
+
+    @property
+    def mean(self) -> Value:
+        return self.values[0]
+
+
+def terms(sweep: Sweep) -> int:
+    return 1 + sweep.formula.center + sweep.masked
+
+
+def deviations(at: Position, value: Value, pivot: Value | None) -> list[Factors]:
+    """The terms to sum. Without centring there is no pivot, and a mask adds the count."""
+    d = at.keep(value if pivot is None else value - pivot)
+    count: list[Factors] = [(at.ones(),)] if "mask" in at else []
+    return [(d, d), *([] if pivot is None else [(d,)]), *count]
+
+
+def settle(sums: Sequence[Value], pivot: Value | None, count: Value, dtype: str) -> Moments:
+    """Moments from the float64 totals of `deviations` that were summed in `dtype`."""
+    code, counted = count.code, list(sums[1 + (pivot is not None) :])
+    share = 1 / (at_least(counted[0], 1) if counted else count.to("float64"))
+    var = sums[0] * share
+    mean, good = code.like(0, var.type), var <= sys.float_info.max
+    if dtype == "float32":
+        good &= var >= _SMALLEST
+    if pivot is not None:
+        miss = sums[1] * share
+        mean, var = pivot.to("float64") + miss, at_least(code.fma(-miss, miss, var), 0)
+        # A pivot within one deviation of the mean lets the subtraction cost one bit at most. The
+        # float nearest to the mean is always that close, because every value is a float too.
+        good &= miss * miss < var
+    return Moments([mean, var, *counted], good | (counted[0] < 1) if counted else good)
+
+
+def sample_step(count: Value) -> Value:
+    """Spreads the samples over `count`, and avoids the powers of two that image widths have."""
+    return (count - 1) // (SAMPLES - 1)
+
+
+def sampled_pivot(source: Source, place: Callable[[Value], Position], samples: Value) -> Value:
+    """The mean of a few values, taken about the first so that a constant comes out exactly."""
+    code = samples.code
+    at = place(code.like(0, samples.type))
+    first = at.keep(source(at))
+    total, one = code.variable(0, first.type), code.like(1, first.type)
+    seen = code.variable(at.keep(one))
+    for index in code.range(1, samples):
+        at = place(index)
+        total.value += at.keep(source(at) - first)
+        seen.value += at.keep(one)
+    count = at_least(seen.value, 1) if "mask" in at else samples.to(first.type.element)
+    return code.fma(total.value, 1 / count, first)
+
+
+def better_pivot(found: Value, first: Value) -> Value:
+    """The mean just found, or else the first value, in that one's type."""
+    mean = found.to(first.type.element)
+    return mean.code.where(abs(mean) < float("inf"), mean, first)
+
+
+def merge(old: Sequence[Value], new: Sequence[Value], weight: Value) -> list[Value]:
+    """Chan's formula on means and variances, where `new` is `weight` of all the values.
+
+    Under a mask each side brings its count, and those decide the weight.
+    """
+    counts = [old[2] + new[2]] if len(old) > 2 else []
+    if counts:
+        weight = new[2] / at_least(counts[0], 1)
+    code, rest = weight.code, 1 - weight
+    delta = new[0] - old[0]
+    within = code.fma(old[1], rest, new[1] * weight)
+    var = code.fma(delta * (weight * rest), delta, within)
+    return [code.fma(delta, weight, old[0]), var, *counts]

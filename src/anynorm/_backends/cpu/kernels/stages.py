@@ -1,0 +1,55 @@
+"""How columns reach a transposed operand: through scratch, a block of lines at a time."""
+
+from ..jit.trace import INDEX, Value
+from ..jit.vector import Memory
+from .places import Block
+from .sweep import INPUTS, Sweep
+from .transpose import transpose
+
+
+class Stages:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._tables = {
+            name: sweep.frame.table(f"stage.{name}", dtype)._replace(scratch=False)
+            for name, dtype, access in sweep.variant.operands
+            if access == "transposed"
+        }
+        self._held = {name: sweep.code.variable(0, INDEX) for name in self._tables}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tables
+
+    @property
+    def stride(self) -> Value:
+        return self._sweep.frame["entries"]
+
+    def line(self, name: str, run: Value) -> Memory:
+        return self._tables[name].plus((run - self._block[0]) * self.stride)
+
+    def enter(self, block: Block, lanes: Value, phase: str) -> None:
+        """Bring in the inputs that the pass reads."""
+        sweep, self._block = self._sweep, block
+        for name, held in self._held.items():
+            if name in sweep.reads(phase):
+                # A tile of one block is still there from the reduction.
+                number = sweep.number * sweep.frame["run.size"] + block[0] + 1
+                with sweep.code.when(~held.value.equals(number)):
+                    self._move(name, lanes)
+                    held.value = number
+
+    def leave(self, lanes: Value) -> None:
+        """Write the block's outputs."""
+        for name in self._tables:
+            if name not in INPUTS:
+                self._move(name, lanes)
+
+    def _move(self, name: str, lanes: Value) -> None:
+        frame, (first, last) = self._sweep.frame, self._block
+        stage, operand = self._tables[name], self._sweep.base(name).plus(first)
+        strides, bypass = (frame[f"{name}.across"], self.stride), frame["bypass"]
+        lines = last - first
+        if name in INPUTS:
+            transpose(operand, stage, strides, lanes, lines, bypass, follow_source=True)
+        else:
+            transpose(stage, operand, strides[::-1], lines, lanes, bypass, follow_source=False)

@@ -1,0 +1,253 @@
+"""What the two sweeps share: tasks, tiles of statistics, chunks, and the merging of partials.
+
+A task is a piece of each kept loop, and holds one or more tiles. A tile's values are cut into
+chunks. Each chunk reduces to a partial result; partials merge in order, in float64, into tables
+with an entry for each statistic (rows) or lane (columns), and the tables are applied to the chunks.
+A whole schedule does all that in one go. A split one deals a tile's chunks out to several shares.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from ...._plan.plan import Variant
+from ..jit.spans import Span
+from ..jit.trace import Code, Scope, Type, Value, Variable
+from ..jit.vector import Memory
+from .frame import KEPT, Frame, Step, counts, width
+from .places import Chunk, Entry, Line, Position
+
+Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
+Source = Callable[[Position], Value]
+Terms = Callable[[Position], Sequence[Factors]]
+Scale = Callable[[Position | Entry], Value | None]
+Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
+Write = Callable[[Position], Sequence[Factors]]  # Returns the terms of crosswise gradients.
+
+INPUTS = ("x", "pre_add", "residual", "mask", "dy", "dsum")
+
+
+class Sweep(ABC):
+    def __init__(self, frame: Frame, variant: Variant) -> None:
+        self.frame, self.variant = frame, variant
+        self.code: Code = frame.code
+        self.formula, self.compute = variant.formula, variant.formula.compute
+        self.width = width(variant)
+        self.vector = Type(self.compute, self.width)
+        self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
+        self.far, self.masked = frame["far"] > 0, "mask" in frame.operands
+        self.counts_bytes = counts(variant) and frame.operands["mask"].access == "vector"
+
+    def tiles(self) -> Iterator[None]:
+        """Loop over this share's tiles."""
+        code, frame = self.code, self.frame
+        chunks, self.split = frame["chunks"], frame["split"] > 0
+        first, last = frame.portion(frame["tasks"] * chunks, code.where(self.split, 1, chunks))
+        for task in code.range(first // chunks, (last + chunks - 1) // chunks):
+            self._mine = code.max(first - task * chunks, 0), code.min(last - task * chunks, chunks)
+            ranges: list[tuple[Value, Value]] = []
+            self._slot = code.like(0, chunks.type)
+            for loop in reversed(KEPT):
+                pieces = frame[f"{loop}.pieces"]
+                task, piece = task // pieces, task % pieces
+                ranges.insert(0, self._piece(loop, piece))
+                self._slot += piece * frame[f"{loop}.slots"]
+            yield from self._nest(ranges, [])
+
+    def finishing(self) -> AbstractContextManager[None]:
+        """What needs every chunk's partial."""
+        return self.code.when(self.frame.step.equals(Step.MAIN))
+
+    def publishing(self) -> AbstractContextManager[None]:
+        """What only one of the shares that finish a tile may do."""
+        return self.code.when(self._mine[0].equals(0))
+
+    def chunks(self, backwards: bool = False) -> Iterator[Chunk]:
+        """Loop over this share's chunks of the tile."""
+        first, last = self._mine
+        for index in self.code.range(first, last, full=True):
+            with self.within(chunk := self.chunk(first + last - 1 - index if backwards else index)):
+                yield chunk
+
+    def within(self, chunk: Chunk) -> AbstractContextManager[None]:
+        """Keep loops over the tables to the entries that `chunk` has."""
+        return nullcontext()
+
+    def reducing(self) -> Iterator[Chunk]:
+        with self.code.when(self.frame.step.equals(Step.REDUCE) | ~self.split):
+            yield from self.chunks()
+
+    def chunk(self, index: Value) -> Chunk:
+        frame = self.frame
+        run, inner = index // frame["inner.pieces"], index % frame["inner.pieces"]
+        slot = self._slot + run * frame["run.slots"] + inner * frame["inner.slots"]
+        return Chunk(index, self._piece("run", run), self._piece("inner", inner), slot)
+
+    def partial(self, chunk: Value | int, which: int) -> Memory:
+        frame = self.frame
+
+        def start() -> Memory:
+            shared = (
+                frame.shared("partials", "float64").plus(self.number * frame["partials"]).address
+            )
+            private = frame.table("partial", "float64")
+            return private._replace(address=self.code.where(self.split, shared, private.address))
+
+        row = frame["terms"] * chunk + which
+        return self.scope.once("partials", start).plus(row * frame["entries"])
+
+    def merge(self, names: Sequence[str], combine: Combine) -> None:
+        """Fill the tables `names` from the partials. `combine` is told the newcomer's weight."""
+        code = self.code
+        for entry in self.entries():
+            for which, name in enumerate(names):
+                entry[name] = self.partial(0, which).load(entry.slot)
+        seen = code.variable(self.count(self.chunk(code.like(0, self._slot.type))))
+        for index in code.range(1, self.frame["chunks"]):
+            count = self.count(chunk := self.chunk(index))
+            seen.value += count
+            weight = count.to("float64") / seen.value.to("float64")
+            with self.within(chunk):
+                for entry in self.entries():
+                    old = [entry[name] for name in names]
+                    new = [self.partial(index, n).load(entry.slot) for n in range(len(names))]
+                    for name, *values in zip(names, combine(old, new, weight), old, strict=True):
+                        entry[name] = entry.span.select(*values)
+
+    def table(self, name: str) -> Memory:
+        """Those named "total..." are float64, and the rest have the compute dtype."""
+        dtype = "float64" if name.startswith("total") else self.compute
+        return self.frame.table(f"entry.{name}", dtype)
+
+    def base(self, name: str) -> Memory:
+        """An operand at the start of the tile. A gradient that has slots is in the first."""
+
+        def start() -> Memory:
+            slotted = name in (*self.variant.parameter_gradients, *self.variant.summed)
+            memory = self.frame.slots(name).first(name) if slotted else self.frame.operand(name)
+            for loop, index in zip(KEPT, self._origin, strict=True):
+                memory = memory.plus(index * self.stride(name, loop))
+            return memory
+
+        return self.scope.once(("base", name), start)
+
+    def in_slot(self, name: str, memory: Memory, slot: Value | None = None) -> Memory:
+        """From a place in a gradient's first slot to that in `slot`, or else in this task's."""
+        return memory.plus(self.frame.slots(name).offset(self._slot if slot is None else slot))
+
+    def stride(self, name: str, loop: str) -> Value:
+        gradients = self.variant.parameter_gradients
+        return self.frame[f"{gradients[0] if name in gradients else name}.{loop}"]
+
+    def spread(self, memory: Memory, span: Span) -> Value:
+        return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
+
+    def accumulators(self, count: int, dtype: str) -> list[Variable]:
+        """For `count` sums of a few dozen terms. A mask's own is last, and is never wider."""
+        types = [Type(dtype, self.width)] * count
+        if counts(self.variant):
+            types[-1] = Type("i8", self.width) if self.counts_bytes else self.vector
+        return [self.code.variable(0, type) for type in types]
+
+    def accumulate(self, sums: list[Variable], terms: Sequence[Factors], mask: Span | None) -> None:
+        for total, factors in zip(sums, terms, strict=True):
+            old = total.value
+            new = add_term(old, factors)
+            total.value = new if mask is None else mask.select(new, old)
+
+    def prefetch(self, at: Position, phase: str) -> None:
+        """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
+        for name in self.reads(phase) if at.span.far else ():
+            if name != "mask" and self.frame.operands[name].access == "vector":
+                at.memory(name, self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
+
+    def reads(self, phase: str) -> list[str]:
+        """The streams that the "reduce" or the "apply" pass reads."""
+        unread = (
+            () if phase == "apply" else ("dsum",) if "dy" in self.variant.names else ("residual",)
+        )
+        return [name for name in INPUTS if name in self.variant.names and name not in unread]
+
+    def _zeros(self, type: Type, count: int) -> list[Variable]:
+        return [self.code.variable(0, type) for _ in range(count)]
+
+    def _piece(self, loop: str, piece: Value) -> tuple[Value, Value]:
+        start = piece * self.frame[f"{loop}.step"]
+        return start, self.code.min(start + self.frame[f"{loop}.step"], self.frame[f"{loop}.size"])
+
+    def _nest(self, ranges: list[tuple[Value, Value]], origin: list[Value]) -> Iterator[None]:
+        code, frame = self.code, self.frame
+        (start, stop), *rest = ranges
+        for index in code.range(start, stop, 1 if rest else frame["statistics"], full=True):
+            if rest:
+                yield from self._nest(rest, [*origin, index])
+                continue
+            self._origin = [*origin, index]
+            self.statistics = code.min(frame["statistics"], stop - index)
+            self.ends_piece = (index + self.statistics).equals(stop)
+            self.number = origin[0]
+            for loop, position in zip(KEPT[1:], origin[1:], strict=False):
+                self.number = self.number * frame[f"{loop}.size"] + position
+            self.number = self.number * frame["tiles"] + index // frame["statistics"]
+            self.scope = Scope(code)
+            yield
+
+    @abstractmethod
+    def count(self, chunk: Chunk) -> Value:
+        """The number of values behind an entry of the chunk's partial."""
+
+    @abstractmethod
+    def locate(self, name: str, line: Line) -> Memory:
+        """Where an operand's line starts."""
+
+    @abstractmethod
+    def lookup(self, name: str, at: Position) -> Value:
+        """A table's entries for a position."""
+
+    @abstractmethod
+    def entries(self) -> Iterator[Entry]:
+        """Loop over the tables, padding included."""
+
+    @abstractmethod
+    def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
+        """Loop over the tables, to exchange entries with the operands `names`.
+
+        With `once`, one entry of each statistic is enough.
+        """
+
+    @abstractmethod
+    def moments(self, source: Source) -> None:
+        """Reduce each chunk to the mean and variance of `source`, and its count under a mask."""
+
+    @abstractmethod
+    def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+        """Reduce each chunk to the sums of `terms`, which `names` names."""
+
+    @abstractmethod
+    def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
+        """Fill the table `total_<name>` for each name, per statistic.
+
+        Unless the parameters are crosswise, a sum that is named after a parameter gradient is
+        added to that gradient on the way, and then all are multiplied by `scale`.
+        """
+
+    @abstractmethod
+    def fold(self, names: Sequence[str], combine: Combine) -> None:
+        """Combine the entries that belong to one statistic, and give each of them the result."""
+
+    @abstractmethod
+    def add_up(self, name: str, at: Position, value: Value) -> None:
+        """What stands for a store to a "summed" operand."""
+
+    @abstractmethod
+    def apply(self, write: Write) -> None:
+        """Visit every position of this share's chunks."""
+
+
+def add(old: Sequence[Value], new: Sequence[Value], weight: Value) -> list[Value]:
+    """The `Combine` of plain sums."""
+    return [a + b for a, b in zip(old, new, strict=True)]
+
+
+def add_term(total: Value, factors: Factors) -> Value:
+    return total + factors[0] if len(factors) == 1 else total.code.intrinsic("fma", *factors, total)

@@ -1,0 +1,94 @@
+"""Python's way into generated code: a built-in function, itself generated, on the stable C API.
+
+Between two large operators everything is out of the caches, and a call costs what it touches.
+`ctypes` touches more than a small kernel does.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
+from ..jit.vector import load, store
+
+# `invoke(words, address, arrays)`. The words are `HEAD`, and then the first words of the one
+# argument of the function that it names; the arrays' addresses follow them. `address` gives an
+# array's, or is None for arrays that are buffers. It returns the function's result.
+Invoke = Callable[[bytes, Callable[[Any], int] | None, tuple[Any, ...]], int]
+HEAD = struct.Struct("Pq")  # The function, and whether other Python threads may run meanwhile.
+
+_METH_FASTCALL, _PYBUF_STRIDES, _PY_BUFFER_WORDS = 0x80, 0x18, 10
+
+
+class _Definition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def wrap(address: int) -> Invoke:
+    """The built-in function for the compiled `trace_invoke`."""
+    definition = _Definition(b"invoke", address, _METH_FASTCALL)
+    # The definition must outlive the function, so it is that function's `__self__` too.
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return new(("PyCFunction_NewEx", ctypes.pythonapi))(
+        ctypes.addressof(definition), definition, None
+    )
+
+
+def trace_invoke() -> str:
+    code = Code("invoke", [ADDRESS, ADDRESS, INDEX], ADDRESS)
+    words, address, arrays = (load(code.arguments[1].advance(i, 8), ADDRESS) for i in range(3))
+    given = python(code, INDEX, "PyBytes_Size", words) // 8
+    count = python(code, INDEX, "PyTuple_Size", arrays)
+    head = code.emit(ADDRESS, f"alloca i64, {given + count}")
+    source = python(code, ADDRESS, "PyBytes_AsString", words)
+    for index in code.range(0, given):
+        store(head.advance(index, 8), load(source.advance(index, 8), INDEX))
+
+    view = code.emit(ADDRESS, f"alloca [{_PY_BUFFER_WORDS} x i64]")
+    for index in code.range(0, count):
+        array = code.variable(python(code, ADDRESS, "PyTuple_GetItem", arrays, index))
+        slot = head.advance(given + index, 8)
+        for is_buffer in code.branch(address.to("i64").equals(id(None))):
+            if is_buffer:
+                flags = code.constant(INT, _PYBUF_STRIDES)
+                _raise_if(python(code, INT, "PyObject_GetBuffer", array.value, view, flags) < 0)
+                store(slot, load(view, ADDRESS))
+                python(code, None, "PyBuffer_Release", view)
+            else:
+                one = code.constant(INDEX, 1)
+                number = python(
+                    code, ADDRESS, "PyObject_Vectorcall", address, array.address, one, at(code, 0)
+                )
+                _raise_if(number.to("i64").equals(0))
+                store(slot, python(code, ADDRESS, "PyLong_AsVoidPtr", number))
+                python(code, None, "Py_DecRef", number)
+
+    unlocks, thread = load(head.advance(8), INDEX) > 0, code.variable(at(code, 0))
+    with code.when(unlocks):
+        thread.value = python(code, ADDRESS, "PyEval_SaveThread")
+    result = code.call(INDEX, load(head, ADDRESS), head.advance(HEAD.size))
+    with code.when(unlocks):
+        python(code, None, "PyEval_RestoreThread", thread.value)
+    return code.finish(python(code, ADDRESS, "PyLong_FromLongLong", result))
+
+
+def python(code: Code, result: Type | None, name: str, *args: Value) -> Any:
+    """Call the C API, by address: llvmlite's allocator reserves no room to link a plain call."""
+    function = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p)
+    return code.call(result, at(code, function.value or 0), *args)
+
+
+def at(code: Code, address: int) -> Value:
+    return code.emit(ADDRESS, f"inttoptr i64 {address} to ptr")
+
+
+def _raise_if(failed: Value) -> None:
+    """Leave with the exception that the C API has set."""
+    with failed.code.when(failed):
+        failed.code.do("ret ptr null")

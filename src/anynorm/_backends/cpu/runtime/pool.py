@@ -1,0 +1,107 @@
+"""A pool of native threads, for a process that has no OpenMP runtime to share.
+
+It is built on the locks and threads of Python's stable C API, which need no GIL and exist on every
+system.
+"""
+
+from ..jit.trace import ADDRESS, INDEX, INT, Code, Value
+from ..jit.vector import load, store
+from .builtin import at, python
+
+_MOST_WORKERS = 1023
+# Tries before a thread sleeps: about 0.1 ms, which spans the Python between two calls. Waking a
+# thread takes as long as the share of a cache-sized call does.
+_SPINS = 4000
+
+# A worker's words. The first two are locks, which are released only to send their signal.
+_WAKE, _DONE, _FUNCTION, _DATA, _NUMBER, _COUNT = _WORKER = range(6)
+# The pool's words, all zero at first: whether it is in use, its size, and then the workers.
+WORDS = 2 + _MOST_WORKERS * len(_WORKER)
+
+
+def trace_serve() -> str:
+    code = Code("serve", [ADDRESS])
+    (worker,) = code.arguments
+    for again in code.repeat():
+        _wait(_word(worker, _WAKE))
+        _work(worker)
+        _signal(_word(worker, _DONE))
+        again.value = 1
+    return code.finish()
+
+
+def trace_parallel(serve: int, memory: int) -> str:
+    """The driver's `parallel`."""
+    code = Code("parallel", [ADDRESS, ADDRESS, INDEX])
+    function, data, team = code.arguments
+    zero = code.constant(INDEX, 0)
+    busy, size, workers = (at(code, memory).advance(word, 8) for word in range(3))
+
+    def worker(index: Value) -> Value:
+        return workers.advance(index, 8 * len(_WORKER))
+
+    for taken in code.branch(code.emit(INDEX, f"atomicrmw xchg {busy}, i64 1 acquire") > 0):
+        if taken:  # Another Python thread has the pool, and so the cores.
+            code.call(None, function, data, zero, zero + 1)
+            continue
+        wanted = code.min(team - 1, _MOST_WORKERS)
+        for _ in code.range(load(size, INDEX), wanted):
+            store(size, load(size, INDEX) + _start(serve, worker(load(size, INDEX))))
+        count = code.min(wanted, load(size, INDEX))
+        for index in code.range(0, count):
+            each = worker(index)
+            for word, value in enumerate((function, data, index + 1, count + 1), _FUNCTION):
+                store(each.advance(word, 8), value)
+            _signal(_word(each, _WAKE))
+        code.call(None, function, data, zero, count + 1)
+        for each in map(worker, code.range(0, count)):
+            # If a worker has yet to wake, take its signal back and do its work.
+            for late in code.branch(_acquire(_word(each, _WAKE))):
+                _work(each) if late else _wait(_word(each, _DONE))
+        code.do(f"store atomic i64 0, {busy} release, align 8")
+    return code.finish()
+
+
+def _work(worker: Value) -> None:
+    numbers = (load(worker.advance(word, 8), INDEX) for word in (_NUMBER, _COUNT))
+    worker.code.call(None, _word(worker, _FUNCTION), _word(worker, _DATA), *numbers)
+
+
+def _start(serve: int, worker: Value) -> Value:
+    """1 if a thread now serves `worker`, or 0 if the system has none to give."""
+    code = worker.code
+    for word in (_WAKE, _DONE):
+        with code.when(_is_null(_word(worker, word))):
+            store(worker.advance(word, 8), python(code, ADDRESS, "PyThread_allocate_lock"))
+    started = code.variable(0, INDEX)
+    with code.when(~(_is_null(_word(worker, _WAKE)) | _is_null(_word(worker, _DONE)))):
+        for word in (_WAKE, _DONE):
+            _acquire(_word(worker, word))
+        thread = python(code, INDEX, "PyThread_start_new_thread", at(code, serve), worker)
+        started.value = (~thread.equals(-1)).to("i64")
+    return started.value
+
+
+def _wait(lock: Value) -> None:
+    code = lock.code
+    tries = code.variable(0, INDEX)
+    for again in code.repeat():
+        tries.value += 1
+        again.value = ~_acquire(lock, sleep=tries.value > _SPINS)
+
+
+def _acquire(lock: Value, sleep: Value | None = None) -> Value:
+    flag = lock.code.constant(INT, 0) if sleep is None else sleep.to("i32")
+    return python(lock.code, INT, "PyThread_acquire_lock", lock, flag) > 0
+
+
+def _signal(lock: Value) -> None:
+    python(lock.code, None, "PyThread_release_lock", lock)
+
+
+def _word(worker: Value, word: int) -> Value:
+    return load(worker.advance(word, 8), ADDRESS)
+
+
+def _is_null(address: Value) -> Value:
+    return address.to("i64").equals(0)

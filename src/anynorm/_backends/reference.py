@@ -1,0 +1,137 @@
+"""The formulas in float64 NumPy. They share the definitions with the kernels, and nothing else."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .._plan.job import Job, Running
+
+Values = dict[str, np.ndarray]
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
+    **{name: getattr(np, name) for name in ("where", "maximum", "minimum", "exp", "tanh")},
+    "constant": np.float64,
+    "div": np.divide,
+    "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+}
+
+
+def evaluate(job: Job, inputs: Values) -> Values:
+    """The job's outputs, from its inputs over the axes of `job.shape`."""
+    with np.errstate(all="ignore"):
+        values = _forward(job, inputs)
+        if job.formula.step == "backward":
+            values = _backward(job, inputs, values)
+        return {name: _sum_to(values[name], job.views[name].shape) for name in job.outputs}
+
+
+def update(
+    running: Running,
+    momentum: float,
+    mean: np.ndarray,
+    var: np.ndarray,
+    running_mean: np.ndarray,
+    running_var: np.ndarray,
+    count: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    def moved(old: np.ndarray, new: np.ndarray, least: int) -> np.ndarray:
+        new = new.reshape(-1, running.channels)
+        used = np.full(new.shape, True) if count is None else count.reshape(new.shape) >= least
+        average = np.where(used, new, 0).sum(axis=0) / used.sum(axis=0)
+        return np.where(used.any(axis=0), (1 - momentum) * old + momentum * average, old)
+
+    with np.errstate(all="ignore"):
+        correction = running.correction if count is None else count / (count - 1)
+        return moved(running_mean, mean, 1), moved(running_var, var * correction, 2)
+
+
+def _forward(job: Job, inputs: Values) -> Values:
+    formula, scalars = job.formula, job.scalars
+    s, mask = inputs["x"], _mask(job, inputs)
+    if "pre_add" in inputs:
+        dtype = getattr(ml_dtypes, formula.sum_dtype, formula.sum_dtype)
+        s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
+    if formula.constant:
+        mean, var = inputs["mean"] if formula.center else np.zeros(()), inputs["var"]
+        centered = s - mean
+    else:
+        mean = _mean(s, job, mask) if formula.center else np.zeros(())
+        centered = s - mean
+        if formula.center:
+            # What the first mean lost to rounding: without it, a constant would not give zero.
+            rest = _mean(centered, job, mask)
+            mean, centered = mean + rest, centered - rest
+        var = _mean(centered * centered, job, mask)
+    rstd = 1 / np.sqrt(var + scalars.eps)
+    x_hat = centered * rstd
+    scale = inputs["weight"] + scalars.offset if "weight" in inputs else np.ones(())
+    y = z = x_hat * scale + inputs.get("bias", 0) + inputs.get("residual", 0)
+    slope = inputs.get("slope", np.asarray(scalars.slope))
+    if formula.activation is not None:
+        (y,) = formula.activation.value.run(_OPERATIONS, z=z, slope=slope)
+    return {
+        "y": np.where(mask, y, 0),
+        "sum": s,
+        "mean": np.broadcast_to(mean, np.shape(var)),
+        "var": var,
+        "count": mask,  # Like every output, it is summed to the shape of its view.
+        "rstd": rstd,
+        "x_hat": x_hat,
+        "scale": scale,
+        "z": z,
+        "slope": slope,
+    }
+
+
+def _backward(job: Job, inputs: Values, forward: Values) -> Values:
+    formula, x_hat, mask = job.formula, forward["x_hat"], _mask(job, inputs)
+    dz, dslope = inputs["dy"], np.zeros(())
+    if formula.activation is not None:
+        dz, dslope = formula.activation.gradient.run(
+            _OPERATIONS, z=forward["z"], slope=forward["slope"], dy=dz
+        )
+    dx = g = dz * forward["scale"]
+    if not formula.constant:
+        mean_g = _mean(g, job, mask) if formula.center else 0
+        dx = g - mean_g - x_hat * _mean(g * x_hat, job, mask)
+    elif "mean_gx" in inputs:
+        dx = g - inputs.get("mean_g", 0) - x_hat * inputs["mean_gx"]
+    dx = np.where(mask, dx * forward["rstd"], 0) + inputs.get("dsum", 0)
+    terms = {
+        "dresidual": dz,
+        "dweight": dz * x_hat,
+        "dbias": dz,
+        "dslope": dslope,
+        "sum_g": g,
+        "sum_gx": g * x_hat,
+    }
+    wanted = {name: np.where(mask, term, 0) for name, term in terms.items() if name in job.outputs}
+    return wanted | {"dx": dx, "dpre_add": dx}
+
+
+def _mask(job: Job, inputs: Values) -> np.ndarray:
+    return np.broadcast_to(inputs.get("mask", 1) != 0, job.shape)
+
+
+def _mean(values: np.ndarray, job: Job, mask: np.ndarray) -> np.ndarray:
+    # Dividing first keeps a long sum of squares from overflowing; a power of two rounds nothing.
+    power = 2.0 ** math.prod(job.shape[axis] for axis in job.axes).bit_length()
+    shape = tuple(1 if axis in job.axes else size for axis, size in enumerate(job.shape))
+    count = np.maximum(mask.sum(axis=job.axes, keepdims=True), 1)
+    return _sum_to(np.where(mask, values / power, 0), shape) / (count / power)
+
+
+def _sum_to(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """NumPy sums pairwise only along contiguous memory, so the summed axes are moved there."""
+    values = np.asarray(values)
+    axes = [axis for axis, size in enumerate(shape) if size != values.shape[axis]]
+    if not axes:
+        return values
+    rows = np.moveaxis(values, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
+    return np.ascontiguousarray(rows).sum(axis=1).reshape(shape)

@@ -1,0 +1,67 @@
+"""Conversions between float dtypes, and the operations of activation programs."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from ..._plan.activations import Program
+from ..._plan.spec import ITEMSIZE
+from .source import Value
+
+
+def convert(value: Value, dtype: str) -> Value:
+    """Round to nearest even, once."""
+    if value.dtype == dtype:
+        return value
+    # The interpreter truncates to bfloat16 and misreads its subnormals.
+    by_bits = value.source.interpreted
+    if value.dtype == "bfloat16" and by_bits:
+        value = (value.to("int16", bitcast=True).to("int32") << 16).to("float32", bitcast=True)
+    elif ITEMSIZE[value.dtype] == 2:
+        value = value.to("float32")
+    elif value.dtype == "float64" and ITEMSIZE[dtype] == 2:
+        value = _round_to_odd(value)
+    if dtype == "bfloat16" and by_bits:
+        bits = value.to("int32", bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return rounded.where(value <= value, 0x7FC0).to("int16").to(dtype, bitcast=True)
+    return value.to(dtype)
+
+
+def _round_to_odd(value: Value) -> Value:
+    """A float32 that rounds to any shorter type as the float64 `value` would."""
+    near = value.to("float32")
+    back = near.to("float64")
+    truncated = near.to("int32", bitcast=True) - (value.call("abs") < back.call("abs")).to("int32")
+    return (truncated | back.differs(value).to("int32")).to("float32", bitcast=True)
+
+
+def _sigmoid(z: Value) -> Value:
+    return 1 / (1 + (-z).call("exp"))
+
+
+def _tanh(z: Value) -> Value:
+    # Triton has no portable tanh. Near zero the sigmoid cancels, and the series is exact.
+    square = z * z
+    series = square.call("fma", -17 / 315, 2 / 15).call("fma", square, -1 / 3)
+    near_zero = z.call("abs") < (0.15 if z.dtype == "float32" else 0.015)
+    return (series * square).call("fma", z, z).where(near_zero, 2 * _sigmoid(z + z) - 1)
+
+
+_KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
+    "div": operator.truediv,
+    "where": lambda condition, a, b: a.where(condition, b),
+    "maximum": lambda a, b: a.call("maximum", b, options=_KEEP_NAN),
+    "minimum": lambda a, b: a.call("minimum", b, options=_KEEP_NAN),
+    "exp": lambda z: z.call("exp"),
+    "erf": lambda z: z.call("erf"),
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+}
+
+
+def evaluate(program: Program, z: Value, **inputs: Value) -> list[Value]:
+    return program.run(_OPERATIONS | {"constant": z.like}, z=z, **inputs)

@@ -1,0 +1,57 @@
+"""The Triton back end, as `Engine` describes."""
+
+from types import ModuleType
+from typing import Any
+
+from ..._frameworks import Kind
+from ..._plan.job import Running
+from ..._plan.plan import Plan
+from . import merge
+from .sequence import Sequence, sequence
+
+SUMS = False
+
+
+def check(kind: Kind, device: Any) -> None:
+    if not hasattr(device, "type"):
+        raise TypeError(f"input is a {kind.NAME}, but backend='triton' takes PyTorch tensors only")
+    interpreted = _device().INTERPRETED
+    if device.type != "cuda" and not (interpreted and device.type == "cpu"):
+        raise ValueError(
+            f"input is on device {device}, but backend='triton' needs a CUDA or ROCm device "
+            "(or the CPU, if TRITON_INTERPRET=1 is set before Triton is imported)"
+        )
+
+
+def launcher(plan: Plan, kind: Kind, device: Any) -> Any:
+    return _device().launcher(_sequence(plan, device), device)
+
+
+def updater(running: Running, kind: Kind, device: Any) -> Any:
+    kernel = merge.update(running, _device().INTERPRETED)
+    return _device().launcher(Sequence((kernel,), {}), device)
+
+
+def schedule(plan: Plan, kind: Kind, device: Any) -> str:
+    found = _sequence(plan, device)
+    steps = ", then ".join(
+        f"{kernel.code.name} in {kernel.programs:,} x {kernel.code.threads} threads"
+        for kernel in found.kernels
+    )
+    if found.scratch:
+        return f"split: {steps}; {found.scratch_bytes:,} bytes of scratch"
+    return f"whole: {steps}"
+
+
+def _sequence(plan: Plan, device: Any) -> Sequence:
+    return sequence(plan, _device().processors(device), _device().INTERPRETED)
+
+
+def _device() -> ModuleType:
+    try:
+        from . import device
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "anynorm's GPU kernels need Triton 3.6 or later: pip install 'anynorm[triton]'"
+        ) from error
+    return device

@@ -1,0 +1,95 @@
+"""The small kernels that sum the rows of an array in float64, in a fixed order."""
+
+from collections.abc import Sequence
+
+from ..._plan.job import RUNNING, STATISTICS, Running
+from ..._plan.plan import Loop
+from . import schedule
+from .arithmetic import convert
+from .source import Kernel, Value
+from .tiles import Context, Sweep, Tile
+from .tiling import STATISTIC, Tiling
+
+
+def partial(name: str) -> str:
+    """The scratch array with the partial sums of `name`."""
+    return "part_" + name
+
+
+def sweep(
+    name: str,
+    producer: Tiling,
+    result: str,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    context: Context,
+) -> Sweep:
+    """Over what the programs of `producer` left for `result`."""
+    slots, size = producer.slots(result), producer.size(result)
+    return _sweep(name, slots, size, inputs, dict.fromkeys(outputs, 1), context)
+
+
+def sums(sweep: Sweep, names: Sequence[str]) -> list[Value]:
+    terms = sweep.each(lambda at: [at.inside(at.load(n)).to("float64") for n in names], names)
+    return [sweep.total(term, STATISTIC) for term in terms]
+
+
+def totals(producer: Tiling, result: str, names: Sequence[str], context: Context) -> Kernel:
+    partials = [partial(name) for name in names]
+    merging = sweep("merge_sums", producer, result, partials, names, context)
+    for name, total in zip(names, sums(merging, partials), strict=True):
+        merging.first[name] = total
+    return merging.finish()
+
+
+def update(running: Running, interpreted: bool) -> Kernel:
+    """The momentum is the last argument, and left for the launch to add."""
+    specs = dict(zip(RUNNING, (running.mean, running.var), strict=True))
+    inputs = (*STATISTICS, *["count"] * running.counted)
+    dtypes = dict.fromkeys(inputs, "float64") | {n: spec.dtype for n, spec in specs.items()}
+    strides = {name: spec.steps[0] or 1 for name, spec in specs.items()}
+    context = Context(dtypes, "float64", interpreted)
+    merging = _sweep("update", running.instances, running.channels, inputs, strides, context)
+    at, real = merging.first, merging.source.real
+    news: list[tuple[Value, Value | None]]  # Each with the number of instances that it is over.
+    if running.counted:
+        totals = [merging.total(term, STATISTIC) for term in merging.each(_counted, inputs)]
+        news = [(total / used, used) for total, used in (totals[:2], totals[2:])]
+    else:
+        mean, var = sums(merging, STATISTICS)
+        news = [
+            (mean * real("mean_factor", 1 / running.instances), None),
+            (var * real("var_factor", running.correction / running.instances), None),
+        ]
+    olds = [convert(at.load(name), "float64") for name in RUNNING]
+    merging.barrier()  # Several warps load each old value.
+    momentum = real("momentum", 0)
+    for name, old, (new, used) in zip(RUNNING, olds, news, strict=True):
+        moved = (1 - momentum) * old + momentum * new
+        at[name] = moved.where(used.differs(0), old) if used else moved
+    kernel = merging.finish()
+    assert kernel.code.parameters[-1].name == "momentum"
+    return kernel._replace(numbers=kernel.numbers[:-1])
+
+
+def _counted(at: Tile) -> list[Value]:
+    """The mean and then the corrected variance, each followed by 1; zeros without enough values."""
+    count, terms = at.load("count"), []
+    for value, least in ((at.load("mean"), 1), (at.load("var") * (count / (count - 1)), 2)):
+        used = at.within(count.like(least) <= count)
+        terms += [value.where(used, 0), used.to("float64")]
+    return terms
+
+
+def _sweep(
+    name: str,
+    slots: int,
+    size: int,
+    inputs: Sequence[str],
+    outputs: dict[str, int],
+    context: Context,
+) -> Sweep:
+    outputs = outputs | {STATISTIC: 1}
+    down = Loop(slots, dict.fromkeys(inputs, size) | dict.fromkeys(outputs, 0))
+    across = Loop(size, dict.fromkeys(inputs, 1) | outputs)
+    return Sweep(name, schedule.merge(down, across), context)

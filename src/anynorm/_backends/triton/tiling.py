@@ -1,0 +1,88 @@
+"""How one kernel's loops are divided among programs."""
+
+from math import prod
+from typing import NamedTuple
+
+from ..._plan.plan import Loop
+from ..._plan.spec import ceil_div
+
+# Not an array, but its strides number the statistics without gaps. They are 0 along the reduced
+# loops, and only there.
+STATISTIC = "statistic"
+
+
+class Axis(NamedTuple):
+    """One loop, or a lane and its fold taken as one so that their accesses are wide."""
+
+    loops: tuple[Loop, ...]
+    block: int = 1  # Positions in a tile.
+    steps: int = 1  # Tiles in a program's chunk.
+    contiguous: bool = False  # The compiler is told which arrays have stride 1 along it.
+    multiple: int = 1  # And that its size is divisible by this.
+    # Its size and strides change with the batch, so the code must not depend on their values:
+    # the compiler chooses the order of a sum from what it knows of them.
+    batched: bool = False
+
+    @property
+    def size(self) -> int:
+        return prod(loop.size for loop in self.loops)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.size, self.block)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.tiles, self.steps)
+
+    def stride(self, name: str) -> int | None:
+        """None if lane and fold need a stride each."""
+        first, last = self.loops[0], self.loops[-1]
+        stride = last.strides[name]
+        linear = first is last or first.size == 1 or first.strides[name] == stride * last.size
+        return stride if linear else None
+
+    def sums_into(self, result: str) -> bool:
+        """Whether a program adds up its whole chunk of this axis for one element of `result`."""
+        return len(self.loops) == 1 and self.loops[0].strides[result] == 0
+
+
+class Tiling(NamedTuple):
+    axes: tuple[Axis, ...]  # Outermost first.
+    threads: int
+    walked: int | None = None  # The axis along which a program visits several tiles.
+    unroll: int = 1  # Tiles loaded before the first is used.
+    stages: int = 1  # Tiles that Triton keeps on their way into shared memory.
+    reverse: bool = False  # Start with what the kernel before has left in the cache.
+    registers: int | None = None  # For each thread; by default NVIDIA's assembler chooses.
+
+    @property
+    def programs(self) -> int:
+        return prod(axis.chunks for axis in self.axes)
+
+    @property
+    def shape(self) -> list[int]:
+        return [axis.block for axis in self.axes if axis.block > 1]
+
+    def multiple(self, name: str) -> int:
+        """Of the length of an array's contiguous lines. Its strides are trusted no further."""
+        return max([axis.multiple for axis in self.axes if axis.stride(name) == 1], default=1)
+
+    def size(self, result: str) -> int:
+        """The number of elements of a result without gaps."""
+        return prod(loop.size for a in self.axes for loop in a.loops if loop.strides[result])
+
+    def slots(self, result: str) -> int:
+        """The number of partial sums that the programs leave for each element of `result`."""
+        return prod(
+            axis.chunks if axis.sums_into(result) else loop.size
+            for axis in self.axes
+            for loop in axis.loops
+            if loop.strides[result] == 0
+        )
+
+    def reach(self) -> int:
+        """A bound on every index and offset."""
+        loops = [loop for axis in self.axes for loop in axis.loops]
+        ends = (sum(loop.size * loop.strides[n] for loop in loops) for n in loops[0].strides)
+        return max(prod(loop.size for loop in loops), *ends)

@@ -1,0 +1,1 @@
+"""From the arguments of a public function to a back end, or to the fallback."""

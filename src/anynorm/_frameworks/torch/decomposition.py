@@ -1,0 +1,207 @@
+"""The formula and its gradients in stock operators, which PyTorch can differentiate at will.
+
+Sizes may be symbolic here, so only axes are taken from the problem, and sizes from the tensors.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._plan.job import RUNNING, STATISTICS
+from ..._plan.problem import Problem
+from .. import Arrays
+
+
+class Formula:
+    """One evaluation, up to the activation's argument `z`. `wide` computes in float64."""
+
+    def __init__(self, problem: Problem, arrays: Arrays, wide: bool) -> None:
+        self.problem, self.norm, self.arrays = problem, problem.norm, arrays
+        self.dtype = torch.float64 if wide else getattr(torch, problem.compute)
+        self.sum = self._sum()
+        s, self.count = self._grouped(self._counted(self.sum)), None
+        if "count" in problem.statistics:
+            # In integers: a sum of float32 ones stops at 2^24.
+            self.count = self._total(self._grouped(arrays["mask"].expand_as(self.sum)).long())
+        if problem.constant:
+            names = STATISTICS if "mean" in arrays else RUNNING
+            self.mean, self.var = (self._spread(arrays[name].detach()) for name in names)
+            deviation = s - self.mean if self.norm.center else s
+        elif self.norm.center:
+            # Any constant may be subtracted first, and this one leaves nothing large to round.
+            pivot = self._average(s.detach())
+            deviation = s - pivot
+            rest = self._average(deviation)
+            self.mean, deviation = pivot + rest, deviation - rest
+            self.var = self._average(deviation * deviation)
+        else:
+            deviation, self.var = s, self._average(s * s)
+            self.mean = torch.zeros_like(self.var)
+        # Without a value or an eps, rstd would be infinite, and its derivative NaN.
+        var = self.var if self.count is None else self.var.where(self.count > 0, 1)
+        self.rstd = torch.rsqrt(var + problem.scalars.eps)
+        self.x_hat = z = self._counted(self._ungrouped(deviation * self.rstd))
+        if "weight" in arrays:
+            z = z * self._scale()
+        for name in ("bias", "residual"):
+            if name in arrays:
+                z = z + self._operand(name)
+        self.z = self._counted(z)
+
+    def statistics(self) -> Arrays:
+        kept = tuple(slice(None) if a in self.norm.kept else 0 for a in range(self.var.ndim))
+        shape = self._grouped(self.sum).shape
+        sizes = [shape[axis] for axis in self.norm.kept]
+        found = {"mean": self.mean, "var": self.var, "count": self.count}
+        return {
+            name: values.detach()[kept].expand(sizes).to(widest(values.device), copy=True)
+            for name, values in found.items()
+            if values is not None
+        }
+
+    def gradients(self, wanted: Collection[str]) -> Arrays:
+        """From `dy` and `dsum` among the arrays, each in the shape and dtype of its operand."""
+        problem, arrays = self.problem, self.arrays
+        dz, dslope = self._counted(arrays["dy"].to(self.dtype)), None
+        if problem.activation is not None:
+            program, z = problem.activation.gradient, self.z
+            dz, dslope = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z), dy=dz)
+            dz, dslope = (self._counted(each.expand_as(z)) for each in (dz, dslope))
+        found: Arrays = {"residual": dz, "bias": dz, "slope": dslope}
+        if "weight" in wanted:
+            found["weight"] = dz * self.x_hat
+        if "x" in wanted or "pre_add" in wanted:
+            g = self._grouped(dz * self._scale() if "weight" in arrays else dz)
+            if not problem.constant:
+                x_hat = self._grouped(self.x_hat)
+                along = x_hat * self._average(g * x_hat)
+                g = (g - self._average(g) if self.norm.center else g) - along
+            dx = self._counted(self._ungrouped(g * self.rstd))
+            found["x"] = found["pre_add"] = dx + arrays["dsum"] if "dsum" in arrays else dx
+        return {name: self._gathered(name, found[name]) for name in wanted}
+
+    def _sum(self) -> Tensor:
+        rounded = summed(self.problem, self.arrays)
+        if "pre_add" not in self.arrays or rounded.element_size() > 2:
+            return rounded.to(self.dtype)
+        # The value is rounded to a half type, but its gradient must not be before it is summed.
+        exact = self._operand("x") + self._operand("pre_add")
+        return exact + (rounded - exact).detach().nan_to_num(0, math.inf, -math.inf)
+
+    def _gathered(self, name: str, gradient: Tensor) -> Tensor:
+        shape, _, dtype = self.problem.specs[name]
+        placed = _placed(self.problem, name, torch.empty(shape, device="meta")).shape
+        return gradient.sum_to_size(placed).reshape(shape).to(getattr(torch, dtype))
+
+    def _operand(self, name: str) -> Tensor:
+        return _placed(self.problem, name, self.arrays[name]).to(self.dtype)
+
+    def _scale(self) -> Tensor:
+        weight, offset = self._operand("weight"), self.problem.scalars.offset
+        return weight + offset if offset else weight
+
+    def _spread(self, statistic: Tensor) -> Tensor:
+        """Over the grouped axes. Instance norm's running statistics lack the batch axis."""
+        axes = self.norm.kept[len(self.norm.kept) - statistic.ndim :]
+        return _at(statistic, axes, len(self.norm.shape)).to(self.dtype)
+
+    def _average(self, values: Tensor) -> Tensor:
+        if self.count is not None:
+            counted = self._grouped(self._counted(self._ungrouped(values)))
+            return self._total(counted) / self.count.clamp(min=1)
+        axes = self.norm.axes
+        return values.mean(axes, True) if axes and self.norm.count else self._total(values)
+
+    def _total(self, values: Tensor) -> Tensor:
+        # To PyTorch, no axes mean all of them.
+        return values.sum(self.norm.axes, True) if self.norm.axes else values
+
+    def _counted(self, values: Tensor) -> Tensor:
+        return masked(self.arrays, values)
+
+    def _grouped(self, values: Tensor) -> Tensor:
+        groups, axis, shape = self.norm.groups, self.norm.channel_axis, values.shape
+        if groups is None or axis is None:
+            return values
+        return values.reshape(*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+
+    def _ungrouped(self, values: Tensor) -> Tensor:
+        return values if self.norm.groups is None else values.reshape(self.sum.shape)
+
+
+def widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def summed(problem: Problem, arrays: Arrays) -> Tensor:
+    x, dtype = arrays["x"], getattr(torch, problem.sum_dtype)
+    return x.to(dtype) + arrays["pre_add"].to(dtype) if "pre_add" in arrays else x
+
+
+def masked(arrays: Arrays, values: Tensor) -> Tensor:
+    """Zero where the mask is false. Unlike a product, this stops a NaN, and its gradient's too."""
+    return values.where(arrays["mask"], 0) if "mask" in arrays else values
+
+
+def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
+    if problem.activation is None:
+        return z
+    (y,) = problem.activation.value.run(_operations(z), z=z, slope=_slope(problem, arrays, z))
+    return y.expand_as(z)
+
+
+def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
+    """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
+    shape, counted = arrays["x"].shape, problem.masked or problem.spread
+    count: Any = arrays["count"] if counted else math.prod(shape[a] for a in problem.norm.axes)
+    for name, statistic in zip(RUNNING, STATISTICS, strict=True):
+        running, new = arrays[name], arrays[statistic]
+        if running.requires_grad:
+            running = running.detach()
+        old = running.to(new.dtype)
+        if statistic == "var":
+            new = new + new / (count - 1)
+        if counted:
+            used = count >= (2 if statistic == "var" else 1)
+            instances = used.reshape(-1, *old.shape).sum(0)
+            new = new.where(used, 0).reshape(-1, *old.shape).sum(0) / instances
+        elif new.ndim > 1:
+            new = new.mean(tuple(range(new.ndim - 1)))
+        moved = (1 - momentum) * old + momentum * new
+        running.copy_(moved.where(instances > 0, old) if counted else moved)
+
+
+def _slope(problem: Problem, arrays: Arrays, z: Tensor) -> Any:
+    if "slope" not in arrays:
+        return problem.scalars.slope
+    return _placed(problem, "slope", arrays["slope"]).to(z.dtype)
+
+
+def _placed(problem: Problem, name: str, operand: Tensor) -> Tensor:
+    """The operand in the shape in which it broadcasts against the input."""
+    axis = problem.norm.channel_axis
+    if name == "slope" and problem.specs[name].size == 1:
+        return operand.reshape(())
+    if axis is None or name in ("x", "residual", "pre_add"):
+        return operand
+    return _at(operand, (0, axis)[-operand.ndim :], len(problem.norm.input_shape))
+
+
+def _at(tensor: Tensor, axes: tuple[int, ...], rank: int) -> Tensor:
+    return tensor[tuple(slice(None) if axis in axes else None for axis in range(rank))]
+
+
+def _operations(z: Tensor) -> dict[str, Callable[..., Any]]:
+    return {
+        **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
+        **{name: getattr(torch, name) for name in ("where", "exp", "tanh", "sigmoid", "erf")},
+        "constant": lambda value: z.new_full((), value),
+        "div": operator.truediv,
+        # PyTorch's own split the gradient at a tie, where the kernels give it to `b`.
+        "maximum": lambda a, b: torch.where((a <= b) | b.isnan(), b, a),
+        "minimum": lambda a, b: torch.where((a >= b) | b.isnan(), b, a),
+    }

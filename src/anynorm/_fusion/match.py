@@ -1,0 +1,90 @@
+"""A call of one of the six functions, and the nodes that it could replace."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from .. import functional
+from .._dispatch.dynamo import restore
+from .._dispatch.request import sort
+from .._frameworks.torch import guards, meta
+from .._plan.problem import Problem
+from .graph import value
+
+
+class Derived:
+    """A small tensor that the graph does not have yet: a method's result."""
+
+    def __init__(self, method: str, *args: Any) -> None:
+        self.method, self.args = method, args
+        receiver, *rest = map(example, args)
+        self.value = getattr(receiver, method)(*rest)
+
+    def emit(self, graph: Graph) -> Node:
+        node = graph.call_method(self.method, tuple(emitted(arg, graph) for arg in self.args))
+        node.meta["example_value"] = self.value
+        return node
+
+
+@dataclass(frozen=True)
+class Match:
+    function: str
+    arguments: dict[str, Any]  # By keyword; a tensor is a `Node` or `Derived`.
+    nodes: tuple[Node, ...]
+    result: Node  # The last of the nodes.
+    sum: Node | None = None  # The one that `return_sum` stands for.
+
+    def before(self, *nodes: Node, **arguments: Any) -> "Match":
+        return replace(self, arguments=self.arguments | arguments, nodes=(*nodes, *self.nodes))
+
+    def then(self, node: Node, **arguments: Any) -> "Match":
+        nodes = (*self.nodes, node)
+        return replace(self, arguments=self.arguments | arguments, nodes=nodes, result=node)
+
+    def has(self, *names: str) -> bool:
+        return any(self.arguments.get(name) is not None for name in names)
+
+    def operands(self, *names: str) -> list[Node]:
+        """The nodes behind the named arguments, or behind all of them."""
+        return [n for name in names or self.arguments for n in _nodes(self.arguments.get(name))]
+
+    def problem(self) -> Problem | None:
+        """None if the function would refuse these arguments, or have no kernel for them."""
+        state = getattr(functional, self.function).__wrapped__
+        try:
+            arguments = restore({name: example(each) for name, each in self.arguments.items()})
+            settings, choices, arrays = sort(state(**arguments))
+            if any(type(tensor) is not FakeTensor for tensor in arrays.values()):
+                return None
+            if guards.missing_backend(arrays["x"].device, choices.backend):
+                return None
+            return meta.check(settings, choices, arrays).problem
+        except (TypeError, ValueError):
+            return None
+
+
+def example(argument: Any) -> Any:
+    def each(leaf: Any) -> Any:
+        found = leaf.value if isinstance(leaf, Derived) else value(leaf)
+        # Taking a symbolic float's value any other way would specialise the graph on it.
+        return found.node.hint if isinstance(found, torch.SymFloat) else found
+
+    return map_aggregate(argument, each)
+
+
+def emitted(argument: Any, graph: Graph) -> Any:
+    return argument.emit(graph) if isinstance(argument, Derived) else argument
+
+
+def _nodes(argument: Any) -> list[Node]:
+    if isinstance(argument, Derived):
+        argument = argument.args
+    if isinstance(argument, dict):
+        argument = list(argument.values())
+    if isinstance(argument, tuple | list):
+        return [node for each in argument for node in _nodes(each)]
+    return [argument] if isinstance(argument, Node) else []
