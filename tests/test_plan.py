@@ -8,7 +8,7 @@ import pytest
 from anynorm._plan import norms, planner
 from anynorm._plan.loops import Kinds, coalesce
 from anynorm._plan.problem import Problem, Settings
-from anynorm._plan.spec import Spec, dense
+from anynorm._plan.spec import TensorSpec, dense
 
 SHAPE = (2, 12, 5, 7)
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
@@ -38,7 +38,7 @@ def test_a_gap_in_any_operand_keeps_axes_apart():
 
 
 def test_axes_of_size_one_vanish_whatever_their_strides():
-    assert merged(Spec((3, 1, 5), (5, 2, 1), "float32"), reduced=(0, 2)) == [(0, 2)]
+    assert merged(TensorSpec((3, 1, 5), (5, 2, 1), "float32"), reduced=(0, 2)) == [(0, 2)]
 
 
 def plan_of(define, definition, x, weight=None):
@@ -64,7 +64,7 @@ def test_each_norm_has_its_canonical_loops(define, definition, order, weight, ex
     plan = plan_of(define, definition, dense(SHAPE, "float32", order), weight)
 
     outer = prod(loop.size for loop in plan.outer)
-    assert (plan.variant.sweep, outer, plan.run.size, plan.lane.size, plan.fold.size) == expected
+    assert (plan.key.sweep, outer, plan.run.size, plan.lane.size, plan.fold.size) == expected
     assert not plan.copies
 
 
@@ -74,7 +74,7 @@ def problem_of(define, definition, order=FIRST, spread=False, shape=SHAPE, **ope
 
 
 def sizes(plan):
-    return plan.variant.sweep, plan.run.size, plan.lane.size, plan.fold.size
+    return plan.key.sweep, plan.run.size, plan.lane.size, plan.fold.size
 
 
 CHANNEL_NORMS = [(norms.batch, (1,)), (norms.instance, (1,)), (norms.group, (4, 1))]
@@ -106,7 +106,7 @@ def test_a_mask_over_pixels_changes_no_loop_and_is_read_in_place(define, definit
 
     assert sizes(masked) == sizes(plain)
     assert not masked.copies
-    assert ("mask", "bool", "vector" if order == FIRST else "uniform") in masked.variant.operands
+    assert ("mask", "bool", "vector" if order == FIRST else "uniform") in masked.key.operands
 
 
 def test_a_mask_splits_a_loop_rather_than_be_expanded():
@@ -182,5 +182,5 @@ def test_a_broadcast_gradient_is_summed_unless_that_takes_more_memory(dtype, bat
 
     plan = planner.plan(job, sums=True)
 
-    assert ("dpre_add", access) in [(each.name, each.access) for each in plan.variant.operands]
+    assert ("dpre_add", access) in [(each.name, each.access) for each in plan.key.operands]
     assert [copy.home for copy in plan.copies] == homes

@@ -16,8 +16,8 @@ def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch,
 
     shares = []
 
-    def record(plan, kind, device):
-        shares.append(launch.Schedule(launch.Cuts(plan), 64).shares[Step.MAIN])
+    def record(plan, framework, device):
+        shares.append(launch.Schedule(launch.choose_tiling(plan), 64).shares[Step.MAIN])
         return lambda arrays: None
 
     monkeypatch.setattr(launch, "launcher", record)

@@ -7,6 +7,7 @@ import pytest
 llvm = pytest.importorskip("llvmlite.binding")
 
 from anynorm._backends.cpu import compiled as cpu_compile  # noqa: E402
+from anynorm._backends.cpu.jit.compile import optimize  # noqa: E402
 from anynorm._plan import norms, planner  # noqa: E402
 from anynorm._plan.problem import Problem, Settings  # noqa: E402
 from anynorm._plan.spec import dense  # noqa: E402
@@ -24,9 +25,9 @@ def test_a_kernel_is_vector_code_that_calls_no_library(triple, cpu, registers, d
     llvm.initialize_all_asmprinters()
     settings = Settings(norms.standardize, (2, True), 1e-5, activation="gelu")
     job = Problem(settings, {"x": dense((2, 40, 40), dtype, order)}).forward(keep_stats=True)
-    text, _ = cpu_compile.trace_kernel(planner.plan(job).variant)
+    text, _ = cpu_compile.trace_kernel(planner.plan(job).key)
 
-    module, machine = cpu_compile.optimize(text, triple, cpu, "")
+    module, machine = optimize(text, triple, cpu, "")
     assembly = machine.emit_assembly(module)
 
     assert re.search(rf"(vfmadd|fmla).*{registers}", assembly)

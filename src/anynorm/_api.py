@@ -13,7 +13,7 @@ from ._dispatch.call import Call
 from ._dispatch.entry import by_name, public, resolved
 from ._dispatch.request import Request, check_stats, is_compiling, named, require_memory, resolve
 from ._explain import explanation
-from ._frameworks import Array, Arrays, find_kind
+from ._frameworks import Array, Arrays, find_framework
 from ._merge import stacked
 from ._plan.problem import DIFFERENTIABLE, argument, finite
 from ._stats import Grads, Stats
@@ -118,11 +118,11 @@ def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
     with _errors_of(fn):
         prepared, arrays = resolve(request)
         prepared.check_writes(arrays)
-        prepared.compile(keep_stats=prepared.kind.needs_gradient(arrays))
+        prepared.compile(keep_stats=prepared.framework.needs_gradient(arrays))
     expected = prepared.key
     positions = list(inspect.signature(state).parameters)
     bound = by_name(state, args, kwargs)
-    slots = [name for name in (*positions, *kwargs) if find_kind(bound.get(name))]
+    slots = [name for name in (*positions, *kwargs) if find_framework(bound.get(name))]
     slots = list(dict.fromkeys(slots))
     del bound["input"]
 
@@ -133,7 +133,7 @@ def prepare(fn: Function, *args: Any, **kwargs: Any) -> Function:
     checked = public(state, check, fn)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        names = slots if all(map(find_kind, args)) else positions
+        names = slots if all(map(find_framework, args)) else positions
         if len(args) > len(names):
             raise TypeError(f"{fn.__name__}: was prepared for the arrays {', '.join(slots)} only")
         arguments = bound | dict(zip(names, args, strict=False)) | kwargs
@@ -162,14 +162,14 @@ def _saved(call: Call, saved: Stats) -> Arrays:
         raise ValueError("saved cannot be given together with stats, which are constants")
     call.problem.check_centering("saved", saved.centered)
     arrays, count = {"mean": saved.mean, "var": saved.var}, saved.count
-    if not (type(count) is int or call.counted or call.problem.constant) and find_kind(count):
+    if not (type(count) is int or call.counted or call.problem.constant) and find_framework(count):
         raise ValueError(
             "saved has a count for each statistic, so the forward's mask must be given"
         )
     if not call.counted or count is None:
         return arrays
     if isinstance(count, Integral):
-        count = stacked(call.kind, call.device, call.problem.norm.stats_shape, [count])[0, ...]
+        count = stacked(call.framework, call.device, call.problem.norm.stats_shape, [count])[0, ...]
     return arrays | {"count": count}
 
 

@@ -23,7 +23,7 @@ def explanation(function: str, call: Call) -> str:
         lines |= {
             "loops": _loops(plan),
             "kernel": _kernel(plan),
-            "schedule": backend.engine.schedule(plan, call.kind, call.device),
+            "schedule": backend.engine.schedule(plan, call.framework, call.device),
             "copies": "; ".join(copies) or "none",
         }
     if communication := call.communication():
@@ -44,15 +44,15 @@ def _loops(plan: Plan) -> str:
 
 
 def _kernel(plan: Plan) -> str:
-    variant = plan.variant
-    formula = variant.formula
+    key = plan.key
+    formula = key.formula
     operands = ", ".join(
         f"{_label(name)} {dtype}" + (" transposed" if access == "transposed" else "")
-        for name, dtype, access in variant.operands
+        for name, dtype, access in key.operands
     )
     steps = "apply" if formula.constant else "reduce and apply"
     activation = " with an activation" if formula.activation else ""
-    return f"{variant.sweep}, {steps}{activation}, in {formula.compute} ({operands})"
+    return f"{key.sweep}, {steps}{activation}, in {formula.compute} ({operands})"
 
 
 def _copy(copy: Copy, job: Job) -> str:

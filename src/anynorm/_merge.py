@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ._frameworks import Array, Kind
+from ._frameworks import Array, Framework
 from ._plan.spec import Shape, dense
 
 
-def stacked(kind: Kind, device: Any, shape: Shape, values: Sequence[Any]) -> Array:
+def stacked(framework: Framework, device: Any, shape: Shape, values: Sequence[Any]) -> Array:
     """One float64 array with a row for each value: an array of `shape`, or a number."""
-    rows = kind.allocator(dense((len(values), *shape), "float64"), device)()
+    rows = framework.allocator(dense((len(values), *shape), "float64"), device)()
     for index, value in enumerate(values):
         rows[index] = value
     return rows

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from ._frameworks import Array, find_kind, kind_of
+from ._frameworks import Array, find_framework, framework_of
 from ._merge import merged, stacked
 
 
@@ -34,27 +34,29 @@ class Stats:
     @classmethod
     def from_rstd(cls, mean: Array | None, rstd: Array, eps: float) -> "Stats":
         """Statistics from the form that other libraries save. `mean=None` is for RMS norm."""
-        kind = kind_of(rstd, "Stats.from_rstd: rstd")
-        var = _array((1 / kind.widen(rstd) ** 2 - eps).clip(0, None), rstd)
+        framework = framework_of(rstd, "Stats.from_rstd: rstd")
+        var = _array((1 / framework.widen(rstd) ** 2 - eps).clip(0, None), rstd)
         if mean is None:
-            zero = kind.widen(rstd)
+            zero = framework.widen(rstd)
             zero[...] = 0
             return cls(None, zero, var, centered=False)
-        if kind_of(mean, "Stats.from_rstd: mean") is not kind or mean.shape != rstd.shape:
+        if framework_of(mean, "Stats.from_rstd: mean") is not framework or mean.shape != rstd.shape:
             raise ValueError(
-                f"Stats.from_rstd: mean has shape {tuple(mean.shape)}, but must be a {kind.NAME} "
-                f"of shape {tuple(rstd.shape)}, as rstd is"
+                f"Stats.from_rstd: mean has shape {tuple(mean.shape)}, but must be a "
+                f"{framework.NAME} of shape {tuple(rstd.shape)}, as rstd is"
             )
-        return cls(None, kind.widen(mean), var)
+        return cls(None, framework.widen(mean), var)
 
     def __add__(self, other: "Stats | int") -> "Stats":
         if not isinstance(other, Stats):
             return self if type(other) is int and other == 0 else NotImplemented  # `sum` starts so.
         _check_mergeable(self, other)
-        kind, shape = kind_of(self.mean, "mean"), tuple(self.mean.shape)
+        framework, shape = framework_of(self.mean, "mean"), tuple(self.mean.shape)
         fields: list[Any] = [self.count, self.mean, self.var, other.count, other.mean, other.var]
-        fields = [kind.widen(field) if find_kind(field) else float(field) for field in fields]
-        parts = stacked(kind, _device(self.mean), shape, fields).reshape(2, 3, *shape)
+        fields = [
+            framework.widen(field) if find_framework(field) else float(field) for field in fields
+        ]
+        parts = stacked(framework, _device(self.mean), shape, fields).reshape(2, 3, *shape)
         for part in parts:
             part[:, part[0] == 0] = 0  # The mean of nothing may be anything, even NaN.
         count, mean, var = merged(parts)
@@ -84,7 +86,7 @@ def _check_mergeable(first: Stats, second: Stats) -> None:
         raise ValueError(
             f"Stats: centered={first.centered} cannot be merged with centered={second.centered}"
         )
-    kind = kind_of(first.mean, "Stats: mean")
+    framework = framework_of(first.mean, "Stats: mean")
     for side, part in {"left": first, "right": second}.items():
         arrays = {"mean": part.mean, "var": part.var}
         if part.count is None:
@@ -98,8 +100,8 @@ def _check_mergeable(first: Stats, second: Stats) -> None:
             raise ValueError(f"Stats: the {side} one's count={part.count} must not be negative")
         for name, array in arrays.items():
             field = f"Stats: the {side} one's {name}"
-            if find_kind(array) is not kind:
-                wanted = f"{'an integer or ' * (name == 'count')}a {kind.NAME}"
+            if find_framework(array) is not framework:
+                wanted = f"{'an integer or ' * (name == 'count')}a {framework.NAME}"
                 raise TypeError(
                     f"{field} is a {type(array).__name__}, but must be {wanted}, as the left "
                     "one's mean is"
@@ -121,4 +123,4 @@ def _device(array: Array) -> Any:
 
 def _array(result: Array, like: Array) -> Array:
     """NumPy's arithmetic turns an array without axes into a scalar."""
-    return result if like.ndim else kind_of(like, "statistics").widen(result)
+    return result if like.ndim else framework_of(like, "statistics").widen(result)

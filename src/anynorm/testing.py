@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ._frameworks import kind_of as _kind_of
+from ._frameworks import framework_of as _framework_of
 
 __all__ = ["assert_close"]
 
@@ -57,11 +57,11 @@ def assert_close(actual: Any, expected: Any, *, scale: Any = None, gradient: boo
 
 def _read(array: Any, name: str) -> tuple[np.ndarray, str]:
     array = np.asarray(array) if isinstance(array, np.generic) else array
-    kind = _kind_of(array, f"assert_close: {name}")
-    dtype = kind.dtype_name(array.dtype)
+    framework = _framework_of(array, f"assert_close: {name}")
+    dtype = framework.dtype_name(array.dtype)
     if dtype is None:
         raise TypeError(f"assert_close: {name} has dtype {array.dtype}, but must have a float one")
-    return kind.to_numpy(array), dtype
+    return framework.to_numpy(array), dtype
 
 
 def _scale(scale: Any, default: float) -> Any:

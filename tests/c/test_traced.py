@@ -8,12 +8,13 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from anynorm._backends.cpu.compiled import host, optimize, trace_kernel
+from anynorm._backends.cpu.compiled import trace_kernel
+from anynorm._backends.cpu.jit.compile import host, optimize
 from anynorm._backends.cpu.jit.numbers import Number, traced
 from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
 from anynorm._backends.cpu.jit.vector import load, store
 from anynorm._backends.cpu.schedule import Schedule
-from anynorm._backends.cpu.tiling import Cuts
+from anynorm._backends.cpu.tiling import choose_tiling
 from anynorm._export import plans
 from anynorm._export.interface import Function
 from anynorm._plan.job import Scalars
@@ -60,15 +61,15 @@ def test_traced_numbers_compute_as_pythons_do():
 @pytest.mark.parametrize("norm", ["batch", "group", "layer"])
 @pytest.mark.parametrize("layout", [0, 1])
 def test_traced_sizes_give_pythons_words(norm, step, layout):
-    recipes = plans.recipes(Function(norm, step, "bfloat16", None), step)
+    templates = plans.templates(Function(norm, step, "bfloat16", None), step)
     # The last case of a layout has every operand, and no size of 1.
-    variant, indices = recipes[len(recipes) // 2 * (1 + layout) - 1]
-    _, frame = trace_kernel(variant)
+    key, indices = templates[len(templates) // 2 * (1 + layout) - 1]
+    _, frame = trace_kernel(key)
 
     def words(numbers):
         threads, *rest = numbers
-        plan = plans.restore(variant, Scalars(), iter(rest))
-        return list(Schedule(Cuts(plan), threads).words(frame.tables).values())
+        plan = plans.restore(key, Scalars(), iter(rest))
+        return list(Schedule(choose_tiling(plan), threads).words(frame.tables).values())
 
     run, generator = compiled(words, 1 + len(indices)), random.Random(0)
     for _ in range(200):

@@ -72,7 +72,7 @@ def record(case):
 
 def is_aligned(plan):
     """Whether every line of every large array starts and ends on a multiple of 16 bytes."""
-    for name, dtype, access in plan.variant.operands:
+    for name, dtype, access in plan.key.operands:
         if name in STREAMS and name != "mask" and access != "uniform":
             line = plan.run.size if access == "transposed" else plan.lane.size * plan.fold.size
             if line * ITEMSIZE[dtype] % schedule.ACCESS:
@@ -83,7 +83,7 @@ def is_aligned(plan):
 def stream_accesses(binary, code, plan):
     """For each load or store of each large array, the width in bits of its narrowest access."""
     full = [loop for loop in plan.loops if loop.size > 1]
-    streams = [name for name in plan.variant.names if name in STREAMS and name != "mask"]
+    streams = [name for name in plan.key.names if name in STREAMS and name != "mask"]
     large = [name for name in streams if all(loop.strides[name] for loop in full)]
     accesses = {}
     for line, text in enumerate(code.text.splitlines(), 1):

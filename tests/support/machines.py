@@ -38,7 +38,9 @@ def native_pool(monkeypatch, set_threads):
     from anynorm._backends.cpu import compiled  # A GPU machine may lack llvmlite.
     from anynorm._backends.cpu.runtime import threads  # A GPU machine may lack llvmlite.
 
-    monkeypatch.setattr(threads, "team", lambda kind: (threads.count(kind), compiled.pool(0)))
+    monkeypatch.setattr(
+        threads, "team", lambda framework: (threads.count(framework), compiled.pool(0))
+    )
     set_threads(3)
 
 

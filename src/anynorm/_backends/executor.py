@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, cast
 
-from .._frameworks import Array, Arrays, Kind
+from .._frameworks import Array, Arrays, Framework
 from .._plan import planner
 from .._plan.job import RUNNING, STATISTICS, Formula, Job, Running, Scalars
 from .._plan.plan import Plan
-from .._plan.spec import Spec, dense
+from .._plan.spec import TensorSpec, dense
 from . import reference
 
 Run = Callable[[Arrays], None]
@@ -24,19 +24,19 @@ class Engine(Protocol):
 
     SUMS: bool  # Whether it has "summed" access.
 
-    def check(self, kind: Kind, device: Any) -> None:
-        """Raise if this back end cannot run arrays of this kind on this device."""
+    def check(self, framework: Framework, device: Any) -> None:
+        """Raise if this back end cannot run arrays of this framework on this device."""
 
-    def launcher(self, plan: Plan, kind: Kind, device: Any) -> Run:
+    def launcher(self, plan: Plan, framework: Framework, device: Any) -> Run:
         """Compile `plan`. The result takes each operand by name, and fills the outputs.
 
         An array stands for its first element only; its shape and strides are the plan's.
         """
 
-    def updater(self, running: Running, kind: Kind, device: Any) -> Update:
+    def updater(self, running: Running, framework: Framework, device: Any) -> Update:
         """The result takes `mean`, `var`, any `count`, the running statistics and the momentum."""
 
-    def schedule(self, plan: Plan, kind: Kind, device: Any) -> str:
+    def schedule(self, plan: Plan, framework: Framework, device: Any) -> str:
         """How the plan would be run, in words."""
 
 
@@ -45,8 +45,8 @@ def default_backend(device: Any) -> str | None:
 
 
 class Backend:
-    def __init__(self, name: str | None, kind: Kind, device: Any) -> None:
-        self.kind, self.device = kind, device
+    def __init__(self, name: str | None, framework: Framework, device: Any) -> None:
+        self.framework, self.device = framework, device
         self.name = default_backend(device) if name is None else name
         if self.name is None:
             raise ValueError(f"input is on device {device}, which has no back end")
@@ -56,11 +56,13 @@ class Backend:
         self.engine: Engine | None = None
         if self.name != "reference":
             self.engine = cast(Engine, importlib.import_module(_MODULES[self.name], __package__))
-            self.engine.check(kind, device)
+            self.engine.check(framework, device)
 
     def runner(self, job: Job) -> Run:
         """A function that adds the job's fresh outputs to the arrays given, and fills them."""
-        fresh = [(name, self.kind.allocator(spec, self.device)) for name, spec in job.fresh.items()]
+        fresh = [
+            (name, self.framework.allocator(spec, self.device)) for name, spec in job.fresh.items()
+        ]
         if 0 in job.shape:
             fill = self._zeros(job)
         elif self.engine is None:
@@ -78,15 +80,15 @@ class Backend:
         return run
 
     def updater(self, running: Running) -> Update:
-        kind = self.kind
+        framework = self.framework
         if self.engine is not None:
-            return self.engine.updater(running, kind, self.device)
+            return self.engine.updater(running, framework, self.device)
 
         def update(arrays: Arrays, momentum: float) -> None:
-            values = {name: kind.to_numpy(arrays[name]) for name in running.operands}
+            values = {name: framework.to_numpy(arrays[name]) for name in running.operands}
             results = reference.update(running, momentum, **values)
             for name, spec, new in zip(RUNNING, (running.mean, running.var), results, strict=True):
-                kind.assign(kind.view(arrays[name], spec), kind.from_numpy(new))
+                framework.assign(framework.view(arrays[name], spec), framework.from_numpy(new))
 
         return update
 
@@ -98,23 +100,25 @@ class Backend:
         return fill
 
     def _reference(self, job: Job) -> Run:
-        kind = self.kind
+        framework = self.framework
 
         def fill(arrays: Arrays) -> None:
-            views = {n: kind.view(arrays[n], view) for n, view in job.views.items()}
-            inputs = {n: kind.to_numpy(view) for n, view in views.items() if n not in job.outputs}
+            views = {n: framework.view(arrays[n], view) for n, view in job.views.items()}
+            inputs = {
+                n: framework.to_numpy(view) for n, view in views.items() if n not in job.outputs
+            }
             results = reference.evaluate(job, inputs)
             for name in job.outputs:
-                kind.assign(views[name], kind.from_numpy(results[name]))
+                framework.assign(views[name], framework.from_numpy(results[name]))
 
         return fill
 
     def _planned(self, job: Job, engine: Engine) -> Run:
-        kind, plan = self.kind, planner.plan(job, engine.SUMS)
-        launch = engine.launcher(plan, kind, self.device)
+        framework, plan = self.framework, planner.plan(job, engine.SUMS)
+        launch = engine.launcher(plan, framework, self.device)
         if not plan.copies:
             return launch
-        allocators = {name: kind.allocator(spec, self.device) for name, spec, _ in plan.copies}
+        allocators = {name: framework.allocator(spec, self.device) for name, spec, _ in plan.copies}
         returns = {
             name: self._summed(spec, job.views[name], spec.dtype)
             for name, spec, _ in plan.copies
@@ -124,20 +128,22 @@ class Backend:
         def fill(arrays: Arrays) -> None:
             reachable = dict(arrays)
             for name, spec, home in plan.copies:
-                stand_in = kind.view(arrays[home], spec) if home else allocators[name]()
+                stand_in = framework.view(arrays[home], spec) if home else allocators[name]()
                 reachable[name] = stand_in
                 if name not in returns:
-                    kind.assign(
-                        stand_in, kind.view(arrays[name], _without_repeats(job.views[name]))
+                    framework.assign(
+                        stand_in, framework.view(arrays[name], _without_repeats(job.views[name]))
                     )
             launch(reachable)
             for name, summed in returns.items():
-                kind.assign(kind.view(arrays[name], job.views[name]), summed(reachable[name]))
+                framework.assign(
+                    framework.view(arrays[name], job.views[name]), summed(reachable[name])
+                )
 
         return fill
 
     def _with_summed_dy(self, job: Job, engine: Engine) -> Run:
-        views, kind = dict(job.views), self.kind
+        views, framework = dict(job.views), self.framework
         target = views.pop("dresidual")
         outputs = tuple(name for name in job.outputs if name in views)
         fresh = {name: job.fresh[name] for name in outputs}
@@ -149,12 +155,12 @@ class Backend:
             if run:
                 run(arrays)
             total = summed(arrays["dy"], arrays.get("mask"))
-            kind.assign(kind.view(arrays["dresidual"], target), total)
+            framework.assign(framework.view(arrays["dresidual"], target), total)
 
         return fill
 
     def _summed(
-        self, source: Spec, target: Spec, compute: str, mask: Spec | None = None
+        self, source: TensorSpec, target: TensorSpec, compute: str, mask: TensorSpec | None = None
     ) -> Callable[..., Array]:
         """Sum over the axes that `target` broadcasts along, leaving out what is masked.
 
@@ -185,6 +191,6 @@ def _sums_dy(job: Job) -> bool:
     return view is not None and view.shape != job.shape and job.formula.activation is None
 
 
-def _without_repeats(view: Spec) -> Spec:
+def _without_repeats(view: TensorSpec) -> TensorSpec:
     shape = tuple(size if step else 1 for size, step in zip(view.shape, view.steps, strict=True))
     return view._replace(shape=shape)

@@ -3,12 +3,11 @@
 import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
 
-from .._backends.cpu import compiled
+from .._backends.cpu.jit.compile import load_function, once
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, Code, Type
 from .._backends.cpu.jit.vector import fence, load, store
 from .._plan.spec import ceil_div
@@ -80,7 +79,7 @@ def _filled(nbytes: int, seed: int) -> np.ndarray:
     return array
 
 
-@cache
+@once
 def _loop(passes: Passes, bypass: bool) -> Callable[..., None]:
     """Each pass stores the exclusive or of the streams that it reads to those that it writes."""
     code = Code("stream", [ADDRESS, INDEX, INDEX, INDEX])
@@ -99,4 +98,4 @@ def _loop(passes: Passes, bypass: bool) -> Callable[..., None]:
                     else:
                         store(address, value)
     fence(code)
-    return _LOOP(compiled._load(code.finish(), "stream"))
+    return _LOOP(load_function(code.finish(), "stream"))

@@ -12,7 +12,7 @@ from statistics import median_low
 from typing import Any
 
 from .. import _system
-from .._backends.cpu.compiled import host
+from .._backends.cpu.jit.compile import host
 from .cases import Case
 from .contender import PEERS, WITH_AUTOGRAD, Settings
 

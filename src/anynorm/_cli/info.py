@@ -5,7 +5,7 @@ import platform
 from importlib import metadata
 
 from .. import __version__, get_num_threads
-from .._backends.cpu.compiled import host
+from .._backends.cpu.jit.compile import host
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton")
 _ABSENT = "not installed"

@@ -6,10 +6,10 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 from .._backends.executor import Backend, Run, Update
-from .._frameworks import Array, Arrays, Kind
+from .._frameworks import Array, Arrays, Framework
 from .._plan.job import RUNNING, STATISTICS, Job
 from .._plan.problem import DIFFERENTIABLE, Settings, argument
-from .._plan.spec import Spec, dense
+from .._plan.spec import TensorSpec, dense
 from .cache import UNREADABLE, Shortcuts
 from .checked import Checked, Choices, Descriptions, describe
 from .overlap import Overlaps
@@ -33,11 +33,16 @@ class _once(cached_property[T]):
 class Call(Checked):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        kind, problem, facts, names = self.kind, self.problem, self.facts, tuple(self.facts)
+        framework, problem, facts, names = (
+            self.framework,
+            self.problem,
+            self.facts,
+            tuple(self.facts),
+        )
         self.updates = problem.running is not None
         self.differentiable = tuple(name for name in DIFFERENTIABLE if name in names)
         self._backwards = Shortcuts[tuple[Callable[[Arrays], bool], Differentiate]](capacity=16)
-        self.backend = Backend(self.choices.backend, kind, self.device)
+        self.backend = Backend(self.choices.backend, framework, self.device)
         self.unreadable = [name for name in names if not facts[name].readable]
         self.written = ("y",) * self.has_out + (RUNNING if problem.running else ())
         for name in set(self.written) & set(self.unreadable):
@@ -48,7 +53,7 @@ class Call(Checked):
         readable = {name: f.spec for name, f in facts.items() if f.readable}
         self._overlaps = Overlaps(readable, self.written)
         choices = self.choices._replace(backend=self.backend.name)
-        self.key = (kind, self.settings, choices, tuple(facts.items()))
+        self.key = (framework, self.settings, choices, tuple(facts.items()))
         # Most calls are one launch, with nothing to check before it or to add after it.
         self.is_bare = not (self.written or problem.constant or problem.spread or self.has_extras)
 
@@ -62,8 +67,8 @@ class Call(Checked):
     def check_writes(self, arrays: Arrays) -> None:
         """The checks that depend on more than shapes, strides and dtypes."""
         for name in self.written:
-            self.kind.check_writable(name, arrays[name])
-        self._overlaps.check({name: self.kind.address(a) for name, a in arrays.items()})
+            self.framework.check_writable(name, arrays[name])
+        self._overlaps.check({name: self.framework.address(a) for name, a in arrays.items()})
 
     def difference(self, other: "Call") -> str:
         """Why `other` is not the call that was prepared."""
@@ -104,7 +109,7 @@ class Call(Checked):
 
     def make_readable(self, arrays: Arrays) -> None:
         for name in self.unreadable:
-            arrays[name] = self.kind.plain(arrays[name])
+            arrays[name] = self.framework.plain(arrays[name])
 
     def differentiator(
         self, arrays: Arrays, wanted: tuple[str, ...], share: bool = False
@@ -113,11 +118,11 @@ class Call(Checked):
 
         With `share`, equal gradients may be one array.
         """
-        return _differentiator(self, tuple(arrays), describe(self.kind, arrays), wanted, share)
+        return _differentiator(self, tuple(arrays), describe(self.framework, arrays), wanted, share)
 
     def remember(self, request: Hashable, arrays: Arrays, differentiate: Differentiate) -> None:
         """Let `recall` find `differentiate` for arrays like these, which have met no obstacle."""
-        if matches := self.kind.matcher(arrays):
+        if matches := self.framework.matcher(arrays):
             self._backwards.add((request, *arrays), (matches, differentiate))
 
     def recall(self, request: Hashable, arrays: Arrays) -> Differentiate | None:
@@ -132,7 +137,7 @@ class Call(Checked):
     def check_backward(self, arrays: Arrays) -> None:
         """Refuse now what `differentiator` would, if `moments` involves others."""
 
-    def backward_runner(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> Run:
+    def backward_runner(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> Run:
         job = self.problem.backward(specs, wanted)
         return self.backend.runner(job) if wanted else lambda arrays: None
 
@@ -172,13 +177,13 @@ class Call(Checked):
     @_once
     def _copy(self) -> Callable[[Array], Array]:
         """From a given statistic to a contiguous float64 one, repeated over any instances."""
-        kind, shape = self.kind, self.problem.norm.stats_shape
+        framework, shape = self.framework, self.problem.norm.stats_shape
         if len(shape) == 1:
-            return kind.widen
-        allocate = kind.allocator(dense(shape, "float64"), self.device)
+            return framework.widen
+        allocate = framework.allocator(dense(shape, "float64"), self.device)
 
         def copy(statistic: Array) -> Array:
-            kind.assign(copied := allocate(), kind.widen(statistic))
+            framework.assign(copied := allocate(), framework.widen(statistic))
             return copied
 
         return copy
@@ -192,18 +197,18 @@ class Call(Checked):
         return self.backend.runner(self.problem.forward(keep_stats=True, step="moments"))
 
 
-def _in_words(spec: Spec | None) -> str:
+def _in_words(spec: TensorSpec | None) -> str:
     return f"{spec.dtype} of shape {spec.shape} and strides {spec.strides}" if spec else "None"
 
 
 @lru_cache(CACHED_CALLS)
-def find_call(kind: Kind, settings: Settings, choices: Choices, *operands: Any) -> Call:
-    call = Call(kind, settings, choices, *operands)
+def find_call(framework: Framework, settings: Settings, choices: Choices, *operands: Any) -> Call:
+    call = Call(framework, settings, choices, *operands)
     if call.group is None:
         return call
     from .distributed import Spread
 
-    return Spread(kind, settings, choices, *operands)
+    return Spread(framework, settings, choices, *operands)
 
 
 @lru_cache(CACHED_CALLS)
@@ -230,7 +235,7 @@ def _differentiator(
 
     def differentiate(arrays: Arrays) -> Arrays:
         for name in unreadable:
-            arrays[name] = call.kind.plain(arrays[name])
+            arrays[name] = call.framework.plain(arrays[name])
         run(arrays)
         return {name: arrays[source] for name, source in sources.items()}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from .._frameworks import Array, Arrays, Facts, Kind
+from .._frameworks import Array, Arrays, Facts, Framework
 from .._plan.problem import Problem, Settings, argument
 from .._stats import Stats
 
@@ -20,38 +20,38 @@ class Choices(NamedTuple):
 
 
 def describe(
-    kind: Kind, arrays: Arrays, each: Callable[[Array], Hashable] | None = None
+    framework: Framework, arrays: Arrays, each: Callable[[Array], Hashable] | None = None
 ) -> Descriptions:
     descriptions = []
     for name, value in arrays.items():
         try:
-            descriptions.append((each or kind.describe)(value))
+            descriptions.append((each or framework.describe)(value))
         except (AttributeError, TypeError, RuntimeError):
-            raise kind.refuse(argument(name), value) from None
+            raise framework.refuse(argument(name), value) from None
     return tuple(descriptions)
 
 
 class Checked:
     def __init__(
         self,
-        kind: Kind,
+        framework: Framework,
         settings: Settings,
         choices: Choices,
         names: tuple[str, ...],
         descriptions: Descriptions,
     ) -> None:
-        self.kind, self.choices = kind, choices
+        self.framework, self.choices = framework, choices
         _, self.return_sum, self.return_stats, group = choices
         self.has_extras = self.return_sum or self.return_stats
         self.has_out = "y" in names
-        self.device = kind.facts("input", descriptions[0]).device
+        self.device = framework.facts("input", descriptions[0]).device
         self.facts = self.read(names, descriptions)
         if settings.out_dtype is not None:
-            dtype = kind.dtype_name(settings.out_dtype)
+            dtype = framework.dtype_name(settings.out_dtype)
             if dtype is None:
                 raise TypeError(
                     f"out_dtype={settings.out_dtype!r} must be float64, float32, bfloat16 or "
-                    f"float16, as a {kind.NAME} has them"
+                    f"float16, as a {framework.NAME} has them"
                 )
             settings = settings._replace(out_dtype=dtype)
         if group is not None:
@@ -77,7 +77,7 @@ class Checked:
 
     def read(self, names: tuple[str, ...], descriptions: Descriptions) -> dict[str, Facts]:
         facts = {
-            name: self.kind.facts(argument(name), description)
+            name: self.framework.facts(argument(name), description)
             for name, description in zip(names, descriptions, strict=True)
         }
         for name, (_, device, _) in facts.items():

@@ -24,10 +24,10 @@ from .._frameworks.torch import fallback, guards, meta
 from .._frameworks.torch import tensors as tensors
 from .._frameworks.torch.decomposition import update_running
 from .._plan import norms
-from .._plan.activations import Program, Step
+from .._plan.activations import Instruction, Program
 from .._plan.job import RUNNING, STATISTICS
 from .._plan.problem import DIFFERENTIABLE, Settings, argument
-from .._plan.spec import Spec
+from .._plan.spec import TensorSpec
 from .call import Call, find_call
 from .checked import Checked, Choices, describe
 
@@ -187,7 +187,9 @@ def _parsed(recipe: str) -> tuple[Settings, Choices]:
     settings = Settings(getattr(norms, fields[0]), *fields[1:])
     if isinstance(settings.activation, tuple):
         steps, results = settings.activation
-        settings = settings._replace(activation=Program(tuple(Step(*s) for s in steps), results))
+        settings = settings._replace(
+            activation=Program(tuple(Instruction(*s) for s in steps), results)
+        )
     return settings, Choices(backend, return_sum, return_stats=True, process_group=group)
 
 
@@ -219,6 +221,6 @@ def _names(wanted: list[bool]) -> tuple[str, ...]:
     return tuple(name for name, chosen in zip(DIFFERENTIABLE, wanted, strict=True) if chosen)
 
 
-def _empty(like: Tensor, spec: Spec) -> Tensor:
+def _empty(like: Tensor, spec: TensorSpec) -> Tensor:
     dtype = tensors.DTYPES[spec.dtype]
     return torch.empty_permuted(like.shape, spec.order, dtype=dtype, device=like.device)

@@ -18,7 +18,7 @@ from .._backends.executor import Run, Update
 from .._frameworks import Array, Arrays
 from .._merge import merged, stacked, total
 from .._plan.job import MEANS, STATISTICS, SUMS
-from .._plan.spec import Spec
+from .._plan.spec import TensorSpec
 from .call import Call
 from .checked import describe
 
@@ -71,10 +71,10 @@ class Spread(Call):
         return dict(zip(_MOMENTS, merged(parts), strict=True))
 
     def check_backward(self, arrays: Arrays) -> None:
-        facts = self.read(tuple(arrays), describe(self.kind, arrays))
+        facts = self.read(tuple(arrays), describe(self.framework, arrays))
         self.problem.backward({name: f.spec for name, f in facts.items()}, ())
 
-    def backward_runner(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> Run:
+    def backward_runner(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> Run:
         first, second = self.problem.halves(specs, wanted)
         sum_up = self.backend.runner(first)
         finish = self.backend.runner(second) if second.outputs else None
@@ -102,7 +102,7 @@ class Spread(Call):
 
     def _gathered(self, values: list[Any]) -> Array:
         """Every rank's values, shaped (ranks, values, *statistics)."""
-        ours = stacked(self.kind, self.device, self.problem.norm.stats_shape, values)
+        ours = stacked(self.framework, self.device, self.problem.norm.stats_shape, values)
         is_numpy, group = isinstance(ours, np.ndarray), find_group(self.group)
         sent = torch.from_numpy(ours) if is_numpy else ours
         parts = sent.new_empty((group.size(), *sent.shape))

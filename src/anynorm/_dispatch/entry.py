@@ -128,7 +128,7 @@ def _key(owner: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any, ...]
 
 def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Launch | None, Finish]:
     """How to run calls like this one. A matcher vouches that they need a gradient if it does."""
-    forward = call.kind.runner(call, request[1])
+    forward = call.framework.runner(call, request[1])
     at = list(given).index("momentum") if call.updates and "momentum" in given else None
     fixed = request[3] if call.updates and at is None else 0.0
 
@@ -141,5 +141,5 @@ def _ways(name: str, call: Call, given: Keywords, request: Request) -> tuple[Lau
 
     if not call.is_bare:
         return None, finish
-    # The kind gives `call.forward` itself where it has nothing to record.
+    # The framework gives `call.forward` itself where it has nothing to record.
     return call.launch if forward == call.forward else forward, finish

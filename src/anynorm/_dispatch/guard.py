@@ -7,7 +7,7 @@ arguments take a quarter of a small call's time. For `rms_norm(x, (576,), weight
     and v[1][0] == c3 and type(v[2]) is c4 and (arrays := {"x": v[0], "weight": v[2]})
     and c5(arrays) and arrays
 
-where c5 is the kind's matcher. The text holds only positions and operands' names.
+where c5 is the framework's matcher. The text holds only positions and operands' names.
 Types count: 2.0 equals 2, but is refused as a size.
 """
 
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from .._frameworks import Arrays, find_kind
+from .._frameworks import Arrays, find_framework
 from .._plan.problem import argument
 from .call import Call
 from .request import keywords
@@ -40,7 +40,7 @@ def recogniser(call: Call, given: Keywords) -> Recognise | None:
         elif name != "momentum" and not test.add_equality(place, value):
             return None
     contents = keywords({name: given[name] for name in opaque}, arrays)
-    if call.unreadable or (matches := call.kind.matcher(arrays)) is None:
+    if call.unreadable or (matches := call.framework.matcher(arrays)) is None:
         return None
 
     def has_contents(kwargs: Keywords, arrays: Arrays) -> bool:
@@ -70,7 +70,7 @@ class _Test:
             return all(self.add_equality(f"{place}[{i}]", item) for i, item in enumerate(value))
         if value is not None:
             self.add(f"{place} == {{}}", value)
-        return find_kind(value) is None
+        return find_framework(value) is None
 
 
 @lru_cache(256)

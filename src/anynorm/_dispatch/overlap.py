@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from .._plan.problem import argument
-from .._plan.spec import ITEMSIZE, Spec
+from .._plan.spec import ITEMSIZE, TensorSpec
 
 
 class Overlaps:
-    def __init__(self, specs: Mapping[str, Spec], written: tuple[str, ...]) -> None:
+    def __init__(self, specs: Mapping[str, TensorSpec], written: tuple[str, ...]) -> None:
         self.specs = {name: spec for name, spec in specs.items() if spec.size}
         spans = {name: _span(spec) for name, spec in self.specs.items()}
         # Two arrays can meet only if the distance between their addresses lies in this range.
@@ -40,14 +40,14 @@ class Overlaps:
             )
 
 
-def _span(spec: Spec) -> tuple[int, int]:
+def _span(spec: TensorSpec) -> tuple[int, int]:
     """The bytes from the first element down to the lowest, and up to the end of the highest."""
     reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
     low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
     return low * ITEMSIZE[spec.dtype], (high + 1) * ITEMSIZE[spec.dtype]
 
 
-def _phantom(address: int, spec: Spec) -> np.ndarray:
+def _phantom(address: int, spec: TensorSpec) -> np.ndarray:
     """An array for NumPy's overlap solver. It is never read, so it may lie on any device."""
     itemsize = ITEMSIZE[spec.dtype]
     interface = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from sys import modules
 from typing import Any, TypedDict
 
-from .._frameworks import Array, Arrays, find_kind, kind_of
+from .._frameworks import Array, Arrays, find_framework, framework_of
 from .._plan import activations
 from .._plan.problem import Settings
 from .._stats import Stats
@@ -53,8 +53,8 @@ def lookup(request: Request) -> Call | None:
     """The checked call for a request, or None if its tensors must take PyTorch's own way."""
     _, arrays, options, _ = request
     keywords(options, arrays)
-    kind = find_kind(arrays["x"])
-    if _overridden(arrays) or (kind and kind.obstacle(arrays, options.get("backend"))):
+    framework = find_framework(arrays["x"])
+    if _overridden(arrays) or (framework and framework.obstacle(arrays, options.get("backend"))):
         return None
     return _find(request)
 
@@ -73,7 +73,7 @@ def resolve(request: Request, is_tile: bool = False) -> tuple[Call, Arrays]:
 
 
 def require_memory(arrays: Arrays, backend: str | None) -> None:
-    if reason := kind_of(arrays["x"], "input").obstacle(arrays, backend):
+    if reason := framework_of(arrays["x"], "input").obstacle(arrays, backend):
         raise ValueError(f"no kernel can run, since {reason}; the plain call uses stock operators")
 
 
@@ -97,11 +97,11 @@ def sort(request: Request) -> tuple[Settings, Choices, Arrays]:
     settings = Settings(*head, **given)
     for name in ("eps", "weight_offset"):
         # A tensor hashes by identity, so a call that was cached would miss a change of its value.
-        if find_kind(value := getattr(settings, name)):
+        if find_framework(value := getattr(settings, name)):
             raise TypeError(f"{name}={value!r} must be a plain number, not an array")
-    kind = find_kind(arrays["x"])
-    if kind and settings.out_dtype is None and "y" not in arrays:
-        settings = settings._replace(out_dtype=kind.autocast(settings.define.__name__, arrays))
+    framework = find_framework(arrays["x"])
+    if framework and settings.out_dtype is None and "y" not in arrays:
+        settings = settings._replace(out_dtype=framework.autocast(settings.define.__name__, arrays))
     return settings, choices, arrays
 
 
@@ -139,7 +139,7 @@ def keywords(options: Mapping[str, Any], arrays: Arrays) -> tuple[tuple[str, Any
 
 
 def _is_array(value: Any) -> bool:
-    return find_kind(value) is not None or hasattr(value, "__torch_function__")
+    return find_framework(value) is not None or hasattr(value, "__torch_function__")
 
 
 def _overridden(arrays: Arrays) -> bool:
@@ -154,10 +154,10 @@ def _find(request: Request, is_tile: bool = False) -> Call:
     settings, choices, arrays = sort(request)
     if is_tile:
         settings = settings._replace(spread=True)
-    kind: Any = kind_of(arrays["x"], "input")
-    descriptions = describe(kind, arrays)
+    framework: Any = framework_of(arrays["x"], "input")
+    descriptions = describe(framework, arrays)
     try:
-        call = find_call(kind, settings, choices, tuple(arrays), descriptions)
+        call = find_call(framework, settings, choices, tuple(arrays), descriptions)
     except TypeError:
         _check_hashable(settings, choices)
         raise

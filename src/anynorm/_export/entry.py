@@ -14,8 +14,8 @@ from .launcher import OPERANDS
 
 _TYPES = {"int64_t": INDEX, "anynorm_layout": INT, "double": REAL}
 
-# Defines a global array of the recipes' addresses, each a launcher's and then its numbers.
-Table = Callable[[Code, list[plans.Recipe | None]], Value]
+# Defines a global array of the templates' addresses, each a launcher's and then its numbers.
+Table = Callable[[Code, list[plans.PlanTemplate | None]], Value]
 
 
 def trace_entry(function: Function, table: Table) -> str:
@@ -45,8 +45,8 @@ class _Entry:
 
     def run(self) -> Value:
         code, backward = self.code, self.function.mode == "backward"
-        recipe = self._recipe("backward" if backward else "forward")
-        self._refuse(Status.ERROR_SIZE, _is_null(recipe))
+        template = self._template("backward" if backward else "forward")
+        self._refuse(Status.ERROR_SIZE, _is_null(template))
         self._check_arrays()
         operands, temporary = self._operands()
         failed = code.variable(0, INDEX)
@@ -54,9 +54,9 @@ class _Entry:
             if empty:
                 self._zero_outputs()
             elif backward:
-                failed.value = self._backward(recipe, operands)
+                failed.value = self._backward(template, operands)
             else:
-                failed.value = self._launch(recipe, operands)
+                failed.value = self._launch(template, operands)
         code.call(None, "free", temporary)
         self._refuse(Status.ERROR_MEMORY, ~failed.value.equals(0))
         if self.function.mode == "forward":
@@ -134,7 +134,7 @@ class _Entry:
                     Memory(operands[name], function.dtype).store(Span(index), value)
         return operands, temporary
 
-    def _backward(self, recipe: Value, operands: dict[str, Value]) -> Value:
+    def _backward(self, template: Value, operands: dict[str, Value]) -> Value:
         code, failed = self.code, self.code.variable(0, INDEX)
 
         def variance(rstd: Value) -> Value:
@@ -146,28 +146,28 @@ class _Entry:
                 if saved:
                     self._convert(self.arguments["rstd"], operands["var"], variance)
                 else:
-                    failed.value = self._launch(self._recipe("moments"), operands)
+                    failed.value = self._launch(self._template("moments"), operands)
             with code.when(failed.value.equals(0)):
-                failed.value = self._launch(recipe, operands)
+                failed.value = self._launch(template, operands)
         return failed.value
 
-    def _recipe(self, step: str) -> Value:
+    def _template(self, step: str) -> Value:
         code = self.code
         answers = {name: ~factor.equals(1) for name, factor in self.factors.items()}
         answers["last"] = self.arguments["layout"].equals(LAYOUTS.index("ANYNORM_CHANNELS_LAST"))
         case = code.constant(INDEX, 0)
         for name in plans.questions(self.function, step):
             case = case * 2 + (answers[name] if name in answers else self._given(name)).to("i64")
-        table = self.table(code, plans.recipes(self.function, step))
+        table = self.table(code, plans.templates(self.function, step))
         return load(table.advance(case, 8), ADDRESS)
 
-    def _launch(self, recipe: Value, operands: dict[str, Value]) -> Value:
+    def _launch(self, template: Value, operands: dict[str, Value]) -> Value:
         code = self.code
         products = row(code, [code.like(each, INDEX) for each in plans.products(self.factors)])
         slope = self.arguments.get("negative_slope", code.constant(REAL, 0))
         addresses = row(code, [operands[name] for name in OPERANDS])
-        arguments = recipe.advance(8), products, addresses, self.arguments["eps"], slope
-        return code.call(INDEX, load(recipe, ADDRESS), *arguments)
+        arguments = template.advance(8), products, addresses, self.arguments["eps"], slope
+        return code.call(INDEX, load(template, ADDRESS), *arguments)
 
     def _zero_outputs(self) -> None:
         for array in self.function.arrays:

@@ -8,16 +8,17 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from .._backends.cpu.compiled import optimize, trace_kernel
+from .._backends.cpu.compiled import trace_kernel
+from .._backends.cpu.jit.compile import optimize
 from .._backends.cpu.jit.trace import ADDRESS, Code, Value
 from .._backends.cpu.runtime.driver import trace_driver, trace_openmp
-from .._plan.plan import Variant
+from .._plan.plan import KernelKey
 from .archive import Member, archive
 from .entry import trace_entry
 from .header import header
 from .interface import Function
 from .launcher import trace_launcher
-from .plans import Recipe
+from .plans import PlanTemplate
 from .target import Target
 
 
@@ -59,7 +60,7 @@ class _Linker:
     def __init__(self, openmp: bool) -> None:
         self.openmp = openmp
         self.module = llvm.parse_assembly("")
-        self.recipes: dict[Recipe, str] = {}
+        self.templates: dict[PlanTemplate, str] = {}
         self.data: list[str] = []
         self.add(trace_driver(), "run")
         if openmp:
@@ -75,35 +76,39 @@ class _Linker:
                 function.linkage = "internal"
         self.module.link_in(part)
 
-    def table(self, code: Code, recipes: list[Recipe | None]) -> Value:
+    def table(self, code: Code, templates: list[PlanTemplate | None]) -> Value:
         name = f"plans{len(self.data)}"
-        rows = ", ".join(f"ptr {self._address(recipe)}" for recipe in recipes)
-        self.data.append(f"@{name} = constant [{len(recipes)} x ptr] [{rows}]")
+        rows = ", ".join(f"ptr {self._address(template)}" for template in templates)
+        self.data.append(f"@{name} = constant [{len(templates)} x ptr] [{rows}]")
         return code.define(name, lambda: f"@{name} = external constant {ADDRESS}")
 
     def finish(self, public: Sequence[str]) -> str:
-        for index, variant in enumerate(dict.fromkeys(recipe.variant for recipe in self.recipes)):
-            self._add_kernel(f"{variant.formula.step}_{variant.sweep}{index}", variant)
+        for index, key in enumerate(dict.fromkeys(template.key for template in self.templates)):
+            self._add_kernel(f"{key.formula.step}_{key.sweep}{index}", key)
         self.module.link_in(llvm.parse_assembly("\n".join(self.data)))
         for symbol in (*self.module.functions, *self.module.global_variables):
             if not symbol.is_declaration and symbol.name not in public:
                 symbol.linkage = "internal" if symbol.is_function else "private"
         return str(self.module)
 
-    def _address(self, recipe: Recipe | None) -> str:
-        return self.recipes.setdefault(recipe, f"@plan{len(self.recipes)}") if recipe else "null"
+    def _address(self, template: PlanTemplate | None) -> str:
+        return (
+            self.templates.setdefault(template, f"@plan{len(self.templates)}")
+            if template
+            else "null"
+        )
 
-    def _add_kernel(self, name: str, variant: Variant) -> None:
-        recipes = [recipe for recipe in self.recipes if recipe.variant == variant]
-        launcher, (text, frame) = f"launch_{name}", trace_kernel(variant)
+    def _add_kernel(self, name: str, key: KernelKey) -> None:
+        templates = [template for template in self.templates if template.key == key]
+        launcher, (text, frame) = f"launch_{name}", trace_kernel(key)
         self.add(text, "kernel", name)
-        self.add(trace_launcher(launcher, recipes, name, frame, self.openmp), launcher)
+        self.add(trace_launcher(launcher, templates, name, frame, self.openmp), launcher)
         self.data.append(f"declare i64 @{launcher}()")
-        for recipe in recipes:
-            array = f"[{len(recipe.numbers)} x i8]"
-            numbers = "".join(f"\\{number:02x}" for number in recipe.numbers)
+        for template in templates:
+            array = f"[{len(template.numbers)} x i8]"
+            numbers = "".join(f"\\{number:02x}" for number in template.numbers)
             value = f'{{ptr @{launcher}, {array} c"{numbers}"}}'
-            self.data.append(f"{self.recipes[recipe]} = constant {{ptr, {array}}} {value}")
+            self.data.append(f"{self.templates[template]} = constant {{ptr, {array}}} {value}")
 
 
 def _in_sections(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._plan import norms, planner
 from .._plan.job import RUNNING, STATISTICS, Job, Scalars
-from .._plan.plan import OUTER_LOOPS, Loop, Plan, Variant
+from .._plan.plan import OUTER_LOOPS, KernelKey, Loop, Plan
 from .._plan.problem import Problem, Settings
 from .._plan.spec import dense
 from .interface import Function
@@ -25,8 +25,8 @@ FACTORS = {"batch": 101, "groups": 103, "members": 107, "size": 109}
 NEUTRAL = {"weight": 1.0, "bias": -0.0}
 
 
-class Recipe(NamedTuple):
-    variant: Variant
+class PlanTemplate(NamedTuple):
+    key: KernelKey
     numbers: bytes  # The plan's sizes and strides, each as an index into `products`.
 
 
@@ -36,13 +36,13 @@ def products(factors: Mapping[str, Any]) -> list[Any]:
     return [0, *map(prod, subsets)]
 
 
-def restore(variant: Variant, scalars: Scalars, numbers: Iterator[Any]) -> Plan:
-    """The plan that a recipe's numbers stand for."""
+def restore(key: KernelKey, scalars: Scalars, numbers: Iterator[Any]) -> Plan:
+    """The plan that a template's numbers stand for."""
     *outer, run, lane, fold = (
-        Loop(next(numbers), {name: next(numbers) for name in variant.names})
+        Loop(next(numbers), {name: next(numbers) for name in key.names})
         for _ in range(OUTER_LOOPS + 3)
     )
-    return Plan(variant, scalars, tuple(outer), run, lane, fold, next(numbers), ())
+    return Plan(key, scalars, tuple(outer), run, lane, fold, next(numbers), ())
 
 
 def questions(function: Function, step: str) -> list[str]:
@@ -57,16 +57,16 @@ def questions(function: Function, step: str) -> list[str]:
     return ["last", *factors, *arrays]
 
 
-def recipes(function: Function, step: str) -> list[Recipe | None]:
+def templates(function: Function, step: str) -> list[PlanTemplate | None]:
     """One for each case, whose answers are the binary digits of its index. None refuses it."""
     asked = questions(function, step)
     return [
-        _recipe(function, step, {name for name, yes in zip(asked, answers, strict=True) if yes})
+        _template(function, step, {name for name, yes in zip(asked, answers, strict=True) if yes})
         for answers in product((False, True), repeat=len(asked))
     ]
 
 
-def _recipe(function: Function, step: str, case: set[str]) -> Recipe | None:
+def _template(function: Function, step: str, case: set[str]) -> PlanTemplate | None:
     if case & {"dweight", "dbias"}:
         case = case | {array.name for array in function.arrays if array.name in NEUTRAL}
     elif step == "backward" and "dx" not in case:
@@ -80,9 +80,9 @@ def _recipe(function: Function, step: str, case: set[str]) -> Recipe | None:
     numbers = [
         number
         for size, strides in plan.loops
-        for number in (size, *(strides[name] for name in plan.variant.names))
+        for number in (size, *(strides[name] for name in plan.key.names))
     ]
-    return Recipe(plan.variant, bytes(map(products(FACTORS).index, (*numbers, plan.parameters))))
+    return PlanTemplate(plan.key, bytes(map(products(FACTORS).index, (*numbers, plan.parameters))))
 
 
 def _problem(function: Function, case: Collection[str]) -> Problem:

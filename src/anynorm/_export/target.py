@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from .._backends.cpu.compiled import host
+from .._backends.cpu.jit.compile import host
 
 # The oldest processors that have every instruction the kernels rely on.
 PORTABLE_CPUS = {"x86_64": "x86-64-v3", "aarch64": "generic"}

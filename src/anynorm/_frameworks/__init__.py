@@ -1,4 +1,4 @@
-"""The two kinds of array. Each is a module with the functions that `Kind` lists.
+"""The two kinds of array. Each is a module with the functions that `Framework` lists.
 
 The other modules here are PyTorch's. `routes` decides whether tensors may reach a kernel, and
 `autograd` records those that do. The rest take the `detour`: `outline` checks the arguments, and
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from .._plan.spec import FLOATS, Spec
+from .._plan.spec import FLOATS, TensorSpec
 
 Array = Any
 Arrays = dict[str, Array]
@@ -23,12 +23,12 @@ class Forward(Protocol):
 
 
 class Facts(NamedTuple):
-    spec: Spec
+    spec: TensorSpec
     device: Any
     readable: bool  # If false, the memory does not hold the values plainly; `spec` is of a copy.
 
 
-class Kind(Protocol):
+class Framework(Protocol):
     NAME: str
 
     def describe(self, array: Array) -> Hashable:
@@ -55,14 +55,14 @@ class Kind(Protocol):
     def dtype_name(self, dtype: Any) -> str | None:
         """The name of a dtype among `FLOATS`."""
 
-    def allocator(self, spec: Spec, device: Any) -> Callable[[], Array]: ...
+    def allocator(self, spec: TensorSpec, device: Any) -> Callable[[], Array]: ...
 
     def address(self, array: Array) -> int: ...
 
     def plain(self, array: Array) -> Array:
         """A readable, contiguous copy."""
 
-    def view(self, array: Array, spec: Spec) -> Array:
+    def view(self, array: Array, spec: TensorSpec) -> Array:
         """The memory of `array`, from its first element, under another shape and strides."""
 
     def assign(self, target: Array, source: Array) -> None:
@@ -88,10 +88,10 @@ class Kind(Protocol):
         """`call.forward` for arrays like these, under the library's own rules for gradients."""
 
 
-_KINDS: dict[type, Kind] = {}
+_KINDS: dict[type, Framework] = {}
 
 
-def find_kind(array: Any) -> Kind | None:
+def find_framework(array: Any) -> Framework | None:
     kind = _KINDS.get(type(array))
     if kind is None:
         torch = sys.modules.get("torch")
@@ -101,7 +101,7 @@ def find_kind(array: Any) -> Kind | None:
             name = ".torch.tensors"
         else:
             return None
-        kind = _KINDS[type(array)] = cast(Kind, importlib.import_module(name, __name__))
+        kind = _KINDS[type(array)] = cast(Framework, importlib.import_module(name, __name__))
     return kind
 
 
@@ -116,8 +116,8 @@ def check_dtype(name: str, dtype: Any, known: str | None) -> str:
     return known
 
 
-def kind_of(array: Any, name: str) -> Kind:
-    kind = find_kind(array)
+def framework_of(array: Any, name: str) -> Framework:
+    kind = find_framework(array)
     if kind is None:
         raise TypeError(
             f"{name} is a {type(array).__name__}, but must be a NumPy array or a PyTorch tensor"

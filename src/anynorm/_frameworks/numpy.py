@@ -1,4 +1,4 @@
-"""NumPy arrays, as `Kind` describes."""
+"""NumPy arrays, as `Framework` describes."""
 
 import ctypes
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from .._plan.problem import argument
-from .._plan.spec import FLOATS, ITEMSIZE, Spec, dense
+from .._plan.spec import FLOATS, ITEMSIZE, TensorSpec, dense
 from . import Arrays, Facts, Forward, check_dtype
 
 NAME = "NumPy array"
@@ -49,7 +49,7 @@ def facts(name: str, description: Any) -> Facts:
     if not dtype.isnative or any(stride % dtype.itemsize for stride in strides):
         return Facts(dense(shape, known), "cpu", readable=False)
     steps = tuple(stride // dtype.itemsize for stride in strides)
-    return Facts(Spec(shape, steps, known), "cpu", readable=True)
+    return Facts(TensorSpec(shape, steps, known), "cpu", readable=True)
 
 
 def refuse(name: str, value: Any) -> TypeError:
@@ -64,7 +64,7 @@ def dtype_name(dtype: Any) -> str | None:
     return name if name in FLOATS else None
 
 
-def allocator(spec: Spec, device: Any) -> Callable[[], np.ndarray]:
+def allocator(spec: TensorSpec, device: Any) -> Callable[[], np.ndarray]:
     shape, dtype, nbytes = spec.shape, _DTYPES[spec.dtype], spec.nbytes
     strides = _byte_strides(spec)
     if nbytes < _ALIGN_FROM:
@@ -86,7 +86,7 @@ def plain(array: np.ndarray) -> np.ndarray:
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def view(array: np.ndarray, spec: Spec) -> np.ndarray:
+def view(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     # as_strided goes through the array interface, which cannot name bfloat16.
     bits = np.asarray(array).view(f"u{array.itemsize}")
     return np.lib.stride_tricks.as_strided(bits, spec.shape, _byte_strides(spec)).view(array.dtype)
@@ -125,5 +125,5 @@ def runner(call: Any, arrays: Arrays) -> Forward:
     return call.forward
 
 
-def _byte_strides(spec: Spec) -> tuple[int, ...]:
+def _byte_strides(spec: TensorSpec) -> tuple[int, ...]:
     return tuple(stride * ITEMSIZE[spec.dtype] for stride in spec.strides)

@@ -12,7 +12,7 @@ from .._dispatch import dynamo
 from .._frameworks.torch import meta
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.problem import Problem
-from .._plan.spec import Shape, Spec
+from .._plan.spec import Shape, TensorSpec
 from . import patterns, rules
 from .effects import Effects, order_mutations, reshapes_in_place
 from .graph import operation, same_shape, value
@@ -116,7 +116,7 @@ def _replace(graph: Graph, match: Match, direct: bool) -> None:
         graph.erase_node(node)
 
 
-def _order_needed(node: Node, ours: Spec) -> Shape | None:
+def _order_needed(node: Node, ours: TensorSpec) -> Shape | None:
     """The rest of the graph was traced for the stock result's strides, and may `view` it."""
     stock = meta.layout(value(node))
     return None if stock.steps == ours.steps or _takes(node, ours.order) else stock.order

@@ -10,7 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """`input` and `constant` carry a name or a number; the rest, indices of earlier steps.
 
     The rest are add, sub, mul, div, neg, lt, le, where, maximum, minimum, exp, tanh, sigmoid and
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     results: tuple[int, ...]
 
     def run(self, ops: Mapping[str, Callable[..., Any]], **inputs: Any) -> list[Any]:
@@ -174,13 +174,13 @@ _CHAIN_RULE: _Rules = {
 
 def _linearize(*results: _Node) -> Program:
     """The steps that `results` need, each distinct one once."""
-    steps: dict[Step, int] = {}
+    steps: dict[Instruction, int] = {}
     seen: dict[int, int] = {}
 
     def visit(node: _Node) -> int:
         if id(node) not in seen:
             args = tuple(visit(arg) if isinstance(arg, _Node) else arg for arg in node.args)
-            seen[id(node)] = steps.setdefault(Step(node.op, args), len(steps))
+            seen[id(node)] = steps.setdefault(Instruction(node.op, args), len(steps))
         return seen[id(node)]
 
     indices = tuple(map(visit, results))

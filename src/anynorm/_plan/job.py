@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from .activations import Activation
-from .spec import Shape, Spec
+from .spec import Shape, TensorSpec
 
 # Operands that are, or may be, as large as the input.
 STREAMS = (
@@ -40,7 +40,7 @@ MEANS = ("mean_g", "mean_gx")
 # Operands with one value for each statistic. All but given `mean` and `var` are float64.
 PER_STATISTIC = (*STATISTICS, "count", *SUMS, *MEANS)
 
-Step = Literal["forward", "moments", "backward"]
+Pass = Literal["forward", "moments", "backward"]
 
 
 class Scalars(NamedTuple):
@@ -52,7 +52,7 @@ class Scalars(NamedTuple):
 class Formula(NamedTuple):
     """What is computed, whatever the shapes and layouts."""
 
-    step: Step  # "moments" writes `mean`, `var` and any `count`, and nothing else.
+    step: Pass  # "moments" writes `mean`, `var` and any `count`, and nothing else.
     center: bool  # If false, the mean is 0 and `var` is the mean square.
     constant: bool  # The statistics are given, and have no gradient.
     activation: Activation | None
@@ -68,10 +68,10 @@ class Job:
     shape: Shape
     axes: Shape
     # Each operand over the axes of `shape`, with size 1 where it broadcasts.
-    views: dict[str, Spec]
+    views: dict[str, TensorSpec]
     outputs: tuple[str, ...]
     # The arrays behind those outputs that the caller does not bring, in their own shapes.
-    fresh: dict[str, Spec] = field(default_factory=dict)
+    fresh: dict[str, TensorSpec] = field(default_factory=dict)
     channel_axes: Shape = ()  # Where this kind of norm has its weights, given or not.
     # The job that this one is a part of. It chooses the loops, so that both sum in the same order.
     whole: "Job | None" = None
@@ -91,8 +91,8 @@ class Running(NamedTuple):
     instances: int
     channels: int
     correction: float
-    mean: Spec
-    var: Spec
+    mean: TensorSpec
+    var: TensorSpec
     counted: bool = False
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
 
-from .spec import Shape, Spec, broadcasts, dense
+from .spec import Shape, TensorSpec, broadcasts, dense
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,21 @@ class Norm:
     def parameter_shape(self) -> Shape:
         return tuple(self.input_shape[axis] for axis in self.parameter_axes or ())
 
-    def view(self, spec: Spec) -> Spec:
+    def view(self, spec: TensorSpec) -> TensorSpec:
         """An array that broadcasts against the input, over the axes of `shape`."""
         rank = len(self.input_shape)
         shape, strides, dtype = spec.placed(range(rank - len(spec.shape), rank), rank)
         if self.groups is None or (axis := self.channel_axis) is None:
-            return Spec(shape, strides, dtype)
+            return TensorSpec(shape, strides, dtype)
         whole = shape[axis] == self.input_shape[axis]
         groups, each = (self.groups, shape[axis] // self.groups) if whole else (1, 1)
-        return Spec(
+        return TensorSpec(
             (*shape[:axis], groups, each, *shape[axis + 1 :]),
             (*strides[:axis], strides[axis] * each, *strides[axis:]),
             dtype,
         )
 
-    def parameter_view(self, argument: str, spec: Spec) -> Spec:
+    def parameter_view(self, argument: str, spec: TensorSpec) -> TensorSpec:
         """A weight, bias or slope over the axes of `shape`."""
         rank, axes = len(self.input_shape), self.parameter_axes
         if axes is None:
@@ -72,7 +72,7 @@ class Norm:
             f"for an input of shape {self.input_shape}"
         )
 
-    def broadcast_view(self, argument: str, spec: Spec) -> Spec:
+    def broadcast_view(self, argument: str, spec: TensorSpec) -> TensorSpec:
         if not broadcasts(spec.shape, self.input_shape):
             raise ValueError(
                 f"{argument} has shape {spec.shape}, but must broadcast to the input's shape "
@@ -80,7 +80,7 @@ class Norm:
             )
         return self.view(spec)
 
-    def output(self, x: Spec, dtype: str) -> Spec:
+    def output(self, x: TensorSpec, dtype: str) -> TensorSpec:
         rank = len(x.shape)
         if self.order == "input":
             return x.like(dtype)

@@ -5,7 +5,7 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from .job import PARAMETER_GRADIENTS, Formula, Scalars
-from .spec import Spec
+from .spec import TensorSpec
 
 # How an operand lies along the innermost loop: with stride 1, with stride 0, or with stride 1
 # along the run instead. "strided" is anything, and only for what is read once per statistic or
@@ -28,7 +28,7 @@ class Operand(NamedTuple):
     access: Access
 
 
-class Variant(NamedTuple):
+class KernelKey(NamedTuple):
     """All that a compiled kernel depends on. No size is in it."""
 
     formula: Formula
@@ -55,7 +55,7 @@ class Copy(NamedTuple):
     """An operand that the loops cannot reach, and the dense stand-in that they see instead."""
 
     name: str
-    spec: Spec
+    spec: TensorSpec
     home: str | None  # An output whose memory the stand-in borrows, to be overwritten in place.
 
 
@@ -71,7 +71,7 @@ class Plan:
     An output may share its memory with an input of the same strides.
     """
 
-    variant: Variant
+    key: KernelKey
     scalars: Scalars
     outer: tuple[Loop, ...]  # Always OUTER_LOOPS of them, padded in front with size 1.
     run: Loop
@@ -91,4 +91,4 @@ class Plan:
     @property
     def count(self) -> int:
         """The number of values behind one statistic, masked ones included."""
-        return self.run.size * (self.lane if self.variant.sweep == "rows" else self.fold).size
+        return self.run.size * (self.lane if self.key.sweep == "rows" else self.fold).size

@@ -6,8 +6,8 @@ from math import prod
 
 from .job import PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS, Job
 from .loops import Axes, Kinds, Nest, adjacent, coalesce, nest
-from .plan import Access, Copy, Loop, Operand, Plan, Variant
-from .spec import ITEMSIZE, Spec, dense
+from .plan import Access, Copy, KernelKey, Loop, Operand, Plan
+from .spec import ITEMSIZE, TensorSpec, dense
 
 
 def plan(job: Job, sums: bool = False) -> Plan:
@@ -124,9 +124,9 @@ class _Fit:
             )
             for axes in found.loops
         )
-        variant = Variant(job.formula, found.sweep, self.crosswise, tuple(operands))
+        key = KernelKey(job.formula, found.sweep, self.crosswise, tuple(operands))
         return Plan(
-            variant, job.scalars, tuple(outer), run, lane, fold, self.gradient.size, tuple(copies)
+            key, job.scalars, tuple(outer), run, lane, fold, self.gradient.size, tuple(copies)
         )
 
     def _summed(self) -> dict[str, Copy | None]:
@@ -145,7 +145,7 @@ class _Fit:
                 summed[name] = Copy(name, spec, None)
         return summed
 
-    def _reaches(self, name: str, view: Spec) -> bool:
+    def _reaches(self, name: str, view: TensorSpec) -> bool:
         if name in PARAMETER_GRADIENTS:
             return view.steps == self.gradient.steps
         if name in STREAMS and name in self.job.outputs and view.shape != self.job.shape:
@@ -155,7 +155,7 @@ class _Fit:
             and self._access(name, view) is not None
         )
 
-    def _access(self, name: str, view: Spec) -> Access | None:
+    def _access(self, name: str, view: TensorSpec) -> Access | None:
         found = self.nest
         columns = found.sweep == "columns"
         if name in (*PER_STATISTIC, *PARAMETER_GRADIENTS):
@@ -175,7 +175,7 @@ class _Fit:
         transposable = columns and name != "mask"
         return "transposed" if transposable and _stride(view, found.run) == 1 else None
 
-    def _stand_in(self, name: str, view: Spec) -> Spec:
+    def _stand_in(self, name: str, view: TensorSpec) -> TensorSpec:
         job = self.job
         if name in PARAMETER_GRADIENTS:
             return self.gradient
@@ -191,7 +191,7 @@ class _Fit:
                 shape[axis] = job.shape[axis] if varies else 1
         return dense(tuple(shape), view.dtype, self.order)
 
-    def _home(self, name: str, spec: Spec) -> str | None:
+    def _home(self, name: str, spec: TensorSpec) -> str | None:
         """A fresh output of the stand-in's own layout costs no memory to copy into."""
         job = self.job
         wanted = spec.shape, spec.steps, spec.dtype
@@ -208,7 +208,7 @@ class _Fit:
         return next((n for n in job.fresh if n in STREAMS and n not in taken and suits(n)), None)
 
 
-def _stride(view: Spec, axes: Axes) -> int:
+def _stride(view: TensorSpec, axes: Axes) -> int:
     return view.steps[axes[-1]] if axes else 0
 
 

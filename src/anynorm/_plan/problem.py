@@ -17,12 +17,12 @@ from .job import (
     SUMS,
     Formula,
     Job,
+    Pass,
     Running,
     Scalars,
-    Step,
 )
 from .norms import Norm
-from .spec import Shape, Spec, dense, promote
+from .spec import Shape, TensorSpec, dense, promote
 
 DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
 
@@ -62,7 +62,7 @@ class Settings(NamedTuple):
 
 
 class Problem:
-    def __init__(self, settings: Settings, specs: Mapping[str, Spec]) -> None:
+    def __init__(self, settings: Settings, specs: Mapping[str, TensorSpec]) -> None:
         x = specs["x"]
         self.specs = specs
         self.norm = settings.define(x.shape, *settings.definition)
@@ -91,7 +91,7 @@ class Problem:
         wide = "float64" in (self.y.dtype, *arithmetic) or self.scalars.eps < _SMALLEST_FLOAT32_EPS
         self.compute = "float64" if wide else "float32"
 
-    def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Step = "forward") -> Job:
+    def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Pass = "forward") -> Job:
         """If spread, "moments" is over this rank's values, and "forward" reads the merged ones."""
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
         fresh = {} if "y" in views else {"y": self.y}
@@ -112,7 +112,7 @@ class Problem:
         part = self._job(step, read | self._views(fresh), tuple(fresh), fresh)
         return replace(part, whole=job)
 
-    def backward(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> Job:
+    def backward(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> Job:
         """`specs` describes the arrays as they are now: autograd may hand back other strides."""
         views = self._views(specs)
         if self.spread or "count" not in self.statistics:
@@ -121,28 +121,34 @@ class Problem:
         views |= {name: self._view(name[1:], spec) for name, spec in fresh.items()}
         return self._job("backward", views, tuple(fresh), fresh)
 
-    def halves(self, specs: Mapping[str, Spec], wanted: Collection[str]) -> tuple[Job, Job]:
+    def halves(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> tuple[Job, Job]:
         """A spread `backward`: up to this rank's `SUMS`, and on from all ranks' `MEANS`."""
         whole, first = self.backward(specs, wanted), 0 if self.norm.center else 1
         sums, means = self._per_statistic(SUMS[first:]), self._per_statistic(MEANS[first:])
         small = {name: spec for name, spec in whole.fresh.items() if name in PARAMETER_GRADIENTS}
         large = {name: spec for name, spec in whole.fresh.items() if name not in small}
 
-        def half(fresh: dict[str, Spec], added: dict[str, Spec], dropped: Collection[str]) -> Job:
+        def half(
+            fresh: dict[str, TensorSpec], added: dict[str, TensorSpec], dropped: Collection[str]
+        ) -> Job:
             views = {name: view for name, view in whole.views.items() if name not in dropped}
             views |= self._views(added)
             return replace(whole, views=views, outputs=tuple(fresh), fresh=fresh, whole=whole)
 
         return half(small | sums, sums, (*large, "dsum")), half(large, means, small)
 
-    def _per_statistic(self, names: Collection[str]) -> dict[str, Spec]:
+    def _per_statistic(self, names: Collection[str]) -> dict[str, TensorSpec]:
         return dict.fromkeys(names, dense(self.norm.stats_shape, "float64"))
 
-    def _views(self, specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    def _views(self, specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         return {name: self._view(name, spec) for name, spec in specs.items()}
 
     def _job(
-        self, step: Step, views: dict[str, Spec], outputs: tuple[str, ...], fresh: dict[str, Spec]
+        self,
+        step: Pass,
+        views: dict[str, TensorSpec],
+        outputs: tuple[str, ...],
+        fresh: dict[str, TensorSpec],
     ) -> Job:
         norm = self.norm
         formula = Formula(
@@ -158,7 +164,7 @@ class Problem:
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
         return Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
 
-    def _gradient(self, name: str) -> Spec:
+    def _gradient(self, name: str) -> TensorSpec:
         x = self.specs["x"]
         if name in ("weight", "bias") and name not in self.specs:
             other = self.specs.get("bias" if name == "weight" else "weight")
@@ -172,7 +178,7 @@ class Problem:
         missing = len(x.shape) - len(spec.shape)
         return dense(spec.shape, spec.dtype, [a - missing for a in x.order if a >= missing])
 
-    def _view(self, name: str, spec: Spec) -> Spec:
+    def _view(self, name: str, spec: TensorSpec) -> TensorSpec:
         norm = self.norm
         if name == "slope" and spec.size == 1:
             return norm.view(dense((), spec.dtype))
@@ -236,7 +242,7 @@ class Problem:
                 f"{name} has centered={centered}, but this norm needs centered={self.norm.center}"
             )
 
-    def _output(self, out_dtype: str | None) -> Spec:
+    def _output(self, out_dtype: str | None) -> TensorSpec:
         out = self.specs.get("y")
         if out is None:
             return self.norm.output(self.specs["x"], out_dtype or self.sum_dtype)
@@ -268,7 +274,7 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
-def _check_shape(name: str, spec: Spec, shape: Shape, norm: Norm) -> None:
+def _check_shape(name: str, spec: TensorSpec, shape: Shape, norm: Norm) -> None:
     if spec.shape != shape:
         raise ValueError(
             f"{argument(name)} has shape {spec.shape}, but must have shape {shape} for an input "
@@ -276,7 +282,7 @@ def _check_shape(name: str, spec: Spec, shape: Shape, norm: Norm) -> None:
         )
 
 
-def _check_writable(name: str, spec: Spec) -> Spec:
+def _check_writable(name: str, spec: TensorSpec) -> TensorSpec:
     if spec.may_overlap_itself:
         raise ValueError(
             f"{argument(name)} has shape {spec.shape} and strides {spec.strides}, but is written "

@@ -11,7 +11,7 @@ FLOATS = ("float64", "float32", "bfloat16", "float16")
 ITEMSIZE = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "bool": 1}
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     shape: Shape
     strides: Shape  # In elements.
     dtype: str
@@ -48,27 +48,27 @@ class Spec(NamedTuple):
             reach += stride * (size - 1)
         return False
 
-    def like(self, dtype: str) -> "Spec":
+    def like(self, dtype: str) -> "TensorSpec":
         """A dense array in the same memory order."""
         if self.is_dense and min(self.strides, default=0) >= 0:
             return self._replace(dtype=dtype)
         return dense(self.shape, dtype, self.order)
 
-    def placed(self, axes: Iterable[int], rank: int) -> "Spec":
+    def placed(self, axes: Iterable[int], rank: int) -> "TensorSpec":
         """This array with its axes at `axes` of `rank`, and size 1 elsewhere."""
         shape, strides = [1] * rank, [0] * rank
         for axis, size, stride in zip(axes, self.shape, self.steps, strict=True):
             shape[axis], strides[axis] = size, stride
-        return Spec(tuple(shape), tuple(strides), self.dtype)
+        return TensorSpec(tuple(shape), tuple(strides), self.dtype)
 
 
-def dense(shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Spec:
+def dense(shape: Shape, dtype: str, order: Sequence[int] | None = None) -> TensorSpec:
     """An array without gaps whose axes lie in `order`, outermost first; by default row-major."""
     strides, stride = [1] * len(shape), 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = stride
         stride *= max(shape[axis], 1)
-    return Spec(shape, tuple(strides), dtype)
+    return TensorSpec(shape, tuple(strides), dtype)
 
 
 def promote(first: str, second: str) -> str:

@@ -7,7 +7,7 @@ from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
-from ..._frameworks import Array, Arrays, Kind
+from ..._frameworks import Array, Arrays, Framework
 from ..._frameworks import numpy as ndarrays
 from ..._plan.job import Running
 from ..._plan.plan import Plan
@@ -15,7 +15,7 @@ from . import compiled
 from .runtime import threads
 from .runtime.builtin import HEAD
 from .schedule import Schedule
-from .tiling import Cuts
+from .tiling import choose_tiling
 
 SUMS = True
 
@@ -23,46 +23,46 @@ SUMS = True
 _UNLOCK_FROM = 1 << 14
 
 
-def check(kind: Kind, device: Any) -> None:
+def check(framework: Framework, device: Any) -> None:
     if getattr(device, "type", device) != "cpu":
         raise ValueError(f"input is on device {device}, but backend='cpu' needs it on the CPU")
 
 
-def schedule(plan: Plan, kind: Kind, device: Any) -> str:
-    return str(Schedule(Cuts(plan), threads.count(kind)))
+def schedule(plan: Plan, framework: Framework, device: Any) -> str:
+    return str(Schedule(choose_tiling(plan), threads.count(framework)))
 
 
-def launcher(plan: Plan, kind: Kind, device: Any) -> Callable[[Arrays], None]:
-    kernel, invoke, cuts = compiled.kernel(plan.variant), compiled.invoke(), Cuts(plan)
+def launcher(plan: Plan, framework: Framework, device: Any) -> Callable[[Arrays], None]:
+    kernel, invoke, tiling = compiled.kernel(plan.key), compiled.invoke(), choose_tiling(plan)
     head = HEAD.pack(compiled.driver(), plan.size >= _UNLOCK_FROM)
-    operands, address = itemgetter(*plan.variant.names), _address(kind)
+    operands, address = itemgetter(*plan.key.names), _address(framework)
 
     @cache
     def scheduled(team: int, parallel: int) -> tuple[bytes, object]:
-        words = Schedule(cuts, team).words(kernel.tables)
+        words = Schedule(tiling, team).words(kernel.tables)
         words |= {"kernel": kernel.address, "parallel": parallel, "team": team}
         packed = struct.pack("".join(kernel.words.values()), *map(words.__getitem__, kernel.words))
         geometry = ctypes.create_string_buffer(packed)
         return head + struct.pack("P", ctypes.addressof(geometry)), geometry
 
     # A call too small for a second thread need not ask how many there are.
-    serial = max(Schedule(cuts, 2).shares.values()) == 1 and scheduled(1, 0)
+    serial = max(Schedule(tiling, 2).shares.values()) == 1 and scheduled(1, 0)
 
     def launch(arrays: Arrays) -> None:
-        words, _geometry = serial or scheduled(*threads.team(kind))
+        words, _geometry = serial or scheduled(*threads.team(framework))
         if invoke(words, address, operands(arrays)):
             raise MemoryError("anynorm could not allocate a kernel's scratch memory")
 
     return launch
 
 
-def updater(running: Running, kind: Kind, device: Any) -> Callable[[Arrays, float], None]:
+def updater(running: Running, framework: Framework, device: Any) -> Callable[[Arrays, float], None]:
     function = compiled.update((running.mean.dtype, running.var.dtype), running.counted)
     invoke = compiled.invoke()
     unlock = running.instances * running.channels >= _UNLOCK_FROM
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     words = partial(struct.Struct(HEAD.format + "4q2d").pack, function, unlock, *sizes)
-    operands, address = itemgetter(*running.operands), _address(kind)
+    operands, address = itemgetter(*running.operands), _address(framework)
 
     def update(arrays: Arrays, momentum: float) -> None:
         invoke(words(running.correction, momentum), address, operands(arrays))
@@ -70,6 +70,6 @@ def updater(running: Running, kind: Kind, device: Any) -> Callable[[Arrays, floa
     return update
 
 
-def _address(kind: Kind) -> Callable[[Array], int] | None:
+def _address(framework: Framework) -> Callable[[Array], int] | None:
     """NumPy takes longer to give an address than to give a buffer, which `invoke` asks for."""
-    return None if kind is ndarrays else kind.address
+    return None if framework is ndarrays else framework.address

@@ -27,9 +27,9 @@ class Terms(NamedTuple):
 
 
 def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
-    variant, names = plan.variant, set(plan.variant.names)
-    gradients, first = variant.parameter_gradients, 0 if variant.formula.center else 1
-    takes_means = not variant.formula.constant and bool({"dx", "dpre_add"} & names)
+    key, names = plan.key, set(plan.key.names)
+    gradients, first = key.parameter_gradients, 0 if key.formula.center else 1
+    takes_means = not key.formula.constant and bool({"dx", "dpre_add"} & names)
     means = MEANS[first:] if takes_means or "mean_gx" in names else ()
 
     def summing(tiling: Tiling, totals: Sequence[str], along: Sequence[str]) -> Iterator[Kernel]:
@@ -39,7 +39,7 @@ def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
     if takes_means and (whole := schedule.whole(plan, processors)):
         tiling, f = whole, Formula("backward", plan, whole, context)
         yield _apply(f, lambda at: _means(f, at, _summands(f, _terms(f, at))))
-    elif "sum_gx" in names and not (variant.crosswise and gradients):
+    elif "sum_gx" in names and not (key.crosswise and gradients):
         # The first of two halves needs no second pass, since one walk serves all of its sums.
         tiling = schedule.reduce(plan, gradients)
         yield from summing(tiling, SUMS[first:], gradients)
@@ -90,7 +90,7 @@ def _reduce(f: Formula, totals: Sequence[str], gradients: Sequence[str]) -> Kern
 
 
 def _apply(f: Formula, means: Callable[[Tile], list[Value]]) -> Kernel:
-    gradients = f.plan.variant.parameter_gradients
+    gradients = f.plan.key.parameter_gradients
 
     def write(at: Tile) -> list[Value]:
         x_hat, dz, _, g = terms = _terms(f, at)

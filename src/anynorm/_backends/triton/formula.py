@@ -13,7 +13,7 @@ class Formula:
     """A plan's arithmetic inside one kernel."""
 
     def __init__(self, name: str, plan: Plan, tiling: Tiling, context: Context) -> None:
-        self.plan, self.names, self.options = plan, plan.variant.names, plan.variant.formula
+        self.plan, self.names, self.options = plan, plan.key.names, plan.key.formula
         self.sweep = Sweep(name, tiling, context)
         self.is_masked = "mask" in self.names
         self.reads = schedule.reads(plan) + ["mask"] * self.is_masked

@@ -18,7 +18,7 @@ _STORED = (*STATISTICS, "count")
 
 
 def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
-    formula = plan.variant.formula
+    formula = plan.key.formula
     if not formula.constant:
         tiling = schedule.whole(plan, processors)
         if tiling:
@@ -60,7 +60,7 @@ def _reduce(f: Formula) -> Kernel:
 
 def _merge(plan: Plan, reduced: Tiling, context: Context) -> Kernel:
     """The variance within the chunks, plus the variance of their means."""
-    names = plan.variant.names
+    names = plan.key.names
     sweep = merge.sweep("merge_moments", reduced, STATISTIC, PARTIALS, _STORED, context)
     means = Population(
         sweep,
@@ -77,7 +77,7 @@ def _merge(plan: Plan, reduced: Tiling, context: Context) -> Kernel:
     else:
         (within,) = merge.sums(sweep, ["part_var"])
     mean, between = within.like(0), within.like(0)
-    if plan.variant.formula.center:
+    if plan.key.formula.center:
         mean, between, _ = means.moments(center=True)
     sweep.first["mean"], sweep.first["var"] = mean, within + between
     return sweep.finish()

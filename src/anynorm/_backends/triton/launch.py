@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from ..._frameworks import Kind
+from ..._frameworks import Framework
 from ..._plan.job import Running
 from ..._plan.plan import Plan
 from . import merge
@@ -12,9 +12,11 @@ from .sequence import Sequence, sequence
 SUMS = False
 
 
-def check(kind: Kind, device: Any) -> None:
+def check(framework: Framework, device: Any) -> None:
     if not hasattr(device, "type"):
-        raise TypeError(f"input is a {kind.NAME}, but backend='triton' takes PyTorch tensors only")
+        raise TypeError(
+            f"input is a {framework.NAME}, but backend='triton' takes PyTorch tensors only"
+        )
     interpreted = _device().INTERPRETED
     if device.type != "cuda" and not (interpreted and device.type == "cpu"):
         raise ValueError(
@@ -23,16 +25,16 @@ def check(kind: Kind, device: Any) -> None:
         )
 
 
-def launcher(plan: Plan, kind: Kind, device: Any) -> Any:
+def launcher(plan: Plan, framework: Framework, device: Any) -> Any:
     return _device().launcher(_sequence(plan, device), device)
 
 
-def updater(running: Running, kind: Kind, device: Any) -> Any:
+def updater(running: Running, framework: Framework, device: Any) -> Any:
     kernel = merge.update(running, _device().INTERPRETED)
     return _device().launcher(Sequence((kernel,), {}), device)
 
 
-def schedule(plan: Plan, kind: Kind, device: Any) -> str:
+def schedule(plan: Plan, framework: Framework, device: Any) -> str:
     found = _sequence(plan, device)
     steps = ", then ".join(
         f"{kernel.code.name} in {kernel.programs:,} x {kernel.code.threads} threads"

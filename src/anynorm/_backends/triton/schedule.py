@@ -59,17 +59,17 @@ _VALUES = tuple(name for name in STREAMS if name != "mask")
 
 def whole(plan: Plan, processors: int) -> Tiling | None:
     """One read of the input, if a statistic's values fit in a program's registers."""
-    variant = plan.variant
-    sizes = BACKWARD if variant.formula.step == "backward" else FORWARD
-    words = ITEMSIZE[variant.formula.compute] // 4
+    key = plan.key
+    sizes = BACKWARD if key.formula.step == "backward" else FORWARD
+    words = ITEMSIZE[key.formula.compute] // 4
     per_thread, least, most = (size // words for size in sizes)
     run, lane = _power(plan.run.size), _power(plan.lane.size)
     itemsize, threads = _itemsize(plan, ["x"]), least // per_thread
     # What one thread holds of one statistic. Triton spreads a row over all the threads it can.
     held = max(gcd(plan.lane.size, ACCESS // itemsize), run * lane // threads)
-    held = held if variant.sweep == "rows" else 2 * run
+    held = held if key.sweep == "rows" else 2 * run
     least = min(least, threads * held * STATISTICS_PER_THREAD)
-    if variant.sweep == "columns":
+    if key.sweep == "columns":
         roomy = min(LINE // itemsize, most // 4 // run)
         lane = min(lane, max(roomy, least // run, SECTOR // itemsize))
     if plan.fold.size > 1 or run * lane > most:
@@ -79,23 +79,23 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     # The largest programs cannot have more registers anyway; smaller ones may need them.
     registers = _registers(plan) if size == most else None
     tiling = Tiling(_axes(plan, size, run, lane), threads, registers=registers)
-    if not (variant.crosswise and variant.parameter_gradients):
+    if not (key.crosswise and key.parameter_gradients):
         return tiling
     # The partial gradients of one tile would be larger than the tile.
     programs = processors * (RESIDENT_THREADS // tiling.threads)
     steps = min(ceil_div(tiling.programs, programs), GRADIENT_STEPS)
-    gradient = variant.parameter_gradients[0]
+    gradient = key.parameter_gradients[0]
     kept = [a.sums_into(gradient) and not a.sums_into(STATISTIC) for a in tiling.axes]
     loaded = size * sum(_itemsize(plan, [name]) for name in reads(plan))
-    stages = 1 + min(PREFETCH_BYTES // loaded, 2) if variant.sweep == "rows" else 1
+    stages = 1 + min(PREFETCH_BYTES // loaded, 2) if key.sweep == "rows" else 1
     return _walk(tiling, kept, steps)._replace(stages=stages)
 
 
 def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
     """Partial sums over chunks of each statistic, and of these parameter gradients."""
-    backward = plan.variant.formula.step == "backward"
+    backward = plan.key.formula.step == "backward"
     tiling = _streaming(plan, [n for n in reads(plan) if backward or n != "residual"])
-    if "mask" in plan.variant.names and not backward:
+    if "mask" in plan.key.names and not backward:
         unroll = min(tiling.unroll, _itemsize(plan, reads(plan)))
         tiling = tiling._replace(registers=MASKED_REGISTERS, unroll=unroll)
     summed = [all(map(axis.sums_into, (STATISTIC, *gradients))) for axis in tiling.axes]
@@ -105,15 +105,15 @@ def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
 
 def apply(plan: Plan, processors: int) -> Tiling:
     """The elementwise step, once the statistics and the sums over them are known."""
-    variant = plan.variant
-    tiling = _streaming(plan, [name for name in variant.names if name in _VALUES])
-    tiling = tiling._replace(reverse=not variant.formula.constant, registers=_registers(plan))
+    key = plan.key
+    tiling = _streaming(plan, [name for name in key.names if name in _VALUES])
+    tiling = tiling._replace(reverse=not key.formula.constant, registers=_registers(plan))
     steps = ceil_div(tiling.programs, processors * STREAM_PROGRAMS)
-    if not variant.parameter_gradients:
+    if not key.parameter_gradients:
         # Along a reduced axis the statistics stay in registers.
         shared = [axis.sums_into(STATISTIC) for axis in tiling.axes]
         return _walk(tiling, shared, min(steps, LEAST_STEPS))
-    summed = [axis.sums_into(variant.parameter_gradients[0]) for axis in tiling.axes]
+    summed = [axis.sums_into(key.parameter_gradients[0]) for axis in tiling.axes]
     return _walk(tiling, summed, min(max(steps, LEAST_STEPS), GRADIENT_STEPS))
 
 
@@ -127,14 +127,14 @@ def merge(slots: Loop, results: Loop) -> Tiling:
 
 def reads(plan: Plan) -> list[str]:
     """The large inputs, but for the mask."""
-    return [n for n in ("x", "pre_add", "residual", "dy", "dsum") if n in plan.variant.names]
+    return [n for n in ("x", "pre_add", "residual", "dy", "dsum") if n in plan.key.names]
 
 
 def _streaming(plan: Plan, streams: Sequence[str]) -> Tiling:
     itemsize = _itemsize(plan, streams)
     size = STREAM_THREADS * ACCESS // itemsize
     run, lane = _power(plan.run.size), _power(plan.lane.size * plan.fold.size)
-    lane = min(lane, size if plan.variant.sweep == "rows" else max(LINE // itemsize, size // run))
+    lane = min(lane, size if plan.key.sweep == "rows" else max(LINE // itemsize, size // run))
     unroll = LOADS_IN_FLIGHT // min(len(set(streams) & set(reads(plan))), 2)
     return Tiling(_axes(plan, size, min(run, size // lane), lane), STREAM_THREADS, unroll=unroll)
 
@@ -175,12 +175,12 @@ def _walk(tiling: Tiling, allowed: Sequence[bool], steps: int) -> Tiling:
 
 
 def _registers(plan: Plan) -> int | None:
-    limited = plan.variant.parameter_gradients and _itemsize(plan, _VALUES) == 4
+    limited = plan.key.parameter_gradients and _itemsize(plan, _VALUES) == 4
     return GRADIENT_REGISTERS if limited else None
 
 
 def _itemsize(plan: Plan, names: Sequence[str]) -> int:
-    return min(ITEMSIZE[each.dtype] for each in plan.variant.operands if each.name in names)
+    return min(ITEMSIZE[each.dtype] for each in plan.key.operands if each.name in names)
 
 
 def _power(size: int) -> int:

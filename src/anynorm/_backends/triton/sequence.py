@@ -30,12 +30,12 @@ class Sequence(NamedTuple):
 
 def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
     """`processors` counts the device's multiprocessors."""
-    variant, compute = plan.variant, plan.variant.formula.compute
+    key, compute = plan.key, plan.key.formula.compute
     dtypes = dict.fromkeys((*STATISTICS, *forward.PARTIALS), "float64")
     dtypes |= dict.fromkeys(MEANS, compute)
-    dtypes |= {merge.partial(n): compute for n in (*MEANS, *SUMS, *variant.parameter_gradients)}
-    dtypes |= {operand.name: operand.dtype for operand in variant.operands}
-    step = backward if variant.formula.step == "backward" else forward
+    dtypes |= {merge.partial(n): compute for n in (*MEANS, *SUMS, *key.parameter_gradients)}
+    dtypes |= {operand.name: operand.dtype for operand in key.operands}
+    step = backward if key.formula.step == "backward" else forward
     context = Context(dtypes, compute, interpreted)
     kernels = tuple(step.kernels(_number_statistics(plan), context, processors))
 
@@ -43,7 +43,7 @@ def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
     start = 0
     for kernel in kernels:
         for name in kernel.arrays:
-            if name not in variant.names and name not in scratch:
+            if name not in key.names and name not in scratch:
                 size = kernel.partials.get(name, plan.size // plan.count)
                 stop = start + size * ITEMSIZE[dtypes[name]]
                 scratch[name] = Region(dtypes[name], start, stop)
@@ -53,11 +53,11 @@ def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
 
 def _number_statistics(plan: Plan) -> Plan:
     """Add the strides of `STATISTIC`, and of the scratch arrays with a value for each."""
-    formula = plan.variant.formula
+    formula = plan.key.formula
     # Statistics or sums that are written have no gaps, and their order serves as the numbering.
     output = "sum_gx" if formula.step == "backward" or formula.constant else "var"
-    written = output in plan.variant.names
-    reduced = (plan.run, plan.fold, *[plan.lane] * (plan.variant.sweep == "rows"))
+    written = output in plan.key.names
+    reduced = (plan.run, plan.fold, *[plan.lane] * (plan.key.sweep == "rows"))
     loops, count = [], 1
     for loop in reversed(plan.loops):
         stride = 0

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._plan.problem import DIFFERENTIABLE, argument
 from .. import Arrays, Forward
-from .decomposition import Formula
+from .decomposition import Decomposition
 from .guards import obstacle
 
 _TRACKED = frozenset((*DIFFERENTIABLE, "y"))
@@ -105,4 +105,4 @@ def _gradients(call: Any, arrays: Arrays, needs: tuple[bool, ...]) -> Arrays:
         raise RuntimeError(
             f"a norm with process_group has only a plain first derivative, but {cause}"
         )
-    return Formula(call.problem, arrays, wide=call.device.type == "cpu").gradients(wanted)
+    return Decomposition(call.problem, arrays, wide=call.device.type == "cpu").gradients(wanted)

@@ -16,7 +16,7 @@ from ..._plan.problem import Problem
 from .. import Arrays
 
 
-class Formula:
+class Decomposition:
     """One evaluation, up to the activation's argument `z`. `wide` computes in float64."""
 
     def __init__(self, problem: Problem, arrays: Arrays, wide: bool) -> None:

@@ -12,7 +12,7 @@ from ..._plan.job import RUNNING
 from ..._plan.problem import Settings, finite
 from .. import Arrays
 from .autograd import needs_gradient, refuse_out
-from .decomposition import Formula, activate, masked, summed, update_running
+from .decomposition import Decomposition, activate, masked, summed, update_running
 from .guards import is_exporting
 from .meta import arrange, layout
 
@@ -26,7 +26,7 @@ def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
         z = z + arrays["residual"] if "residual" in arrays else z
     else:
         # Float64 keeps the kernels' range and accuracy, but is slow or absent on other devices.
-        formula = Formula(problem, arrays, wide=call.device.type == "cpu" and not exporting)
+        formula = Decomposition(problem, arrays, wide=call.device.type == "cpu" and not exporting)
         s, z = formula.sum, formula.z
         if call.return_stats or problem.running:
             arrays |= formula.statistics()

@@ -10,13 +10,13 @@ from ..._backends.executor import _MODULES, Backend
 from ..._dispatch.checked import Checked, Choices, describe
 from ..._plan import norms
 from ..._plan.problem import Settings
-from ..._plan.spec import Shape, Spec
-from .. import Arrays, kind_of
+from ..._plan.spec import Shape, TensorSpec
+from .. import Arrays, framework_of
 
 
 def check(settings: Settings, choices: Choices, arrays: Arrays) -> Checked:
     """Check a call on the example's sizes, which leaves symbolic ones free to vary."""
-    kind = kind_of(arrays["x"], "input")
+    kind = framework_of(arrays["x"], "input")
     sizes = settings.definition[0] if settings.define in (norms.layer, norms.rms) else None
     if sizes is not None:
         settings = settings._replace(definition=(_example(sizes),))
@@ -34,9 +34,9 @@ def check(settings: Settings, choices: Choices, arrays: Arrays) -> Checked:
     return checked
 
 
-def layout(tensor: torch.Tensor) -> Spec:
+def layout(tensor: torch.Tensor) -> TensorSpec:
     with _untraced():
-        return Spec(_example(tensor.shape), _example(tensor.stride()), "float32")
+        return TensorSpec(_example(tensor.shape), _example(tensor.stride()), "float32")
 
 
 def arrange(tensor: torch.Tensor, order: Shape) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""PyTorch tensors, as `Kind` describes."""
+"""PyTorch tensors, as `Framework` describes."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -10,7 +10,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defi
 
 from ... import _system
 from ..._plan.problem import argument
-from ..._plan.spec import FLOATS, ITEMSIZE, Spec, dense
+from ..._plan.spec import FLOATS, ITEMSIZE, TensorSpec, dense
 from .. import Arrays, Facts, check_dtype
 from .autograd import needs_gradient as needs_gradient
 from .autograd import runner as runner
@@ -57,7 +57,7 @@ def facts(name: str, description: Any) -> Facts:
     known = check_dtype(name, dtype, _NAMES.get(dtype))
     if negated:
         return Facts(dense(tuple(shape), known), device, readable=False)
-    return Facts(Spec(tuple(shape), strides, known), device, readable=True)
+    return Facts(TensorSpec(tuple(shape), strides, known), device, readable=True)
 
 
 def refuse(name: str, value: Any) -> TypeError:
@@ -74,7 +74,7 @@ def dtype_name(dtype: Any) -> str | None:
     return name if name in FLOATS else None
 
 
-def allocator(spec: Spec, device: torch.device) -> Callable[[], torch.Tensor]:
+def allocator(spec: TensorSpec, device: torch.device) -> Callable[[], torch.Tensor]:
     shape, strides, dtype, nbytes = spec.shape, spec.strides, DTYPES[spec.dtype], spec.nbytes
     if device.type != "cpu":
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
@@ -95,7 +95,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def view(tensor: torch.Tensor, spec: Spec) -> torch.Tensor:
+def view(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
     # `data` has a version counter of its own, so writing through it is as silent as a kernel.
     return tensor.data.as_strided(spec.shape, spec.strides)
 

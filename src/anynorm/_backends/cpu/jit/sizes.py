@@ -1,6 +1,6 @@
 """Decisions about sizes that may not be known yet.
 
-`cuts.py` and `schedule.py` run on Python's integers for a call, and on traced ones for the C
+`tiling.py` and `schedule.py` run on Python's integers for a call, and on traced ones for the C
 library, which so takes the very same decisions at run time. A traced size has the arithmetic and
 the comparisons of an `int`, but no truth value: use these functions in place of `if`, `and`, `min`
 and `max`, and `&` and `|` between conditions.

@@ -12,7 +12,7 @@ class Span:
     A `paired` span has the even elements in the first half of a register and the odd ones in the
     second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
     Width 0 is a single element, as a scalar. A span of a main loop knows that loop's `first`, and
-    whether it is expected `far` away, in main memory.
+    whether it is `streaming`: expected to come from main memory.
     """
 
     def __init__(
@@ -22,10 +22,10 @@ class Span:
         count: Value | None = None,
         paired: bool = False,
         first: "Span | None" = None,
-        far: bool = False,
+        streaming: bool = False,
     ) -> None:
         self.start, self.width, self.count, self.paired = start, width, count, paired
-        self.first, self.far = first, far
+        self.first, self.streaming = first, streaming
         self.code, self.scope = start.code, Scope(start.code)
 
     @property
@@ -52,18 +52,19 @@ def spans(
     width: int,
     paired: bool,
     unroll: int = 1,
-    far: Value | None = None,
+    streaming: Value | None = None,
     head: Callable[[], Value] | None = None,
 ) -> Iterator[tuple[int, Span]]:
     """Cover a range, each span with its place in a round of `unroll` (1 or 2).
 
-    With `far`, the main loop is written twice, and that value chooses between them. The far one
+    With `streaming`, the main loop is written twice, and that value chooses between them. The
+    streaming one
     begins with a partial span of `head()` elements, if there is a `head`.
     """
     rest = code.variable(start, INDEX)
-    for is_far in [False] if far is None else code.branch(far):
+    for is_streaming in [False] if streaming is None else code.branch(streaming):
         first = code.like(start, INDEX)
-        if is_far and head:
+        if is_streaming and head:
             count = code.min(head(), stop - first)
             with code.when(count > 0):
                 yield 0, Span(first, width, count, paired)
@@ -72,7 +73,7 @@ def spans(
         rest.value = end = first + ((stop - first) & -(width * unroll))
         for index in code.range(first, end, width * unroll):
             for place in range(unroll):
-                yield place, Span(index + place * width, width, None, paired, origin, is_far)
+                yield place, Span(index + place * width, width, None, paired, origin, is_streaming)
     if unroll > 1:
         with code.when(stop - rest.value >= width):
             yield 0, Span(rest.value, width, None, paired)

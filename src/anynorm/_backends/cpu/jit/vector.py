@@ -59,9 +59,9 @@ class Memory(NamedTuple):
         return ones.pick(span.elements) if span.paired else ones
 
     def store(
-        self, span: Span, value: Value, bypass: Value | None = None, exact: bool = False
+        self, span: Span, value: Value, non_temporal: Value | None = None, exact: bool = False
     ) -> None:
-        """If `bypass` holds, which needs an `aligned` address, write past the caches.
+        """If `non_temporal` holds, which needs an `aligned` address, write past the caches.
 
         An `exact` value needs no rounding.
         """
@@ -77,12 +77,12 @@ class Memory(NamedTuple):
             raw = raw.to("float16").view("i16") if half else raw
         if span.count is not None and not self.scratch:
             _store_some(address, raw, span.count)
-        elif bypass is None:
+        elif non_temporal is None:
             # Left alone, LLVM stores float16 in two halves, which is a tenth slower.
             store(address, raw, whole=self.dtype == "float16")
         else:
-            for taken in code.branch(bypass, likely=True):
-                (store_past_caches if taken else store)(address, raw)
+            for taken in code.branch(non_temporal, likely=True):
+                (store_non_temporal if taken else store)(address, raw)
 
     def add(self, span: Span, value: Value) -> None:
         self.store(span, self.load(span) + value.to(self.dtype))
@@ -127,7 +127,7 @@ def row(code: Code, words: Sequence[Value]) -> Value:
     return address
 
 
-def store_past_caches(address: Value, value: Value) -> None:
+def store_non_temporal(address: Value, value: Value) -> None:
     """`address` must be aligned to the vector's size."""
     alignment = _alignment(value.type.lanes, value.type.bits // 8)
     # Volatile, or LLVM merges it with the ordinary store of another branch.

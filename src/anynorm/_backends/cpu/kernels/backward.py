@@ -9,7 +9,7 @@ from functools import partial
 from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
 from . import formula
-from .frame import Frame, Slots, Step
+from .frame import Frame, PartialSums, Step
 from .places import Position
 from .sweep import Factors, Sweep
 
@@ -18,8 +18,8 @@ _COLLECTED = Type("float64", 16)
 
 def backward(sweep: Sweep) -> None:
     operands = sweep.frame.operands
-    center, gradients = sweep.formula.center, sweep.variant.parameter_gradients
-    crosswise = sweep.variant.crosswise
+    center, gradients = sweep.formula.center, sweep.key.parameter_gradients
+    crosswise = sweep.key.crosswise
     needs_dx = "dx" in operands or "dpre_add" in operands
     takes_means = needs_dx and not sweep.formula.constant
     # Where the weight is constant along the loop summed first, the sums behind its gradient and
@@ -48,7 +48,7 @@ def backward(sweep: Sweep) -> None:
 
     def summed(at: Position) -> list[Factors]:
         found = terms(at)
-        return [tuple(map(at.keep, found[name])) for name in names]
+        return [tuple(map(at.masked, found[name])) for name in names]
 
     def write(at: Position) -> list[Factors]:
         found = terms(at)
@@ -58,8 +58,8 @@ def backward(sweep: Sweep) -> None:
                 if name in at:
                     at[name] = dx
         if "dresidual" in at:
-            at["dresidual"] = at.keep(found["dbias"][0])
-        return [tuple(map(at.keep, found[name])) for name in gradients if crosswise]
+            at["dresidual"] = at.masked(found["dbias"][0])
+        return [tuple(map(at.masked, found[name])) for name in gradients if crosswise]
 
     scale = partial(formula.scale, sweep)
     for _ in sweep.tiles():
@@ -81,7 +81,9 @@ def _take_means(sweep: Sweep, sums: dict[str, str]) -> None:
     for entry in sweep.entries():
         # Under a mask, a count of 0 gives NaN to positions that are all set to 0 anyway.
         share = (
-            1 / entry["total_count"] if sweep.masked else sweep.frame.number("per_count", "float64")
+            1 / entry["total_count"]
+            if sweep.has_mask
+            else sweep.frame.number("per_count", "float64")
         )
         for term, name in sums.items():
             entry[f"mean_{term}"] = entry[f"total_{name}"] * share
@@ -92,11 +94,11 @@ def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -
     if means:
         g = sweep.code.fma(-x_hat, at["mean_gx"], g - at["mean_g"] if sweep.formula.center else g)
     if "dsum" in at:
-        return sweep.code.fma(at.keep(g), at.keep(at["rstd"]), at["dsum"])
-    return at.keep(g * at["rstd"])
+        return sweep.code.fma(at.masked(g), at.masked(at["rstd"]), at["dsum"])
+    return at.masked(g * at["rstd"])
 
 
-def clear_and_collect(frame: Frame, slots: Slots) -> None:
+def clear_and_collect(frame: Frame, slots: PartialSums) -> None:
     """The steps around the sweep."""
     code, width = frame.code, _COLLECTED.lanes
     with code.when(frame.step.equals(Step.CLEAR)):

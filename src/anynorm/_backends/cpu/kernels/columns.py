@@ -8,11 +8,12 @@ last chunk with fewer lanes. Chunks are walked in cache-sized blocks of lines.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ...._plan.plan import Variant
+from ...._plan.plan import KernelKey
 from ..jit.spans import Span, register_slot, spans
 from ..jit.trace import INDEX, Type, Value
 from ..jit.vector import Memory, halve
-from ..tiling import COLUMN_SEGMENT, TALLY_ROWS
+from ..tiling.columns import COLUMN_SEGMENT
+from ..tiling.common import TALLY_ROWS
 from . import moments
 from .frame import Frame
 from .places import Block, Chunk, Entry, Line, Position
@@ -21,8 +22,8 @@ from .sweep import Combine, Scale, Source, Sweep, Terms, Write, add
 
 
 class Columns(Sweep):
-    def __init__(self, frame: Frame, variant: Variant) -> None:
-        super().__init__(frame, variant)
+    def __init__(self, frame: Frame, key: KernelKey) -> None:
+        super().__init__(frame, key)
         self._stages = Stages(self)
         self._lanes: Value | None = None
 
@@ -115,8 +116,8 @@ class Columns(Sweep):
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
         totals = [f"total_{name}" for name in names]
         self.merge(totals, add)
-        if not self.variant.crosswise:
-            if gradients := self.variant.parameter_gradients:
+        if not self.key.crosswise:
+            if gradients := self.key.parameter_gradients:
                 with self.publishing():
                     for entry in self.placed_entries(gradients):
                         for name in gradients:
@@ -152,12 +153,12 @@ class Columns(Sweep):
 
     def apply(self, write: Write) -> None:
         # Line by line: holding a span's tables in registers for several lines measured slower.
-        gradients = self.variant.parameter_gradients if self.variant.crosswise else ()
+        gradients = self.key.parameter_gradients if self.key.crosswise else ()
         for chunk in self.chunks(backwards=True):
             for block in self._blocks(chunk, "apply"):
                 for line in self._lines(chunk, block):
                     sums = self._zeros(self.vector, len(gradients))
-                    for span in self._spans(self.far):
+                    for span in self._spans(self.streaming):
                         at = Position(line, span)
                         self.prefetch(at, "apply")
                         self.accumulate(sums, write(at), span)
@@ -171,7 +172,7 @@ class Columns(Sweep):
 
     def _lines(self, chunk: Chunk, block: Block) -> Iterator[Line]:
         """Loop over a block. The tables of summed operands go to their slots every few lines."""
-        code, summed = self.code, self.variant.summed
+        code, summed = self.code, self.key.summed
         if not summed:
             yield from Line(self, block[0]).onward(block[1] - block[0], 1)
             return
@@ -214,7 +215,7 @@ class Columns(Sweep):
                     entry[name] = code.constant(self.vector, 0)
             for start in code.range(first, code.min(first + COLUMN_SEGMENT, starts[1]), full=True):
                 top, lines = Line(self, start), (block[1] - start + spacing - 1) // spacing
-                for span in self._spans(self.far):
+                for span in self._spans(self.streaming):
                     sums = self.accumulators(count, self.compute)
                     for line in top.onward(lines, spacing):
                         at = Position(line, span)
@@ -236,7 +237,7 @@ class Columns(Sweep):
         values = [code.variable(value) for value in found.values]
         with code.when((~found.good & span.mask()).any()):
             at = Position(Line(self, block[0]), span)
-            first = at.keep(source(at))
+            first = at.masked(source(at))
             pivot = moments.better_pivot(found.mean, first).to("float64") if center else None
             wide = self._zeros(Type("float64", self.width), 1 + center)
             for run in code.range(*block, full=True):
@@ -282,9 +283,10 @@ class Columns(Sweep):
             for fold in code.range(0, folded, width or 1, full=True):
                 yield start, fold, Span(register_slot(start + fold, self.width, self.paired), width)
 
-    def _spans(self, far: Value | None = None) -> Iterator[Span]:
+    def _spans(self, streaming: Value | None = None) -> Iterator[Span]:
         return (
-            span for _, span in spans(self.code, 0, self.lanes, self.width, self.paired, 1, far)
+            span
+            for _, span in spans(self.code, 0, self.lanes, self.width, self.paired, 1, streaming)
         )
 
 

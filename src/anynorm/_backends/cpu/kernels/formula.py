@@ -68,7 +68,7 @@ def absorb_parameters(sweep: Sweep) -> Standardize | None:
             entry["rstd"], entry["low"] = absorbed(entry)
         return partial(standardized, sweep)
     accesses = {operands[name].access for name in ("weight", "bias") if name in operands}
-    if sweep.variant.sweep == "rows" and accesses == {"uniform"}:
+    if sweep.key.sweep == "rows" and accesses == {"uniform"}:
         return lambda at, s: code.fma(
             s - at["high"], *at.line.scope.once(absorbed, lambda: absorbed(at))
         )

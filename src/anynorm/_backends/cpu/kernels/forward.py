@@ -19,7 +19,7 @@ def forward(sweep: Sweep) -> None:
             (y,) = formula.evaluate(sweep, at, activation.value, z=y)
         if "sum" in at:
             at["sum"] = s
-        at["y"] = at.keep(y)
+        at["y"] = at.masked(y)
         return []
 
     for _ in sweep.tiles():
@@ -35,7 +35,7 @@ def forward(sweep: Sweep) -> None:
 
 
 def _finish(sweep: Sweep) -> None:
-    tables = {name: f"total_{name}" for name in (*STATISTICS, *["count"] * sweep.masked)}
+    tables = {name: f"total_{name}" for name in (*STATISTICS, *["count"] * sweep.has_mask)}
     sweep.merge(list(tables.values()), moments.merge)
     sweep.fold(list(tables.values()), moments.merge)
     formula.publish(sweep, tables)

@@ -8,7 +8,7 @@ for by name while it was traced. The schedule supplies their values.
 from enum import IntEnum
 from typing import NamedTuple
 
-from ...._plan.plan import Variant
+from ...._plan.plan import KernelKey
 from ...._plan.spec import ITEMSIZE
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES, Memory, load
@@ -31,22 +31,22 @@ KEPT = ("kept0", "kept1", "kept2", "tile")
 REDUCED = ("run", "inner")
 
 
-def width(variant: Variant) -> int:
-    return VECTOR_BYTES // ITEMSIZE[variant.formula.compute]
+def width(key: KernelKey) -> int:
+    return VECTOR_BYTES // ITEMSIZE[key.formula.compute]
 
 
-def counts(variant: Variant) -> bool:
+def counts(key: KernelKey) -> bool:
     """Whether the last of a kernel's sums is the number of values that its mask leaves."""
-    return "mask" in variant.names and variant.formula.step != "backward"
+    return "mask" in key.names and key.formula.step != "backward"
 
 
-def slot_dtype(variant: Variant) -> str:
+def slot_dtype(key: KernelKey) -> str:
     """That of the tasks' own sums of parameter gradients. Weights along rows make those large, and
     then a task has so few rows that they need be no wider than its tallies."""
-    return variant.formula.compute if variant.sweep == "rows" and variant.crosswise else "float64"
+    return key.formula.compute if key.sweep == "rows" and key.crosswise else "float64"
 
 
-class Slots(NamedTuple):
+class PartialSums(NamedTuple):
     """Partial sums of gradients of one shape, as (slot, gradient, element). No two shares add to
     the same place."""
 
@@ -63,11 +63,11 @@ class Slots(NamedTuple):
 
 
 class Frame:
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, key: KernelKey) -> None:
         self.code = Code("kernel", [ADDRESS, ADDRESS, INDEX, INDEX])
         self._call, self._scratch, self.step, self.share = self.code.arguments
-        self.variant = variant
-        self.operands = {operand.name: operand for operand in variant.operands}
+        self.key = key
+        self.operands = {operand.name: operand for operand in key.operands}
         self.words = dict.fromkeys(HEADER, INDEX)
         self.tables: dict[str, int] = {}  # Those that each share has, with their itemsizes.
 
@@ -88,14 +88,16 @@ class Frame:
         """Scratch that all shares see."""
         return Memory(self._scratch.advance(self[f"offset.{name}"]), dtype)
 
-    def slots(self, name: str) -> Slots:
+    def partial_sums(self, name: str) -> PartialSums:
         """Those that the gradient `name` is among."""
-        variant = self.variant
-        if name in variant.summed:
-            kind, names, dtype = "summed", variant.summed, "float64"
+        key = self.key
+        if name in key.summed:
+            kind, names, dtype = "summed", key.summed, "float64"
         else:
-            kind, names, dtype = "gradients", variant.parameter_gradients, slot_dtype(variant)
-        return Slots(names, self.shared(kind, dtype), self[f"{kind}.size"], self[f"{kind}.slots"])
+            kind, names, dtype = "gradients", key.parameter_gradients, slot_dtype(key)
+        return PartialSums(
+            names, self.shared(kind, dtype), self[f"{kind}.size"], self[f"{kind}.slots"]
+        )
 
     def table(self, name: str, dtype: str) -> Memory:
         """Scratch of this share's own. The schedule sizes it by the part of `name` before a dot."""

@@ -24,12 +24,12 @@ class Moments(NamedTuple):
 
 
 def terms(sweep: Sweep) -> int:
-    return 1 + sweep.formula.center + sweep.masked
+    return 1 + sweep.formula.center + sweep.has_mask
 
 
 def deviations(at: Position, value: Value, pivot: Value | None) -> list[Factors]:
     """The terms to sum. Without centring there is no pivot, and a mask adds the count."""
-    d = at.keep(value if pivot is None else value - pivot)
+    d = at.masked(value if pivot is None else value - pivot)
     count: list[Factors] = [(at.ones(),)] if "mask" in at else []
     return [(d, d), *([] if pivot is None else [(d,)]), *count]
 
@@ -60,13 +60,13 @@ def sampled_pivot(source: Source, place: Callable[[Value], Position], samples: V
     """The mean of a few values, taken about the first so that a constant comes out exactly."""
     code = samples.code
     at = place(code.like(0, samples.type))
-    first = at.keep(source(at))
+    first = at.masked(source(at))
     total, one = code.variable(0, first.type), code.like(1, first.type)
-    seen = code.variable(at.keep(one))
+    seen = code.variable(at.masked(one))
     for index in code.range(1, samples):
         at = place(index)
-        total.value += at.keep(source(at) - first)
-        seen.value += at.keep(one)
+        total.value += at.masked(source(at) - first)
+        seen.value += at.masked(one)
     count = at_least(seen.value, 1) if "mask" in at else samples.to(first.type.element)
     return code.fma(total.value, 1 / count, first)
 

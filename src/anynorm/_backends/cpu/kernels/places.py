@@ -88,15 +88,16 @@ class Position:
         return self.memory(name).load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
-        frame, first, bypass = self.line.sweep.frame, self.span.first, None
+        frame, first, non_temporal = self.line.sweep.frame, self.span.first, None
         if frame.operands[name].access == "summed":
             return self.line.sweep.add_up(name, self, value)
-        if first and self.span.far and frame.operands[name].access == "vector":
+        if first and self.span.streaming and frame.operands[name].access == "vector":
             memory, start, width = self.line.memory(name), first.start, first.width
-            bypass = first.scope.once(
-                ("bypass", name), lambda: (frame["bypass"] > 0) & memory.plus(start).aligned(width)
+            non_temporal = first.scope.once(
+                ("non_temporal", name),
+                lambda: (frame["non_temporal"] > 0) & memory.plus(start).aligned(width),
             )
-        self.memory(name).store(self.span, value, bypass, exact=name == "sum")
+        self.memory(name).store(self.span, value, non_temporal, exact=name == "sum")
 
     def memory(self, name: str, ahead: Value | None = None) -> Memory:
         """Where an operand's line starts, or so many elements `ahead` of that."""
@@ -116,9 +117,9 @@ class Position:
         sweep = self.line.sweep
         if sweep.counts_bytes:
             return self.memory("mask").load_ones(self.span)
-        return self.keep(sweep.code.constant(sweep.vector, 1))
+        return self.masked(sweep.code.constant(sweep.vector, 1))
 
-    def keep(self, value: Value) -> Value:
+    def masked(self, value: Value) -> Value:
         """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""
         line, span, mask = self.line, self.span, self.line.sweep.frame.operands.get("mask")
         if mask is None:

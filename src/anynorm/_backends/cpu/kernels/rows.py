@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ...._plan.plan import Variant
+from ...._plan.plan import KernelKey
 from ..jit.spans import Span, spans
 from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
-from ..tiling import ROW_SEGMENT
+from ..tiling.rows import ROW_SEGMENT
 from . import moments
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position
@@ -18,10 +18,10 @@ _WIDE = Type("float64", 4)
 
 
 class Rows(Sweep):
-    def __init__(self, frame: Frame, variant: Variant) -> None:
-        super().__init__(frame, variant)
+    def __init__(self, frame: Frame, key: KernelKey) -> None:
+        super().__init__(frame, key)
         # Crosswise gradients add up over a few dozen rows, then in the task's slot.
-        names = variant.parameter_gradients if variant.crosswise else ()
+        names = key.parameter_gradients if key.crosswise else ()
         self._tallies = {name: frame.table(f"tally.{name}", self.compute) for name in names}
         self._tallied = self.code.variable(0, INDEX)
         for tally in self._tallies.values():
@@ -61,7 +61,9 @@ class Rows(Sweep):
         for chunk in self.reducing():
             count = self.count(chunk)
             for statistic in self._each_statistic():
-                wide = self._deviations(source, chunk, statistic, zero, self.compute, self.far)
+                wide = self._deviations(
+                    source, chunk, statistic, zero, self.compute, self.streaming
+                )
                 for table, part in zip(sums, wide, strict=True):
                     table.store(Span(statistic * _WIDE.lanes, _WIDE.lanes), part)
             # Four statistics at a time: on short rows, this is most of the work.
@@ -83,13 +85,15 @@ class Rows(Sweep):
                 totals = self._zeros(Type("float64"), len(names))
                 for runs in self._groups(chunk):
                     wide = self._zeros(_WIDE, len(names))
-                    self._add_group(wide, terms, chunk, statistic, runs, self.compute, self.far)
+                    self._add_group(
+                        wide, terms, chunk, statistic, runs, self.compute, self.streaming
+                    )
                     line = Line(self, runs[0], statistic)
                     at = Position(line, Span(chunk.inner[0]))
-                    factor = None if self.variant.crosswise else scale(at)
+                    factor = None if self.key.crosswise else scale(at)
                     for name, total, part in zip(names, totals, wide, strict=True):
                         value = halve(part.value, 0)
-                        if name in self.variant.parameter_gradients:
+                        if name in self.key.parameter_gradients:
                             self.in_slot(name, line.memory(name), chunk.slot).increase(value)
                         total.value += value if factor is None else value * factor.to("float64")
                 for which, total in enumerate(totals):
@@ -105,10 +109,10 @@ class Rows(Sweep):
         for chunk in self.chunks(backwards=True):
             for line in self._lines(chunk):
                 tallies = self._tallies_at(chunk, line.run)
-                self._line_sums = {n: self.code.variable(0, _WIDE) for n in self.variant.summed}
+                self._line_sums = {n: self.code.variable(0, _WIDE) for n in self.key.summed}
                 # Tallies are in register order, and sums must not depend on an output's alignment.
                 head = None if tallies or self._line_sums else partial(self._head, line, chunk)
-                for _, span in self._spans(*chunk.inner, 1, self.far, head):
+                for _, span in self._spans(*chunk.inner, 1, self.streaming, head):
                     at = Position(line, span)
                     self.prefetch(at, "apply")
                     for tally, factors in zip(tallies, write(at), strict=True):
@@ -127,10 +131,10 @@ class Rows(Sweep):
     def _head(self, line: Line, chunk: Chunk) -> Value:
         """Only aligned stores can bypass the caches, so a line may begin with a partial vector."""
         output = next(
-            name for name in ("y", "dx", "dpre_add", "dresidual") if name in self.variant.names
+            name for name in ("y", "dx", "dpre_add", "dresidual") if name in self.key.names
         )
         count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.width)
-        return self.code.where(self.frame["bypass"] > 0, count, 0)
+        return self.code.where(self.frame["non_temporal"] > 0, count, 0)
 
     def _deviations(
         self,
@@ -139,7 +143,7 @@ class Rows(Sweep):
         statistic: Value,
         pivot: Value | None,
         dtype: str,
-        far: Value | None = None,
+        streaming: Value | None = None,
     ) -> list[Value]:
         wide = self._zeros(_WIDE, moments.terms(self))
         pivots = None if pivot is None else self.code.like(pivot, Type(dtype, self.width))
@@ -148,7 +152,7 @@ class Rows(Sweep):
             return moments.deviations(at, source(at).to(dtype), pivots)
 
         for runs in self._groups(chunk):
-            self._add_group(wide, terms, chunk, statistic, runs, dtype, far)
+            self._add_group(wide, terms, chunk, statistic, runs, dtype, streaming)
         return [part.value for part in wide]
 
     def _redo(self, source: Source, chunk: Chunk, statistic: Value, guess: Value) -> None:
@@ -156,7 +160,7 @@ class Rows(Sweep):
         code, center = self.code, self.formula.center
         mean, good = code.variable(guess), code.variable(0, BOOL)
         at = Position(Line(self, chunk.run[0], statistic), Span(chunk.inner[0]))
-        first = at.keep(source(at))
+        first = at.masked(source(at))
         for dtype in [self.compute] * center + ["float64"]:
             with code.when(~good.value):
                 pivot = moments.better_pivot(mean.value, first).to(dtype) if center else None
@@ -192,7 +196,7 @@ class Rows(Sweep):
         statistic: Value,
         runs: tuple[Value, Value],
         dtype: str,
-        far: Value | None,
+        streaming: Value | None,
     ) -> None:
         code = self.code
         # Two vectors a round hide the latency of an add, unless an activation's derivative does.
@@ -202,7 +206,7 @@ class Rows(Sweep):
             stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
             sets = [self.accumulators(len(wide), dtype) for _ in range(unroll)]
             for line in Line(self, runs[0], statistic).onward(runs[1] - runs[0], 1):
-                for place, span in self._spans(start, stop, unroll, far):
+                for place, span in self._spans(start, stop, unroll, streaming):
                     at = Position(line, span)
                     self.prefetch(at, "reduce")
                     self.accumulate(sets[place], terms(at), span)

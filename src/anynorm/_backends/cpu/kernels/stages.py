@@ -12,7 +12,7 @@ class Stages:
         self._sweep = sweep
         self._tables = {
             name: sweep.frame.table(f"stage.{name}", dtype)._replace(scratch=False)
-            for name, dtype, access in sweep.variant.operands
+            for name, dtype, access in sweep.key.operands
             if access == "transposed"
         }
         self._held = {name: sweep.code.variable(0, INDEX) for name in self._tables}
@@ -47,9 +47,11 @@ class Stages:
     def _move(self, name: str, lanes: Value) -> None:
         frame, (first, last) = self._sweep.frame, self._block
         stage, operand = self._tables[name], self._sweep.base(name).plus(first)
-        strides, bypass = (frame[f"{name}.across"], self.stride), frame["bypass"]
+        strides, non_temporal = (frame[f"{name}.across"], self.stride), frame["non_temporal"]
         lines = last - first
         if name in INPUTS:
-            transpose(operand, stage, strides, lanes, lines, bypass, follow_source=True)
+            transpose(operand, stage, strides, lanes, lines, non_temporal, follow_source=True)
         else:
-            transpose(stage, operand, strides[::-1], lines, lanes, bypass, follow_source=False)
+            transpose(
+                stage, operand, strides[::-1], lines, lanes, non_temporal, follow_source=False
+            )

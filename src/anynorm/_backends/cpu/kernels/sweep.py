@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from ...._plan.plan import Variant
+from ...._plan.plan import KernelKey
 from ..jit.spans import Span
 from ..jit.trace import Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
@@ -28,15 +28,15 @@ INPUTS = ("x", "pre_add", "residual", "mask", "dy", "dsum")
 
 
 class Sweep(ABC):
-    def __init__(self, frame: Frame, variant: Variant) -> None:
-        self.frame, self.variant = frame, variant
+    def __init__(self, frame: Frame, key: KernelKey) -> None:
+        self.frame, self.key = frame, key
         self.code: Code = frame.code
-        self.formula, self.compute = variant.formula, variant.formula.compute
-        self.width = width(variant)
+        self.formula, self.compute = key.formula, key.formula.compute
+        self.width = width(key)
         self.vector = Type(self.compute, self.width)
         self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
-        self.far, self.masked = frame["far"] > 0, "mask" in frame.operands
-        self.counts_bytes = counts(variant) and frame.operands["mask"].access == "vector"
+        self.streaming, self.has_mask = frame["streaming"] > 0, "mask" in frame.operands
+        self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
 
     def tiles(self) -> Iterator[None]:
         """Loop over this share's tiles."""
@@ -123,8 +123,10 @@ class Sweep(ABC):
         """An operand at the start of the tile. A gradient that has slots is in the first."""
 
         def start() -> Memory:
-            slotted = name in (*self.variant.parameter_gradients, *self.variant.summed)
-            memory = self.frame.slots(name).first(name) if slotted else self.frame.operand(name)
+            slotted = name in (*self.key.parameter_gradients, *self.key.summed)
+            memory = (
+                self.frame.partial_sums(name).first(name) if slotted else self.frame.operand(name)
+            )
             for loop, index in zip(KEPT, self._origin, strict=True):
                 memory = memory.plus(index * self.stride(name, loop))
             return memory
@@ -133,10 +135,12 @@ class Sweep(ABC):
 
     def in_slot(self, name: str, memory: Memory, slot: Value | None = None) -> Memory:
         """From a place in a gradient's first slot to that in `slot`, or else in this task's."""
-        return memory.plus(self.frame.slots(name).offset(self._slot if slot is None else slot))
+        return memory.plus(
+            self.frame.partial_sums(name).offset(self._slot if slot is None else slot)
+        )
 
     def stride(self, name: str, loop: str) -> Value:
-        gradients = self.variant.parameter_gradients
+        gradients = self.key.parameter_gradients
         return self.frame[f"{gradients[0] if name in gradients else name}.{loop}"]
 
     def spread(self, memory: Memory, span: Span) -> Value:
@@ -145,7 +149,7 @@ class Sweep(ABC):
     def accumulators(self, count: int, dtype: str) -> list[Variable]:
         """For `count` sums of a few dozen terms. A mask's own is last, and is never wider."""
         types = [Type(dtype, self.width)] * count
-        if counts(self.variant):
+        if counts(self.key):
             types[-1] = Type("i8", self.width) if self.counts_bytes else self.vector
         return [self.code.variable(0, type) for type in types]
 
@@ -157,16 +161,14 @@ class Sweep(ABC):
 
     def prefetch(self, at: Position, phase: str) -> None:
         """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
-        for name in self.reads(phase) if at.span.far else ():
+        for name in self.reads(phase) if at.span.streaming else ():
             if name != "mask" and self.frame.operands[name].access == "vector":
                 at.memory(name, self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
 
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""
-        unread = (
-            () if phase == "apply" else ("dsum",) if "dy" in self.variant.names else ("residual",)
-        )
-        return [name for name in INPUTS if name in self.variant.names and name not in unread]
+        unread = () if phase == "apply" else ("dsum",) if "dy" in self.key.names else ("residual",)
+        return [name for name in INPUTS if name in self.key.names and name not in unread]
 
     def _zeros(self, type: Type, count: int) -> list[Variable]:
         return [self.code.variable(0, type) for _ in range(count)]

@@ -2,7 +2,7 @@
 
 from ...._plan.spec import ITEMSIZE
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
-from ..jit.vector import VECTOR_BYTES, Memory, load, store, store_past_caches
+from ..jit.vector import VECTOR_BYTES, Memory, load, store, store_non_temporal
 
 
 def transpose(
@@ -11,18 +11,20 @@ def transpose(
     strides: tuple[Value, Value],
     rows: Value,
     columns: Value,
-    bypass: Value,
+    non_temporal: Value,
     follow_source: bool,
 ) -> None:
     """Copy `source[row, column]` to `target[column, row]`, in the order that suits one of them.
 
-    With `bypass`, a target that is followed and made of whole cache lines goes past the caches.
+    With `non_temporal`, a followed target that is made of whole cache lines bypasses the caches.
     """
     itemsize = ITEMSIZE[source.dtype]
     name = f"transpose_{itemsize}_{'in' if follow_source else 'out'}"
     # A function of its own: inlined for each operand and pass, it doubled the compile time.
     function = rows.code.define(name, lambda: _trace(name, itemsize, follow_source))
-    rows.code.call(None, function, source.address, target.address, *strides, rows, columns, bypass)
+    rows.code.call(
+        None, function, source.address, target.address, *strides, rows, columns, non_temporal
+    )
 
 
 def _trace(name: str, itemsize: int, follow_source: bool) -> str:
@@ -31,7 +33,7 @@ def _trace(name: str, itemsize: int, follow_source: bool) -> str:
     element, side = f"i{8 * itemsize}", 16 // itemsize
     whole_rows, whole_columns = rows & -(2 * side), columns & -side
     ends = target.to("i64") | (target_stride | rows) * itemsize
-    bypass = (wanted > 0) & (ends % VECTOR_BYTES).equals(0)
+    non_temporal = (wanted > 0) & (ends % VECTOR_BYTES).equals(0)
 
     def read(row: Value, column: Value, lanes: int) -> Value:
         return load(source.advance(row * source_stride + column, itemsize), Type(element, lanes))
@@ -50,9 +52,9 @@ def _trace(name: str, itemsize: int, follow_source: bool) -> str:
                 for first in (0, side // 2)
             ]
         # A block of halves writes to eight lines at once, too many to keep apart from the caches.
-        for past in [False] if follow_source or itemsize == 2 else code.branch(bypass):
+        for past in [False] if follow_source or itemsize == 2 else code.branch(non_temporal):
             for i, vector in enumerate(vectors):
-                (store_past_caches if past else store)(place(row, column + i), vector)
+                (store_non_temporal if past else store)(place(row, column + i), vector)
 
     loops = [(0, whole_rows, 2 * side), (0, whole_columns, side)][:: 1 if follow_source else -1]
     for outer in code.range(*loops[0]):

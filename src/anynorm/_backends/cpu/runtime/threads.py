@@ -7,18 +7,18 @@ import sys
 from functools import cache
 
 from .... import _system
-from ...._frameworks import Kind
+from ...._frameworks import Framework
 from .. import compiled, thread_count
 
 
-def count(kind: Kind) -> int:
-    return thread_count.chosen or kind.threads() or thread_count.get_num_threads()
+def count(framework: Framework) -> int:
+    return thread_count.chosen or framework.threads() or thread_count.get_num_threads()
 
 
-def team(kind: Kind) -> tuple[int, int]:
+def team(framework: Framework) -> tuple[int, int]:
     """The thread count, and the address of the driver's `parallel` (0 for one thread)."""
     torch = sys.modules.get("torch._C")
-    return _team(count(kind), torch.get_num_threads() if torch else 1, _system.forks)
+    return _team(count(framework), torch.get_num_threads() if torch else 1, _system.forks)
 
 
 @cache

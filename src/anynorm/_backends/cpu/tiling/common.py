@@ -1,0 +1,113 @@
+"""What the tilings of rows and of columns share: tasks, and the copies of partial sums."""
+
+from abc import ABC, abstractmethod
+from math import prod
+
+from ...._plan.job import STREAMS
+from ...._plan.plan import Loop, Plan
+from ...._plan.spec import ITEMSIZE, ceil_div, round_up
+from ..jit.sizes import larger, smaller, where
+from ..kernels.frame import KEPT, REDUCED, counts, slot_dtype, width
+
+# Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
+# passed up a level. Gradients are promised less, and may take twice as many.
+TALLY_ROWS = 32
+
+TASK_VALUES = 8192
+SLOT_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
+SLOT_ADDS = 128  # To one float32 slot, which then loses 8e-6 at the very worst.
+SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
+
+
+def even_step(size: int, most: int, multiple: int = 1) -> int:
+    """The step that cuts `size` into equal pieces of about `most`."""
+    return round_up(ceil_div(size, ceil_div(size, larger(most, 1))), multiple)
+
+
+class Tiling(ABC):
+    def __init__(self, plan: Plan) -> None:
+        self.plan, key = plan, plan.key
+        self.width, self.gradients = width(key), key.parameter_gradients
+        self.streams = [o for o in key.operands if o.name in STREAMS and o.access != "summed"]
+        self.value_bytes = sum(ITEMSIZE[s.dtype] for s in self.streams if s.access != "uniform")
+        self.rows = key.sweep == "rows"
+        self.narrow = bool(self.gradients) and slot_dtype(key) == "float32"
+        single = Loop(1, dict.fromkeys(key.names, 0))
+        loops = (single, *plan.outer, plan.run, plan.lane) if self.rows else (
+            *plan.outer, plan.lane, plan.run, plan.fold)  # fmt: skip
+        self.loops = dict(zip((*KEPT, *REDUCED), loops, strict=True))
+        self.steps = dict.fromkeys(self.loops, 1)
+        self.words: dict[str, float] = {}
+        self.tables: dict[str, int] = {}  # The number of elements in each sort of table.
+        self.statistics, self.entries = self._cut_tiles()
+        self._cut_tasks()
+        self.tasks = prod(self.pieces(loop) for loop in KEPT)
+        self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.words.get("rest", 0) > 0)
+        self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
+        self.terms = 2 + (counts(key) or "dslope" in self.gradients)
+        self.tables |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
+
+    def pieces(self, loop: str) -> int:
+        return ceil_div(self.loops[loop].size, self.steps[loop])
+
+    def varies(self, loop: str) -> bool:
+        return bool(self.gradients) and self.loops[loop].strides[self.gradients[0]] != 0
+
+    def slots(self) -> dict[str, int]:
+        """Pieces that add to the same parameters need a copy each: the count along every loop."""
+        # Columns add their ordinary gradients once, after the chunks have merged.
+        by_chunk = self.rows or self.plan.key.crosswise
+        return {
+            loop: where(self.varies(loop), 1, self.pieces(loop)) if by_chunk or loop in KEPT else 1
+            for loop in self.loops
+        }
+
+    def gradient_bytes(self) -> int:
+        slot = len(self.gradients) * self.plan.parameters * ITEMSIZE[slot_dtype(self.plan.key)]
+        return prod(self.slots().values()) * slot
+
+    def summed(self) -> tuple[int, int]:
+        """The size of a "summed" operand, and its slots: one for each piece of what it sums."""
+        loop = "inner" if self.rows else "run"
+        return self.plan.size // self.loops[loop].size, self.pieces(loop)
+
+    def summed_bytes(self) -> int:
+        return len(self.plan.key.summed) * prod(self.summed()) * 8
+
+    @abstractmethod
+    def _cut_tiles(self) -> tuple[int, int]:
+        """Cut the reduced loops, and return the statistics and the table entries of a tile."""
+
+    def _cut_tasks(self) -> None:
+        """Grow the pieces until a task is worth starting, and the gradients' copies are few."""
+        plan, steps = self.plan, self.steps
+        steps["tile"] = self.statistics
+        values = larger(plan.count, TASK_VALUES // SLOT_ADDS) if self.narrow else plan.count
+        for loop in reversed(KEPT):
+            size = self.loops[loop].size
+            steps[loop] *= larger(1, TASK_VALUES // (values * smaller(steps[loop], size)))
+            values *= smaller(steps[loop], size)
+        if self.gradients:
+            self._limit_slots()
+
+    def _limit_slots(self) -> None:
+        plan, steps, slots = self.plan, self.steps, self.slots()
+        x = next(s for s in self.streams if s.name == "x")
+        used = self.gradient_bytes()
+        # Clearing, filling and collecting a slot take as long as a few rows do. So a small input
+        # gets one for 32 rows or so, and at least four.
+        small = smaller(larger(plan.size // 4, 4 * used // prod(slots.values())), SLOT_BYTES)
+        budget = larger(small, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
+        if self.narrow:
+            # Rows with weights of their own are an addition each, and others at most one for two.
+            # The factor 2 is for the rounding down below.
+            rows = where(self.varies("tile"), SLOT_ADDS, 2 * SLOT_ADDS)
+            budget = larger(budget, 2 * plan.size * len(self.gradients) * 4 // rows)
+        for loop in reversed(KEPT):
+            pieces = slots[loop]
+            # A power of two of tasks divides evenly among most thread counts.
+            allowed = 1 << (larger(1, pieces * budget // used).bit_length() - 1)
+            multiple = self.statistics if loop == "tile" else 1
+            step = round_up(ceil_div(self.loops[loop].size, allowed), multiple)
+            steps[loop] = where((used > budget) & (pieces > 1), step, steps[loop])
+            used = used // pieces * smaller(pieces, self.pieces(loop))
