@@ -15,7 +15,8 @@ from ._dispatch.request import Request, check_stats, is_compiling, named, requir
 from ._explain import explanation
 from ._frameworks import Array, Arrays, find_framework
 from ._merge import stacked
-from ._plan.problem import DIFFERENTIABLE, argument, finite
+from ._plan.operands import DIFFERENTIABLE, argument
+from ._plan.problem import finite
 from ._stats import Grads, Stats
 
 Function = Callable[..., Any]

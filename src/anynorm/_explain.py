@@ -3,8 +3,8 @@
 from ._dispatch.call import Call
 from ._plan import planner
 from ._plan.job import Job
+from ._plan.operands import argument
 from ._plan.plan import Copy, Plan
-from ._plan.problem import argument
 
 _LABELS = {"y": "output", "mean": "mean", "var": "var", "count": "count"}
 

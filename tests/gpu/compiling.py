@@ -21,8 +21,8 @@ from triton.backends.compiler import GPUTarget
 from anynorm._backends.triton import device, launch, schedule, tiles
 from anynorm._backends.triton.sequence import Sequence, sequence
 from anynorm._bench import cases, data, ours, pytorch
-from anynorm._plan.job import STREAMS
-from anynorm._plan.spec import ITEMSIZE
+from anynorm._plan.dtypes import ITEMSIZE
+from anynorm._plan.operands import STREAMS
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

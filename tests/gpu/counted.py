@@ -5,7 +5,7 @@ from typing import NamedTuple
 from anynorm._backends.triton import merge
 from anynorm._backends.triton.sequence import sequence
 from anynorm._plan import norms, planner
-from anynorm._plan.job import RUNNING
+from anynorm._plan.operands import RUNNING
 from anynorm._plan.problem import Problem, Settings
 from anynorm._plan.spec import dense
 

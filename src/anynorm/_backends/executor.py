@@ -7,7 +7,8 @@ from typing import Any, Protocol, cast
 
 from .._frameworks import Array, Arrays, Framework
 from .._plan import planner
-from .._plan.job import RUNNING, STATISTICS, Formula, Job, Running, Scalars
+from .._plan.job import Formula, Job, Running, Scalars
+from .._plan.operands import RUNNING, STATISTICS
 from .._plan.plan import Plan
 from .._plan.spec import TensorSpec, dense
 from . import reference

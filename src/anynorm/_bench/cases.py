@@ -8,7 +8,7 @@ from importlib import resources
 from math import prod
 from typing import Any
 
-from .._plan.spec import ITEMSIZE
+from .._plan.dtypes import ITEMSIZE
 
 OPS = ("batch", "batch eval", "instance", "group", "layer", "rms")
 LAYOUTS = ("contiguous", "channels_last", "last axis strided")

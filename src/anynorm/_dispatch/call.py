@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from .._backends.executor import Backend, Run, Update
 from .._frameworks import Array, Arrays, Framework
-from .._plan.job import RUNNING, STATISTICS, Job
-from .._plan.problem import DIFFERENTIABLE, Settings, argument
+from .._plan.job import Job
+from .._plan.operands import DIFFERENTIABLE, RUNNING, STATISTICS, argument
+from .._plan.problem import Settings
 from .._plan.spec import TensorSpec, dense
 from .cache import UNREADABLE, Shortcuts
 from .checked import Checked, Choices, Descriptions, describe

@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .._frameworks import Array, Arrays, Facts, Framework
-from .._plan.problem import Problem, Settings, argument
+from .._plan.operands import argument
+from .._plan.problem import Problem, Settings
 from .._stats import Stats
 
 Descriptions = tuple[Hashable, ...]

@@ -25,8 +25,8 @@ from .._frameworks.torch import tensors as tensors
 from .._frameworks.torch.decomposition import update_running
 from .._plan import norms
 from .._plan.activations import Instruction, Program
-from .._plan.job import RUNNING, STATISTICS
-from .._plan.problem import DIFFERENTIABLE, Settings, argument
+from .._plan.operands import DIFFERENTIABLE, RUNNING, STATISTICS, argument
+from .._plan.problem import Settings
 from .._plan.spec import TensorSpec
 from .call import Call, find_call
 from .checked import Checked, Choices, describe

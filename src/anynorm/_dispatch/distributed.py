@@ -17,7 +17,7 @@ import torch.distributed as dist
 from .._backends.executor import Run, Update
 from .._frameworks import Array, Arrays
 from .._merge import merged, stacked, total
-from .._plan.job import MEANS, STATISTICS, SUMS
+from .._plan.operands import MEANS, STATISTICS, SUMS
 from .._plan.spec import TensorSpec
 from .call import Call
 from .checked import describe

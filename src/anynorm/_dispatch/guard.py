@@ -16,7 +16,7 @@ from functools import lru_cache
 from typing import Any
 
 from .._frameworks import Arrays, find_framework
-from .._plan.problem import argument
+from .._plan.operands import argument
 from .call import Call
 from .request import keywords
 

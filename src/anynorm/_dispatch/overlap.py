@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .._plan.problem import argument
-from .._plan.spec import ITEMSIZE, TensorSpec
+from .._plan.dtypes import ITEMSIZE
+from .._plan.operands import argument
+from .._plan.spec import TensorSpec
 
 
 class Overlaps:

@@ -7,7 +7,7 @@ from itertools import combinations
 from .._backends.cpu.jit.numbers import REAL
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 from .._backends.cpu.jit.vector import Memory, Span, load, row
-from .._plan.spec import ITEMSIZE
+from .._plan.dtypes import ITEMSIZE
 from . import plans
 from .interface import LAYOUTS, MOST_ELEMENTS, Array, Function, Status
 from .launcher import OPERANDS

@@ -11,7 +11,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from .._plan import norms, planner
-from .._plan.job import RUNNING, STATISTICS, Job, Scalars
+from .._plan.job import Job, Scalars
+from .._plan.operands import RUNNING, STATISTICS
 from .._plan.plan import OUTER_LOOPS, KernelKey, Loop, Plan
 from .._plan.problem import Problem, Settings
 from .._plan.spec import dense

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from .._plan.spec import FLOATS, TensorSpec
+from .._plan.dtypes import FLOATS
+from .._plan.spec import TensorSpec
 
 Array = Any
 Arrays = dict[str, Array]

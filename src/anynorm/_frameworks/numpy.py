@@ -8,8 +8,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._plan.problem import argument
-from .._plan.spec import FLOATS, ITEMSIZE, TensorSpec, dense
+from .._plan.dtypes import FLOATS, ITEMSIZE
+from .._plan.operands import argument
+from .._plan.spec import TensorSpec, dense
 from . import Arrays, Facts, Forward, check_dtype
 
 NAME = "NumPy array"

@@ -21,26 +21,11 @@ there is no `sum_g` or `mean_g`.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .activations import Activation
+from .operands import RUNNING, STATISTICS, Pass
 from .spec import Shape, TensorSpec
-
-# Operands that are, or may be, as large as the input.
-STREAMS = (
-    *("x", "pre_add", "residual", "mask", "dy", "dsum"),
-    *("y", "sum", "dx", "dpre_add", "dresidual"),
-)
-PARAMETERS = ("weight", "bias", "slope")
-PARAMETER_GRADIENTS = ("dweight", "dbias", "dslope")
-STATISTICS = ("mean", "var")
-RUNNING = ("running_mean", "running_var")
-SUMS = ("sum_g", "sum_gx")
-MEANS = ("mean_g", "mean_gx")
-# Operands with one value for each statistic. All but given `mean` and `var` are float64.
-PER_STATISTIC = (*STATISTICS, "count", *SUMS, *MEANS)
-
-Pass = Literal["forward", "moments", "backward"]
 
 
 class Scalars(NamedTuple):

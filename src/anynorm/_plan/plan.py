@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal, NamedTuple
 
-from .job import PARAMETER_GRADIENTS, Formula, Scalars
+from .job import Formula, Scalars
+from .operands import PARAMETER_GRADIENTS
 from .spec import TensorSpec
 
 # How an operand lies along the innermost loop: with stride 1, with stride 0, or with stride 1

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
-from .job import PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS, Job
+from .dtypes import ITEMSIZE
+from .job import Job
 from .loops import Axes, Kinds, Nest, adjacent, coalesce, nest
+from .operands import PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS
 from .plan import Access, Copy, KernelKey, Loop, Operand, Plan
-from .spec import ITEMSIZE, TensorSpec, dense
+from .spec import TensorSpec, dense
 
 
 def plan(job: Job, sums: bool = False) -> Plan:

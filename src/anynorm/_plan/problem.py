@@ -7,7 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from . import activations
-from .job import (
+from .dtypes import promote
+from .job import Formula, Job, Running, Scalars
+from .norms import Norm
+from .operands import (
+    DIFFERENTIABLE,
     MEANS,
     PARAMETER_GRADIENTS,
     PARAMETERS,
@@ -15,35 +19,13 @@ from .job import (
     RUNNING,
     STATISTICS,
     SUMS,
-    Formula,
-    Job,
     Pass,
-    Running,
-    Scalars,
+    argument,
 )
-from .norms import Norm
-from .spec import Shape, TensorSpec, dense, promote
-
-DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
+from .spec import Shape, TensorSpec, dense
 
 # This keeps rstd below 1e8. Without such a bound, rstd or rstd * weight can overflow float32.
 _SMALLEST_FLOAT32_EPS = 1e-16
-
-_ARGUMENTS = {
-    "x": "input",
-    "y": "out",
-    "slope": "negative_slope",
-    "mean": "the statistics' mean",
-    "var": "the statistics' var",
-    "count": "the statistics' count",
-    "dy": "grad_output",
-    "dsum": "grad_sum",
-}
-
-
-def argument(operand: str) -> str:
-    """What the caller calls `operand`."""
-    return _ARGUMENTS.get(operand, operand)
 
 
 class Settings(NamedTuple):

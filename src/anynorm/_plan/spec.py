@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-Shape = tuple[int, ...]
+from .dtypes import ITEMSIZE
 
-FLOATS = ("float64", "float32", "bfloat16", "float16")
-# Only a mask is "bool". Any byte but 0 is true.
-ITEMSIZE = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "bool": 1}
+Shape = tuple[int, ...]
 
 
 class TensorSpec(NamedTuple):
@@ -69,12 +67,6 @@ def dense(shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tenso
         strides[axis] = stride
         stride *= max(shape[axis], 1)
     return TensorSpec(shape, tuple(strides), dtype)
-
-
-def promote(first: str, second: str) -> str:
-    if first == second:
-        return first
-    return "float64" if "float64" in (first, second) else "float32"
 
 
 def broadcasts(shape: Shape, to: Shape) -> bool:

@@ -6,7 +6,8 @@ None of it changes a result. The sizes and the thread count may be traced: see `
 from collections.abc import Callable, Mapping
 from math import prod
 
-from ..._plan.spec import ITEMSIZE, ceil_div, round_up
+from ..._plan.dtypes import ITEMSIZE
+from ..._plan.spec import ceil_div, round_up
 from ..._system import cache_bytes
 from .jit.sizes import larger, smaller, where
 from .jit.vector import VECTOR_BYTES

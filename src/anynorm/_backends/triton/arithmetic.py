@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._plan.activations import Program
-from ..._plan.spec import ITEMSIZE
+from ..._plan.dtypes import ITEMSIZE
 from .source import Value
 
 

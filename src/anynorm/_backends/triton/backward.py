@@ -7,7 +7,7 @@ dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat)) + dsum
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..._plan.job import MEANS, SUMS
+from ..._plan.operands import MEANS, SUMS
 from ..._plan.plan import Plan
 from . import merge, schedule
 from .arithmetic import evaluate

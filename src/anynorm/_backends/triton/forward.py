@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._plan.job import STATISTICS
+from ..._plan.operands import STATISTICS
 from ..._plan.plan import Plan
 from . import merge, schedule
 from .arithmetic import evaluate

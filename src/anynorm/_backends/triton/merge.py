@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..._plan.job import RUNNING, STATISTICS, Running
+from ..._plan.job import Running
+from ..._plan.operands import RUNNING, STATISTICS
 from ..._plan.plan import Loop
 from . import schedule
 from .arithmetic import convert

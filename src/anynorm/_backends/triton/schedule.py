@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..._plan.job import STREAMS
+from ..._plan.dtypes import ITEMSIZE
+from ..._plan.operands import STREAMS
 from ..._plan.plan import Loop, Plan
-from ..._plan.spec import ITEMSIZE, ceil_div
+from ..._plan.spec import ceil_div
 from .tiling import STATISTIC, Axis, Tiling
 
 ACCESS = 16  # Bytes in the widest load.

@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..._plan.job import MEANS, STATISTICS, SUMS
+from ..._plan.dtypes import ITEMSIZE
+from ..._plan.operands import MEANS, STATISTICS, SUMS
 from ..._plan.plan import Loop, Plan
-from ..._plan.spec import ITEMSIZE, ceil_div
+from ..._plan.spec import ceil_div
 from . import backward, forward, merge
 from .schedule import LINE
 from .source import Kernel

@@ -6,7 +6,7 @@ from functools import reduce
 from math import gcd
 from typing import NamedTuple
 
-from ..._plan.job import PARAMETER_GRADIENTS, PARAMETERS
+from ..._plan.operands import PARAMETER_GRADIENTS, PARAMETERS
 from .arithmetic import convert
 from .source import Kernel, Source, Term, Value
 from .tiling import Tiling

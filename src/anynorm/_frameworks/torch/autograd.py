@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from ..._plan.problem import DIFFERENTIABLE, argument
+from ..._plan.operands import DIFFERENTIABLE, argument
 from .. import Arrays, Forward
 from .decomposition import Decomposition
 from .guards import obstacle

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._plan.job import RUNNING, STATISTICS
+from ..._plan.operands import RUNNING, STATISTICS
 from ..._plan.problem import Problem
 from .. import Arrays
 

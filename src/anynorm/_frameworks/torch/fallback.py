@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from ..._dispatch.checked import Checked
 from ..._plan import activations, norms
-from ..._plan.job import RUNNING
+from ..._plan.operands import RUNNING
 from ..._plan.problem import Settings, finite
 from .. import Arrays
 from .autograd import needs_gradient, refuse_out

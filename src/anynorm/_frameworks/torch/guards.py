@@ -10,7 +10,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from ..._backends.executor import default_backend
-from ..._plan.problem import argument
+from ..._plan.operands import argument
 from .. import Arrays
 
 # A view of freed memory has its offset for an address. No offset is this large, and on most

@@ -9,8 +9,9 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from ... import _system
-from ..._plan.problem import argument
-from ..._plan.spec import FLOATS, ITEMSIZE, TensorSpec, dense
+from ..._plan.dtypes import FLOATS, ITEMSIZE
+from ..._plan.operands import argument
+from ..._plan.spec import TensorSpec, dense
 from .. import Arrays, Facts, check_dtype
 from .autograd import needs_gradient as needs_gradient
 from .autograd import runner as runner

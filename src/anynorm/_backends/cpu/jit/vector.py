@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...._plan.spec import ITEMSIZE
+from ...._plan.dtypes import ITEMSIZE
 from .spans import Span
 from .trace import ADDRESS, INDEX, Code, Type, Value
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from ...._plan.activations import Program
-from ...._plan.job import MEANS, PARAMETERS, STATISTICS
+from ...._plan.operands import MEANS, PARAMETERS, STATISTICS
 from ..jit.trace import Value
 from ..jit.vector import rounded
 from .elementary import operations

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ...._plan.job import STATISTICS
+from ...._plan.operands import STATISTICS
 from . import formula, moments
 from .places import Position
 from .sweep import Factors, Sweep

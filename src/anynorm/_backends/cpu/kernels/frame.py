@@ -8,8 +8,8 @@ for by name while it was traced. The schedule supplies their values.
 from enum import IntEnum
 from typing import NamedTuple
 
+from ...._plan.dtypes import ITEMSIZE
 from ...._plan.plan import KernelKey
-from ...._plan.spec import ITEMSIZE
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES, Memory, load
 

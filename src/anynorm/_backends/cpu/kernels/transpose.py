@@ -1,6 +1,6 @@
 """Transposing a block of memory through registers."""
 
-from ...._plan.spec import ITEMSIZE
+from ...._plan.dtypes import ITEMSIZE
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES, Memory, load, store, store_non_temporal
 

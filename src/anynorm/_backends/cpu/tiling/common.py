@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from math import prod
 
-from ...._plan.job import STREAMS
+from ...._plan.dtypes import ITEMSIZE
+from ...._plan.operands import STREAMS
 from ...._plan.plan import Loop, Plan
-from ...._plan.spec import ITEMSIZE, ceil_div, round_up
+from ...._plan.spec import ceil_div, round_up
 from ..jit.sizes import larger, smaller, where
 from ..kernels.frame import KEPT, REDUCED, counts, slot_dtype, width
 

@@ -1,0 +1,106 @@
+"""Every array that a job can read or write, one row each. All lists of operands derive from it.
+
+`job.py` has the formulas in which these names appear.
+"""
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+# "moments" computes the statistics and nothing else.
+Pass = Literal["moments", "forward", "backward"]
+
+
+class Extent(Enum):
+    """The shape that an operand must have."""
+
+    INPUT = auto()  # That of the input.
+    BROADCAST = auto()  # Any that broadcasts to the input's.
+    PARAMETER = auto()  # That of the norm's weight, perhaps with a batch axis.
+    CHANNEL = auto()  # One value for each channel.
+    STATISTIC = auto()  # One value for each statistic.
+
+
+class Saved(Enum):
+    """When the forward pass must keep an operand for the backward pass."""
+
+    NEVER = auto()
+    ALWAYS = auto()
+    WITH_ACTIVATION = auto()  # It only shifts the activation's argument.
+
+
+class Role(NamedTuple):
+    """What holds for an operand in every call."""
+
+    keyword: str | None  # The argument that brings it, if a caller does.
+    extent: Extent
+    read_by: tuple[Pass, ...] = ()
+    saved: Saved = Saved.NEVER
+    has_gradient: bool = False  # The gradient is an output named with a "d" in front.
+    is_boolean: bool = False
+
+
+_EVERY_PASS: tuple[Pass, ...] = ("moments", "forward", "backward")
+_AFTER_MOMENTS: tuple[Pass, ...] = ("forward", "backward")
+_BACKWARD: tuple[Pass, ...] = ("backward",)
+
+OPERANDS = {
+    "x": Role("input", Extent.INPUT, _EVERY_PASS, Saved.ALWAYS, has_gradient=True),
+    "weight": Role("weight", Extent.PARAMETER, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True),
+    "bias": Role(
+        "bias", Extent.PARAMETER, _AFTER_MOMENTS, Saved.WITH_ACTIVATION, has_gradient=True
+    ),
+    "residual": Role(
+        "residual", Extent.BROADCAST, _AFTER_MOMENTS, Saved.WITH_ACTIVATION, has_gradient=True
+    ),
+    "pre_add": Role("pre_add", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, has_gradient=True),
+    "slope": Role(
+        "negative_slope", Extent.PARAMETER, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True
+    ),
+    "mask": Role("mask", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, is_boolean=True),
+    "y": Role("out", Extent.INPUT),
+    "sum": Role(None, Extent.INPUT),
+    "dy": Role("grad_output", Extent.INPUT, _BACKWARD),
+    "dsum": Role("grad_sum", Extent.INPUT, _BACKWARD),
+    "running_mean": Role("running_mean", Extent.CHANNEL),
+    "running_var": Role("running_var", Extent.CHANNEL),
+    # From here on all are float64, except for a mean and variance that the caller gives.
+    "mean": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
+    "var": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
+    "count": Role(None, Extent.STATISTIC, _BACKWARD, Saved.ALWAYS),
+    "sum_g": Role(None, Extent.STATISTIC),
+    "sum_gx": Role(None, Extent.STATISTIC),
+    "mean_g": Role(None, Extent.STATISTIC, _BACKWARD),
+    "mean_gx": Role(None, Extent.STATISTIC, _BACKWARD),
+}
+
+
+def _with_extent(*extents: Extent) -> tuple[str, ...]:
+    return tuple(name for name, role in OPERANDS.items() if role.extent in extents)
+
+
+def _gradients_of(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple("d" + name for name in names if OPERANDS[name].has_gradient)
+
+
+DIFFERENTIABLE = tuple(name for name, role in OPERANDS.items() if role.has_gradient)
+PARAMETERS = _with_extent(Extent.PARAMETER)
+PARAMETER_GRADIENTS = _gradients_of(PARAMETERS)
+BROADCAST = _with_extent(Extent.BROADCAST)
+BROADCAST_GRADIENTS = _gradients_of(BROADCAST)
+RUNNING = _with_extent(Extent.CHANNEL)
+PER_STATISTIC = _with_extent(Extent.STATISTIC)
+
+# A stream is an operand that is, or may be, as large as the input.
+_LARGE = _with_extent(Extent.INPUT, Extent.BROADCAST)
+STREAMS = (*_LARGE, *_gradients_of(_LARGE))
+INPUT_STREAMS = tuple(name for name in _LARGE if OPERANDS[name].read_by)
+
+# Pairs that always go together.
+STATISTICS = ("mean", "var")
+SUMS = ("sum_g", "sum_gx")
+MEANS = ("mean_g", "mean_gx")
+
+
+def argument(operand: str) -> str:
+    """What an error message calls `operand`."""
+    return OPERANDS[operand].keyword or f"the statistics' {operand}"
