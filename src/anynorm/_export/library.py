@@ -38,7 +38,9 @@ def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tup
     for function in functions:
         linker.add(trace_entry(function, linker.table), function.name)
     text = linker.finish([function.name for function in functions])
-    module, _ = optimize(_in_sections(text) if target.object_format == "ELF" else text, *target)
+    if target.object_format == "ELF":
+        text = _in_sections(text)
+    module, _ = optimize(text, target.triple, target.cpu, target.features)
     # Not the machine for code in this process, which on Windows has another object format.
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, reloc="pic", codemodel="small"

@@ -3,23 +3,18 @@
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
 from .... import _system
+from .processor import Processor, choose_processor
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _lock = threading.RLock()
 _system.hold_across_fork(_lock)
 _engines: list[Any] = []  # They own the machine code.
-
-
-class Host(NamedTuple):
-    cpu: str
-    features: str
-    vector_bits: int
 
 
 def once(function: F) -> Any:
@@ -36,15 +31,11 @@ def once(function: F) -> Any:
 
 
 @once
-def host() -> Host:
+def host() -> Processor:
+    """The processor that this process generates its own code for."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    features = llvm.get_host_cpu_features()
-    if "sse2" in features and not all(features.get(name) for name in ("fma", "f16c")):
-        # LLVM would call into a compiler's support library, which the process may not have.
-        raise RuntimeError("anynorm's CPU kernels need an x86 processor with FMA and F16C")
-    bits = 512 if features.get("avx512f") else 256 if features.get("avx") else 128
-    return Host(llvm.get_host_cpu_name(), features.flatten(), bits)
+    return choose_processor()
 
 
 def optimize(text: str, triple: str, cpu: str, features: str) -> tuple[Any, Any]:
