@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anynorm._bench import cases, data, limit, ours, race, results, truth
+from anynorm._bench import cases, data, limit, ours, race, report, results, truth
 from anynorm._bench.contender import OURS, PEERS, Settings
 from anynorm._bench.process import Process
 from anynorm._bench.worker import Failure, Server
@@ -266,6 +266,56 @@ def test_a_later_format_is_refused(tmp_path):
     (path := tmp_path / "later.json").write_text('{"format": 2, "rows": []}')
 
     with pytest.raises(SystemExit, match="format 2"):
+        main(["bench", "--show", str(path)])
+
+
+def places(value, path=()):
+    """The path of every value inside a JSON value."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield (*path, key)
+            yield from places(value[key], (*path, key))
+
+
+@pytest.mark.parametrize(
+    "wrong", [..., None, "text", "\ud800", True, 0, -1, 10**400, float("nan"), [], [[]], {}],
+    ids=lambda wrong: ascii(wrong)[:8],
+)  # fmt: skip
+def test_a_damaged_file_is_shown_or_refused_with_the_place(wrong, tmp_path):
+    path, stored, refused = tmp_path / "damaged.json", FORMAT_1.read_text(), 0
+    for *parents, key in places(json.loads(stored)):
+        parent = damaged = json.loads(stored)
+        for each in parents:
+            parent = parent[each]
+        if wrong is ...:
+            del parent[key]
+        else:
+            parent[key] = wrong
+        path.write_text(json.dumps(damaged))
+
+        try:
+            found = results.read(path)
+        except ValueError as error:
+            refused += 1
+            assert next(each for each in (key, *parents[::-1]) if type(each) is str) in str(error)
+        else:
+            assert report.report(found).encode()
+    assert refused > 30
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[]", "not written by anynorm bench"),
+        ('{"format": 1}', "lacks the key 'date'"),
+        ("[" * 100_000, "nested too deeply"),
+    ],
+    ids=["list", "no date", "deep"],
+)
+def test_other_json_is_refused(text, message, tmp_path):
+    (path := tmp_path / "other.json").write_text(text)
+
+    with pytest.raises(SystemExit, match=message):
         main(["bench", "--show", str(path)])
 
 

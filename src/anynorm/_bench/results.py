@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import _system
 from .._backends.cpu.jit.compile import host
+from . import schema
 from .cases import Case
 from .contender import PEERS, WITH_AUTOGRAD, Settings
 
@@ -63,11 +64,20 @@ def read(path: Path) -> Results:
         results = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
-    keys = results.keys() if isinstance(results, dict) else set()
-    if "format" in keys and results["format"] != FORMAT:
-        raise ValueError(f"{path} has format {results['format']}, which needs a later anynorm")
-    if not {"format", "machine", "versions", "rows"} <= keys:
-        raise ValueError(f"{path} was not written by anynorm bench")
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to be a file of results") from None
+    if not isinstance(results, dict) or type(results.get("format")) is not int:
+        raise ValueError(
+            f"{path} was not written by anynorm bench: it lacks a whole number under 'format'"
+        )
+    if results["format"] != FORMAT:
+        raise ValueError(
+            f"{path} has format {results['format']}, but this anynorm reads only format {FORMAT}"
+        )
+    try:
+        schema.check(results)
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid file of results: {error}") from None
     return results
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import get_num_threads
+from .._backends.cpu.thread_count import MAX_THREADS
 from .._bench import cases
 from .._bench.contender import OURS, PEERS, Settings
 
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of {', '.join(PEERS)} (default: all that are installed)",
     )
     add("--onednn", metavar="LIBRARY", help="the path of libdnnl, if the loader does not find it")
-    add("--threads", type=_positive, metavar="N", help="for every contender (default: all cores)")
+    add("--threads", type=_threads, metavar="N", help="for every contender (default: all cores)")
     add("--rounds", type=_positive, default=9, metavar="N", help="turns of each (default: 9)")
     add("--quick", action="store_true", help="skip the default allocator and the scaling checks")
     add("--output", type=Path, metavar="FILE", help="store the results as JSON")
@@ -97,4 +98,10 @@ def _progress(text: str) -> None:
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} must be a whole number of at least 1")
+    return int(text)
+
+
+def _threads(text: str) -> int:
+    if _positive(text) > MAX_THREADS:
+        raise argparse.ArgumentTypeError(f"{text!r} must be at most {MAX_THREADS}")
     return int(text)

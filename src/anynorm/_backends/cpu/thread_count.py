@@ -4,21 +4,30 @@ import operator
 
 from ... import _system
 
+MAX_THREADS = 1024  # The calling thread, and the most workers that the native pool holds.
+
 chosen: int | None = None
 
 
 def set_num_threads(n: int | None) -> None:
-    """Use `n` CPU threads. None restores the default.
+    """Use `n` CPU threads, from 1 to 1024. None restores the default.
 
     By default PyTorch tensors follow `torch.get_num_threads()`, and NumPy arrays use every core
     that the process may run on.
     """
     global chosen
-    if n is not None and not hasattr(n, "__index__"):
-        raise TypeError(f"set_num_threads: n={n!r} must be an integer or None")
-    if n is not None and n < 1:
-        raise ValueError(f"set_num_threads: n={n} must be at least 1")
-    chosen = None if n is None else operator.index(n)
+    if n is None:
+        chosen = None
+        return
+    try:
+        count = operator.index(n)
+    except TypeError:
+        raise TypeError(f"set_num_threads: n={n!r} must be an integer or None") from None
+    if not 1 <= count <= MAX_THREADS:
+        # Python refuses to print an integer of thousands of digits.
+        shown = f"n={count}" if count.bit_length() <= 128 else "n"
+        raise ValueError(f"set_num_threads: {shown} must be at least 1 and at most {MAX_THREADS}")
+    chosen = count
 
 
 def get_num_threads() -> int:
