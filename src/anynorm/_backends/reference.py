@@ -12,7 +12,7 @@ from .._plan.job import Job, Running
 
 Values = dict[str, np.ndarray]
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
     **{name: getattr(np, name) for name in ("where", "maximum", "minimum", "exp", "tanh")},
     "constant": np.float64,
@@ -74,7 +74,7 @@ def _forward(job: Job, inputs: Values) -> Values:
     y = z = x_hat * scale + inputs.get("bias", 0) + inputs.get("residual", 0)
     slope = inputs.get("slope", np.asarray(scalars.slope))
     if formula.activation is not None:
-        (y,) = formula.activation.value.run(_OPERATIONS, z=z, slope=slope)
+        (y,) = formula.activation.value.run(OPERATIONS, z=z, slope=slope)
     return {
         "y": np.where(mask, y, 0),
         "sum": s,
@@ -94,7 +94,7 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
     dz, dslope = inputs["dy"], np.zeros(())
     if formula.activation is not None:
         dz, dslope = formula.activation.gradient.run(
-            _OPERATIONS, z=forward["z"], slope=forward["slope"], dy=dz
+            OPERATIONS, z=forward["z"], slope=forward["slope"], dy=dz
         )
     dx = g = dz * forward["scale"]
     if not formula.constant:

@@ -9,7 +9,7 @@ do so differently on a rank with other sizes.
 """
 
 import json
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -24,9 +24,9 @@ from .._frameworks.torch import fallback, guards, meta
 from .._frameworks.torch import tensors as tensors
 from .._frameworks.torch.decomposition import update_running
 from .._plan import norms
-from .._plan.activations import Instruction, Program
 from .._plan.operands import DIFFERENTIABLE, RUNNING, STATISTICS, argument
 from .._plan.problem import Settings
+from .._plan.programs import Program
 from .._plan.spec import TensorSpec
 from .call import Call, find_call
 from .checked import Checked, Choices, describe
@@ -181,15 +181,12 @@ def _recipe(call: Checked) -> str:
     return json.dumps([fields, call.choices.backend, bool(call.return_sum), call.group])
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _parsed(recipe: str) -> tuple[Settings, Choices]:
     fields, backend, return_sum, group = _tuples(json.loads(recipe))
     settings = Settings(getattr(norms, fields[0]), *fields[1:])
     if isinstance(settings.activation, tuple):
-        steps, results = settings.activation
-        settings = settings._replace(
-            activation=Program(tuple(Instruction(*s) for s in steps), results)
-        )
+        settings = settings._replace(activation=Program.from_json(settings.activation))
     return settings, Choices(backend, return_sum, return_stats=True, process_group=group)
 
 

@@ -9,13 +9,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .. import functional
 from .._frameworks.torch import guards, meta
-from .._plan.activations import _Z, _Math, _Node, _node
+from .._plan import activations
 from .._stats import Stats
 from . import custom_ops
 from .distributed import find_group, group_name
 from .request import named, results, sort
-
-Tree = tuple[Any, ...]
 
 
 @torch.compiler.disable
@@ -35,7 +33,7 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     plain, stats = dict(kwargs), kwargs.get("stats")
     if callable(kwargs.get("activation")):
         # Running the function here makes Dynamo guard the values that it closes over.
-        plain["activation"] = _tree(_node(kwargs["activation"](_Z, _Math)))
+        plain["activation"] = activations.record(kwargs["activation"])
     if isinstance(stats, Stats):
         plain["stats"] = {"mean": stats.mean, "var": stats.var, "centered": stats.centered}
     if (group := kwargs.get("process_group")) is not None:
@@ -79,8 +77,8 @@ def norm(name: str, *args: Any, **plain: Any) -> Any:
 
 def restore(plain: dict[str, Any]) -> dict[str, Any]:
     options = dict(plain)
-    if isinstance(tree := plain.get("activation"), tuple):
-        options["activation"] = lambda z, m: _grown(tree)
+    if isinstance(recording := plain.get("activation"), tuple):
+        options["activation"] = activations.replay(recording)
     if isinstance(stats := plain.get("stats"), dict):
         options["stats"] = Stats(None, **stats)
     if isinstance(group := plain.get("process_group"), dict):
@@ -106,16 +104,3 @@ def _traced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> An
         return results(call, custom_ops.run(call, arrays, request[3]), request[2])
     except (TypeError, ValueError) as error:
         raise named(function.__name__, error) from None
-
-
-def _tree(node: _Node) -> Tree:
-    if node.op in ("input", "constant"):
-        return (node.op, node.args[0])
-    return (node.op, *[_tree(arg) for arg in node.args])
-
-
-def _grown(tree: Tree) -> _Node:
-    op, *args = tree
-    if op in ("input", "constant"):
-        return _Node(op, args[0] if op == "input" else float(args[0]))
-    return _Node(op, *map(_grown, args))

@@ -72,6 +72,8 @@ class Problem:
         arithmetic = (spec.dtype for name, spec in specs.items() if name in DIFFERENTIABLE)
         wide = "float64" in (self.y.dtype, *arithmetic) or self.scalars.eps < _SMALLEST_FLOAT32_EPS
         self.compute = "float64" if wide else "float32"
+        if self.activation is not None:
+            self.activation.check_constants(self.compute)
 
     def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Pass = "forward") -> Job:
         """If spread, "moments" is over this rank's values, and "forward" reads the merged ones."""

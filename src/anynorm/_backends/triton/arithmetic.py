@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..._plan.activations import Program
 from ..._plan.dtypes import ITEMSIZE
+from ..._plan.programs import Program
 from .source import Value
 
 

@@ -5,11 +5,13 @@ language that every Triton version and its interpreter agree on. Each expression
 outside every loop that it does not depend on.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from ..._plan.spec import ITEMSIZE
 from .tiling import Tiling
 
 Term: TypeAlias = "Value | float"
@@ -112,6 +114,11 @@ class Source:
         return self.emit(f"tl.full((), {name}, tl.float64)", dtype="float64")
 
     def constant(self, value: float, dtype: str) -> Value:
+        if value == 0 and math.copysign(1, value) < 0:
+            # Triton turns a constant that equals zero into +0.0, so -0.0 is made from its bits.
+            bits = 8 * ITEMSIZE[dtype]
+            one = self.emit(f"tl.full((), 1, tl.int{bits})", dtype=f"int{bits}")
+            return (one << (bits - 1)).to(dtype, bitcast=True)
         # A bare literal would pass through float32.
         return self.emit(f"tl.full((), float('{float(value)}'), tl.{dtype})", dtype=dtype)
 

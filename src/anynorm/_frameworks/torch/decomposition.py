@@ -150,7 +150,8 @@ def masked(arrays: Arrays, values: Tensor) -> Tensor:
 def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
     if problem.activation is None:
         return z
-    (y,) = problem.activation.value.run(_operations(z), z=z, slope=_slope(problem, arrays, z))
+    program = problem.activation.differentiable
+    (y,) = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z))
     return y.expand_as(z)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ...._plan.activations import Program
 from ...._plan.operands import MEANS, PARAMETERS, STATISTICS
+from ...._plan.programs import Program
 from ..jit.trace import Value
 from ..jit.vector import rounded
 from .elementary import operations
