@@ -75,7 +75,7 @@ class Tape:
             return value
         if not isinstance(value, Real) or isinstance(value, bool):
             raise TypeError(f"{value!r} is neither a number nor computed from z with m")
-        if isinstance(value, Rational) and abs(int(value)) > _FLOAT64_MAX:
+        if _overflows_float64(value):
             raise LimitError(f"a constant is beyond {_FLOAT64_MAX:.4g}, the largest float64")
         return self._append("constant", (float(value),))
 
@@ -121,6 +121,11 @@ class Tape:
     def _append(self, op: str, args: tuple[Any, ...]) -> "Node":
         self.steps.append((op, args))
         return Node(self, len(self.steps) - 1, op in COMPARISONS)
+
+
+def _overflows_float64(number: Any) -> bool:
+    is_exact = isinstance(number, Rational)  # Integers and fractions, which have no bound.
+    return is_exact and not -_FLOAT64_MAX <= number <= _FLOAT64_MAX
 
 
 def _binary(op: str, swap: bool = False) -> Callable[["Node", Any], "Node"]:
