@@ -10,7 +10,7 @@ import pytest
 llvm = pytest.importorskip("llvmlite.binding")
 
 from anynorm._backends.cpu.jit import processor  # noqa: E402
-from anynorm._backends.cpu.jit.instruction_sets import AVX2, AVX512, AVX512_BF16, NEON  # noqa: E402
+from anynorm._backends.cpu.jit.instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, NEON_BF16  # noqa: E402
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
@@ -23,7 +23,8 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 pr
         ("x86_64-linux-gnu", "x86-64-v4", AVX512),
         ("x86_64-pc-windows-msvc", "sapphirerapids", AVX512_BF16),
         ("x86_64-apple-darwin", "znver4", AVX512_BF16),
-        ("aarch64-linux-gnu", "neoverse-v2", NEON),
+        ("aarch64-linux-gnu", "neoverse-n1", NEON),
+        ("aarch64-linux-gnu", "neoverse-v2", NEON_BF16),
     ],
 )
 def test_a_name_gives_its_instruction_set(triple, cpu, expected):

@@ -8,6 +8,7 @@ llvm = pytest.importorskip("llvmlite.binding")
 
 from anynorm._backends.cpu import compiled as cpu_compile  # noqa: E402
 from anynorm._backends.cpu.jit.compile import optimize  # noqa: E402
+from anynorm._backends.cpu.jit.processor import probe  # noqa: E402
 from anynorm._plan import norms, planner  # noqa: E402
 from anynorm._plan.problem import Problem, Settings  # noqa: E402
 from anynorm._plan.spec import dense  # noqa: E402
@@ -25,7 +26,7 @@ def test_a_kernel_is_vector_code_that_calls_no_library(triple, cpu, registers, d
     llvm.initialize_all_asmprinters()
     settings = Settings(norms.standardize, (2, True), 1e-5, activation="gelu")
     job = Problem(settings, {"x": dense((2, 40, 40), dtype, order)}).forward(keep_stats=True)
-    text, _ = cpu_compile.trace_kernel(planner.plan(job).key)
+    text, _ = cpu_compile.trace_kernel(planner.plan(job).key, probe(triple, cpu, cpu))
 
     module, machine = optimize(text, triple, cpu, "")
     assembly = machine.emit_assembly(module)

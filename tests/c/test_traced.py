@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from anynorm._backends.cpu.compiled import trace_kernel
+from anynorm._backends.cpu.jit.access import load, store
 from anynorm._backends.cpu.jit.compile import host, optimize
 from anynorm._backends.cpu.jit.numbers import Number, traced
 from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
-from anynorm._backends.cpu.jit.vector import load, store
 from anynorm._backends.cpu.schedule import Schedule
 from anynorm._backends.cpu.tiling import choose_tiling
 from anynorm._export import plans
@@ -64,7 +64,7 @@ def test_traced_sizes_give_pythons_words(norm, step, layout):
     templates = plans.templates(Function(norm, step, "bfloat16", None), step)
     # The last case of a layout has every operand, and no size of 1.
     key, indices = templates[len(templates) // 2 * (1 + layout) - 1]
-    _, frame = trace_kernel(key)
+    _, frame = trace_kernel(key, host().instruction_set)
 
     def words(numbers):
         threads, *rest = numbers

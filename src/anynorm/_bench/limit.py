@@ -7,9 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from .._backends.cpu.jit.access import fence, load, store
 from .._backends.cpu.jit.compile import load_function, once
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, Code, Type
-from .._backends.cpu.jit.vector import fence, load, store
 from .._plan.spec import ceil_div
 from .cases import Case
 from .contender import Contender, Settings, Step

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from itertools import combinations
 
+from .._backends.cpu.jit.access import load, row
 from .._backends.cpu.jit.numbers import REAL
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
-from .._backends.cpu.jit.vector import Memory, Span, load, row
+from .._backends.cpu.jit.vector import Memory, Span
 from .._plan.dtypes import ITEMSIZE
 from . import plans
 from .interface import LAYOUTS, MOST_ELEMENTS, Array, Function, Status

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from .._backends.cpu.jit.access import load, row
 from .._backends.cpu.jit.numbers import REAL, Number, traced
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type
-from .._backends.cpu.jit.vector import load, row
 from .._backends.cpu.kernels.frame import Frame
 from .._backends.cpu.schedule import Schedule
 from .._backends.cpu.tiling import choose_tiling

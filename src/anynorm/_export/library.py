@@ -34,7 +34,7 @@ def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tup
     """One module in which only `functions` are public, and the machine that emits it."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    linker = _Linker(openmp)
+    linker = _Linker(target, openmp)
     for function in functions:
         linker.add(trace_entry(function, linker.table), function.name)
     text = linker.finish([function.name for function in functions])
@@ -59,8 +59,8 @@ def _members(functions: Sequence[Function], target: Target, openmp: bool) -> Ite
 class _Linker:
     """Gathers traced functions, and with them the kernels that their tables name."""
 
-    def __init__(self, openmp: bool) -> None:
-        self.openmp = openmp
+    def __init__(self, target: Target, openmp: bool) -> None:
+        self.target, self.openmp = target, openmp
         self.module = llvm.parse_assembly("")
         self.templates: dict[PlanTemplate, str] = {}
         self.data: list[str] = []
@@ -102,7 +102,8 @@ class _Linker:
 
     def _add_kernel(self, name: str, key: KernelKey) -> None:
         templates = [template for template in self.templates if template.key == key]
-        launcher, (text, frame) = f"launch_{name}", trace_kernel(key)
+        launcher = f"launch_{name}"
+        text, frame = trace_kernel(key, self.target.instruction_set)
         self.add(text, "kernel", name)
         self.add(trace_launcher(launcher, templates, name, frame, self.openmp), launcher)
         self.data.append(f"declare i64 @{launcher}()")

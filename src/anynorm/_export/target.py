@@ -5,7 +5,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from .._backends.cpu.jit.compile import host
-from .._backends.cpu.jit.instruction_sets import AVX2, InstructionSet
+from .._backends.cpu.jit.instruction_sets import PORTABLE, InstructionSet
 from .._backends.cpu.jit.processor import probe
 
 # The oldest processors that have every instruction the kernels rely on.
@@ -16,7 +16,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str = ""
-    instruction_set: InstructionSet = AVX2
+    instruction_set: InstructionSet = PORTABLE
 
     @property
     def object_format(self) -> str:

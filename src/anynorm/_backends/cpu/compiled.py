@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 from ... import _system
 from ..._plan.plan import KernelKey
-from .jit.compile import load_function, once
-from .jit.vector import fence
+from .jit.access import fence
+from .jit.compile import host, load_function, once
+from .jit.instruction_sets import InstructionSet
 from .kernels.backward import backward, clear_and_collect
 from .kernels.columns import Columns
 from .kernels.forward import forward
 from .kernels.frame import Frame, Step
 from .kernels.rows import Rows
 from .kernels.running import trace_update
+from .kernels.tiles import tiles
 from .runtime import builtin
 from .runtime.driver import trace_driver, trace_openmp
 from .runtime.pool import WORDS, trace_parallel, trace_serve
@@ -26,14 +28,15 @@ class Kernel(NamedTuple):
     tables: dict[str, int]
 
 
-def trace_kernel(key: KernelKey) -> tuple[str, Frame]:
-    frame = Frame(key)
+def trace_kernel(key: KernelKey, instruction_set: InstructionSet) -> tuple[str, Frame]:
+    frame = Frame(key, instruction_set)
     code = frame.code
     for name in (*key.parameter_gradients[:1], *key.summed[:1]):
         clear_and_collect(frame, frame.partial_sums(name))
     with code.when(frame.step.equals(Step.REDUCE) | frame.step.equals(Step.MAIN)):
-        sweep = (Rows if key.sweep == "rows" else Columns)(frame, key)
-        (backward if key.formula.step == "backward" else forward)(sweep)
+        for tile in tiles(frame):
+            sweep = Rows(frame, tile) if key.sweep == "rows" else Columns(frame, tile)
+            (backward if key.formula.step == "backward" else forward)(sweep)
         with code.when(frame["streaming"] > 0):
             fence(code)
     return code.finish(), frame
@@ -41,7 +44,7 @@ def trace_kernel(key: KernelKey) -> tuple[str, Frame]:
 
 @once
 def kernel(key: KernelKey) -> Kernel:
-    text, frame = trace_kernel(key)
+    text, frame = trace_kernel(key, host().instruction_set)
     words = {name: "d" if type.is_float else "q" for name, type in frame.words.items()}
     return Kernel(load_function(text, "kernel"), words, frame.tables)
 

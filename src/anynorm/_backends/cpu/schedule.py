@@ -82,17 +82,17 @@ class Schedule:
         words |= {f"shares.{step.name}": count for step, count in self.shares.items()}
         for name in ("tasks", "chunks", "tiles", "statistics", "entries", "terms"):
             words[name] = getattr(tiling, name)
-        slots = 1
-        for loop, count in tiling.slots().items():
+        copies = 1
+        for loop, count in tiling.copies().items():
             size, strides = tiling.loops[loop]
             words |= {f"{name}.{loop}": stride for name, stride in strides.items()}
             words |= {f"{loop}.size": size, f"{loop}.step": tiling.steps[loop]}
-            words |= {f"{loop}.pieces": tiling.pieces(loop), f"{loop}.slots": slots * (count > 1)}
-            slots *= count
-        words |= {"gradients.size": plan.parameters, "gradients.slots": slots}
+            words |= {f"{loop}.pieces": tiling.pieces(loop), f"{loop}.copies": copies * (count > 1)}
+            copies *= count
+        words |= {"gradients.size": plan.parameters, "gradients.copies": copies}
         words["per_count"] = 1 / plan.count
         if plan.key.summed:
-            words["summed.size"], words["summed.slots"] = tiling.summed()
+            words["summed.size"], words["summed.copies"] = tiling.summed()
         return words | {
             "split": self.split,
             "streaming": self.streaming,
@@ -111,7 +111,7 @@ class Schedule:
         words |= {"private": private, "partials": tiling.tables["partial"], "offset.partials": end}
         tiles = tiling.tiles * prod(tiling.loops[loop].size for loop in KEPT[:-1])
         end += where(self.shares[Step.REDUCE] > 0, tiles * tiling.tables["partial"] * 8, 0)
-        # Slots are cleared in whole vectors of float64.
+        # Partial sums are cleared in whole vectors of float64.
         for kind, size in (
             ("gradients", tiling.gradient_bytes()),
             ("summed", tiling.summed_bytes()),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from .instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, InstructionSet
+from .instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, NEON_BF16, InstructionSet
 
 # LLVM does not list a processor's features, so they are read from the code that it generates. It
 # answers an unknown name with a warning or by ending the process, so another process asks.
@@ -78,9 +78,9 @@ def choose_processor() -> Processor:
 
 def runnable_instruction_sets() -> list[InstructionSet]:
     """Those that this machine can run, best first."""
-    if not _is_x86(llvm.get_process_triple()):
-        return [NEON]
     features = {name for name, present in llvm.get_host_cpu_features().items() if present}
+    if not _is_x86(llvm.get_process_triple()):
+        return [NEON_BF16, NEON] if "bf16" in features else [NEON]
     return [each for each, needed in _X86_FEATURES.items() if needed <= features]
 
 
@@ -95,7 +95,7 @@ def probe(triple: str, cpu: str, setting: str) -> InstructionSet:
             f"or native. LLVM says: {''.join(reason)}"
         )
     if not _is_x86(triple):
-        return NEON
+        return NEON_BF16 if "bfcvtn" in answer.stdout else NEON
     # The function `narrow` may call a library, since the kernels never ask LLVM for that rounding.
     required, _, optional = answer.stdout.partition("wide:")
     if "fmaf" in required or "call" in required:

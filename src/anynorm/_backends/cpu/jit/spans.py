@@ -34,6 +34,17 @@ class Span:
         natural = list(range(self.width))
         return natural[::2] + natural[1::2] if self.paired else natural
 
+    @property
+    def lanes(self) -> list[int]:
+        """Which lane holds each element."""
+        return sorted(range(self.width), key=self.elements.__getitem__)
+
+    def to_register_order(self, value: Value) -> Value:
+        return value.pick(self.elements) if self.paired else value
+
+    def to_memory_order(self, value: Value) -> Value:
+        return value.pick(self.lanes) if self.paired else value
+
     def mask(self, elements: list[int] | None = None) -> Value:
         """Which lanes count, if they hold `elements`."""
         count, held = self.count, elements or self.elements
@@ -58,8 +69,7 @@ def spans(
     """Cover a range, each span with its place in a round of `unroll` (1 or 2).
 
     With `streaming`, the main loop is written twice, and that value chooses between them. The
-    streaming one
-    begins with a partial span of `head()` elements, if there is a `head`.
+    streaming one begins with a partial span of `head()` elements, if there is a `head`.
     """
     rest = code.variable(start, INDEX)
     for is_streaming in [False] if streaming is None else code.branch(streaming):

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-_LLVM = {"float64": "double", "float32": "float", "float16": "half", "bool": "i1", "address": "ptr"}
-_BITS = {"float64": 64, "float32": 32, "float16": 16, "bool": 1}
+_FLOATS = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "bfloat"}
+_LLVM = _FLOATS | {"bool": "i1", "address": "ptr"}
+_BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, "bool": 1}
 _BITS |= {"i8": 8, "i16": 16, "i32": 32, "i64": 64}
 _LIKELY = ', !prof !{!"branch_weights", i32 100, i32 1}'
 
@@ -28,7 +29,7 @@ class Type(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        return self.element.startswith("float")
+        return self.element in _FLOATS
 
     @property
     def bits(self) -> int:
@@ -37,7 +38,8 @@ class Type(NamedTuple):
     @property
     def suffix(self) -> str:
         """This type in the name of an intrinsic."""
-        return f"v{self.lanes}" * bool(self.lanes) + "if"[self.is_float] + str(self.bits)
+        element = f"f{self.bits}" if self.is_float else f"i{self.bits}"
+        return f"v{self.lanes}{element}" if self.lanes else element
 
 
 INDEX, ADDRESS, BOOL = Type("i64"), Type("address"), Type("bool")
@@ -103,9 +105,11 @@ class Value:
             op = "sitofp" if new.is_float else "zext" if new.bits > old.bits else "trunc"
         return self.code.emit(new, f"{op} {self} to {new}")
 
-    def view(self, element: str) -> "Value":
-        """The same bits, as elements of another type."""
-        new = Type(element, self.type.lanes * self.type.bits // _BITS[element])
+    def view(self, element: str, lanes: int | None = None) -> "Value":
+        """The same bits, as elements of another type. Give `lanes` to or from a scalar."""
+        if lanes is None:
+            lanes = self.type.lanes * self.type.bits // _BITS[element]
+        new = Type(element, lanes)
         return self.code.emit(new, f"bitcast {self} to {new}")
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
@@ -114,6 +118,14 @@ class Value:
         second = f"{self.type} poison" if other is None else other
         result = Type(self.type.element, len(lanes))
         return self.code.emit(result, f"shufflevector {self}, {second}, {indices}")
+
+    def halves(self) -> tuple["Value", "Value"]:
+        half = self.type.lanes // 2
+        return self.pick(range(half)), self.pick(range(half, 2 * half))
+
+    def join(self, upper: "Value") -> "Value":
+        """The vector whose halves are this one and `upper`."""
+        return self.pick(range(2 * self.type.lanes), upper)
 
     def lane(self, index: "Value | int") -> "Value":
         at = self.code.like(index, INDEX)
@@ -260,7 +272,8 @@ class Code:
     def branch(self, condition: Value, likely: bool = False) -> Iterator[bool]:
         """Yield True for the code that runs if `condition` holds, then False for the rest."""
         yes, no, end = self._name(), self._name(), self._name()
-        self.do(f"br {condition}, label {yes}, label {no}" + _LIKELY * likely)
+        weights = _LIKELY if likely else ""
+        self.do(f"br {condition}, label {yes}, label {no}{weights}")
         for label in (yes, no):
             self._label(label)
             yield label == yes

@@ -10,7 +10,7 @@ from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
 from . import formula
 from .frame import Frame, PartialSums, Step
-from .places import Position
+from .places import Position, Total
 from .sweep import Factors, Sweep
 
 _COLLECTED = Type("float64", 16)
@@ -62,31 +62,30 @@ def backward(sweep: Sweep) -> None:
         return [tuple(map(at.masked, found[name])) for name in gradients if crosswise]
 
     scale = partial(formula.scale, sweep)
-    for _ in sweep.tiles():
-        formula.fetch(sweep, statistics=True)
-        formula.derive(sweep)
+    formula.fetch(sweep, statistics=True)
+    formula.derive(sweep)
+    if names:
+        sweep.sums(summed, names, scale)
+    with sweep.finishing():
         if names:
-            sweep.sums(summed, names, scale)
-        with sweep.finishing():
-            if names:
-                sweep.finish_sums(names, scale)
-            formula.publish(sweep, {f"sum_{term}": f"total_{name}" for term, name in sums.items()})
-            if takes_means:
-                _take_means(sweep, sums)
-            if needs_dx or "dresidual" in operands or (crosswise and gradients):
-                sweep.apply(write)
+            sweep.finish_sums(names, scale)
+        formula.publish(sweep, {f"sum_{term}": Total(name) for term, name in sums.items()})
+        if takes_means:
+            _take_means(sweep, sums)
+        if needs_dx or "dresidual" in operands or (crosswise and gradients):
+            sweep.apply(write)
 
 
 def _take_means(sweep: Sweep, sums: dict[str, str]) -> None:
     for entry in sweep.entries():
         # Under a mask, a count of 0 gives NaN to positions that are all set to 0 anyway.
         share = (
-            1 / entry["total_count"]
+            1 / entry[Total("count")]
             if sweep.has_mask
             else sweep.frame.number("per_count", "float64")
         )
         for term, name in sums.items():
-            entry[f"mean_{term}"] = entry[f"total_{name}"] * share
+            entry[f"mean_{term}"] = entry[Total(name)] * share
 
 
 def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -> Value:
@@ -98,18 +97,18 @@ def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -
     return at.masked(g * at["rstd"])
 
 
-def clear_and_collect(frame: Frame, slots: PartialSums) -> None:
-    """The steps around the sweep."""
+def clear_and_collect(frame: Frame, sums: PartialSums) -> None:
+    """The steps before and after the sweep: zero the partial sums, and add up their copies."""
     code, width = frame.code, _COLLECTED.lanes
     with code.when(frame.step.equals(Step.CLEAR)):
-        size = slots.copies * slots.size * len(slots.names)
+        size = sums.copies * sums.size * len(sums.names)
         for start in code.range(*frame.portion(size, width), width):
-            slots.memory.store(Span(start, width), code.constant(_COLLECTED, 0))
+            sums.memory.store(Span(start, width), code.constant(_COLLECTED, 0))
     with code.when(frame.step.equals(Step.COLLECT)):
-        for _, span in spans(code, *frame.portion(slots.size, width), width, paired=False):
-            for name in slots.names:
+        for _, span in spans(code, *frame.portion(sums.size, width), width, paired=False):
+            for name in sums.names:
                 total = code.variable(0, _COLLECTED)
-                for slot in code.range(0, slots.copies, full=True):
-                    part = slots.first(name).plus(slots.offset(slot)).load(span)
+                for copy in code.range(0, sums.copies, full=True):
+                    part = sums.first(name).plus(sums.offset(copy)).load(span)
                     total.value += part.to("float64")
                 frame.operand(name).store(span, total.value)

@@ -8,7 +8,6 @@ last chunk with fewer lanes. Chunks are walked in cache-sized blocks of lines.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ...._plan.plan import KernelKey
 from ..jit.spans import Span, register_slot, spans
 from ..jit.trace import INDEX, Type, Value
 from ..jit.vector import Memory, halve
@@ -16,14 +15,15 @@ from ..tiling.columns import COLUMN_SEGMENT
 from ..tiling.common import TALLY_ROWS
 from . import moments
 from .frame import Frame
-from .places import Block, Chunk, Entry, Line, Position
+from .places import Block, Chunk, Entry, Line, Position, Total
 from .stages import Stages
 from .sweep import Combine, Scale, Source, Sweep, Terms, Write, add
+from .tiles import Tile
 
 
 class Columns(Sweep):
-    def __init__(self, frame: Frame, key: KernelKey) -> None:
-        super().__init__(frame, key)
+    def __init__(self, frame: Frame, tile: Tile) -> None:
+        super().__init__(frame, tile)
         self._stages = Stages(self)
         self._lanes: Value | None = None
 
@@ -110,26 +110,26 @@ class Columns(Sweep):
             for block in self._blocks(chunk, "reduce"):
                 self._add_block(terms, len(names), block)
                 for entry in self.entries():
-                    sums = [entry[f"total{which}"] for which in range(len(names))]
+                    sums = [entry[Total(str(which))] for which in range(len(names))]
                     self._deposit(chunk, block, entry, sums, add, sums[0])
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
-        totals = [f"total_{name}" for name in names]
+        totals = [Total(name) for name in names]
         self.merge(totals, add)
         if not self.key.crosswise:
             if gradients := self.key.parameter_gradients:
                 with self.publishing():
                     for entry in self.placed_entries(gradients):
                         for name in gradients:
-                            slot = self.in_slot(name, entry.memory(name))
-                            slot.add(entry.span, entry[f"total_{name}"])
+                            slot = self.in_copy(name, entry.memory(name))
+                            slot.add(entry.span, entry[Total(name)])
             for entry in self.entries():
                 if (factor := scale(entry)) is not None:
-                    for name in totals:
-                        entry[name] *= factor.to("float64")
+                    for total in totals:
+                        entry[total] *= factor.to("float64")
         self.fold(totals, add)
 
-    def fold(self, names: Sequence[str], combine: Combine) -> None:
+    def fold(self, names: Sequence[Total], combine: Combine) -> None:
         code, tables = self.code, [self.table(name) for name in names]
         with code.when(self.lanes > self.statistics):
             # A fold of whole vectors is merged lane by lane first, and then across.
@@ -163,7 +163,7 @@ class Columns(Sweep):
                         self.prefetch(at, "apply")
                         self.accumulate(sums, write(at), span)
                     for name, total in zip(gradients, sums, strict=True):
-                        slot = self.in_slot(name, line.memory(name), chunk.slot)
+                        slot = self.in_copy(name, line.memory(name), chunk.copy)
                         slot.increase(halve(total.value, 0))
                 self._stages.leave(self.lanes)
 
@@ -183,7 +183,7 @@ class Columns(Sweep):
             yield from Line(self, first).onward(code.min(block[1] - first, TALLY_ROWS), 1)
             for span in self._spans():
                 for name in summed:
-                    slot = self.in_slot(name, self.base(name), chunk.number)
+                    slot = self.in_copy(name, self.base(name), chunk.number)
                     slot.add(span, self.table(name).load(span))
 
     def _lanes_of(self, lines: str) -> Value:
@@ -203,7 +203,7 @@ class Columns(Sweep):
 
     def _add_block(self, terms: Terms, count: int, block: Block) -> None:
         """Fill the tables total0, total1... through three levels: registers, sum0, and float64."""
-        code, names = self.code, [(f"sum{which}", f"total{which}") for which in range(count)]
+        code, names = self.code, [(f"sum{which}", Total(str(which))) for which in range(count)]
         # A few lines far apart are as many streams to the prefetcher, and read 1.5x faster than
         # neighbours. An odd spacing keeps them out of one cache set.
         group = self.frame["group"]
@@ -232,7 +232,7 @@ class Columns(Sweep):
         """A block's mean and variance. Lanes whose sums are not good are redone in float64."""
         code, center, span = self.code, self.formula.center, entry.span
         count = block[1] - block[0]
-        sums = [entry[f"total{which}"] for which in range(moments.terms(self))]
+        sums = [entry[Total(str(which))] for which in range(moments.terms(self))]
         found = moments.settle(sums, entry["pivot"] if center else None, count, self.compute)
         values = [code.variable(value) for value in found.values]
         with code.when((~found.good & span.mask()).any()):

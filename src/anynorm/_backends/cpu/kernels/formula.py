@@ -5,10 +5,10 @@ from functools import partial
 
 from ...._plan.operands import MEANS, PARAMETERS, STATISTICS
 from ...._plan.programs import Program
-from ..jit.trace import Value
+from ..jit.trace import Type, Value
 from ..jit.vector import rounded
 from .elementary import operations
-from .places import Entry, Position
+from .places import Entry, Position, Total
 from .sweep import Sweep
 
 Standardize = Callable[[Position, Value], Value]
@@ -17,9 +17,13 @@ Standardize = Callable[[Position, Value], Value]
 def fetch(sweep: Sweep, statistics: bool) -> None:
     """Bring the tile's parameters, where they are per lane, and its statistics into the tables."""
     operands = sweep.frame.operands
-    parameters = {n: n for n in PARAMETERS if n in operands and operands[n].access == "strided"}
-    given = {name: f"total_{name}" for name in (*STATISTICS, "count")} | {n: n for n in MEANS}
-    given = {name: table for name, table in given.items() if statistics and name in operands}
+    parameters: dict[str, str | Total] = {
+        name: name for name in PARAMETERS if name in operands and operands[name].access == "strided"
+    }
+    given: dict[str, str | Total] = {}
+    if statistics:
+        given |= {name: Total(name) for name in (*STATISTICS, "count") if name in operands}
+        given |= {name: name for name in MEANS if name in operands}
     # Apart, since the parameters can move as vectors even where lanes share a statistic.
     for tables in filter(None, (parameters, given)):
         for entry in sweep.placed_entries(list(tables)):
@@ -27,7 +31,7 @@ def fetch(sweep: Sweep, statistics: bool) -> None:
                 entry[table] = entry.memory(name).load(entry.span)
 
 
-def publish(sweep: Sweep, tables: Mapping[str, str]) -> None:
+def publish(sweep: Sweep, tables: Mapping[str, Total]) -> None:
     """Write tables to the operands that they are keyed by, as far as those are asked for."""
     if names := [name for name in tables if name in sweep.frame.operands]:
         with sweep.publishing():
@@ -40,11 +44,11 @@ def derive(sweep: Sweep) -> None:
     """From the statistics to the tables that `standardized` reads."""
     code, compute, eps = sweep.code, sweep.compute, sweep.frame.number("eps", "float64")
     for entry in sweep.entries():
-        entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry["total_var"] + eps)
+        entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry[Total("var")] + eps)
         if sweep.formula.center:
             # The mean as a high and a low part: x - high is exact when the two are close.
-            entry["high"] = high = entry["total_mean"].to(compute)
-            low = (high.to("float64") - entry["total_mean"]) * rstd
+            entry["high"] = high = entry[Total("mean")].to(compute)
+            low = (high.to("float64") - entry[Total("mean")]) * rstd
             entry["low"] = low if compute == "float32" else code.like(0, low.type)
 
 
@@ -70,7 +74,7 @@ def absorb_parameters(sweep: Sweep) -> Standardize | None:
     accesses = {operands[name].access for name in ("weight", "bias") if name in operands}
     if sweep.key.sweep == "rows" and accesses == {"uniform"}:
         return lambda at, s: code.fma(
-            s - at["high"], *at.line.scope.once(absorbed, lambda: absorbed(at))
+            s - at["high"], *at.line.scope.once((absorbed, at.span.width), lambda: absorbed(at))
         )
     return None
 
@@ -105,6 +109,7 @@ def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool =
 
 
 def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> list[Value]:
-    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *sweep.vector)
+    vector = Type(sweep.compute, at.span.width)
+    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *vector)
     results = program.run(operations(sweep.code, sweep.compute), slope=slope, **inputs)
-    return [sweep.code.like(result, sweep.vector) for result in results]
+    return [sweep.code.like(result, vector) for result in results]

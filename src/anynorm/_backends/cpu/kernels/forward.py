@@ -4,7 +4,7 @@ from functools import partial
 
 from ...._plan.operands import STATISTICS
 from . import formula, moments
-from .places import Position
+from .places import Position, Total
 from .sweep import Factors, Sweep
 
 
@@ -22,20 +22,20 @@ def forward(sweep: Sweep) -> None:
         at["y"] = at.masked(y)
         return []
 
-    for _ in sweep.tiles():
+    if not constant:
+        sweep.moments(lambda at: formula.summed_input(sweep, at))
+    with sweep.finishing():
         if not constant:
-            sweep.moments(lambda at: formula.summed_input(sweep, at))
-        with sweep.finishing():
-            if not constant:
-                _finish(sweep)
-            if sweep.formula.step == "forward":
-                formula.fetch(sweep, statistics=constant)
-                formula.derive(sweep)
-                sweep.apply(partial(write, formula.absorb_parameters(sweep)))
+            _finish(sweep)
+        if sweep.formula.step == "forward":
+            formula.fetch(sweep, statistics=constant)
+            formula.derive(sweep)
+            sweep.apply(partial(write, formula.absorb_parameters(sweep)))
 
 
 def _finish(sweep: Sweep) -> None:
-    tables = {name: f"total_{name}" for name in (*STATISTICS, *["count"] * sweep.has_mask)}
+    names = (*STATISTICS, "count") if sweep.has_mask else STATISTICS
+    tables = {name: Total(name) for name in names}
     sweep.merge(list(tables.values()), moments.merge)
     sweep.fold(list(tables.values()), moments.merge)
     formula.publish(sweep, tables)

@@ -10,17 +10,19 @@ from typing import NamedTuple
 
 from ...._plan.dtypes import ITEMSIZE
 from ...._plan.plan import KernelKey
+from ..jit.access import load
+from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
-from ..jit.vector import VECTOR_BYTES, Memory, load
+from ..jit.vector import VECTOR_BYTES, Memory
 
 
 class Step(IntEnum):
     """A call's steps, in order. The shares of one step are independent of each other."""
 
-    CLEAR = 0  # Zero the slots.
+    CLEAR = 0  # Zero the partial sums of gradients.
     REDUCE = 1  # Only in a split schedule; otherwise MAIN reduces too.
     MAIN = 2
-    COLLECT = 3  # Add the slots up.
+    COLLECT = 3  # Add up the copies of those partial sums.
 
 
 HEADER = ("kernel", "parallel", "team", "scratch", *(f"shares.{step.name}" for step in Step))
@@ -40,15 +42,20 @@ def counts(key: KernelKey) -> bool:
     return "mask" in key.names and key.formula.step != "backward"
 
 
-def slot_dtype(key: KernelKey) -> str:
-    """That of the tasks' own sums of parameter gradients. Weights along rows make those large, and
-    then a task has so few rows that they need be no wider than its tallies."""
+def partial_sum_dtype(key: KernelKey) -> str:
+    """The dtype of the partial sums of parameter gradients.
+
+    Where the weight varies along a row, each copy is large. A task then has so few rows that the
+    compute dtype is accurate enough.
+    """
     return key.formula.compute if key.sweep == "rows" and key.crosswise else "float64"
 
 
 class PartialSums(NamedTuple):
-    """Partial sums of gradients of one shape, as (slot, gradient, element). No two shares add to
-    the same place."""
+    """Partial sums of gradients of one shape, laid out as (copy, gradient, element).
+
+    Tasks that add to the same element have a copy each, so no two threads write to one place.
+    """
 
     names: tuple[str, ...]
     memory: Memory
@@ -58,15 +65,16 @@ class PartialSums(NamedTuple):
     def first(self, name: str) -> Memory:
         return self.memory.plus(self.names.index(name) * self.size)
 
-    def offset(self, slots: Value) -> Value:
-        return slots * len(self.names) * self.size
+    def offset(self, copy: Value) -> Value:
+        """The number of elements from the first copy to this one."""
+        return copy * len(self.names) * self.size
 
 
 class Frame:
-    def __init__(self, key: KernelKey) -> None:
+    def __init__(self, key: KernelKey, instruction_set: InstructionSet) -> None:
         self.code = Code("kernel", [ADDRESS, ADDRESS, INDEX, INDEX])
         self._call, self._scratch, self.step, self.share = self.code.arguments
-        self.key = key
+        self.key, self.instruction_set = key, instruction_set
         self.operands = {operand.name: operand for operand in key.operands}
         self.words = dict.fromkeys(HEADER, INDEX)
         self.tables: dict[str, int] = {}  # Those that each share has, with their itemsizes.
@@ -80,13 +88,13 @@ class Frame:
         return code.entry.once((name, type), lambda: code.like(word.to(dtype), type))
 
     def operand(self, name: str) -> Memory:
-        slot = 1 + list(self.operands).index(name)
-        address = self.code.entry.once(slot, lambda: load(self._call.advance(slot, 8), ADDRESS))
-        return Memory(address, self.operands[name].dtype)
+        word = 1 + list(self.operands).index(name)
+        address = self.code.entry.once(word, lambda: load(self._call.advance(word, 8), ADDRESS))
+        return Memory(address, self.operands[name].dtype, self.instruction_set)
 
     def shared(self, name: str, dtype: str) -> Memory:
         """Scratch that all shares see."""
-        return Memory(self._scratch.advance(self[f"offset.{name}"]), dtype)
+        return Memory(self._scratch.advance(self[f"offset.{name}"]), dtype, self.instruction_set)
 
     def partial_sums(self, name: str) -> PartialSums:
         """Those that the gradient `name` is among."""
@@ -94,9 +102,9 @@ class Frame:
         if name in key.summed:
             kind, names, dtype = "summed", key.summed, "float64"
         else:
-            kind, names, dtype = "gradients", key.parameter_gradients, slot_dtype(key)
+            kind, names, dtype = "gradients", key.parameter_gradients, partial_sum_dtype(key)
         return PartialSums(
-            names, self.shared(kind, dtype), self[f"{kind}.size"], self[f"{kind}.slots"]
+            names, self.shared(kind, dtype), self[f"{kind}.size"], self[f"{kind}.copies"]
         )
 
     def table(self, name: str, dtype: str) -> Memory:
@@ -106,7 +114,17 @@ class Frame:
         def address() -> Value:
             return self._scratch.advance(self.share * self["private"] + self[f"offset.{name}"])
 
-        return Memory(self.code.entry.once(("table", name), address), dtype, scratch=True)
+        return Memory(
+            self.code.entry.once(("table", name), address),
+            dtype,
+            self.instruction_set,
+            scratch=True,
+        )
+
+    def piece(self, loop: str, index: Value) -> tuple[Value, Value]:
+        """The range of one of the pieces that the tiling has cut `loop` into."""
+        start = index * self[f"{loop}.step"]
+        return start, self.code.min(start + self[f"{loop}.step"], self[f"{loop}.size"])
 
     def portion(self, total: Value, granule: Value | int = 1) -> tuple[Value, Value]:
         """This share's part of a range, cut at multiples of `granule`."""

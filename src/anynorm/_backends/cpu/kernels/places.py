@@ -15,11 +15,17 @@ if TYPE_CHECKING:
 Block = tuple[Value, Value]  # A range of lines.
 
 
+class Total(NamedTuple):
+    """The name of a float64 table."""
+
+    name: str
+
+
 class Chunk(NamedTuple):
     number: Value
     run: tuple[Value, Value]
     inner: tuple[Value, Value]
-    slot: Value  # Which copy of the parameter gradients it adds to.
+    copy: Value  # Which copy of the parameter gradients' partial sums it adds to.
 
     @property
     def runs(self) -> Value:
@@ -147,10 +153,10 @@ class Entry:
     span: Span
     offsets: dict[str, Value] = field(default_factory=dict)
 
-    def __getitem__(self, name: str) -> Value:
+    def __getitem__(self, name: str | Total) -> Value:
         return self.sweep.table(name).load(self.slot)
 
-    def __setitem__(self, name: str, value: Value) -> None:
+    def __setitem__(self, name: str | Total, value: Value) -> None:
         self.sweep.table(name).store(self.slot, value)
 
     def memory(self, name: str) -> Memory:

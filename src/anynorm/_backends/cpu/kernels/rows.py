@@ -4,29 +4,42 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from ...._plan.plan import KernelKey
 from ..jit.spans import Span, spans
 from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
 from ..tiling.rows import ROW_SEGMENT
 from . import moments
 from .frame import Frame
-from .places import Chunk, Entry, Line, Position
+from .places import Chunk, Entry, Line, Position, Total
 from .sweep import Combine, Factors, Scale, Source, Sweep, Terms, Write, add, add_term
+from .tiles import Tile
 
 _WIDE = Type("float64", 4)
 
 
 class Rows(Sweep):
-    def __init__(self, frame: Frame, key: KernelKey) -> None:
-        super().__init__(frame, key)
-        # Crosswise gradients add up over a few dozen rows, then in the task's slot.
-        names = key.parameter_gradients if key.crosswise else ()
+    def __init__(self, frame: Frame, tile: Tile) -> None:
+        super().__init__(frame, tile)
+        instruction_set = frame.instruction_set
+        # The lanes of a sum of bfloat16 are added in the order of a paired span, everywhere.
+        self._fold_order = Span(tile.statistics, self.width, paired=self.paired)
+        self.paired = self.paired and instruction_set.pairs_bfloat16
+        self._store_width = self.width * instruction_set.vectors_per_store
+        # Crosswise gradients add up in tallies over a few dozen rows, and then in partial sums.
+        names = self.key.parameter_gradients if self.key.crosswise else ()
         self._tallies = {name: frame.table(f"tally.{name}", self.compute) for name in names}
-        self._tallied = self.code.variable(0, INDEX)
+        self._tallied = tile.before.once("tallies", self._start_tallies)
+
+    def _start_tallies(self) -> Variable:
         for tally in self._tallies.values():
-            for start in self.code.range(0, frame["tally"], self.width, full=True):
+            for start in self.code.range(0, self.frame["tally"], self.width, full=True):
                 tally.store(Span(start, self.width), self.code.constant(self.vector, 0))
+        return self.code.variable(0, INDEX)
+
+    def _narrow(self, value: Value) -> Value:
+        if not self.paired:
+            value = self._fold_order.to_register_order(value)
+        return halve(value, _WIDE.lanes).to("float64")
 
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs * (chunk.inner[1] - chunk.inner[0])
@@ -40,7 +53,9 @@ class Rows(Sweep):
         line = at.line
         assert line.statistic is not None
         index = line.statistic
-        return line.scope.once(name, lambda: self.spread(self.table(name).plus(index), at.span))
+        return line.scope.once(
+            (name, at.span.width), lambda: self.spread(self.table(name).plus(index), at.span)
+        )
 
     def entries(self) -> Iterator[Entry]:
         for start in self.code.range(0, self.statistics, _WIDE.lanes, full=True):
@@ -94,15 +109,15 @@ class Rows(Sweep):
                     for name, total, part in zip(names, totals, wide, strict=True):
                         value = halve(part.value, 0)
                         if name in self.key.parameter_gradients:
-                            self.in_slot(name, line.memory(name), chunk.slot).increase(value)
+                            self.in_copy(name, line.memory(name), chunk.copy).increase(value)
                         total.value += value if factor is None else value * factor.to("float64")
                 for which, total in enumerate(totals):
                     self.partial(chunk.number, which).store(Span(statistic), total.value)
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
-        self.merge([f"total_{name}" for name in names], add)
+        self.merge([Total(name) for name in names], add)
 
-    def fold(self, names: Sequence[str], combine: Combine) -> None:
+    def fold(self, names: Sequence[Total], combine: Combine) -> None:
         """A statistic has a single entry here."""
 
     def apply(self, write: Write) -> None:
@@ -112,28 +127,34 @@ class Rows(Sweep):
                 self._line_sums = {n: self.code.variable(0, _WIDE) for n in self.key.summed}
                 # Tallies are in register order, and sums must not depend on an output's alignment.
                 head = None if tallies or self._line_sums else partial(self._head, line, chunk)
-                for _, span in self._spans(*chunk.inner, 1, self.streaming, head):
+                for _, span in spans(
+                    self.code, *chunk.inner, self._store_width, self.paired, 1, self.streaming, head
+                ):
                     at = Position(line, span)
                     self.prefetch(at, "apply")
                     for tally, factors in zip(tallies, write(at), strict=True):
                         tally.store(span, add_term(tally.load(span), factors))
                 for name, total in self._line_sums.items():
                     piece = chunk.inner[0] // self.frame["inner.step"]
-                    self.in_slot(name, line.memory(name), piece).increase(halve(total.value, 0))
+                    self.in_copy(name, line.memory(name), piece).increase(halve(total.value, 0))
             if self._tallies:
                 self._tallied.value += self.statistics
-                with self.code.when(self.ends_piece | (self._tallied.value >= self.frame["flush"])):
+                with self.code.when(
+                    self.tile.is_last | (self._tallied.value >= self.frame["flush"])
+                ):
                     self._flush(chunk)
 
     def add_up(self, name: str, at: Position, value: Value) -> None:
-        self._line_sums[name].value += halve(at.span.select(value, 0), _WIDE.lanes).to("float64")
+        value = at.span.select(value, 0)
+        for vector in [value] if at.span.width == self.width else value.halves():
+            self._line_sums[name].value += self._narrow(vector)
 
     def _head(self, line: Line, chunk: Chunk) -> Value:
         """Only aligned stores can bypass the caches, so a line may begin with a partial vector."""
         output = next(
             name for name in ("y", "dx", "dpre_add", "dresidual") if name in self.key.names
         )
-        count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.width)
+        count = line.memory(output).plus(chunk.inner[0]).until_aligned(self._store_width)
         return self.code.where(self.frame["non_temporal"] > 0, count, 0)
 
     def _deviations(
@@ -161,7 +182,7 @@ class Rows(Sweep):
         mean, good = code.variable(guess), code.variable(0, BOOL)
         at = Position(Line(self, chunk.run[0], statistic), Span(chunk.inner[0]))
         first = at.masked(source(at))
-        for dtype in [self.compute] * center + ["float64"]:
+        for dtype in [self.compute, "float64"] if center else ["float64"]:
             with code.when(~good.value):
                 pivot = moments.better_pivot(mean.value, first).to(dtype) if center else None
                 wide = self._deviations(source, chunk, statistic, pivot, dtype)
@@ -212,7 +233,7 @@ class Rows(Sweep):
                     self.accumulate(sets[place], terms(at), span)
             for total, first, *others in zip(wide, *sets, strict=True):
                 value = sum((other.value for other in others), first.value)
-                total.value += halve(value.to(dtype), _WIDE.lanes).to("float64")
+                total.value += self._narrow(value.to(dtype))
 
     def _tallies_at(self, chunk: Chunk, run: Value) -> list[Memory]:
         if not self._tallies:
@@ -225,7 +246,7 @@ class Rows(Sweep):
         for run in self.code.range(*chunk.run, full=True):
             line = Line(self, run, self.code.constant(INDEX, 0))
             for name, tally in zip(self._tallies, self._tallies_at(chunk, run), strict=True):
-                gradient = self.in_slot(name, line.memory(name), chunk.slot)
+                gradient = self.in_copy(name, line.memory(name), chunk.copy)
                 for _, span in self._spans(*chunk.inner):
                     gradient.add(span, tally.load(span))
                     tally.store(span, self.code.constant(self.vector, 0))

@@ -1,8 +1,9 @@
 """The kernel that moves running statistics."""
 
+from ..jit.access import load
 from ..jit.spans import Span, spans
 from ..jit.trace import ADDRESS, BOOL, INDEX, Code, Type
-from ..jit.vector import Memory, load
+from ..jit.vector import Memory
 from .elementary import at_least
 
 # Instances, channels, the two strides, the correction and the momentum. Then come the addresses of

@@ -1,9 +1,10 @@
 """How columns reach a transposed operand: through scratch, a block of lines at a time."""
 
+from ...._plan.operands import INPUT_STREAMS
 from ..jit.trace import INDEX, Value
 from ..jit.vector import Memory
 from .places import Block
-from .sweep import INPUTS, Sweep
+from .sweep import Sweep
 from .transpose import transpose
 
 
@@ -15,7 +16,9 @@ class Stages:
             for name, dtype, access in sweep.key.operands
             if access == "transposed"
         }
-        self._held = {name: sweep.code.variable(0, INDEX) for name in self._tables}
+        self._held = sweep.tile.before.once(
+            "stages", lambda: {name: sweep.code.variable(0, INDEX) for name in self._tables}
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._tables
@@ -33,7 +36,7 @@ class Stages:
         for name, held in self._held.items():
             if name in sweep.reads(phase):
                 # A tile of one block is still there from the reduction.
-                number = sweep.number * sweep.frame["run.size"] + block[0] + 1
+                number = sweep.tile.number * sweep.frame["run.size"] + block[0] + 1
                 with sweep.code.when(~held.value.equals(number)):
                     self._move(name, lanes)
                     held.value = number
@@ -41,7 +44,7 @@ class Stages:
     def leave(self, lanes: Value) -> None:
         """Write the block's outputs."""
         for name in self._tables:
-            if name not in INPUTS:
+            if name not in INPUT_STREAMS:
                 self._move(name, lanes)
 
     def _move(self, name: str, lanes: Value) -> None:
@@ -49,7 +52,7 @@ class Stages:
         stage, operand = self._tables[name], self._sweep.base(name).plus(first)
         strides, non_temporal = (frame[f"{name}.across"], self.stride), frame["non_temporal"]
         lines = last - first
-        if name in INPUTS:
+        if name in INPUT_STREAMS:
             transpose(operand, stage, strides, lanes, lines, non_temporal, follow_source=True)
         else:
             transpose(

@@ -1,21 +1,21 @@
-"""What the two sweeps share: tasks, tiles of statistics, chunks, and the merging of partials.
+"""What the row and column sweeps share: chunks, tables, and the merging of partial results.
 
-A task is a piece of each kept loop, and holds one or more tiles. A tile's values are cut into
-chunks. Each chunk reduces to a partial result; partials merge in order, in float64, into tables
-with an entry for each statistic (rows) or lane (columns), and the tables are applied to the chunks.
-A whole schedule does all that in one go. A split one deals a tile's chunks out to several shares.
+A sweep works on one tile (see `tiles.py`). Each chunk of the tile reduces to a *partial*. Partials
+merge in order, in float64, into *tables* with an entry for each statistic (rows) or lane (columns).
+The tables are then applied to the chunks.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from ...._plan.plan import KernelKey
+from ...._plan.operands import INPUT_STREAMS
 from ..jit.spans import Span
-from ..jit.trace import Code, Scope, Type, Value, Variable
+from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
 from .frame import KEPT, Frame, Step, counts, width
-from .places import Chunk, Entry, Line, Position
+from .places import Chunk, Entry, Line, Position, Total
+from .tiles import Tile
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
 Source = Callable[[Position], Value]
@@ -24,12 +24,13 @@ Scale = Callable[[Position | Entry], Value | None]
 Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
 Write = Callable[[Position], Sequence[Factors]]  # Returns the terms of crosswise gradients.
 
-INPUTS = ("x", "pre_add", "residual", "mask", "dy", "dsum")
-
 
 class Sweep(ABC):
-    def __init__(self, frame: Frame, key: KernelKey) -> None:
-        self.frame, self.key = frame, key
+    def __init__(self, frame: Frame, tile: Tile) -> None:
+        key = frame.key
+        self.frame, self.key, self.tile = frame, key, tile
+        self.statistics, self.split = tile.statistics, frame["split"] > 0
+        self.scope = Scope(frame.code)  # For what is computed once for the tile.
         self.code: Code = frame.code
         self.formula, self.compute = key.formula, key.formula.compute
         self.width = width(key)
@@ -38,33 +39,17 @@ class Sweep(ABC):
         self.streaming, self.has_mask = frame["streaming"] > 0, "mask" in frame.operands
         self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
 
-    def tiles(self) -> Iterator[None]:
-        """Loop over this share's tiles."""
-        code, frame = self.code, self.frame
-        chunks, self.split = frame["chunks"], frame["split"] > 0
-        first, last = frame.portion(frame["tasks"] * chunks, code.where(self.split, 1, chunks))
-        for task in code.range(first // chunks, (last + chunks - 1) // chunks):
-            self._mine = code.max(first - task * chunks, 0), code.min(last - task * chunks, chunks)
-            ranges: list[tuple[Value, Value]] = []
-            self._slot = code.like(0, chunks.type)
-            for loop in reversed(KEPT):
-                pieces = frame[f"{loop}.pieces"]
-                task, piece = task // pieces, task % pieces
-                ranges.insert(0, self._piece(loop, piece))
-                self._slot += piece * frame[f"{loop}.slots"]
-            yield from self._nest(ranges, [])
-
     def finishing(self) -> AbstractContextManager[None]:
         """What needs every chunk's partial."""
         return self.code.when(self.frame.step.equals(Step.MAIN))
 
     def publishing(self) -> AbstractContextManager[None]:
         """What only one of the shares that finish a tile may do."""
-        return self.code.when(self._mine[0].equals(0))
+        return self.code.when(self.tile.chunks[0].equals(0))
 
     def chunks(self, backwards: bool = False) -> Iterator[Chunk]:
         """Loop over this share's chunks of the tile."""
-        first, last = self._mine
+        first, last = self.tile.chunks
         for index in self.code.range(first, last, full=True):
             with self.within(chunk := self.chunk(first + last - 1 - index if backwards else index)):
                 yield chunk
@@ -80,15 +65,17 @@ class Sweep(ABC):
     def chunk(self, index: Value) -> Chunk:
         frame = self.frame
         run, inner = index // frame["inner.pieces"], index % frame["inner.pieces"]
-        slot = self._slot + run * frame["run.slots"] + inner * frame["inner.slots"]
-        return Chunk(index, self._piece("run", run), self._piece("inner", inner), slot)
+        copy = self.tile.copy + run * frame["run.copies"] + inner * frame["inner.copies"]
+        return Chunk(index, frame.piece("run", run), frame.piece("inner", inner), copy)
 
     def partial(self, chunk: Value | int, which: int) -> Memory:
         frame = self.frame
 
         def start() -> Memory:
             shared = (
-                frame.shared("partials", "float64").plus(self.number * frame["partials"]).address
+                frame.shared("partials", "float64")
+                .plus(self.tile.number * frame["partials"])
+                .address
             )
             private = frame.table("partial", "float64")
             return private._replace(address=self.code.where(self.split, shared, private.address))
@@ -96,13 +83,13 @@ class Sweep(ABC):
         row = frame["terms"] * chunk + which
         return self.scope.once("partials", start).plus(row * frame["entries"])
 
-    def merge(self, names: Sequence[str], combine: Combine) -> None:
+    def merge(self, names: Sequence[Total], combine: Combine) -> None:
         """Fill the tables `names` from the partials. `combine` is told the newcomer's weight."""
         code = self.code
         for entry in self.entries():
             for which, name in enumerate(names):
                 entry[name] = self.partial(0, which).load(entry.slot)
-        seen = code.variable(self.count(self.chunk(code.like(0, self._slot.type))))
+        seen = code.variable(self.count(self.chunk(code.constant(INDEX, 0))))
         for index in code.range(1, self.frame["chunks"]):
             count = self.count(chunk := self.chunk(index))
             seen.value += count
@@ -114,30 +101,30 @@ class Sweep(ABC):
                     for name, *values in zip(names, combine(old, new, weight), old, strict=True):
                         entry[name] = entry.span.select(*values)
 
-    def table(self, name: str) -> Memory:
-        """Those named "total..." are float64, and the rest have the compute dtype."""
-        dtype = "float64" if name.startswith("total") else self.compute
-        return self.frame.table(f"entry.{name}", dtype)
+    def table(self, name: str | Total) -> Memory:
+        """A `Total` is a table of float64, and any other has the compute dtype."""
+        if isinstance(name, Total):
+            return self.frame.table(f"entry.total.{name.name}", "float64")
+        return self.frame.table(f"entry.{name}", self.compute)
 
     def base(self, name: str) -> Memory:
-        """An operand at the start of the tile. A gradient that has slots is in the first."""
+        """An operand at the start of the tile; for a gradient, its first copy of partial sums."""
 
         def start() -> Memory:
-            slotted = name in (*self.key.parameter_gradients, *self.key.summed)
-            memory = (
-                self.frame.partial_sums(name).first(name) if slotted else self.frame.operand(name)
-            )
-            for loop, index in zip(KEPT, self._origin, strict=True):
+            if name in (*self.key.parameter_gradients, *self.key.summed):
+                memory = self.frame.partial_sums(name).first(name)
+            else:
+                memory = self.frame.operand(name)
+            for loop, index in zip(KEPT, self.tile.origin, strict=True):
                 memory = memory.plus(index * self.stride(name, loop))
             return memory
 
         return self.scope.once(("base", name), start)
 
-    def in_slot(self, name: str, memory: Memory, slot: Value | None = None) -> Memory:
-        """From a place in a gradient's first slot to that in `slot`, or else in this task's."""
-        return memory.plus(
-            self.frame.partial_sums(name).offset(self._slot if slot is None else slot)
-        )
+    def in_copy(self, name: str, memory: Memory, copy: Value | None = None) -> Memory:
+        """The same place in another copy of a gradient's partial sums, by default the task's."""
+        partial_sums = self.frame.partial_sums(name)
+        return memory.plus(partial_sums.offset(self.tile.copy if copy is None else copy))
 
     def stride(self, name: str, loop: str) -> Value:
         gradients = self.key.parameter_gradients
@@ -168,31 +155,10 @@ class Sweep(ABC):
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""
         unread = () if phase == "apply" else ("dsum",) if "dy" in self.key.names else ("residual",)
-        return [name for name in INPUTS if name in self.key.names and name not in unread]
+        return [name for name in INPUT_STREAMS if name in self.key.names and name not in unread]
 
     def _zeros(self, type: Type, count: int) -> list[Variable]:
         return [self.code.variable(0, type) for _ in range(count)]
-
-    def _piece(self, loop: str, piece: Value) -> tuple[Value, Value]:
-        start = piece * self.frame[f"{loop}.step"]
-        return start, self.code.min(start + self.frame[f"{loop}.step"], self.frame[f"{loop}.size"])
-
-    def _nest(self, ranges: list[tuple[Value, Value]], origin: list[Value]) -> Iterator[None]:
-        code, frame = self.code, self.frame
-        (start, stop), *rest = ranges
-        for index in code.range(start, stop, 1 if rest else frame["statistics"], full=True):
-            if rest:
-                yield from self._nest(rest, [*origin, index])
-                continue
-            self._origin = [*origin, index]
-            self.statistics = code.min(frame["statistics"], stop - index)
-            self.ends_piece = (index + self.statistics).equals(stop)
-            self.number = origin[0]
-            for loop, position in zip(KEPT[1:], origin[1:], strict=False):
-                self.number = self.number * frame[f"{loop}.size"] + position
-            self.number = self.number * frame["tiles"] + index // frame["statistics"]
-            self.scope = Scope(code)
-            yield
 
     @abstractmethod
     def count(self, chunk: Chunk) -> Value:
@@ -227,14 +193,14 @@ class Sweep(ABC):
 
     @abstractmethod
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
-        """Fill the table `total_<name>` for each name, per statistic.
+        """Fill the table `Total(name)` for each name, per statistic.
 
         Unless the parameters are crosswise, a sum that is named after a parameter gradient is
         added to that gradient on the way, and then all are multiplied by `scale`.
         """
 
     @abstractmethod
-    def fold(self, names: Sequence[str], combine: Combine) -> None:
+    def fold(self, names: Sequence[Total], combine: Combine) -> None:
         """Combine the entries that belong to one statistic, and give each of them the result."""
 
     @abstractmethod

@@ -1,8 +1,9 @@
 """Transposing a block of memory through registers."""
 
 from ...._plan.dtypes import ITEMSIZE
+from ..jit.access import load, store, store_non_temporal
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
-from ..jit.vector import VECTOR_BYTES, Memory, load, store, store_non_temporal
+from ..jit.vector import VECTOR_BYTES, Memory
 
 
 def transpose(

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from ..jit.access import load, store
 from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
-from ..jit.vector import load, store
 
 # `invoke(words, address, arrays)`. The words are `HEAD`, and then the first words of the one
 # argument of the function that it names; the arrays' addresses follow them. `address` gives an

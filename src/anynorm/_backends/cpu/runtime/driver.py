@@ -6,8 +6,9 @@ Threads come from `parallel(work, state, team)`, which has each of up to `team` 
 
 from collections.abc import Callable
 
+from ..jit.access import load, row, store
 from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
-from ..jit.vector import VECTOR_BYTES, load, row, store
+from ..jit.vector import VECTOR_BYTES
 from ..kernels.frame import HEADER, Step
 
 # What the threads of a step share: the kernel's first three arguments.

@@ -4,8 +4,8 @@ It is built on the locks and threads of Python's stable C API, which need no GIL
 system.
 """
 
+from ..jit.access import load, store
 from ..jit.trace import ADDRESS, INDEX, INT, Code, Value
-from ..jit.vector import load, store
 from .builtin import at, python
 
 _MOST_WORKERS = 1023

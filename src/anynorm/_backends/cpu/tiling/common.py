@@ -8,16 +8,16 @@ from ...._plan.operands import STREAMS
 from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div, round_up
 from ..jit.sizes import larger, smaller, where
-from ..kernels.frame import KEPT, REDUCED, counts, slot_dtype, width
+from ..kernels.frame import KEPT, REDUCED, counts, partial_sum_dtype, width
 
 # Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
 # passed up a level. Gradients are promised less, and may take twice as many.
 TALLY_ROWS = 32
 
 TASK_VALUES = 8192
-SLOT_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
-SLOT_ADDS = 128  # To one float32 slot, which then loses 8e-6 at the very worst.
-SLOT_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
+COPY_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
+COPY_ADDS = 128  # To one float32 copy, which then loses 8e-6 at the very worst.
+COPY_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
 
 
 def even_step(size: int, most: int, multiple: int = 1) -> int:
@@ -32,7 +32,7 @@ class Tiling(ABC):
         self.streams = [o for o in key.operands if o.name in STREAMS and o.access != "summed"]
         self.value_bytes = sum(ITEMSIZE[s.dtype] for s in self.streams if s.access != "uniform")
         self.rows = key.sweep == "rows"
-        self.narrow = bool(self.gradients) and slot_dtype(key) == "float32"
+        self.narrow = bool(self.gradients) and partial_sum_dtype(key) == "float32"
         single = Loop(1, dict.fromkeys(key.names, 0))
         loops = (single, *plan.outer, plan.run, plan.lane) if self.rows else (
             *plan.outer, plan.lane, plan.run, plan.fold)  # fmt: skip
@@ -54,7 +54,7 @@ class Tiling(ABC):
     def varies(self, loop: str) -> bool:
         return bool(self.gradients) and self.loops[loop].strides[self.gradients[0]] != 0
 
-    def slots(self) -> dict[str, int]:
+    def copies(self) -> dict[str, int]:
         """Pieces that add to the same parameters need a copy each: the count along every loop."""
         # Columns add their ordinary gradients once, after the chunks have merged.
         by_chunk = self.rows or self.plan.key.crosswise
@@ -64,11 +64,13 @@ class Tiling(ABC):
         }
 
     def gradient_bytes(self) -> int:
-        slot = len(self.gradients) * self.plan.parameters * ITEMSIZE[slot_dtype(self.plan.key)]
-        return prod(self.slots().values()) * slot
+        copy = (
+            len(self.gradients) * self.plan.parameters * ITEMSIZE[partial_sum_dtype(self.plan.key)]
+        )
+        return prod(self.copies().values()) * copy
 
     def summed(self) -> tuple[int, int]:
-        """The size of a "summed" operand, and its slots: one for each piece of what it sums."""
+        """The size of a "summed" operand, and its copies: one for each piece of what it sums."""
         loop = "inner" if self.rows else "run"
         return self.plan.size // self.loops[loop].size, self.pieces(loop)
 
@@ -83,29 +85,29 @@ class Tiling(ABC):
         """Grow the pieces until a task is worth starting, and the gradients' copies are few."""
         plan, steps = self.plan, self.steps
         steps["tile"] = self.statistics
-        values = larger(plan.count, TASK_VALUES // SLOT_ADDS) if self.narrow else plan.count
+        values = larger(plan.count, TASK_VALUES // COPY_ADDS) if self.narrow else plan.count
         for loop in reversed(KEPT):
             size = self.loops[loop].size
             steps[loop] *= larger(1, TASK_VALUES // (values * smaller(steps[loop], size)))
             values *= smaller(steps[loop], size)
         if self.gradients:
-            self._limit_slots()
+            self._limit_copies()
 
-    def _limit_slots(self) -> None:
-        plan, steps, slots = self.plan, self.steps, self.slots()
+    def _limit_copies(self) -> None:
+        plan, steps, copies = self.plan, self.steps, self.copies()
         x = next(s for s in self.streams if s.name == "x")
         used = self.gradient_bytes()
-        # Clearing, filling and collecting a slot take as long as a few rows do. So a small input
+        # Clearing, filling and collecting a copy take as long as a few rows do. So a small input
         # gets one for 32 rows or so, and at least four.
-        small = smaller(larger(plan.size // 4, 4 * used // prod(slots.values())), SLOT_BYTES)
-        budget = larger(small, plan.size * ITEMSIZE[x.dtype] // SLOT_RATIO)
+        small = smaller(larger(plan.size // 4, 4 * used // prod(copies.values())), COPY_BYTES)
+        budget = larger(small, plan.size * ITEMSIZE[x.dtype] // COPY_RATIO)
         if self.narrow:
             # Rows with weights of their own are an addition each, and others at most one for two.
             # The factor 2 is for the rounding down below.
-            rows = where(self.varies("tile"), SLOT_ADDS, 2 * SLOT_ADDS)
+            rows = where(self.varies("tile"), COPY_ADDS, 2 * COPY_ADDS)
             budget = larger(budget, 2 * plan.size * len(self.gradients) * 4 // rows)
         for loop in reversed(KEPT):
-            pieces = slots[loop]
+            pieces = copies[loop]
             # A power of two of tasks divides evenly among most thread counts.
             allowed = 1 << (larger(1, pieces * budget // used).bit_length() - 1)
             multiple = self.statistics if loop == "tile" else 1

@@ -1,14 +1,17 @@
-"""The instruction sets that kernels are generated for."""
+"""How each instruction set moves and converts a vector. Nothing here changes a result.
 
-from typing import NamedTuple
+`portable.py` has the interface, with an implementation that LLVM compiles for any processor. The
+other files replace the parts for which their processors have something faster.
+"""
 
+from .avx2 import Avx2
+from .avx512 import Avx512, Avx512Bf16
+from .neon import Neon, NeonBf16
+from .portable import InstructionSet
 
-class InstructionSet(NamedTuple):
-    name: str
-    register_bytes: int
-
-
-AVX2 = InstructionSet("AVX2", 32)
-AVX512 = InstructionSet("AVX-512", 64)
-AVX512_BF16 = InstructionSet("AVX-512 with bfloat16 instructions", 64)
-NEON = InstructionSet("NEON", 16)
+PORTABLE = InstructionSet()
+AVX2 = Avx2()
+AVX512 = Avx512()
+AVX512_BF16 = Avx512Bf16()
+NEON = Neon()
+NEON_BF16 = NeonBf16()

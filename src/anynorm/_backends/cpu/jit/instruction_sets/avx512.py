@@ -1,0 +1,93 @@
+"""AVX-512: thirty-two 512-bit registers, mask registers, and shuffles of any 16-bit lanes."""
+
+from ..spans import Span
+from ..trace import BOOL, INT, Type, Value
+from .portable import InstructionSet, load_masked
+
+_FLOATS = 16  # In a register.
+_SUBNORMAL_OR_NAN = 0x21  # As `vfpclassps` encodes these two classes.
+
+
+class Avx512(InstructionSet):
+    name = "AVX-512"
+    register_bytes = 64
+    # Two vectors of a half type fill one register, and one cache line.
+    vectors_per_store = 2
+
+    def load_partial(self, address: Value, type: Type, span: Span) -> Value:
+        return load_masked(address, type, _first_lanes(span))
+
+    def store_partial(self, address: Value, value: Value, span: Span) -> None:
+        code, function = span.code, f"llvm.masked.store.{value.type.suffix}.p0"
+        code.call(None, function, value, address, code.constant(INT, 1), _first_lanes(span))
+
+    def widen_bfloat16(self, raw: Value, span: Span) -> Value:
+        if span.width % _FLOATS or not span.width:
+            return super().widen_bfloat16(raw, span)
+        # One masked shuffle for each register puts the values in the high halves, and zeros in
+        # the low ones. With a mask that it can see, LLVM takes two or three instructions.
+        code = span.code
+        is_high = code.entry.once("high halves", lambda: _alternate_lanes(span))
+        registers = []
+        for first in range(0, span.width, _FLOATS):
+            elements = span.elements[first : first + _FLOATS]
+            shuffled = raw.pick([element for element in elements for _ in range(2)])
+            registers.append(code.where(is_high, shuffled, 0).view("float32"))
+        return registers[0] if len(registers) == 1 else registers[0].join(registers[1])
+
+    def _add_carry(self, high: Value, low: Value) -> Value:
+        code = high.code
+        # With the lowest bit of `high` in it, a tie is above half just when `high` is odd.
+        above_half = ((low | (high & 1)) ^ -0x8000) > 0
+        return code.where(above_half, code.intrinsic("uadd.sat", high, 1), high)
+
+
+class Avx512Bf16(Avx512):
+    name = "AVX-512 with bfloat16 instructions"
+
+    def round_to_bfloat16(self, value: Value, span: Span) -> Value:
+        """The processor's conversion flushes subnormals to zero and treats a NaN's payload in its
+        own way. So a vector that holds either is rounded with integers, as everywhere else."""
+        if span.width not in (_FLOATS, 2 * _FLOATS):
+            return super().round_to_bfloat16(value, span)
+        code = span.code
+        registers = [value] if span.width == _FLOATS else list(value.halves())
+        flags = [_is_subnormal_or_nan(register) for register in registers]
+        result = code.variable(0, Type("i16", span.width))
+        for is_ordinary in code.branch((flags[0] | flags[-1]).equals(0), likely=True):
+            if is_ordinary:
+                result.value = span.to_memory_order(_convert(registers))
+            else:
+                result.value = super().round_to_bfloat16(value, span)
+        return result.value
+
+
+def _first_lanes(span: Span) -> Value:
+    """The mask register of a partial span, in memory order."""
+    count = span.count
+    assert count is not None
+
+    def from_bits() -> Value:
+        bits = (span.code.constant(count.type, 1) << count) - 1
+        return bits.view(BOOL.element, lanes=64).pick(range(span.width))
+
+    return span.scope.once("first lanes", from_bits)
+
+
+def _alternate_lanes(span: Span) -> Value:
+    """A mask of the odd lanes of 32, which LLVM cannot see through."""
+    return span.code.constant(INT, -0x55555556).opaque().view(BOOL.element, lanes=32)
+
+
+def _is_subnormal_or_nan(register: Value) -> Value:
+    """A bit for each lane."""
+    code, flags = register.code, Type("bool", _FLOATS)
+    classes = code.constant(INT, _SUBNORMAL_OR_NAN)
+    return code.call(flags, "llvm.x86.avx512.fpclass.ps.512", register, classes).view("i16", 0)
+
+
+def _convert(registers: list[Value]) -> Value:
+    code, result = registers[0].code, Type("bfloat16", _FLOATS * len(registers))
+    name = "cvtneps2bf16" if len(registers) == 1 else "cvtne2ps2bf16"
+    # The instruction takes the upper lanes first.
+    return code.call(result, f"llvm.x86.avx512bf16.{name}.512", *reversed(registers)).view("i16")
