@@ -19,7 +19,7 @@ CYCLES_PER_SECOND = 2e9
 
 
 def filled(case):
-    """The case with its batch scaled up to fill the card."""
+    """The case with its batch scaled up to keep the whole GPU busy."""
     factor = FILL_BYTES // case.input_bytes
     return replace(case, shape=(case.shape[0] * max(factor, 1), *case.shape[1:]))
 
@@ -121,7 +121,7 @@ def measure(case, device):
 
 
 def _mark(on_gpu, head_start):
-    """A point in the device's time. It idles first, so that it never waits for the host after."""
+    """Record a timing event. The device first idles while the host queues the calls after it."""
     if not on_gpu:
         return time.perf_counter()
     torch.cuda._sleep(int(head_start * CYCLES_PER_SECOND))

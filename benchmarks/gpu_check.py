@@ -26,7 +26,7 @@ FORMAT = 1
 ROOT = Path(__file__).parents[1]
 # Each phase ends this many seconds after the start, at the latest.
 DEADLINES = {"tests": 240, "prepare": 360, "measure": 450}
-GRACE = 15  # For what a process had begun before the deadline.
+GRACE = 15  # Seconds for a process to finish what it began before the deadline.
 MOST_WORKERS = 16  # Each holds a CUDA context and a workload's tensors.
 OPTIONAL = ("llvmlite", "hypothesis")
 
@@ -58,7 +58,7 @@ def run_tests(share, device, deadline):
     shard = Shard(index, count)
     options = ["--continue-on-collection-errors", "--tb=short", "-p", "no:cacheprovider"]
     tests = [*sorted(ROOT.glob("tests/test_*.py")), ROOT / "tests/gpu"]
-    # One test may compile for longer than the grace, and the outcomes before it would be lost.
+    # Interrupt pytest at the deadline. If one test outlasted GRACE, all outcomes would be lost.
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(max(round(deadline - time.time()), 1))
     with open(os.devnull, "w") as sys.stdout:
@@ -76,7 +76,7 @@ def run_cases(share, device, deadline, phase):
         try:
             torch.cuda.empty_cache()
             if phase == "prepare":
-                # A filled card runs the same kernels, and would keep the reference much longer.
+                # A scaled-up case runs the same kernels, and would take much longer to validate.
                 results[case, scale] = {"errors": gpu.prepare(case, device, scale == "listed")}
             elif "anynorm" in gpu.contenders(case, device):
                 results[case, scale] = gpu.measure(case, device)

@@ -91,7 +91,7 @@ def main():
         norm, *shapes = case[:3]
         x, mask = ("x".join(map(str, shape)) for shape in shapes)
         forward, both = measure(getattr(torch, arguments.dtype), arguments.rounds, *case)
-        layout = ", channels-last" * (LAST in case)
+        layout = ", channels-last" if LAST in case else ""
         print(f"| {norm} | {x}{layout} | {mask} | {forward:.2f} | {both:.2f} |", flush=True)
 
 

@@ -2,11 +2,13 @@
 
     python benchmarks/models.py [--seconds S | --minutes M] [--no-compile] [FILTER ...]
 
+With filters, such as `mobilenet resnet-50`, only the rows whose title contains one of them run.
+
 Weights are random, so nothing is downloaded. Every contender's output is checked against the stock
 model's before any is timed. Each of its steps then runs between two of the stock model's, so drift
 cancels, and its speed-up is the median of those ratios, with a 95% confidence interval. A row ends
-when its intervals are narrow, or its time is up. Peak memory is what a training step's tensors need
-beyond the model's own.
+when its intervals are narrow, or its time is up. Peak memory is how far a training step raises the
+process's resident memory, buffers kept for recycling included. It is measured on Linux only.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import copy
 import itertools
 import math
 import os
+import re
 import runpy
 import statistics
 import sys
@@ -26,16 +29,16 @@ import torch
 from torch import nn
 
 import anynorm
+from anynorm import _system
+from anynorm._bench.process import HAS_WARM, WARM_ALLOCATOR
 
 HERE = Path(__file__).resolve().parent
 runpy.run_path(str(HERE.parent / "tests/models/libraries.py"))
 
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would write into the table.
-
 NEW_TOKENS = 8
 MIN_ROUNDS = 6  # The fewest that give a 95% interval.
 NARROW = 0.01  # An interval's width, relative to its median.
-SLOWEST = 0.98  # No contender's speed-up should be less.
+SLOWEST = 0.98  # The least speed-up that any contender should have.
 
 
 class Case(NamedTuple):
@@ -44,11 +47,11 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     task: str  # "training", "inference" or "decoding".
     channels_last: bool = False
-    target: float = SLOWEST  # For the better contender.
-    share: int = 1  # Of `--minutes`: long steps and close targets need more.
+    target: float = SLOWEST  # The speed-up that the better contender should reach.
+    share: int = 1  # Its weight in dividing `--minutes`. Long steps and close targets need more.
 
     def __str__(self):
-        layout = ", channels-last" * self.channels_last
+        layout = ", channels-last" if self.channels_last else ""
         return f"{self.name} {self.task}{layout}, {'x'.join(map(str, self.shape))}"
 
 
@@ -129,9 +132,9 @@ CASES = [
     timm_case("ViT-Tiny", "vit_tiny_patch16_224", 1, "inference", share=2),
     Case("SmolLM2-135M", smollm2, (1, 16), "decoding", target=1.05, share=3),
     timm_case("ConvNeXt-Atto", "convnext_atto", 4, "training", **LAST, share=3),
-    timm_case("MobileNetV2", "mobilenetv2_100", 8, "training", **LAST, target=1.4, share=4),
+    timm_case("MobileNetV2", "mobilenetv2_100", 16, "training", **LAST, target=1.8, share=6),
     Case("MONAI UNet", monai_unet, (1, 1, 64, 64, 64), "training", share=5),
-    timm_case("ResNet-50", "resnet50", 4, "training", target=1.08, share=9),
+    timm_case("ResNet-50", "resnet50", 16, "training", target=1.12, share=18),
 ]
 
 
@@ -151,7 +154,7 @@ def inference(model, x):
 
 @torch.no_grad()
 def decoding(model, prompt):
-    """Given tokens, one in each step, after a prompt that is not timed."""
+    """Each step decodes one fixed token. The prompt before them is not timed."""
     start = getattr(model, "_orig_mod", model)(prompt).cache
 
     def steps():
@@ -228,17 +231,23 @@ def verdict(case, results):
 
 
 def peak_megabytes(step):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events)) / 1e6
+    """From the system's count: PyTorch's profiler would not see a buffer that anynorm reuses."""
+    _system.trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
+    before = peak_resident_bytes()
+    step()
+    return (peak_resident_bytes() - before) / 1e6
+
+
+def peak_resident_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
 def row(case, arguments, deadline):
     steps = contenders(case, arguments.compile)
     validate(case, steps)
-    peaks = list(map(peak_megabytes, steps.values())) if case.task == "training" else ()
+    has_peaks = case.task == "training" and HAS_WARM  # That is, on Linux with glibc.
+    peaks = list(map(peak_megabytes, steps.values())) if has_peaks else ()
     times, rounds, results = measure(steps, deadline or time.perf_counter() + arguments.seconds)
     return [
         str(case),
@@ -251,7 +260,7 @@ def row(case, arguments, deadline):
 
 
 def rows(cases, arguments):
-    """With `--minutes`, what a row leaves of its share goes to those after it."""
+    """With `--minutes`, time that a row does not use goes to the rows after it."""
     start, deadline = time.perf_counter(), None
     for index, case in enumerate(cases):
         if arguments.minutes:
@@ -273,8 +282,9 @@ def main():
     if not cases:
         parser.error("no row matches; the rows are: " + "; ".join(map(str, CASES)))
 
-    names = ["convert", "compile"][: 1 + arguments.compile]
-    allocator = "warm" if "MALLOC_MMAP_MAX_" in os.environ else "default"
+    names = ["convert", "compile"] if arguments.compile else ["convert"]
+    is_warm = "MALLOC_MMAP_MAX_" in os.environ or WARM_ALLOCATOR.items() <= os.environ.items()
+    allocator = "warm" if is_warm else "default"
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {allocator} allocator.")
     print("Speed-ups are medians, with their 95% confidence intervals.\n")
     peaks = f"Peak MB: {' / '.join(['stock', *names])}"

@@ -2,7 +2,7 @@
 
     python benchmarks/sweep.py [--count N] [--seed N] [--below RATIO]
 
-A line's case can be given to `anynorm bench --case`, which also validates it. This does not.
+A line's case can be given to `anynorm bench --case`, which, unlike this, validates the results.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from anynorm._bench import cases, data, ours, pytorch
 from anynorm._bench.contender import turn
 from anynorm._bench.process import WARM_ALLOCATOR
 
-VALUES = range(100_000, 3_000_000)  # Below, the call is timed and not the kernel.
+VALUES = range(100_000, 3_000_000)  # In smaller cases the Python call outweighs the kernel.
 ROUNDS, TURN_SECONDS = 3, 0.008
 
 BATCHES = (1, 1, 2, 3, 4, 8, 16, 32, 64, 128)
@@ -25,7 +25,7 @@ SIDES = (1, 2, 3, 4, 5, 7, 8, 13, 14, 16, 17, 19, 28, 32, 35, 56, 64, 75, 112, 1
 TOKENS = (1, 16, 49, 50, 77, 128, 197, 257, 512, 577, 1024, 1500, 3136)
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 192, 256, 384, 576, 768, 1000, 1024, 1280, 2048, 4096, 5120)
 DTYPES = ("float32",) * 4 + ("bfloat16",) * 2 + ("float16",)
-# Few, since each combination compiles.
+# One fusion for each norm, because every further combination would compile another kernel.
 FUSED = {"batch": "relu", "batch eval": "relu", "group": "silu", "instance": "leaky_relu"}
 
 
@@ -47,7 +47,9 @@ def draw(rng):
         shape, words = [pick(BATCHES), *[pick(SIDES)] * 2, pick(WIDTHS)], ["last axis strided"]
     else:
         shape, words = [pick(BATCHES), pick(TOKENS), pick(WIDTHS)], ["contiguous"]
-    words += [pick(DTYPES), *[FUSED.get(op, "pre_add")] * (rng.random() < 0.25)]
+    words.append(pick(DTYPES))
+    if rng.random() < 0.25:
+        words.append(FUSED.get(op, "pre_add"))
     words.append("forward" if op == "batch eval" else pick(["forward", "both"]))
     return " ".join([op, "x".join(map(str, shape)), *words])
 
