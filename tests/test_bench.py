@@ -209,6 +209,16 @@ def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
     assert row["case"] in printed and capsys.readouterr().out == printed
 
 
+def test_the_scaling_checks_can_be_skipped(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(HIDE_THE_PEERS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+    found = bench(tmp_path, "--case", "layer 400x256", "--no-scaling", "--peers")
+
+    (row,) = found["rows"]
+    assert "threads" not in row and results.seconds(row, "anynorm", "default")
+
+
 def test_a_peer_that_is_asked_for_must_start(tmp_path):
     with pytest.raises(SystemExit, match=r"onednn did not start.*nowhere"):
         bench(tmp_path, "tiny", "--peers", "onednn", "--onednn", str(tmp_path / "nowhere"))
@@ -217,7 +227,7 @@ def test_a_peer_that_is_asked_for_must_start(tmp_path):
 
 
 def test_a_process_measures_scratch_and_outlives_a_crash():
-    with closing(Process("limit", SETTINGS, "default")) as process:
+    with closing(Process("limit", SETTINGS, "default", recycle=False)) as process:
         process.receive()
         process._child.kill()
         assert "its process ended" in process.ask("time", "only")
@@ -238,17 +248,52 @@ def test_results_of_format_1_open(capsys):
     ]
     assert "onnxruntime, rms 1x1x576 contiguous float32 forward: it has no CPU kernel" in text
     assert table_row(text, "layer 8192x4096")[3] == "wrong (3e-01)"
-    expected = {
-        "`plain` rows": ["1.50x", "missed"],  # Of 0.9 and 2.5.
-        "Cache- and memory-sized": ["0.90x", "missed"],
-        "Memory-sized layer": ["1.11x", "met"],
-        "Tiny: ": ["0.25x", "met"],
-        "Tiny RMS": ["4.00x", "met"],
-        "Cache-sized: two": ["1.80x", "met"],
-        "Ten times the size: time": ["12.00x", "missed"],
-        "Ten times the size: scratch": ["2.00x", "met"],
+    assert table_row(text, "`plain` rows")[1:4] == ["≥ 2.2x", "1.50x", "missed"]  # Of 0.9 and 2.5.
+    assert table_row(text, "Cache- and memory")[2:5] == [
+        "2.50x",
+        "incomplete",
+        "1 of 1, 1 not measured",
+    ]
+    assert table_row(text, "Memory-sized: time")[1:4] == ["≤ 1.1x", "2.00x", "missed"]
+    assert table_row(text, "layer 8192x4096 contiguous float32 forward | 10,000 |")[3] == "12.0"
+
+
+def faster_on_avx512():
+    """The stored results, as if anynorm were 1.25 times as fast and had no page faults."""
+    found = results.read(FORMAT_1)
+    found["machine"]["vector_bits"] = 512
+    for row in found["rows"]:
+        times = [results.seconds(row, "anynorm", "warm") / 1.25]
+        row["contenders"] |= {name: {"warm": times, "default": times} for name in OURS}
+    return found
+
+
+def test_the_targets_follow_the_vector_width():
+    found = faster_on_avx512()
+    wide = report.targets(found)
+    found["machine"]["vector_bits"] = 256
+
+    assert table_row(wide, "`plain` rows")[1:4] == ["≥ 1.8x", "1.88x", "met"]
+    assert table_row(wide, "Cache- and memory")[2:5] == ["1.12x", "met", "2 of 2"]
+    assert table_row(wide, "Memory-sized: time")[2:4] == ["1.00x", "met"]
+    assert table_row(report.targets(found), "`plain` rows")[1:4] == ["≥ 2.2x", "1.88x", "missed"]
+
+
+def test_a_run_records_the_variables_that_limit_instruction_sets(monkeypatch):
+    limits = {
+        "ANYNORM_POOL_MB": "0",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
     }
-    assert {start: table_row(text, start)[2:4] for start in expected} == expected
+    for name, value in limits.items():
+        monkeypatch.setenv(name, value)
+
+    found = results.new(SETTINGS)
+
+    assert limits.items() <= found["environment"].items() and "PATH" not in found["environment"]
+    assert "ONEDNN_MAX_CPU_ISA=AVX2" in report.setting(found)
 
 
 def test_like_for_like_spares_autograd_only_against_peers_without_it():
@@ -319,17 +364,29 @@ def test_other_json_is_refused(text, message, tmp_path):
         main(["bench", "--show", str(path)])
 
 
-def test_the_chart_and_the_tables_show_a_loss(tmp_path):
+def test_the_chart_and_the_tables_show_both_instruction_sets_and_a_loss(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    page = tmp_path / "performance.md"
-    page.write_text("Before\n<!-- bench: warm -->\nstale\n<!-- /bench -->\nAfter\n")
+    publish = runpy.run_path(ROOT / "benchmarks/publish.py")["main"]
+    page, wide = tmp_path / "performance.md", tmp_path / "wide.json"
+    results.write(faster_on_avx512(), wide)
+    page.write_text(
+        "Before\n<!-- bench: means -->\nstale\n<!-- /bench -->\n"
+        "Between\n<!-- bench: losses -->\n<!-- /bench -->\nAfter\n"
+    )
 
-    runpy.run_path(ROOT / "benchmarks/publish.py")["main"]([str(FORMAT_1), "--docs", str(tmp_path)])
+    publish([str(wide), str(FORMAT_1), "--docs", str(tmp_path)])
 
-    text = page.read_text()
-    assert re.fullmatch(r"Before\n<!-- bench: warm -->\n\|.*\n<!-- /bench -->\nAfter\n", text, re.S)
-    assert "stale" not in text and table_row(text, "plain, cache")[6] == "0.90"
-    assert "0.90x oneDNN" in (tmp_path / "speed.svg").read_text()
+    pattern = r"Before\n<!-- bench: means -->\n(\|.*)Between\n(.*)\n<!-- /bench -->\nAfter\n"
+    means, losses = re.fullmatch(pattern, page.read_text(), re.S).groups()
+    assert table_row(means, "AVX-512")[1:3] == ["warm", "1.88x"]
+    assert table_row(means, "AVX2")[1:3] == ["warm", "1.50x"]
+    assert table_row(losses, "AVX2")[1:5] == ["layer 8x197x768 f32", "warm", "oneDNN", "0.90x"]
+    assert "AVX-512" not in losses
+    chart = (tmp_path / "speed.svg").read_text()
+    assert "0.90x oneDNN" in chart and "1.12x oneDNN" in chart
+    with pytest.raises(SystemExit):
+        publish([str(wide), str(wide), "--docs", str(tmp_path)])
+    assert "second run for AVX-512" in capsys.readouterr().err
 
 
 def test_the_sweep_is_seeded_and_its_cases_run():

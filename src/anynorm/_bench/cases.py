@@ -8,16 +8,16 @@ from importlib import resources
 from math import prod
 from typing import Any
 
-from .._plan.dtypes import ITEMSIZE
+from .._plan.dtypes import FLOATS, ITEMSIZE
+from .._plan.operands import DIFFERENTIABLE
 
 OPS = ("batch", "batch eval", "instance", "group", "layer", "rms")
 LAYOUTS = ("contiguous", "channels_last", "last axis strided")
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "prelu")
 FUSIONS = ("broadcast", "pre_add", "modulation", "residual", *ACTIVATIONS)
-DIFFERENTIABLE = ("x", "weight", "bias", "residual", "pre_add", "slope")
 MOMENTUM, LEAK = 0.1, 0.01  # The defaults of anynorm and PyTorch, for peers that have others.
 
-# Where the sizes of the listed workloads part.
+# A case is tiny below this many values, and memory-sized from this many bytes of input.
 _TINY_VALUES, _MEMORY_BYTES = 100_000, 32 << 20
 
 Shape = tuple[int, ...]
@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Case:
-    """Shapes are PyTorch's, with the channels second or, for layer and RMS norm, last."""
+    """One workload. As in PyTorch the channels are second, or last for layer and RMS norm."""
 
     set: str
     size: str
@@ -42,7 +42,10 @@ class Case:
     def __str__(self) -> str:
         """Words that `parse` reads back."""
         words = [self.op, "x".join(map(str, self.shape))]
-        words += [f"groups={self.groups}"] * bool(self.groups) + ["no_affine"] * (not self.affine)
+        if self.groups:
+            words.append(f"groups={self.groups}")
+        if not self.affine:
+            words.append("no_affine")
         words += [self.layout, self.dtype, *self.fused]
         return " ".join([*words, "both" if self.backward else "forward"])
 
@@ -93,20 +96,22 @@ class Case:
 
     @property
     def seeds(self) -> tuple[str, ...]:
+        """The gradients of the outputs, which the backward pass starts from."""
         return tuple(f"d{name}" for name in self.outputs if self.backward)
 
     @property
     def leaves(self) -> tuple[str, ...]:
-        """The operands that get a gradient, which is named as they are with a `d` in front."""
+        """The operands that get a gradient. That of `x` is named `dx`, and so on."""
         return tuple(name for name in DIFFERENTIABLE if name in self.operands and self.backward)
 
     @property
     def updated(self) -> tuple[str, ...]:
+        """The running statistics that a call updates."""
         return ("mean", "var") if self.op == "batch" else ()
 
     @property
     def correction(self) -> float:
-        """From a batch's variance to the unbiased one, which the running variance follows."""
+        """Bessel's correction, n / (n - 1), which the running variance is updated with."""
         return 1 / (1 - self.channels / prod(self.shape))
 
     def order(self, name: str) -> Shape:
@@ -124,15 +129,20 @@ class Case:
 
     @property
     def passes(self) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
-        """The arrays of the input's size that each pass cannot avoid reading, and writing."""
-        residual = ("residual",) * ("residual" in self.fused)
-        forward = ("x", *("pre_add",) * self.returns_sum, *residual), self.outputs
+        """For each pass, the input-sized arrays that it must read, and those it must write."""
+        inputs = ["x"]
+        if self.returns_sum:
+            inputs.append("pre_add")
+        if "residual" in self.fused:
+            inputs.append("residual")
+        forward = tuple(inputs), self.outputs
         if not self.backward:
             return [forward]
-        # Without an activation, the residual's gradient is dy itself.
-        residual *= bool(self.activation)
-        reads = ("sum" if self.returns_sum else "x", *self.seeds, *residual)
-        return [forward, (reads, ("dx", *("dresidual",) * len(residual)))]
+        reads = ("sum" if self.returns_sum else "x", *self.seeds)
+        # Without an activation, the residual is not read again, and its gradient is dy itself.
+        if "residual" in self.fused and self.activation:
+            return [forward, ((*reads, "residual"), ("dx", "dresidual"))]
+        return [forward, (reads, ("dx",))]
 
     @property
     def bytes_moved(self) -> int:
@@ -152,7 +162,7 @@ class Case:
         return library.batch_norm, (t["mean"], t["var"], weight, bias, self.op == "batch")
 
     def fusions(self, t: dict[str, Any]) -> dict[str, Any]:
-        """The keywords that ask anynorm for the rest of the case."""
+        """anynorm's keyword arguments for the operations that are fused with the norm."""
         options: dict[str, Any] = {name: t[name] for name in ("residual", "pre_add") if name in t}
         if self.activation == "prelu":
             options |= {"activation": "leaky_relu", "negative_slope": t["slope"]}
@@ -206,7 +216,7 @@ def parse(text: str) -> Case:
 
     op, sizes = take("|".join(OPS)), take(r"[1-9]\d*(x[1-9]\d*)+")
     layout = take("|".join(LAYOUTS), "contiguous")
-    dtype = take("float64|float32|bfloat16|float16", "float32")
+    dtype = take("|".join(FLOATS), "float32")
     groups, backward = take(r"groups=[1-9]\d*"), take("forward|both") == "both"
     affine = not take("no_affine")
     fused = tuple(filter(None, map(take, [*FUSIONS[: -len(ACTIVATIONS)], "|".join(ACTIVATIONS)])))

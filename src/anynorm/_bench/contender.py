@@ -21,9 +21,14 @@ TURN_SECONDS = 0.02
 class Settings:
     threads: int
     rounds: int
-    peers: tuple[str, ...] | None  # None is all that are installed.
+    peers: tuple[str, ...] | None  # None means all that are installed.
     onednn: str | None  # The library's path, if the loader is not to search for it.
-    quick: bool
+    quick: bool  # Time with the first allocator only, and skip the scaling checks.
+    scaling: bool = True  # Also time anynorm on one thread, and at ten times the size.
+
+    @property
+    def checks_scaling(self) -> bool:
+        return self.scaling and not self.quick
 
     @property
     def onednn_library(self) -> str:
@@ -31,9 +36,11 @@ class Settings:
         return self.onednn or names.get(sys.platform, "libdnnl.so.3")
 
 
-class Step(NamedTuple):
+class TimedCall(NamedTuple):
+    """One form of a case, built and ready to run."""
+
     run: Callable[[], Any]
-    # From what `run` returned to the outputs, gradients and running statistics, by name.
+    # Turns the result of `run` into the outputs, gradients and running statistics, by name.
     read: Callable[[Any], Arrays]
     calls: int = 1  # How many times one `run` does the case.
 
@@ -49,16 +56,27 @@ class Contender(ABC):
         self.threads = settings.threads
 
     def forms(self, case: Case) -> list[str]:
-        """The ways in which it can write the case. All are tried, and the fastest counts."""
+        """The contender's ways to compute the case. All are timed, and the fastest counts."""
         return ["only"]
 
     @abstractmethod
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         """Compile one form, without running it."""
 
 
+def name_results(case: Case, operands: dict[str, Any], results: Any) -> dict[str, Any]:
+    """Name the outputs and then the gradients in `results`, and add the running statistics."""
+    names = [*case.outputs, *(f"d{name}" for name in case.leaves)]
+    running = {name: operands[name] for name in case.updated}
+    return dict(zip(names, as_tuple(results), strict=True)) | running
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
 def turn(run: Callable[[], Any], seconds: float = TURN_SECONDS) -> float:
-    """The median time of a call, over `seconds`. It leaves out the first few, on cold caches."""
+    """Call `run` for `seconds`. The median time is not swayed by the first, cache-cold calls."""
     clock, times = time.perf_counter, []
     end = clock() + seconds
     while True:

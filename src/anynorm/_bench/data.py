@@ -21,7 +21,7 @@ def dtype_of(name: str) -> np.dtype:
 
 
 def empty(shape: Shape, dtype: str, order: Shape | None = None) -> np.ndarray:
-    """Aligned as PyTorch aligns, with the axes in memory in `order`."""
+    """An array aligned to 64 bytes, as PyTorch's are. `order` lists its axes, outermost first."""
     order = order or tuple(range(len(shape)))
     memory = np.empty(prod(shape) * dtype_of(dtype).itemsize + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE

@@ -33,7 +33,7 @@ class _Argument(ctypes.Structure):
     _fields_ = (("number", c_int), ("memory", c_void_p))
 
 
-# An algorithm with its second operand, or with its two constants.
+# A binary algorithm with its second operand, or an elementwise one with its alpha and beta.
 PostOp = tuple[int, np.ndarray | tuple[float, float]]
 
 
@@ -82,7 +82,7 @@ class Program:
     def describe(
         self, kind: str, *arguments: Any, post_ops: list[PostOp] | None = None
     ) -> c_void_p:
-        """A primitive's descriptor. Among `arguments`, an array stands for its description."""
+        """A primitive's descriptor. Arrays among `arguments` become memory descriptors."""
         attributes = self._attributes(post_ops) if post_ops else None
         given = [self._layout(a) if isinstance(a, np.ndarray) else a for a in arguments]
         engine = self._library.engine

@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from .cases import Case
-from .contender import Step, turn
+from .contender import TimedCall, turn
 from .data import inputs
 from .ours import numpy_step
 
@@ -22,8 +22,11 @@ def grown(case: Case) -> Case:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    """On NumPy arrays, whose memory `tracemalloc` sees. No kernel may have been compiled before."""
-    # It then sees the generated code's memory too.
+    """Run on NumPy arrays, whose memory `tracemalloc` sees.
+
+    The process must have compiled no kernel yet, and must not recycle outputs.
+    """
+    # Kernels compiled from now on allocate through Python, so their scratch memory is traced too.
     for name, traced in {"malloc": "PyMem_RawMalloc", "free": "PyMem_RawFree"}.items():
         llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[traced], ctypes.c_void_p).value)
     steps = [numpy_step(each, inputs(each)) for each in (case, grown(case))]
@@ -34,7 +37,7 @@ def measure(case: Case) -> dict[str, Any]:
     return {"seconds": [median(each) for each in zip(*times, strict=True)], "scratch": scratch}
 
 
-def _scratch(step: Step) -> int:
+def _scratch(step: TimedCall) -> int:
     """The most bytes that a run holds beyond its results."""
     tracemalloc.start()
     results = step.run()

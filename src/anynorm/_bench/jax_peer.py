@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .cases import LEAK, MOMENTUM, Case
-from .contender import Contender, Settings, Step
+from .contender import Contender, Settings, TimedCall
 from .data import Arrays, logical
 from .written import statistics_view
 
@@ -31,7 +31,7 @@ class Jax(Contender):
         # Handing each call to another thread only adds latency when its result is waited for.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         jax.config.update("jax_enable_x64", case.dtype == "float64")
         t = {name: jnp.asarray(array.transpose(case.order(name))) for name, array in arrays.items()}
         function = jax.jit(partial(_both if case.backward else _forward, case))
@@ -45,7 +45,7 @@ class Jax(Contender):
             orders = {name: case.order(name.removeprefix("d")) for name in results}
             return {name: logical(np.asarray(results[name]), orders[name]) for name in results}
 
-        return Step(run, read)
+        return TimedCall(run, read)
 
 
 def _forward(case: Case, t: Values) -> Values:

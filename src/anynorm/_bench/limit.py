@@ -1,4 +1,4 @@
-"""The yardsticks: a streaming loop over the bytes that a case must move, and a plain copy."""
+"""The baselines: a streaming loop over the bytes that a case must move, and a plain copy."""
 
 import ctypes
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .._backends.cpu.jit.compile import load_function, once
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, Code, Type
 from .._plan.spec import ceil_div
 from .cases import Case
-from .contender import Contender, Settings, Step
+from .contender import Contender, Settings, TimedCall
 from .data import Arrays, empty
 
 _LINE = 64
@@ -49,7 +49,7 @@ class Limit(_Threaded):
     def forms(self, case: Case) -> list[str]:
         return ["ordinary stores", "non-temporal stores"]
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         names = list(dict.fromkeys(n for reads, writes in case.passes for n in reads + writes))
         streams = {name: _filled(case.input_bytes, seed) for seed, name in enumerate(names)}
         passes = tuple(
@@ -60,27 +60,27 @@ class Limit(_Threaded):
         table = (ctypes.c_void_p * len(names))(*(each.ctypes.data for each in streams.values()))
         calls = ceil_div(_RUN_BYTES, case.bytes_moved)
         run = self.shared(lambda start, stop: loop(table, start, stop, calls), case.input_bytes)
-        return Step(run, lambda _: streams, calls)
+        return TimedCall(run, lambda _: streams, calls)
 
 
 class Copy(_Threaded):
     """The C library's `memcpy`, on the same threads."""
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         x, y = (_filled(case.input_bytes, seed) for seed in range(2))
         run = self.shared(lambda start, stop: np.copyto(y[start:stop], x[start:stop]), x.nbytes)
-        return Step(run, lambda _: {"x": x, "y": y})
+        return TimedCall(run, lambda _: {"x": x, "y": y})
 
 
 def _filled(nbytes: int, seed: int) -> np.ndarray:
-    """Whole cache lines, written so that they do not all map to the page of zeros."""
+    """Whole cache lines, written once so that they do not all map to the shared zero page."""
     array = empty((ceil_div(nbytes, _LINE) * _LINE,), "uint8")
     array[:] = 1 << seed % 8
     return array
 
 
 @once
-def _loop(passes: Passes, bypass: bool) -> Callable[..., None]:
+def _loop(passes: Passes, non_temporal: bool) -> Callable[..., None]:
     """Each pass stores the exclusive or of the streams that it reads to those that it writes."""
     code = Code("stream", [ADDRESS, INDEX, INDEX, INDEX])
     table, start, stop, calls = code.arguments
@@ -93,7 +93,7 @@ def _loop(passes: Passes, bypass: bool) -> Callable[..., None]:
                 for other in others:
                     value ^= other
                 for address in (target.advance(at) for target in targets):
-                    if bypass:
+                    if non_temporal:
                         code.do(f"store {value}, {address}, align {_LINE}, !nontemporal !{{i32 1}}")
                     else:
                         store(address, value)

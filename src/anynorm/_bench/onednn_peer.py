@@ -8,7 +8,7 @@ import numpy as np
 
 from . import dnnl
 from .cases import LEAK, MOMENTUM, Case
-from .contender import Contender, Settings, Step
+from .contender import Contender, Settings, TimedCall
 from .data import Arrays, empty
 
 # The algorithm, its two constants, and the variant that trains in place if there is one.
@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[str | None, tuple[int, tuple[float, float], int | None]] = {
     "gelu": (dnnl.GELU, (0.0, 0.0), None),
 }
 
-# Appends a step's backward primitives: from the gradient of its output to that of its input.
+# Appends an operation's backward primitives. Takes its output's gradient, and returns its input's.
 PullBack = Callable[[np.ndarray], np.ndarray]
 
 
@@ -34,7 +34,8 @@ class OneDnn(Contender):
         after = "residual" in case.fused or case.activation in _ACTIVATIONS
         fusable = after and not {"modulation", "prelu"} & set(case.fused)
         flagged = case.op.startswith("batch") and case.activation == "relu"
-        # Its batch norm has generated code where its group norm has only a reference loop.
+        # One sample's instance norm is also a batch norm, for which oneDNN has generated code in
+        # layouts where its group norm has only a reference loop.
         alone = case.op == "instance" and case.shape[0] == 1
         optional = {
             "post-ops": fusable and not case.backward,
@@ -43,12 +44,12 @@ class OneDnn(Contender):
         }
         return ["separate", *(form for form, applies in optional.items() if applies)]
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         built = _Builder(dnnl.Program(self._library), case, arrays, form)
         program, results = built.program, built.results
         if not case.updated:
-            return Step(program.run, lambda _: results)
-        # The running statistics are left to the caller.
+            return TimedCall(program.run, lambda _: results)
+        # oneDNN does not update running statistics, so NumPy does that here.
         new, running = built.statistics, np.array([arrays[n] for n in case.updated], np.float32)
         shares = np.array([[MOMENTUM], [MOMENTUM * case.correction]], np.float32)
 
@@ -56,7 +57,7 @@ class OneDnn(Contender):
             program.run()
             np.add(running * (1 - MOMENTUM), new * shares, out=running)
 
-        return Step(run, lambda _: results | dict(zip(case.updated, running, strict=True)))
+        return TimedCall(run, lambda _: results | dict(zip(case.updated, running, strict=True)))
 
 
 class _Builder:
@@ -120,8 +121,11 @@ class _Builder:
         names = {} if "modulation" in case.fused else {"weight": "scale", "bias": "shift"}
         names = {name: theirs for name, theirs in names.items() if name in t}
         given = {theirs: t[name].astype(np.float32) for name, theirs in names.items()}
-        flags = dnnl.USE_SCALE * ("scale" in given) | dnnl.USE_SHIFT * ("shift" in given)
-        flags |= {"rms": dnnl.RMS, "batch eval": dnnl.GLOBAL_STATS}.get(case.op, 0)
+        flags = {"rms": dnnl.RMS, "batch eval": dnnl.GLOBAL_STATS}.get(case.op, 0)
+        if "scale" in given:
+            flags |= dnnl.USE_SCALE
+        if "shift" in given:
+            flags |= dnnl.USE_SHIFT
         kept: tuple[int, ...]
         extra: list[c_int64 | None]  # The statistics' layout, or the number of groups.
         if case.by_row:

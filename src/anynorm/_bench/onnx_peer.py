@@ -8,13 +8,14 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from .cases import LEAK, MOMENTUM, Case, Shape
-from .contender import Contender, Step, Unsupported
+from .contender import Contender, TimedCall, Unsupported
 from .data import Arrays, dtype_of, empty
 from .written import statistics_view
 
 _OPSETS = {"": 22, "com.microsoft": 1}
+_ROW_OPERATORS = {"layer": "LayerNormalization", "rms": "SimplifiedLayerNormalization"}
 _IR_VERSION = 10
-_FATAL = 4  # The log's level: an error is reported with the results instead.
+_FATAL = 4  # A log level that silences errors, which are reported with the results instead.
 
 
 class OnnxRuntime(Contender):
@@ -25,9 +26,11 @@ class OnnxRuntime(Contender):
             raise Unsupported("it has no backward pass")
         skips = case.by_row and case.returns_sum and len(case.shape) <= 3
         skips &= "modulation" not in case.fused
-        return ["operator", *["skip operator"] * skips, "written out"]
+        return (
+            ["operator", "skip operator", "written out"] if skips else ["operator", "written out"]
+        )
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         graph = _Graph(case, arrays)
         graph.forward(form)
         options = onnxruntime.SessionOptions()
@@ -48,8 +51,8 @@ class OnnxRuntime(Contender):
         for bind, bound in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for name, array in bound.items():
                 bind(name, "cpu", 0, graph.element, array.shape, array.ctypes.data)
-        binding.arrays = inputs, outputs  # It holds their addresses only.
-        return Step(partial(session.run_with_iobinding, binding), lambda _: results)
+        binding.arrays = inputs, outputs  # Keep them alive: it holds only their addresses.
+        return TimedCall(partial(session.run_with_iobinding, binding), lambda _: results)
 
 
 class _Graph:
@@ -119,7 +122,7 @@ class _Graph:
 
     def _skip_operator(self, x: str) -> list[str]:
         case = self.case
-        kind = f"Skip{'Simplified' * (case.op == 'rms')}LayerNormalization"
+        kind = "Skip" + _ROW_OPERATORS[case.op]
         options = {"epsilon": case.eps, "domain": "com.microsoft"}
         z, _, _, s = self.ops(kind, 4, x, "pre_add", *self._parameters(), **options)
         self._nodes[-1].output[1:3] = "", ""  # The statistics are not wanted.
@@ -128,8 +131,7 @@ class _Graph:
     def _operator(self, s: str) -> str:
         case, eps = self.case, self.case.eps
         if case.by_row:
-            kind = f"{'Simplified' * (case.op == 'rms')}LayerNormalization"
-            z = self.op(kind, s, *self._parameters(), axis=-1, epsilon=eps)
+            z = self.op(_ROW_OPERATORS[case.op], s, *self._parameters(), axis=-1, epsilon=eps)
             return self._affine(z, case.operands["weight"]) if "modulation" in case.fused else z
         # These operators take their channels first.
         last, order = case.layout == "channels_last", case.order("y")
@@ -145,7 +147,7 @@ class _Graph:
                 "BatchNormalization", 1 + len(case.updated), *inputs, epsilon=eps, **options
             )
             if moved:
-                # It moves towards the biased variance.
+                # The operator updates with the biased variance, so that is corrected here.
                 old = (1 - MOMENTUM) * self.arrays["var"].astype(np.float64)
                 var = self.op("Mul", moved[1], self.constant(case.correction))
                 var = self.op("Add", var, self.constant(old * (1 - case.correction)))

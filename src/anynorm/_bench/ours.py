@@ -7,11 +7,10 @@ from typing import Any
 
 import anynorm
 
+from .._plan.operands import argument
 from .cases import Case
-from .contender import Contender, Settings, Step
+from .contender import Contender, Settings, TimedCall, as_tuple, name_results
 from .data import Arrays
-
-_GRADS_FIELDS = {"x": "input", "slope": "negative_slope"}
 
 
 class Ours(Contender):
@@ -24,7 +23,7 @@ class Ours(Contender):
     def forms(self, case: Case) -> list[str]:
         return ["PyTorch tensors" if find_spec("torch") else "NumPy arrays"]
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         if form == "NumPy arrays":
             return numpy_step(case, arrays)
         from . import pytorch
@@ -45,7 +44,7 @@ def forward(case: Case, t: dict[str, Any], **options: Any) -> Callable[[], Any]:
     return partial(function, t["x"], *arguments, **case.fusions(t), **options)
 
 
-def numpy_step(case: Case, arrays: Arrays, **options: Any) -> Step:
+def numpy_step(case: Case, arrays: Arrays, **options: Any) -> TimedCall:
     function, arguments = case.norm(anynorm, arrays)
     saves = case.backward and case.op != "batch eval"
     first = forward(case, arrays, **options, **{"return_stats": True} if saves else {})
@@ -53,21 +52,11 @@ def numpy_step(case: Case, arrays: Arrays, **options: Any) -> Step:
     norm = arrays.get("dy"), arrays["x"], *arguments
     keywords = case.fusions(arrays) | options
     second = partial(anynorm.backward, function, *norm, grad_sum=arrays.get("dsum"), **keywords)
-    fields = [_GRADS_FIELDS.get(name, name) for name in case.leaves]
+    fields = [argument(name) for name in case.leaves]
 
     def both() -> tuple[Any, ...]:
         results = first()
-        *outputs, saved = results if saves else (*_tuple(results), None)
+        *outputs, saved = results if saves else (*as_tuple(results), None)
         return *outputs, *map(vars(second(saved=saved)).get, fields)
 
-    return Step(both if case.backward else first, partial(named, case, arrays))
-
-
-def named(case: Case, t: dict[str, Any], results: Any) -> dict[str, Any]:
-    """Name the outputs and then the gradients, and add the running statistics from `t`."""
-    names = [*case.outputs, *(f"d{name}" for name in case.leaves)]
-    return dict(zip(names, _tuple(results), strict=True)) | {n: t[n] for n in case.updated}
-
-
-def _tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
+    return TimedCall(both if case.backward else first, partial(name_results, case, arrays))

@@ -1,4 +1,4 @@
-"""Starting a contender's process with an allocator setting, and keeping it off the cores."""
+"""Starting a contender's process with an allocator setting, and pausing it between its turns."""
 
 import os
 import pickle
@@ -12,14 +12,14 @@ from typing import Any
 from .contender import Settings
 from .worker import Failure
 
-# Freed memory stays in one heap, on huge pages. anynorm asks for those itself, so without the last
-# setting it alone would have them.
+# Freed memory stays in one heap, on huge pages. anynorm asks for huge pages itself, so without the
+# last setting it would be the only contender to have them.
 _WARM = {"mmap_max": 0, "trim_threshold": 1 << 40, "arena_max": 1, "hugetlb": 1}
 WARM_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _WARM.items())}
 HAS_WARM = platform.libc_ver()[0] == "glibc"
 
 # oneDNN may bring a newer C++ runtime than the system's, so it has to load before NumPy does. If
-# it cannot, the contender tries again and tells why.
+# that fails, the contender tries to load it again and reports the error.
 _PROGRAM = f"""
 import contextlib, ctypes, sys
 with contextlib.suppress(OSError):
@@ -30,21 +30,28 @@ main()
 
 
 class Process:
-    """It is stopped whenever no answer is due, since an idle thread pool spins."""
+    """A contender's process. It is paused between requests, because idle thread pools spin.
 
-    def __init__(self, name: str, settings: Settings, allocator: str) -> None:
+    Without `recycle`, anynorm allocates every output afresh.
+    """
+
+    def __init__(self, name: str, settings: Settings, allocator: str, recycle: bool = True) -> None:
         self._name, self._settings, self._allocator = name, settings, allocator
+        self._environment = _environment(settings.threads, allocator)
+        if not recycle:
+            self._environment["ANYNORM_POOL_MB"] = "0"
         self.launch()
 
     def launch(self) -> None:
         """Start it. The first answer is the contender's version."""
-        first = [self._settings.onednn_library] * (self._name == "onednn")
+        preloaded = [self._settings.onednn_library] if self._name == "onednn" else []
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM, *first],
+            [sys.executable, "-P", "-c", _PROGRAM, *preloaded],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_environment(self._settings.threads, self._allocator),
-            # Ctrl-C then passes it by, and the system ends it if this process dies first.
+            env=self._environment,
+            # In a group of its own it does not get Ctrl-C. If this process dies while it is
+            # paused, the system sends it SIGHUP.
             process_group=0,
         )
         self.send("start", self._name, self._settings, self._allocator == "warm")
@@ -71,7 +78,7 @@ class Process:
         return self.receive()
 
     def revive(self) -> None:
-        """A crash costs a contender one case, not the rest."""
+        """Restart the process if it has crashed, so that a crash loses only one case."""
         if self._child.poll() is not None:
             self.close()
             self.launch()
@@ -94,5 +101,5 @@ def _environment(threads: int, allocator: str) -> dict[str, str]:
         "OMP_NUM_THREADS": str(threads),
         "PJRT_NPROC": str(threads),  # XLA's pool.
         "JAX_PLATFORMS": "cpu",
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # More would be processes that outlive a turn.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Its compile workers would not be paused.
     }

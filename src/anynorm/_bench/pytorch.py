@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from .cases import Case
-from .contender import Contender, Settings, Step
+from .contender import Contender, Settings, TimedCall, name_results
 from .data import Arrays, dtype_of
-from .ours import named
 
 Tensors = dict[str, torch.Tensor]
 
-# In place where models write them so.
+# Those that models usually apply in place are in place here too.
 _ACTIVATIONS: dict[str | None, Callable[..., torch.Tensor]] = {
     "relu": F.relu_,
     "relu6": partial(F.relu6, inplace=True),
@@ -35,27 +34,27 @@ class _PyTorch(Contender):
 
 class Eager(_PyTorch):
     def forms(self, case: Case) -> list[str]:
-        # Its instance norm returns contiguous output, so a model's gradient may well be too. With
-        # one sample, version 2.13 is wrong for any other.
+        # PyTorch's instance norm returns a contiguous output, so in a model the gradient may well
+        # be contiguous too. With one sample, PyTorch 2.13 is wrong for a channels-last gradient.
         drops_layout = case.op == "instance" and case.layout == "channels_last" and case.backward
-        return ["as given", *["contiguous gradient"] * drops_layout]
+        return ["as given", "contiguous gradient"] if drops_layout else ["as given"]
 
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         t = tensors(case, arrays)
         t |= {"dy": t["dy"].contiguous()} if form == "contiguous gradient" else {}
         return step(case, t, eager(case, t))
 
 
 class Compiled(_PyTorch):
-    def build(self, case: Case, arrays: Arrays, form: str) -> Step:
-        # All cases share their code, so each would pay for the guards of those before it.
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
+        # All cases compile the same function, so each call would test the earlier cases' guards.
         torch.compiler.reset()
         t = tensors(case, arrays)
         return step(case, t, torch.compile(eager(case, t), dynamic=False, fullgraph=True))
 
 
 def tensors(case: Case, arrays: Arrays, device: str = "cpu") -> Tensors:
-    """On the CPU they share the arrays' memory."""
+    """The arrays as tensors. On the CPU, no memory is copied."""
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
@@ -88,8 +87,8 @@ def eager(case: Case, t: Tensors) -> Callable[[], Any]:
     return forward
 
 
-def step(case: Case, t: Tensors, forward: Callable[[], Any]) -> Step:
-    """`forward`, and in a backward case autograd after it."""
+def step(case: Case, t: Tensors, forward: Callable[[], Any]) -> TimedCall:
+    """Wrap `forward` for timing. If the case has a backward pass, autograd follows it."""
     leaves, seeds = ([t[name] for name in names] for names in (case.leaves, case.seeds))
     returns_sum = case.returns_sum
 
@@ -98,9 +97,9 @@ def step(case: Case, t: Tensors, forward: Callable[[], Any]) -> Step:
         return *outputs, *torch.autograd.grad(outputs, leaves, seeds)
 
     def read(results: Any) -> Arrays:
-        return {name: _array(tensor) for name, tensor in named(case, t, results).items()}
+        return {name: _array(tensor) for name, tensor in name_results(case, t, results).items()}
 
-    return Step(both if case.backward else forward, read)
+    return TimedCall(both if case.backward else forward, read)
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:

@@ -19,8 +19,9 @@ from .worker import Failure
 Team = dict[str, Process]
 Entry = tuple[str, str]  # A contender, and one of its forms.
 
-# An entry that is this far behind cannot win, and sits out once it has had this long in all.
-_HOPELESS, _PATIENCE_SECONDS = 2.0, 0.5
+# An entry that is this many times slower than its best rival cannot win. It skips the remaining
+# rounds once its times add up to this many seconds.
+_DROP_RATIO, _DROP_AFTER_SECONDS = 2.0, 0.5
 
 
 def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tuple[float, str]]:
@@ -28,10 +29,11 @@ def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tup
     allocators = ["warm", "default"] if HAS_WARM else ["default"]
     allocators = results["allocators"] = allocators[: 1 if settings.quick else 2]
     rows = results["rows"] = [new_row(case) for case in cases]
-    large = [] if settings.quick else [i for i, case in enumerate(cases) if case.size == "memory"]
+    large = [i for i, case in enumerate(cases) if case.size == "memory" and settings.checks_scaling]
     done, total = 0, len(allocators) * len(cases) + len(large)
     names = [*OURS, *(PEERS if settings.peers is None else settings.peers), "limit"]
-    names += ["copy"] * any(map(_has_copy, cases))
+    if any(map(_has_copy, cases)):
+        names.append("copy")
     for allocator in allocators:
         yield done / total, "starting the contenders"
         with _team(names, settings, allocator, results) as team:
@@ -41,10 +43,12 @@ def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tup
                 _measure(case, row, team, settings, allocator, first=allocator == allocators[0])
                 done += 1
     if large:
-        with _team(["anynorm"], settings, allocators[0], results) as team:
+        # A recycled output is allocated before the call, which would distort the scratch memory.
+        with closing(Process("anynorm", settings, allocators[0], recycle=False)) as process:
+            process.receive()
             for count, index in enumerate(large):
                 yield (done + count) / total, f"ten times: {cases[index]}"
-                rows[index]["tenfold"] = _tenfold(cases[index], team["anynorm"])
+                rows[index]["tenfold"] = _tenfold(cases[index], process)
 
 
 def _has_copy(case: Case) -> bool:
@@ -53,7 +57,7 @@ def _has_copy(case: Case) -> bool:
 
 @contextmanager
 def _team(names: list[str], settings: Settings, allocator: str, results: Results) -> Iterator[Team]:
-    """The processes of those that are installed."""
+    """Start a process for each named contender, and leave out the peers that are not installed."""
     with ExitStack() as stack:
         team = {n: stack.enter_context(closing(Process(n, settings, allocator))) for n in names}
         for name in names:
@@ -86,21 +90,23 @@ def _measure(
     times = _race(verdicts, team, settings.rounds)
     for name in dict.fromkeys(name for name, _ in verdicts):
         own = [entry for entry in verdicts if entry[0] == name]
-        # With no form that ran, the first one tells why.
+        # If no form ran, this picks the first, and its failure is reported.
         best = min(own, key=lambda entry: median_low(times.get(entry, [inf])))
         timed = {"form": best[1], allocator: times[best]} if best in times else {}
         found[name] = found.get(name, {}) | verdicts[best] | timed
-    scales = first and not settings.quick and _system.usable_cores() > 1
+    scales = first and settings.checks_scaling and _system.usable_cores() > 1
     for name, key in THREADS.items():
         if scales and case.size == "cache" and "failure" not in found[name]:
             row[key] = _one_and_two(team[name], found[name]["form"], settings)
     for process in team.values():
-        process.ask("release", HAS_WARM and case.size == "memory")
+        process.send("release", HAS_WARM and case.size == "memory")
+    for process in team.values():
+        process.receive()
         process.revive()
 
 
 def _prepare(team: Team, sample: Sample, forms: dict[str, Any]) -> dict[Entry, Any]:
-    """Each entry's sampled results, or its failure. Here the contenders work side by side."""
+    """Each entry's sampled results, or its failure. Nothing is timed, so all work at once."""
     for name, only in forms.items():
         team[name].send("prepare", sample, only)
     answers: dict[Entry, Any] = {}
@@ -116,7 +122,7 @@ def _verdict(name: str, results: Any, truth: Truth | None) -> dict[str, Any]:
         return {"failure": str(results)}
     if truth is None or name not in (*OURS, *PEERS):
         return {}
-    # JSON has no NaN or infinity. In this order, `min` drops both.
+    # JSON has no NaN or infinity. With its arguments in this order, `min` replaces both.
     error = min(sys.float_info.max, truth.error(results))
     if error > truth.tolerance:
         return {"error": error, "failure": f"wrong: off by {error:.2g} of the largest value"}
@@ -131,7 +137,7 @@ def _verdict(name: str, results: Any, truth: Truth | None) -> dict[str, Any]:
 def _race(
     verdicts: dict[Entry, dict[str, Any]], team: Team, rounds: int
 ) -> dict[Entry, list[float]]:
-    """Each entry's seconds per call in each round that it ran. A failure goes to its verdict."""
+    """Each entry's seconds per call, round by round. A failure is added to its verdict."""
     entries = [entry for entry, verdict in verdicts.items() if "failure" not in verdict]
     times: dict[Entry, list[float]] = {entry: [] for entry in entries}
     for _ in range(rounds):
@@ -142,15 +148,15 @@ def _race(
                 del times[name, form]
             else:
                 times[name, form].append(seconds)
-        entries = [entry for entry in entries if entry in times and not _sits_out(entry, times)]
+        entries = [entry for entry in entries if entry in times and not _cannot_win(entry, times)]
     return times
 
 
-def _sits_out(entry: Entry, times: dict[Entry, list[float]]) -> bool:
+def _cannot_win(entry: Entry, times: dict[Entry, list[float]]) -> bool:
     name, own = entry[0], times[entry]
     rivals = PEERS if name in PEERS else [name]
     best = min(min(each) for (other, _), each in times.items() if other in rivals)
-    return sum(own) > _PATIENCE_SECONDS and min(own) > _HOPELESS * best
+    return sum(own) > _DROP_AFTER_SECONDS and min(own) > _DROP_RATIO * best
 
 
 def _one_and_two(process: Process, form: str, settings: Settings) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from .contender import OURS, PEERS
 from .results import THREADS, Results, Row, best_peer, like_for_like, seconds, speedup, two_threads
-from .targets import LIKE_FOR_LIKE, TARGETS, Outcome, Target, outcomes
+from .targets import Outcome, outcomes
 
 
 def report(results: Results) -> str:
@@ -17,8 +17,7 @@ def report(results: Results) -> str:
     for allocator in results["allocators"]:
         tables[f"With the {allocator} allocator"] = summary(results, allocator)
     tables |= {"Scaling": scaling(results), "Targets": targets(results)}
-    tables["The same bounds, like for like"] = alike(results)
-    parts = [f"{title}\n\n{table}" for title, table in tables.items() if table]
+    parts = [f"{title}\n\n{text}" for title, text in tables.items() if text]
     return "\n\n".join([setting(results), *parts])
 
 
@@ -30,13 +29,15 @@ def setting(results: Results) -> str:
         f"{results['threads']} thread(s), {results['rounds']} round(s), {results['date']}.",
         f"Versions: {versions}.",
     ]
+    if variables := results.get("environment"):
+        lines.append(f"Environment: {' '.join(f'{k}={v}' for k, v in variables.items())}")
     if results["absent"]:
         lines.append(f"Not found: {', '.join(results['absent'])}.")
     return "\n".join(lines)
 
 
 def summary(results: Results, allocator: str) -> str:
-    """anynorm against the fastest peer and the limit."""
+    """A table of anynorm's time in each case, against the fastest peer's and the limit's."""
 
     def cells(row: Row) -> list[str]:
         ours, peer = seconds(row, "anynorm", allocator), best_peer(row, allocator)
@@ -55,7 +56,7 @@ def summary(results: Results, allocator: str) -> str:
         ]
 
     heads = ["Set", "Case", "µs:", "GB/s:", "Best peer", "Its µs:", "Lead:", "Over eager:"]
-    table = _table(
+    text = table(
         [*heads, "Of limit:", "Error:", "Like for like:"], list(map(cells, results["rows"]))
     )
     means = [
@@ -64,7 +65,9 @@ def summary(results: Results, allocator: str) -> str:
         for name in ("plain", "fused")
         if (lead := mean_speedup(results, name, allocator))
     ]
-    return table + f"\n\nGeometric means without the tiny rows: {'; '.join(means)}." * bool(means)
+    if means:
+        text += f"\n\nGeometric means without the tiny rows: {'; '.join(means)}."
+    return text
 
 
 def mean_speedup(
@@ -82,12 +85,14 @@ def peers(results: Results) -> str:
 
     def cell(row: Row, name: str) -> str:
         found = row["contenders"].get(name, {})
+        if not found:
+            return ""
         missing = "wrong" if found.get("failure", "").startswith("wrong") else "-"
-        time = _micro(seconds(row, name, allocator)) or missing * bool(found)
+        time = _micro(seconds(row, name, allocator)) or missing
         return time + _number(found.get("error"), ".0e", " ({})")
 
     rows = [[row["case"], *(cell(row, name) for name in names)] for row in results["rows"]]
-    return _table(["Case", *(f"{name}:" for name in names)], rows)
+    return table(["Case", *(f"{name}:" for name in names)], rows)
 
 
 def failures(results: Results) -> str:
@@ -115,46 +120,42 @@ def scaling(results: Results) -> str:
             times = [_micro(small), _micro(large), f"{large / small:.1f}"]
             tenfold.append([row["case"], *times, *(f"{each / 1e3:,.0f}" for each in scratch)])
     tables = [
-        _table(["Case", "One thread, µs:", "Two, µs:", "Ratio:", "Direct:"], threads),
-        _table(["Case", "µs:", "Tenfold, µs:", "Ratio:", "Scratch, kB:", "Tenfold, kB:"], tenfold),
+        table(["Case", "One thread, µs:", "Two, µs:", "Ratio:", "Direct:"], threads),
+        table(["Case", "µs:", "Tenfold, µs:", "Ratio:", "Scratch, kB:", "Tenfold, kB:"], tenfold),
     ]
     return "\n\n".join(filter(None, tables))
 
 
-def alike(results: Results) -> str:
-    measured = any("direct" in row["contenders"] for row in results["rows"])
-    return targets(results, LIKE_FOR_LIKE) if measured else ""
-
-
-def targets(results: Results, which: list[Target] = TARGETS) -> str:
-    rows = [list(_target_cells(outcome)) for outcome in outcomes(results, which)]
-    return _table(["Target", "Bound:", "Measured:", "Outcome", "Rows", "Worst row"], rows)
+def targets(results: Results) -> str:
+    rows = [list(_target_cells(outcome)) for outcome in outcomes(results)]
+    return table(["Target", "Bound:", "Measured:", "Outcome", "Rows", "Worst row"], rows)
 
 
 def _target_cells(outcome: Outcome) -> Iterator[str]:
     target, figures = outcome.target, outcome.figures.values()
-    yield from (target.text, f"{'≥' if target.at_least else '≤'} {target.bound}x")
+    yield from (target.text, f"{'≥' if target.at_least else '≤'} {target.bound:g}x")
     if not figures:
         yield from ("", "not measured", "", "")
         return
     yield f"{outcome.figure:.2f}x"
     met = "incomplete" if outcome.unmeasured else "met"
-    yield met if outcome.keeps(outcome.figure) else "missed"
-    kept = "" if target.mean else f"{sum(map(outcome.keeps, figures))} of "
-    yield f"{kept}{len(figures)}" + f", {outcome.unmeasured} not measured" * bool(
-        outcome.unmeasured
-    )
+    yield met if outcome.meets_bound(outcome.figure) else "missed"
+    rows = str(len(figures))
+    if not target.mean:
+        rows = f"{sum(map(outcome.meets_bound, figures))} of {rows}"
+    yield f"{rows}, {outcome.unmeasured} not measured" if outcome.unmeasured else rows
     yield outcome.worst
 
 
-def _table(heads: list[str], rows: list[list[str]]) -> str:
-    """A head that ends in a colon aligns its column to the right."""
+def table(heads: list[str], rows: list[list[str]]) -> str:
+    """A Markdown table. A heading that ends in a colon aligns its column to the right."""
     if not rows:
         return ""
     right = [head.endswith(":") for head in heads]
     lines = [[head.removesuffix(":") for head in heads], *rows]
     widths = [max(2, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * (w - r) + ":" * r for w, r in zip(widths, right, strict=True)])
+    rules = [(":" if r else "-").rjust(w, "-") for w, r in zip(widths, right, strict=True)]
+    lines.insert(1, rules)
 
     def line(cells: list[str]) -> str:
         columns = zip(cells, widths, right, strict=True)

@@ -18,14 +18,20 @@ from .cases import Case
 from .contender import PEERS, WITH_AUTOGRAD, Settings
 
 FORMAT = 1
-THREADS = {"anynorm": "threads", "direct": "direct_threads"}  # Where a row has each one's scaling.
+# For each of our contenders, the key under which a row has its times on one and on two threads.
+THREADS = {"anynorm": "threads", "direct": "direct_threads"}
+
+# The prefixes of the variables that tune a contender, or limit its instruction set.
+_RECORDED = (
+    *("ANYNORM_", "OMP_", "GOMP_", "KMP_", "LD_PRELOAD"),
+    *("ATEN_CPU_CAPABILITY", "TORCHINDUCTOR_CPP_", "MKL_", "ONEDNN_", "DNNL_", "XLA_"),
+)
 
 Results = dict[str, Any]
 Row = dict[str, Any]
 
 
 def new(settings: Settings) -> Results:
-    tuning = ("OMP_", "GOMP_", "KMP_", "ONEDNN_", "DNNL_", "XLA_", "LD_PRELOAD")
     libraries = {name: metadata.version(name) for name in ("numpy", "llvmlite")}
     return {
         "format": FORMAT,
@@ -43,7 +49,7 @@ def new(settings: Settings) -> Results:
         "absent": {},
         "threads": settings.threads,
         "rounds": settings.rounds,
-        "environment": {name: v for name, v in os.environ.items() if name.startswith(tuning)},
+        "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith(_RECORDED)},
         "allocators": [],
         "rows": [],
     }
@@ -100,7 +106,7 @@ def speedup(row: Row, allocator: str, over: str | None = None) -> float | None:
 
 
 def like_for_like(row: Row, allocator: str) -> float | None:
-    """The least lead over any peer, with anynorm paying for autograd only where that peer does."""
+    """The least lead over any peer. anynorm's time includes autograd only if the peer's does."""
     leads = []
     for peer in PEERS:
         if theirs := seconds(row, peer, allocator):
@@ -112,6 +118,6 @@ def like_for_like(row: Row, allocator: str) -> float | None:
 
 
 def two_threads(row: Row, name: str) -> tuple[float, float] | None:
-    """The times of one of ours on one thread and on two."""
+    """The times of `anynorm` or `direct` on one thread and on two."""
     times = row.get(THREADS[name], {})
     return (median_low(times["1"]), median_low(times["2"])) if "1" in times else None

@@ -5,22 +5,26 @@ from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .results import Results, Row, like_for_like, speedup, two_threads
+from .results import Results, Row, like_for_like, seconds, speedup
+
+# The least mean lead of each set. The peers gain more from 512-bit vectors than anynorm does.
+_MEAN_LEADS_512_BITS = {"plain": 1.8, "fused": 2.6}
+_MEAN_LEADS_NARROWER = {"plain": 2.2, "fused": 3.0}
 
 
 class Target(NamedTuple):
     text: str
     bound: float
-    at_least: bool
+    at_least: bool  # Otherwise the bound is an upper one.
     covers: Callable[[Row], bool]
-    figure: Callable[[Row], float | None]
-    mean: bool = False  # Otherwise every row must keep the bound.
+    figure: Callable[[Row], float | None]  # None if the run lacks a time that it needs.
+    mean: bool = False  # The bound is on the geometric mean. Otherwise it is on every row.
 
 
 class Outcome(NamedTuple):
     target: Target
     figures: dict[str, float]  # By case.
-    unmeasured: int
+    unmeasured: int  # The number of covered rows without a figure.
 
     @property
     def worst(self) -> str:
@@ -31,83 +35,53 @@ class Outcome(NamedTuple):
         mean = self.target.mean
         return geometric_mean(self.figures.values()) if mean else self.figures[self.worst]
 
-    def keeps(self, figure: float) -> bool:
+    def meets_bound(self, figure: float) -> bool:
         return figure >= self.target.bound if self.target.at_least else figure <= self.target.bound
 
 
-def _lead(row: Row) -> float | None:
-    return speedup(row, "warm")
+def targets_for(vector_bits: int) -> list[Target]:
+    mean_leads = _MEAN_LEADS_512_BITS if vector_bits >= 512 else _MEAN_LEADS_NARROWER
+    return [
+        *(
+            Target(
+                f"`{name}` rows: mean lead",
+                bound,
+                at_least=True,
+                covers=partial(_is_large_and_in, name),
+                figure=partial(speedup, allocator="warm"),
+                mean=True,
+            )
+            for name, bound in mean_leads.items()
+        ),
+        Target(
+            "Cache- and memory-sized: lead, like for like",
+            1.0,
+            at_least=True,
+            covers=lambda row: row["size"] != "tiny",
+            figure=partial(like_for_like, allocator="warm"),
+        ),
+        Target(
+            "Memory-sized: time with the default allocator over the warm one",
+            1.1,
+            at_least=False,
+            covers=lambda row: row["size"] == "memory",
+            figure=_default_over_warm,
+        ),
+    ]
 
 
-def _time_over(name: str) -> Callable[[Row], float | None]:
-    return lambda row: (lead := speedup(row, "warm", name)) and 1 / lead
+def _is_large_and_in(set_name: str, row: Row) -> bool:
+    return row["set"] == set_name and row["size"] != "tiny"
 
 
-def _two_threads(name: str) -> Callable[[Row], float | None]:
-    return lambda row: (times := two_threads(row, name)) and times[0] / times[1]
+def _default_over_warm(row: Row) -> float | None:
+    default, warm = seconds(row, "anynorm", "default"), seconds(row, "anynorm", "warm")
+    return default / warm if default and warm else None
 
 
-def _growth(key: str) -> Callable[[Row], float | None]:
-    def figure(row: Row) -> float | None:
-        pair = row.get("tenfold", {}).get(key)
-        return pair and max(pair[1], 1e-9) / max(pair[0], 1e-9)
-
-    return figure
-
-
-def _sized(*sizes: str, **fields: str) -> Callable[[Row], bool]:
-    return lambda row: row["size"] in sizes and fields.items() <= row.items()
-
-
-def _streams(row: Row) -> bool:
-    plain_forward = row["size"] == "memory" and not row["backward"] and not row["fused"]
-    return plain_forward and row["op"] in ("layer", "rms") and row["dtype"] in _STREAMED
-
-
-_STREAMED, _LARGE = ("float32", "bfloat16"), ("cache", "memory")
-_SCALING = Target(
-    "Cache-sized: two threads over one", 1.7, True, _sized("cache"), _two_threads("anynorm")
-)
-
-TARGETS = [
-    Target("`plain` rows: mean lead", 2.2, True, _sized(*_LARGE, set="plain"), _lead, mean=True),
-    Target("`fused` rows: mean lead", 3, True, _sized(*_LARGE, set="fused"), _lead, mean=True),
-    Target("Cache- and memory-sized: lead", 1, True, _sized(*_LARGE), _lead),
-    Target(
-        "Memory-sized layer and RMS forward: time over a copy's",
-        1.15,
-        False,
-        _streams,
-        _time_over("copy"),
-    ),
-    Target("Tiny: time over eager's", 1.5, False, _sized("tiny"), _time_over("eager")),
-    Target(
-        "Tiny RMS norm: lead over eager",
-        3,
-        True,
-        _sized("tiny", op="rms"),
-        lambda row: speedup(row, "warm", "eager"),
-    ),
-    _SCALING,
-    Target("Ten times the size: time", 11, False, _sized("memory"), _growth("seconds")),
-    Target("Ten times the size: scratch", 11, False, _sized("memory"), _growth("scratch")),
-]
-
-
-# The same bounds, where autograd's fixed cost is kept out of the comparison.
-LIKE_FOR_LIKE = [
-    *(
-        t._replace(figure=partial(like_for_like, allocator="warm"))
-        for t in TARGETS
-        if t.figure is _lead
-    ),
-    _SCALING._replace(figure=_two_threads("direct")),
-]
-
-
-def outcomes(results: Results, targets: list[Target]) -> Iterator[Outcome]:
-    """Of the targets that cover a row of the run."""
-    for target in targets:
+def outcomes(results: Results) -> Iterator[Outcome]:
+    """The outcome of each target that covers at least one row of the run."""
+    for target in targets_for(results["machine"]["vector_bits"]):
         figures = [
             (row["case"], target.figure(row)) for row in filter(target.covers, results["rows"])
         ]

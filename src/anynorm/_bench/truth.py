@@ -25,7 +25,8 @@ class Sample:
 
     case: Case
     pieces: list[slice]
-    # Either derivative is right at an activation's kink, so no gradient may arrive near one.
+    # For each piece, where z is near a kink of the activation. Either one-sided derivative is
+    # right there, so dy is set to zero at those positions.
     kinks: list[tuple[slice, np.ndarray]]
 
     def inputs(self) -> Arrays:
@@ -50,13 +51,14 @@ class Truth:
         for piece in pieces if summed else checked:
             results = self._evaluate(arrays, piece)
             totals = {name: total + results[name] for name, total in totals.items()}
-            parts += [results] * (piece in checked)
+            if piece in checked:
+                parts.append(results)
         self.expected = _joined(case, parts) | totals
         terms = self.sample.of({n: arrays[n] for n in ("weight", "residual") if n in arrays})
         self._largest_term = max((float(abs(each).max()) for each in terms.values()), default=1)
 
     def error(self, results: Arrays) -> float:
-        """The largest difference, as a share of its result's largest value or of `_scale`."""
+        """The largest difference, relative to the greater of `_scale` and the largest value."""
         errors = [
             abs(results[name].astype(np.float64) - want).max()
             / max(abs(want).max(), self._scale(name))
@@ -66,7 +68,7 @@ class Truth:
 
     @property
     def tolerance(self) -> float:
-        """A peer with a larger error has computed something else. A sloppy one still competes."""
+        """The error above which a peer counts as wrong. It is loose, so imprecise peers compete."""
         return 0.25 if dtype_of(self.case.dtype).itemsize == 2 else 0.01
 
     def assert_promise(self, results: Arrays) -> None:
@@ -75,7 +77,7 @@ class Truth:
             assert_close(results[name], want, scale=self._scale(name), gradient=name[0] == "d")
 
     def _scale(self, name: str) -> float:
-        """The size of the terms, which may cancel in the result."""
+        """The size of the terms that a result is a sum of. They may cancel in it."""
         if name[0] != "d":
             return self._largest_term
         return sqrt(prod(self.case.shape) / prod(self.case.operands[name[1:]]))

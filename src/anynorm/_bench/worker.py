@@ -10,7 +10,7 @@ import anynorm
 
 from .. import _system
 from .cases import Case
-from .contender import OURS, PEERS, Contender, Settings, Step, Unsupported, turn
+from .contender import OURS, PEERS, Contender, Settings, TimedCall, Unsupported, turn
 from .data import Arrays
 from .truth import Sample
 
@@ -27,13 +27,13 @@ _CLASSES = {
 }
 
 
-# Aligned blocks leave splinters in glibc's heap, which so grows for up to a dozen calls before it
-# reuses them. A warm turn that met fresh pages is taken again, unless a call is very slow anyway.
+# Aligned allocations fragment glibc's heap, so it grows for up to a dozen calls before it reuses
+# blocks. With the warm allocator, a turn that had page faults is repeated, unless it is very slow.
 _RETAKES, _FEW_FAULTS, _SLOW_SECONDS = 16, 8, 1.2
 
 
 class Failure(str):
-    """Why there is no answer."""
+    """The reason why a request failed, sent in place of its answer."""
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -48,7 +48,7 @@ class Server:
         module, cls = _CLASSES[name].split(".")
         self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
         self.computes = name in (*OURS, *PEERS)
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, TimedCall] = {}
         self.warm, self.retakes = warm, dict[str, int]()
         return self.contender.version
 
@@ -94,7 +94,7 @@ class Server:
 
 
 def main() -> None:
-    # What a peer prints must not land among the answers.
+    # Send whatever a peer prints to stderr, so that stdout carries only the answers.
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     server = Server()
@@ -104,5 +104,7 @@ def main() -> None:
             answer = getattr(server, method)(*arguments)
         except Exception as error:
             answer = Failure.of(error)
+        if method == "start":
+            gc.freeze()  # So that `release` does not search the libraries' objects for garbage.
         pickle.dump(answer, answers)
         answers.flush()

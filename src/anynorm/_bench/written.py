@@ -1,4 +1,4 @@
-"""A norm as reductions and broadcasts, for the peers in which it is written out."""
+"""A norm as reductions and broadcasts, for the peers that compute it from basic operations."""
 
 from math import prod
 from typing import NamedTuple
@@ -7,8 +7,8 @@ from .cases import Case, Shape
 
 
 class View(NamedTuple):
-    shape: Shape  # Of the output's memory.
-    axes: Shape  # Those that a statistic spans.
+    shape: Shape  # The output, reshaped in memory order so that a statistic spans whole axes.
+    axes: Shape  # The axes that a statistic spans.
     parameter: Shape  # The shape in which the weight and the bias broadcast against it.
 
 

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="run this instead, such as 'group 2x320x64x64 groups=32 channels_last silu both'",
     )
-    source("--show", type=Path, metavar="FILE", help="print the results that --output stored")
+    source("--show", type=Path, metavar="FILE", help="print stored results and the targets")
     add(
         "--peers",
         nargs="*",
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_threads, metavar="N", help="for every contender (default: all cores)")
     add("--rounds", type=_positive, default=9, metavar="N", help="turns of each (default: 9)")
     add("--quick", action="store_true", help="skip the default allocator and the scaling checks")
+    add("--no-scaling", dest="scaling", action="store_false", help="skip the scaling checks only")
     add("--output", type=Path, metavar="FILE", help="store the results as JSON")
 
 
@@ -72,6 +73,7 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         peers=None if arguments.peers is None else tuple(dict.fromkeys(arguments.peers)),
         onednn=arguments.onednn,
         quick=arguments.quick,
+        scaling=arguments.scaling,
     )
     output = arguments.output
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
