@@ -1,18 +1,23 @@
-"""What the CPU back end chooses by size: tasks for many cores, stores past the cache, and folds."""
+"""What the CPU back end chooses by size: tasks for many cores, non-temporal stores, and folds."""
+
+from math import prod
 
 import numpy as np
 import pytest
 
 from anynorm import backward, explain, group_norm, layer_norm, standardize
+from anynorm._bench import cases
 from support import assert_same_bits, channels_last, check, evaluate, noise, sweep_case
 
 pytestmark = pytest.mark.only("cpu", "numpy")
 
 
-def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch, fresh_calls):
+@pytest.fixture
+def shares_on_64_cores(monkeypatch, fresh_calls):
+    """From a workload to the number of threads that each of its kernels would keep busy."""
     from anynorm._backends.cpu import launch
     from anynorm._backends.cpu.kernels.frame import Step
-    from anynorm._bench import cases, data, ours  # A GPU machine may lack llvmlite.
+    from anynorm._bench import data, ours  # A GPU machine may lack llvmlite.
 
     shares = []
 
@@ -22,13 +27,36 @@ def test_every_memory_sized_workload_has_work_for_64_cores(backend, monkeypatch,
 
     monkeypatch.setattr(launch, "launcher", record)
     monkeypatch.setattr(launch, "updater", lambda *args: lambda arrays, momentum: None)
-    workloads = cases.select(["memory"])
-    for case in workloads:
+
+    def count(case):
+        shares.clear()
+        fresh_calls()
         # Nothing runs, so these pages are never touched.
         arrays = {n: data.empty(s, case.dtype, case.order(n)) for n, s in case.operands.items()}
         ours.numpy_step(case, arrays).run()
+        assert len(shares) == (2 if case.backward else 1)
+        return shares
 
-    assert shares == [64] * sum(1 + case.backward for case in workloads)
+    return count
+
+
+def test_every_memory_sized_workload_has_work_for_64_cores(backend, shares_on_64_cores):
+    for case in cases.select(["memory"]):
+        assert set(shares_on_64_cores(case)) == {64}, case
+
+
+def test_every_cache_sized_workload_has_work_for_the_cores_that_it_repays(
+    backend, shares_on_64_cores
+):
+    from anynorm._backends.cpu.schedule import SHARE_VALUES
+
+    for case in cases.select(["cache"]):
+        repaid = min(64, prod(case.shape) // SHARE_VALUES)
+        first, *rest = shares_on_64_cores(case)
+        assert first >= repaid * 2 / 3, case
+        # Every task of a backward along rows has its own copy of the parameter gradients.
+        least = repaid / 3 if case.by_row else repaid * 2 / 3
+        assert all(shares >= least for shares in rest), case
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,10 @@ class KernelKey(NamedTuple):
     # columns. If they do not, their gradients are the very sums that dx needs.
     crosswise: bool
     operands: tuple[Operand, ...]
+    # Whether columns may take several lines as one: no stream has gaps between them, and nothing
+    # differs from line to line. It changes the order of additions, so a job that is part of
+    # another follows that one.
+    joins_lines: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:

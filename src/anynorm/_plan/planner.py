@@ -18,7 +18,12 @@ def plan(job: Job, sums: bool = False) -> Plan:
     `sums` tells that the back end has "summed" access.
     """
     fit = _fit(job.whole or job)
-    return (_Fit(job, fit.kinds, fit.nest, fit.order) if job.whole else fit).plan(sums)
+    whole = fit.plan(sums)
+    if job.whole is None:
+        return whole
+    part = _Fit(job, fit.kinds, fit.nest, fit.order).plan(sums)
+    joins_lines = whole.key.joins_lines and part.key.joins_lines
+    return replace(part, key=part.key._replace(joins_lines=joins_lines))
 
 
 def _fit(job: Job) -> "_Fit":
@@ -126,9 +131,21 @@ class _Fit:
             )
             for axes in found.loops
         )
-        key = KernelKey(job.formula, found.sweep, self.crosswise, tuple(operands))
+        joins_lines = self._joins_lines(operands, views)
+        key = KernelKey(job.formula, found.sweep, self.crosswise, tuple(operands), joins_lines)
         return Plan(
             key, job.scalars, tuple(outer), run, lane, fold, self.gradient.size, tuple(copies)
+        )
+
+    def _joins_lines(self, operands: Sequence[Operand], views: dict[str, TensorSpec]) -> bool:
+        found = self.nest
+        if found.sweep == "rows" or self.crosswise:
+            return False
+        axes = found.run + found.lane + found.fold
+        return all(
+            access == "vector" and adjacent(axes, self.job.shape, views[name].steps)
+            for name, _, access in operands
+            if name in STREAMS
         )
 
     def _summed(self) -> dict[str, Copy | None]:

@@ -1,6 +1,6 @@
-"""How a plan's cuts run on this machine: threads, scratch memory and prefetching.
+"""How a tiling runs on this machine: threads, scratch memory, prefetching and non-temporal stores.
 
-None of it changes a result. The sizes and the thread count may be traced: see `sizes.py`.
+None of it changes a result. The sizes and the thread count may be traced: see `jit/sizes.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,61 +12,77 @@ from ..._system import cache_bytes
 from .jit.sizes import larger, smaller, where
 from .jit.vector import VECTOR_BYTES
 from .kernels.frame import KEPT, Step
+from .tiling.columns import GROUP_LINES
 from .tiling.common import Tiling
 
 SHARE_VALUES = 16384  # Fewer do not repay waking a thread.
-IMBALANCE = 1.1  # Beyond this ratio of the busiest thread's work to the mean, split.
-PREFETCH_BYTES = 2048
-# Rows with partial vectors bypass the caches from this many values on, by itemsize. A vector of
-# halves fills half a cache line, and a line that gets both kinds of store is very slow.
+# Clearing or collecting this many bytes of partial sums takes about as long as such a share does.
+SHARE_PARTIAL_SUM_BYTES = 256 << 10
+# A split schedule costs a barrier, so it must shorten the busiest thread's work by this factor.
+SPLIT_GAIN = 1.1
+
+# What a call does once its operands fill more than these fractions of the caches. Prefetching costs
+# 5 to 20% while they are in the cache, and saves up to half beyond it.
+PREFETCH_FROM = 0.4
+# A non-temporal store saves reading the line that it replaces, but sends the next operator to main
+# memory. With that operator's read counted, this is where the two break even.
+NON_TEMPORAL_FROM = 2 / 3
+NON_TEMPORAL_BACKWARD_FROM = 1 / 2  # The forward's output takes room in the cache as well.
+TRANSPOSED_FROM = 1 / 8  # No hardware prefetcher follows the short lines of a transposed tile.
+
+PREFETCH_BYTES = 4096  # The distance, which covers main memory's latency at one core's bandwidth.
+# Rows that end in a partial vector have non-temporal stores from this many values on, by itemsize.
+# Their ends are stored in the ordinary way, and a cache line that gets both kinds is very slow.
 NON_TEMPORAL_RAGGED = {2: 4096, 4: 128, 8: 64}
 
 
 class Schedule:
+    """A *share* is one thread's part of a step. In a *whole* schedule it has all the chunks of its
+    tiles. A *split* one deals the chunks out, and merges them after a barrier."""
+
     def __init__(
         self, tiling: Tiling, threads: int, cache: Callable[[int], int] = cache_bytes
     ) -> None:
-        self.tiling, self.cache, plan = tiling, cache, tiling.plan
+        plan = tiling.plan
         shares = larger(1, smaller(threads, plan.size // SHARE_VALUES))
+        self.tiling = tiling = tiling.for_shares(shares)
+        self.cache = cache
 
         def busiest(units: int) -> float:
+            """The largest share's fraction of the work."""
             return ceil_div(units, shares) / units
 
-        self.split = busiest(tiling.tasks) > IMBALANCE * busiest(tiling.tasks * tiling.chunks)
+        self.split = busiest(tiling.tasks) > SPLIT_GAIN * busiest(tiling.tasks * tiling.chunks)
         shares = smaller(shares, tiling.tasks * where(self.split, tiling.chunks, 1))
-        formula = plan.key.formula
-        reduces = formula.step == "backward" or not formula.constant
-        summing = smaller(
-            threads, ceil_div(tiling.gradient_bytes() + tiling.summed_bytes(), 16 * SHARE_VALUES)
-        )
+        is_backward = plan.key.formula.step == "backward"
+        reduces = is_backward or not plan.key.formula.constant
+        partial_sum_bytes = tiling.gradient_bytes() + tiling.summed_bytes()
+        summing = smaller(threads, ceil_div(partial_sum_bytes, SHARE_PARTIAL_SUM_BYTES))
         self.shares = {
             Step.CLEAR: summing,
             Step.REDUCE: where(self.split & reduces, shares, 0),
             Step.MAIN: shares,
             Step.COLLECT: summing,
         }
-        self.streaming = plan.size * tiling.value_bytes / cache(3) > self._streaming_from(reduces)
-        self.non_temporal = self.streaming & self._suits_non_temporal()
 
-    def _streaming_from(self, reduces: bool) -> float:
-        """The share of the last-level cache beyond which a call prefetches and stores past it.
-
-        Those gain 20 to 50% in main memory, and lose as much in the cache.
-        """
-        key = self.tiling.plan.key
-        # No hardware prefetcher follows the short lines of a tile that is transposed.
-        if any(stream.access == "transposed" for stream in self.tiling.streams):
-            return 1 / 8
-        # In training, outputs are fresh memory. Columns, but not rows, measured slower for that.
-        if reduces and "mean" in key.names and not self.tiling.rows:
-            return 3 / 16 if key.formula.step == "backward" else 1 / 8
-        return 1 / 3
+        # On servers the last level holds only what the second has evicted, so the two add up.
+        filled = plan.size * tiling.value_bytes / (cache(3) + shares * cache(2))
+        if any(stream.access == "transposed" for stream in tiling.streams):
+            prefetch_from = non_temporal_from = TRANSPOSED_FROM
+        else:
+            prefetch_from = PREFETCH_FROM
+            non_temporal_from = NON_TEMPORAL_BACKWARD_FROM if is_backward else NON_TEMPORAL_FROM
+        self.streaming = filled > prefetch_from
+        self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal()
 
     def _suits_non_temporal(self) -> bool:
         tiling, plan = self.tiling, self.tiling.plan
         line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
         itemsize = min(ITEMSIZE[s.dtype] for s in tiling.streams if s.dtype != "bool")
-        return (line % tiling.width == 0) | ((line >= NON_TEMPORAL_RAGGED[itemsize]) & tiling.rows)
+        whole_vectors = line % tiling.width == 0
+        if not tiling.rows:
+            return whole_vectors
+        return whole_vectors | (line >= NON_TEMPORAL_RAGGED[itemsize])
 
     def __str__(self) -> str:
         tiling, threads = self.tiling, self.shares[Step.MAIN]
@@ -87,7 +103,8 @@ class Schedule:
             size, strides = tiling.loops[loop]
             words |= {f"{name}.{loop}": stride for name, stride in strides.items()}
             words |= {f"{loop}.size": size, f"{loop}.step": tiling.steps[loop]}
-            words |= {f"{loop}.pieces": tiling.pieces(loop), f"{loop}.copies": copies * (count > 1)}
+            words[f"{loop}.pieces"] = tiling.pieces(loop)
+            words[f"{loop}.copies"] = where(count > 1, copies, 0)  # From one piece's to the next's.
             copies *= count
         words |= {"gradients.size": plan.parameters, "gradients.copies": copies}
         words["per_count"] = 1 / plan.count
@@ -100,17 +117,19 @@ class Schedule:
         }
 
     def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:
-        """Each share's tables, one share after another, and then what all of them see."""
-        tiling, words, private = self.tiling, dict[str, float](), 0
+        """The layout of scratch memory: each share's own tables, and then what all shares see."""
+        tiling, words = self.tiling, dict[str, float]()
+        private = 0  # The bytes of one share's tables.
         for name, itemsize in tables.items():
             words[f"offset.{name}"] = private
             size = round_up(tiling.tables[name.partition(".")[0]] * itemsize, VECTOR_BYTES)
-            # The spare line keeps tables of a power of two bytes out of one cache set.
+            # The spare line keeps tables of a power of two bytes out of one cache set. Folding also
+            # relies on it, for vectors that start at a table's last entries.
             private += where(name == "partial" and self.split, 0, size + VECTOR_BYTES)
         end = private * self.shares[Step.MAIN]
         words |= {"private": private, "partials": tiling.tables["partial"], "offset.partials": end}
-        tiles = tiling.tiles * prod(tiling.loops[loop].size for loop in KEPT[:-1])
-        end += where(self.shares[Step.REDUCE] > 0, tiles * tiling.tables["partial"] * 8, 0)
+        partial_bytes = self._tiles() * tiling.tables["partial"] * ITEMSIZE["float64"]
+        end += where(self.shares[Step.REDUCE] > 0, partial_bytes, 0)
         # Partial sums are cleared in whole vectors of float64.
         for kind, size in (
             ("gradients", tiling.gradient_bytes()),
@@ -120,18 +139,27 @@ class Schedule:
             end += round_up(size, 2 * VECTOR_BYTES)
         return words | {"scratch": end}
 
+    def _tiles(self) -> int:
+        """The number of tiles in the whole call."""
+        return self.tiling.tiles * prod(self.tiling.loops[loop].size for loop in KEPT[:-1])
+
     def _prefetches(self) -> dict[str, float]:
         """How many elements ahead of each pass to prefetch."""
         tiling, words = self.tiling, dict[str, float]()
-        # While a tile that stays in cache is applied, the memory system can fetch the next.
+        # While a tile that stays in the cache is applied, the memory system can fetch the next.
         tile_bytes = tiling.plan.count * tiling.statistics * tiling.value_bytes
-        small = where(self.split, False, tile_bytes * self.shares[Step.MAIN] <= self.cache(3) // 2)
+        stays = tile_bytes * self.shares[Step.MAIN] <= self.cache(3) // 2
+        fetches_next = where(self.split, False, stays & (self._tiles() > self.shares[Step.MAIN]))
         for name, dtype, _ in tiling.streams:
-            near = PREFETCH_BYTES // ITEMSIZE[dtype]
-            line = tiling.loops["run"].strides[name]
-            reduce = near if tiling.rows else line
-            apply = near if tiling.rows else line * ceil_div(near, tiling.entries)
-            tile, outer = (tiling.loops[loop].strides[name] for loop in ("tile", KEPT[-2]))
-            apply = where(small, where(tiling.tiles > 1, tiling.statistics * tile, outer), apply)
-            words |= {f"{name}.ahead.reduce": reduce, f"{name}.ahead.apply": apply}
+            line, tile, outer = (
+                tiling.loops[loop].strides[name] for loop in ("run", "tile", KEPT[-2])
+            )
+            reduce = apply = PREFETCH_BYTES // ITEMSIZE[dtype]
+            if not tiling.rows:
+                lines = ceil_div(apply, tiling.entries)
+                # A reduction needs the last line of a group as early as the first.
+                reduce, apply = (lines + GROUP_LINES) * line, lines * line
+            next_tile = where(tiling.tiles > 1, tiling.statistics * tile, outer)
+            words[f"{name}.ahead.reduce"] = reduce
+            words[f"{name}.ahead.apply"] = where(fetches_next, next_tile, apply)
         return words

@@ -37,5 +37,5 @@ def _finish(sweep: Sweep) -> None:
     names = (*STATISTICS, "count") if sweep.has_mask else STATISTICS
     tables = {name: Total(name) for name in names}
     sweep.merge(list(tables.values()), moments.merge)
-    sweep.fold(list(tables.values()), moments.merge)
+    sweep.fold(list(tables.values()))
     formula.publish(sweep, tables)

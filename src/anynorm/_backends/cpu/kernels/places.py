@@ -123,7 +123,7 @@ class Position:
         sweep = self.line.sweep
         if sweep.counts_bytes:
             return self.memory("mask").load_ones(self.span)
-        return self.masked(sweep.code.constant(sweep.vector, 1))
+        return self.masked(sweep.code.constant(Type(sweep.compute, self.span.width), 1))
 
     def masked(self, value: Value) -> Value:
         """`value`, or 0 where the mask is false. It selects, since NaN times 0 is NaN."""

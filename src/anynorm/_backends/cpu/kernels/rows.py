@@ -11,7 +11,7 @@ from ..tiling.rows import ROW_SEGMENT
 from . import moments
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position, Total
-from .sweep import Combine, Factors, Scale, Source, Sweep, Terms, Write, add, add_term
+from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add, add_term
 from .tiles import Tile
 
 _WIDE = Type("float64", 4)
@@ -117,7 +117,7 @@ class Rows(Sweep):
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
         self.merge([Total(name) for name in names], add)
 
-    def fold(self, names: Sequence[Total], combine: Combine) -> None:
+    def fold(self, names: Sequence[Total]) -> None:
         """A statistic has a single entry here."""
 
     def apply(self, write: Write) -> None:

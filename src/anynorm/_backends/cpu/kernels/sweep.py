@@ -148,9 +148,12 @@ class Sweep(ABC):
 
     def prefetch(self, at: Position, phase: str) -> None:
         """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
-        for name in self.reads(phase) if at.span.streaming else ():
-            if name != "mask" and self.frame.operands[name].access == "vector":
-                at.memory(name, self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
+        for name in self.prefetched(phase) if at.span.streaming else ():
+            at.memory(name, self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
+
+    def prefetched(self, phase: str) -> list[str]:
+        operands = self.frame.operands
+        return [n for n in self.reads(phase) if n != "mask" and operands[n].access == "vector"]
 
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""
@@ -200,8 +203,8 @@ class Sweep(ABC):
         """
 
     @abstractmethod
-    def fold(self, names: Sequence[Total], combine: Combine) -> None:
-        """Combine the entries that belong to one statistic, and give each of them the result."""
+    def fold(self, names: Sequence[Total]) -> None:
+        """Merge the moments of the entries that share a statistic, and give each the result."""
 
     @abstractmethod
     def add_up(self, name: str, at: Position, value: Value) -> None:

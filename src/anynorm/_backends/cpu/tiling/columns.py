@@ -1,64 +1,110 @@
-"""The tiling of a column sweep."""
+"""The tiling of a column sweep. `kernels/columns.py` defines its lines, groups and blocks."""
+
+import copy
 
 from ...._plan.plan import Loop
 from ...._plan.spec import ceil_div, round_up
-from ..jit.sizes import any_of, larger, smaller, where
+from ..jit.sizes import larger, smaller, where
 from .common import Tiling, even_step
 
-# Columns have two levels of float32 accumulators before float64.
-COLUMN_GROUP = 8  # Lines in flight. Beyond about this many streams, the prefetcher loses track.
-COLUMN_SEGMENT = 17  # Groups.
-COLUMN_BLOCK = 1024  # Lines about one pivot; a redo finds them in the last-level cache.
-COLUMN_CHUNK = 256  # Lines at least. Sampling and merging then cost an eighth of a forward.
-COLUMN_CHUNKS = 128  # Enough for many cores, and few enough for each of them to merge.
-# Their tables still fit L1. Narrower tiles put two threads on one line, which measured far slower.
-COLUMN_LANES = 1024
-STAGED_LANES = 64
-WIDENED_LANES = 256
+# A group is summed in the compute dtype, and then added in float64. Repeated values all round one
+# way, so a float32 sum of many more would miss the promised accuracy.
+GROUP_LINES = 16
+# A block shares one pivot. If that proves bad, the second try finds the block in the cache.
+BLOCK_LINES = 1024
+# A chunk has about this many lines, or more. Sampling and merging then cost a tenth of a forward.
+CHUNK_LINES = 256
+MOST_CHUNKS = 128  # Enough for many cores, and few enough that each of them can merge them all.
+
+TILE_LANES = 1024  # The tables that a pass reads then still fit the first-level cache.
+STAGED_TILE_LANES = 64  # A transposed block of this width fits the second-level cache.
+NARROWEST_TILE_LANES = 64  # In half types, two cache lines: processors fetch them in pairs.
+
+JOINED_LANES = 64  # On shorter lines, starting the loop over a line takes longer than running it.
+MOST_JOINED_LANES = 512  # On longer lines, a partial span at the end hardly matters.
+FEWEST_JOINED_LINES = 64  # Joining adds lanes to finish, which only a long run repays.
 
 
 class ColumnTiling(Tiling):
+    def for_shares(self, shares: int) -> Tiling:
+        """The same with narrower tiles, if there would be fewer chunks than `shares`.
+
+        Lanes are summed apart, so that changes no result. It is the last resort, because a core
+        reads part of each line more slowly than whole lines.
+        """
+        if self.plan.key.crosswise:  # Those tiles are narrow already, and sum across their lanes.
+            return self
+        most = smaller(ceil_div(shares, self.tasks * self.chunks), self._narrowest_pieces())
+        statistics = round_up(ceil_div(self.statistics, most), self._multiple)
+        narrows = (statistics < self.statistics) & (self.repeat == 1)
+        if self.gradients:  # Tiles that add to one gradient would do so in another order.
+            narrows &= self.varies("tile")
+
+        tiling = copy.copy(self)
+        tiling.statistics = where(narrows, statistics, self.statistics)
+        tiling.steps = self.steps | {"tile": where(narrows, statistics, self.steps["tile"])}
+        tiling.tasks = self.tasks // self.pieces("tile") * tiling.pieces("tile")
+        tiling.tiles = ceil_div(self.plan.lane.size, tiling.statistics)
+        tiling.entries = self._entries(tiling.statistics)
+        partials = self.chunks * self.terms * tiling.entries
+        tiling.tables = self.tables | {"entry": tiling.entries, "partial": partials}
+        return tiling
+
     def _cut_tiles(self) -> tuple[int, int]:
         plan, fold = self.plan, self.plan.fold.size
-        repeat = self._repeat()
-        run = plan.run.size // repeat
-        self.loops["run"] = Loop(run, {n: s * repeat for n, s in plan.run.strides.items()})
-        chunks = smaller(ceil_div(run, COLUMN_CHUNK), COLUMN_CHUNKS)
-        # An even number of chunks, once there is enough to share, keeps a pair of threads level.
-        chunks += chunks % 2 * (run > COLUMN_CHUNK // 2)
-        self.steps["run"] = ceil_div(run, chunks)
-        self.steps["inner"] = fold
-        staged = [s.name for s in self.streams if s.access == "transposed"]
-        most = STAGED_LANES if staged else COLUMN_LANES
-        # Tiles of whole vectors, where the fold allows it.
-        multiple = self._filling(fold)
-        multiple = where(multiple * fold <= most, multiple, 1)
-        statistics = smaller(even_step(plan.lane.size, most // fold, multiple), plan.lane.size)
-        entries = round_up(repeat * statistics * fold, self.width)
-        block = even_step(self.steps["run"], COLUMN_BLOCK)
-        group = COLUMN_GROUP // (2 if plan.key.formula.step == "backward" else 1)
-        self.words |= {"repeat": repeat, "fold": fold, "block": block, "group": group}
-        self.words["rest"] = plan.run.size % repeat
+        self._cut_run()
+        self.steps["inner"] = self.words["fold"] = fold
+        staged = [stream.name for stream in self.streams if stream.access == "transposed"]
+        most = STAGED_TILE_LANES if staged else TILE_LANES
+        # A tile has a multiple of this many statistics, so that it ends with a whole vector.
+        multiple = _pieces_to_fill(self.width, fold)
+        self._multiple = where(multiple * fold <= most, multiple, 1)
+        statistics = even_step(plan.lane.size, most // fold, self._multiple)
+        statistics = smaller(statistics, plan.lane.size)
+        entries = self._entries(statistics)
         for name in staged:
             across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
             self.words[f"{name}.across"] = across
-        self.tables["stage"] = block * entries
+        self.tables["stage"] = smaller(self.steps["run"], BLOCK_LINES) * entries
         return statistics, entries
 
-    def _repeat(self) -> int:
-        """How many short lines to take as one, so that they fill whole vectors."""
-        plan, lanes = self.plan, self.plan.lane.size * self.plan.fold.size
-        # A summed gradient may come without its operand, whose gaps would rule this out.
-        apart = plan.key.crosswise or plan.key.summed
-        if apart or any(s.access != "vector" for s in self.streams):
-            return 1
-        gaps = any_of(plan.run.strides[s.name] != lanes for s in self.streams)
-        # Each lane costs scalar work at the finish, which only a long column pays back.
-        most = smaller(WIDENED_LANES // lanes, plan.run.size // (COLUMN_CHUNK // 4))
-        most = where(gaps, 1, larger(most, 1))
-        unit = self._filling(lanes)
-        return where(most < unit, most, most // unit * unit)
+    def _cut_run(self) -> None:
+        """Join short lines, and cut the run of joined lines into chunks and blocks."""
+        plan = self.plan
+        self.repeat = repeat = self._choose_repeat()
+        run = plan.run.size // repeat
+        strides = {name: stride * repeat for name, stride in plan.run.strides.items()}
+        self.loops["run"] = Loop(run, strides)
+        chunks = smaller(ceil_div(run, CHUNK_LINES), MOST_CHUNKS)
+        # An even number of chunks, once there is enough to share, keeps a pair of threads level.
+        chunks += where(run > CHUNK_LINES // 2, chunks % 2, 0)
+        self.steps["run"] = ceil_div(run, chunks)
+        block = even_step(self.steps["run"], BLOCK_LINES)
+        self.words |= {"repeat": repeat, "rest": plan.run.size % repeat, "block": block}
 
-    def _filling(self, size: int) -> int:
-        """The fewest pieces of `size` that make whole vectors."""
-        return self.width // smaller(size & -size, self.width)
+    def _choose_repeat(self) -> int:
+        """How many short lines to join into one, so that they fill whole spans."""
+        plan, lanes = self.plan, self.plan.lane.size * self.plan.fold.size
+        if not plan.key.joins_lines:
+            return 1
+        filling = _pieces_to_fill(self._widest_span, lanes)
+        wanted = filling * larger(JOINED_LANES // (filling * lanes), 1)
+        most = smaller(MOST_JOINED_LANES // lanes, plan.run.size // FEWEST_JOINED_LINES)
+        return larger(smaller(wanted, most), 1)
+
+    def _narrowest_pieces(self) -> int:
+        return larger(self.statistics * self.plan.fold.size // NARROWEST_TILE_LANES, 1)
+
+    def _entries(self, statistics: int) -> int:
+        lanes = self.repeat * statistics * self.plan.fold.size
+        return round_up(lanes, self._widest_span)
+
+    @property
+    def _widest_span(self) -> int:
+        """The most lanes that any instruction set takes at a time."""
+        return 2 * self.width
+
+
+def _pieces_to_fill(width: int, size: int) -> int:
+    """The fewest pieces of `size` that make a multiple of `width`, which is a power of two."""
+    return width // smaller(size & -size, width)

@@ -48,6 +48,10 @@ class Tiling(ABC):
         self.terms = 2 + (counts(key) or "dslope" in self.gradients)
         self.tables |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
 
+    def for_shares(self, shares: int) -> "Tiling":
+        """A tiling with the same results that has work for `shares` threads, if it can."""
+        return self
+
     def pieces(self, loop: str) -> int:
         return ceil_div(self.loops[loop].size, self.steps[loop])
 
