@@ -100,7 +100,7 @@ def stream_accesses(binary, code, plan):
 
 
 def _instructions(binary):
-    """Each with the line of the kernel's source that it came from."""
+    """The instructions, each with the line of the kernel's source that it came from."""
     if "amdgcn" in binary.asm:
         line = 0
         for text in binary.asm["amdgcn"].splitlines():

@@ -8,11 +8,11 @@ from anynorm._backends.triton import schedule
 
 @pytest.fixture
 def small_tiles(monkeypatch, fresh_calls):
-    """Tiles so small that arrays of a few thousand values are split, walked and merged in steps."""
+    """Tiles so small that arrays of a few thousand values are split, looped over and merged."""
     resident = schedule.Resident(per_thread=4, least=128, most=256)
     numbers = {"FORWARD": resident, "BACKWARD": resident, "RESIDENT_THREADS": 64}
     numbers |= {"STREAM_THREADS": 32, "STREAM_PROGRAMS": 1, "LEAST_STEPS": 8}
-    numbers |= {"MERGE_THREADS": 32, "MERGE_TILE": 128, "MERGE_SLOTS": 2}
+    numbers |= {"MERGE_THREADS": 32, "MERGE_TILE": 128, "MERGE_PARTIAL_SUMS": 2}
     for name, number in numbers.items():
         monkeypatch.setattr(schedule, name, number)
     monkeypatch.setattr("anynorm._backends.triton.device.processors", lambda device: 2)

@@ -23,7 +23,7 @@ class Case(NamedTuple):
     spread: bool = False
 
     def kernels(self, processors):
-        """Each with its plan (None for an update)."""
+        """The step's kernels, each with its plan, or with None if it updates running statistics."""
         definition = _DEFINITIONS.get(self.norm, (self.shape[-1],))
         x = dense(self.shape, self.dtype, self.order)
         weight = dense((self.shape[1 if self.norm in _DEFINITIONS else -1],), self.dtype)

@@ -1,4 +1,4 @@
-"""The kernels that masks and ranks add, on tiles small enough to be split and walked."""
+"""The kernels that masks and ranks add, on tiles small enough to be split and looped over."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""What stands between a call and its kernels: refusals, arguments, streams and graphs."""
+"""Launching the Triton kernels: errors, arguments, streams and CUDA graphs."""
 
 import contextlib
 import ctypes
@@ -88,7 +88,7 @@ def test_a_compiled_function_runs_the_same_kernels(backend):
 
 
 class InterpretedBinary:
-    """Takes what a compiled kernel does, addresses included, and hands it to the interpreter."""
+    """Accepts a compiled kernel's arguments, raw addresses included, and interprets the kernel."""
 
     function = packed_metadata = None
 

@@ -23,7 +23,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(job: Job, inputs: Values) -> Values:
-    """The job's outputs, from its inputs over the axes of `job.shape`."""
+    """The job's outputs. Each input has the rank of `job.shape`, and broadcasts to it."""
     with np.errstate(all="ignore"):
         values = _forward(job, inputs)
         if job.formula.step == "backward":
@@ -40,6 +40,8 @@ def update(
     running_var: np.ndarray,
     count: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
+    """The new running mean and variance, as `Running` defines them."""
+
     def moved(old: np.ndarray, new: np.ndarray, least: int) -> np.ndarray:
         new = new.reshape(-1, running.channels)
         used = np.full(new.shape, True) if count is None else count.reshape(new.shape) >= least
@@ -64,7 +66,7 @@ def _forward(job: Job, inputs: Values) -> Values:
         mean = _mean(s, job, mask) if formula.center else np.zeros(())
         centered = s - mean
         if formula.center:
-            # What the first mean lost to rounding: without it, a constant would not give zero.
+            # Add the first mean's rounding error, or a constant input would not give exactly zero.
             rest = _mean(centered, job, mask)
             mean, centered = mean + rest, centered - rest
         var = _mean(centered * centered, job, mask)
@@ -120,7 +122,7 @@ def _mask(job: Job, inputs: Values) -> np.ndarray:
 
 
 def _mean(values: np.ndarray, job: Job, mask: np.ndarray) -> np.ndarray:
-    # Dividing first keeps a long sum of squares from overflowing; a power of two rounds nothing.
+    # Dividing first keeps a long sum of squares from overflowing. A power of two divides exactly.
     power = 2.0 ** math.prod(job.shape[axis] for axis in job.axes).bit_length()
     shape = tuple(1 if axis in job.axes else size for axis, size in enumerate(job.shape))
     count = np.maximum(mask.sum(axis=job.axes, keepdims=True), 1)

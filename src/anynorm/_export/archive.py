@@ -8,7 +8,7 @@ from .._plan.spec import round_up
 
 _MAGIC = b"!<arch>\n"
 
-_Symbols = list[tuple[str, int]]  # Each with the offset of the member that defines it.
+_Symbols = list[tuple[str, int]]  # Each name, with the offset of the member that defines it.
 
 
 class Member(NamedTuple):

@@ -28,7 +28,7 @@ def header(functions: Sequence[Function], target: Target, openmp: bool) -> str:
         version=__version__,
         triple=target.triple,
         cpu=target.cpu,
-        libraries="-lanynorm -lm" + " -fopenmp" * openmp,
+        libraries="-lanynorm -lm -fopenmp" if openmp else "-lanynorm -lm",
         threads="shares its work among OpenMP's threads" if openmp else "runs on its own thread",
         functions="\n\n".join(f"{_comment(f)}\n{_declaration(f)}" for f in functions),
     )
@@ -48,13 +48,13 @@ def _comment(function: Function) -> str:
 
 def _declaration(function: Function) -> str:
     arrays = [
-        f"{'' if array.written else 'const '}{DTYPES[array.dtype][1]} *{array.name}"
+        f"{'' if array.written else 'const '}{DTYPES[array.dtype].element} *{array.name}"
         for array in function.arrays
     ]
     scalars = [f"{type} {name}" for name, type in function.scalars.items()]
     lines = [f"int {function.name}("]
     for group in (arrays, scalars):
-        # A parameter is not broken across lines.
+        # A tilde stands in for the spaces inside a parameter, so that no line breaks there.
         joined = " ".join(f"{parameter},".replace(" ", "~") for parameter in group)
         lines += ["    " + line.replace("~", " ") for line in textwrap.wrap(joined, _COLUMNS - 5)]
     return "\n".join(lines).removesuffix(",") + ");"

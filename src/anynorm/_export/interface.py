@@ -8,20 +8,25 @@ from typing import Literal, NamedTuple
 NORMS = ("batch", "instance", "group", "layer", "rms")
 LAYOUTS = ("ANYNORM_CHANNELS_FIRST", "ANYNORM_CHANNELS_LAST")
 
-# For each dtype, the end of a function's name and the type of an element.
+
+class CNames(NamedTuple):
+    suffix: str  # The end of a function's name.
+    element: str  # The C type of an array's element.
+
+
 DTYPES = {
-    "float32": ("f32", "float"),
-    "float64": ("f64", "double"),
-    "bfloat16": ("bf16", "anynorm_bfloat16"),
-    "float16": ("f16", "anynorm_float16"),
+    "float32": CNames("f32", "float"),
+    "float64": CNames("f64", "double"),
+    "bfloat16": CNames("bf16", "anynorm_bfloat16"),
+    "float16": CNames("f16", "anynorm_float16"),
 }
 
-# More than any address space holds, and little enough that no count of bytes overflows.
+# More elements than any address space holds, but few enough that no count of bytes overflows.
 MOST_ELEMENTS = 1 << 48
 
 
 class Status(IntEnum):
-    """Compiled programs hold these numbers, so they never change."""
+    """The return codes. Users' compiled programs hold these numbers, so they never change."""
 
     SUCCESS = 0
     ERROR_NULL = 1
@@ -51,7 +56,7 @@ class Function(NamedTuple):
     @property
     def name(self) -> str:
         mode = None if self.mode == "forward" else self.mode
-        words = "anynorm", self.norm, "norm", self.activation, mode, DTYPES[self.dtype][0]
+        words = "anynorm", self.norm, "norm", self.activation, mode, DTYPES[self.dtype].suffix
         return "_".join(filter(None, words))
 
     @property
@@ -60,13 +65,13 @@ class Function(NamedTuple):
 
     @property
     def least_eps(self) -> float:
-        """Below 1e-16 Python computes in float64, which would take a second set of kernels."""
+        """For a smaller eps the Python interface computes in float64, with other kernels."""
         return 0 if self.dtype == "float64" else 1e-16
 
     @property
     def arrays(self) -> list[Array]:
         """The first parameters: inputs, and then outputs."""
-        # Backward needs the bias only to find the activation's input again.
+        # Backward needs the bias only to recompute the activation's input.
         inputs, outputs = {
             "forward": ("x weight bias", "y mean rstd"),
             "backward": (
@@ -84,13 +89,13 @@ class Function(NamedTuple):
     @property
     def scalars(self) -> dict[str, str]:
         """The other parameters, with their C types."""
-        sizes = "batch", "channels", "size", *["groups"] * (self.norm == "group")
-        reals = "eps", *["negative_slope"] * (self.activation == "leaky_relu")
-        return (
-            dict.fromkeys(sizes, "int64_t")
-            | {"layout": "anynorm_layout"}
-            | dict.fromkeys(reals, "double")
-        )
+        types = dict.fromkeys(("batch", "channels", "size"), "int64_t")
+        if self.norm == "group":
+            types["groups"] = "int64_t"
+        types |= {"layout": "anynorm_layout", "eps": "double"}
+        if self.activation == "leaky_relu":
+            types["negative_slope"] = "double"
+        return types
 
     def _array(self, name: str, written: bool) -> Array:
         if name in ("x", "y", "dy", "dx"):

@@ -15,7 +15,7 @@ Function = Callable[[Any, Any], Any]
 # A tape's steps and the index of its result: only tuples, strings and numbers.
 Recording = tuple[tuple[tuple[str, tuple[Any, ...]], ...], int]
 
-MAX_OPERATIONS = 512  # Each one is unrolled several times, so compiling many more takes minutes.
+MAX_OPERATIONS = 512  # A kernel with this many already takes several seconds to compile.
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # The least number that rounds to float32's infinity.
 

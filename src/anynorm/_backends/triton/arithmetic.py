@@ -4,22 +4,22 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..._plan.dtypes import ITEMSIZE
+from ..._plan.dtypes import HALVES
 from ..._plan.programs import Program
 from .source import Value
 
 
 def convert(value: Value, dtype: str) -> Value:
-    """Round to nearest even, once."""
+    """Convert with a single rounding, to nearest even."""
     if value.dtype == dtype:
         return value
     # The interpreter truncates to bfloat16 and misreads its subnormals.
     by_bits = value.source.interpreted
     if value.dtype == "bfloat16" and by_bits:
         value = (value.to("int16", bitcast=True).to("int32") << 16).to("float32", bitcast=True)
-    elif ITEMSIZE[value.dtype] == 2:
+    elif value.dtype in HALVES:
         value = value.to("float32")
-    elif value.dtype == "float64" and ITEMSIZE[dtype] == 2:
+    elif value.dtype == "float64" and dtype in HALVES:
         value = _round_to_odd(value)
     if dtype == "bfloat16" and by_bits:
         bits = value.to("int32", bitcast=True)
@@ -41,7 +41,7 @@ def _sigmoid(z: Value) -> Value:
 
 
 def _tanh(z: Value) -> Value:
-    # Triton has no portable tanh. Near zero the sigmoid cancels, and the series is exact.
+    # Triton has no portable tanh. Near zero 2 * sigmoid - 1 cancels, so a Taylor series is used.
     square = z * z
     series = square.call("fma", -17 / 315, 2 / 15).call("fma", square, -1 / 3)
     near_zero = z.call("abs") < (0.15 if z.dtype == "float32" else 0.015)

@@ -15,24 +15,22 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from ..._frameworks import Arrays
+from ..._plan.dtypes import DTYPES
 from .schedule import ACCESS
 from .sequence import Sequence as KernelSequence
 from .source import Code, Kernel
 
-# Triton's own functions were made for one mode or the other when it was imported.
+# Triton chose between compiling and interpreting when it was imported, and its functions show it.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 H100_PROCESSORS = 132
 
-# Takes the arrays, and the arguments that the kernels' own numbers leave open.
+# Takes the arrays, and any arguments after the kernels' own `numbers`, such as the momentum.
 Launch = Callable[..., None]
 
-_TYPES = {
-    **{"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"},
-    **{"int32": "i32", "int64": "i64", "bool": "i8"},
-}
+_TYPES = {name: dtype.triton for name, dtype in DTYPES.items()} | {"int32": "i32", "int64": "i64"}
 
-# The interpreter keeps its state in globals, and a module must be loaded once.
+# The interpreter keeps its state in globals, and two threads must not load one binary at once.
 _lock = threading.Lock()
 
 
@@ -43,17 +41,19 @@ def processors(device: torch.device) -> int:
 
 
 def compile_for(code: Code, target: Any, aligned: Sequence[bool] | None = None) -> Any:
-    """Needs no device. `aligned` tells which arrays start at a multiple of 16 bytes."""
+    """Compile without a device. `aligned` tells which arrays start at a multiple of 16 bytes."""
     signature, hints = {}, {}
     for i, (name, dtype, multiple) in enumerate(code.parameters):
         is_array = dtype.startswith("*")
-        signature[name] = "*" * is_array + _TYPES[dtype.lstrip("*")]
+        element = _TYPES[dtype.removeprefix("*")]
+        signature[name] = "*" + element if is_array else element
         if is_array and (aligned is None or aligned[i]):
-            # Told more, Triton would lay out the values to suit 16 bytes of the mask to a thread.
+            # If it knew the mask's full alignment, Triton would give each thread 16 bytes of the
+            # mask, and lay out the values to match.
             multiple = ACCESS // 4 if dtype == "*bool" else ACCESS
         if multiple > 1:
             hints[i,] = [["tt.divisibility", multiple]]
-    # Fusing at the compiler's choice could round one formula in two ways in two kernels.
+    # If the compiler chose where to use FMA, two kernels could round one formula differently.
     options = {"num_warps": max(code.threads // target.warp_size, 1), "enable_fp_fusion": False}
     options |= {"maxnreg": code.registers} if code.registers else {}
     return triton.compile(ASTSource(_function(code), signature, attrs=hints), target, options)
@@ -64,7 +64,7 @@ def launcher(sequence: KernelSequence, device: torch.device) -> Launch:
 
 
 def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
-    """Triton's own dispatch takes longer than a small kernel, so this calls what it ends in."""
+    """Call the binaries directly, because Triton's own dispatch outlasts a small kernel."""
     index, nbytes = device.index, sequence.scratch_bytes
     starts = [(name, region.start) for name, region in sequence.scratch.items()]
     used = dict.fromkeys(name for kernel in sequence.kernels for name in kernel.arrays)
@@ -80,7 +80,7 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
         addresses = {name: arrays[name].data_ptr() for name in operands}
         misaligned = reduce(or_, addresses.values()) % ACCESS
         if nbytes:
-            # PyTorch's allocator orders its reuse on the stream, and serves graph capture.
+            # PyTorch's allocator reuses memory in stream order, and supports graph capture.
             scratch = torch.empty(nbytes, dtype=torch.uint8, device=device)
             base = scratch.data_ptr()
             for name, start in starts:
@@ -92,7 +92,7 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
                 binary = _load(code, index, tuple(p % ACCESS == 0 for p in pointers))
             binary.run(
                 programs, 1, 1, stream, binary.function, binary.packed_metadata,
-                None, None, None,  # No profiler's hooks.
+                None, None, None,  # No launch metadata, and no profiler hooks.
                 *pointers, *numbers, *last,
             )  # fmt: skip
 
@@ -101,7 +101,7 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
 
 def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
     def launch(arrays: Arrays, *last: float) -> None:
-        # All ones are NaN, so reading scratch that nothing wrote shows in the results.
+        # Bytes of 0xFF make NaNs, so reading scratch that nothing wrote shows in the results.
         scratch = torch.full((sequence.scratch_bytes,), 0xFF, dtype=torch.uint8, device=device)
         arrays = arrays | {
             name: scratch[start:stop].view(getattr(torch, dtype))

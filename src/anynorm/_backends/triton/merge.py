@@ -1,4 +1,7 @@
-"""The small kernels that sum the rows of an array in float64, in a fixed order."""
+"""The small kernels that merge partial sums, and that update the running statistics.
+
+Both sum the rows of a scratch array, in float64 and in a fixed order.
+"""
 
 from collections.abc import Sequence
 
@@ -25,9 +28,9 @@ def sweep(
     outputs: Sequence[str],
     context: Context,
 ) -> Sweep:
-    """Over what the programs of `producer` left for `result`."""
-    slots, size = producer.slots(result), producer.size(result)
-    return _sweep(name, slots, size, inputs, dict.fromkeys(outputs, 1), context)
+    """A sweep over the partial sums that the programs of `producer` stored for `result`."""
+    rows, size = producer.partial_sums(result), producer.size(result)
+    return _sweep(name, rows, size, inputs, dict.fromkeys(outputs, 1), context)
 
 
 def sums(sweep: Sweep, names: Sequence[str]) -> list[Value]:
@@ -44,15 +47,16 @@ def totals(producer: Tiling, result: str, names: Sequence[str], context: Context
 
 
 def update(running: Running, interpreted: bool) -> Kernel:
-    """The momentum is the last argument, and left for the launch to add."""
+    """Update the running statistics. Each launch appends the last argument, the momentum."""
     specs = dict(zip(RUNNING, (running.mean, running.var), strict=True))
-    inputs = (*STATISTICS, *["count"] * running.counted)
+    inputs = (*STATISTICS, "count") if running.counted else STATISTICS
     dtypes = dict.fromkeys(inputs, "float64") | {n: spec.dtype for n, spec in specs.items()}
     strides = {name: spec.steps[0] or 1 for name, spec in specs.items()}
     context = Context(dtypes, "float64", interpreted)
     merging = _sweep("update", running.instances, running.channels, inputs, strides, context)
     at, real = merging.first, merging.source.real
-    news: list[tuple[Value, Value | None]]  # Each with the number of instances that it is over.
+    # The new mean and variance. With counts, each comes with the number of instances it averages.
+    news: list[tuple[Value, Value | None]]
     if running.counted:
         totals = [merging.total(term, STATISTIC) for term in merging.each(_counted, inputs)]
         news = [(total / used, used) for total, used in (totals[:2], totals[2:])]
@@ -63,7 +67,7 @@ def update(running: Running, interpreted: bool) -> Kernel:
             (var * real("var_factor", running.correction / running.instances), None),
         ]
     olds = [convert(at.load(name), "float64") for name in RUNNING]
-    merging.barrier()  # Several warps load each old value.
+    merging.barrier()  # Several warps load each old value, and must do so before it is replaced.
     momentum = real("momentum", 0)
     for name, old, (new, used) in zip(RUNNING, olds, news, strict=True):
         moved = (1 - momentum) * old + momentum * new
@@ -74,7 +78,10 @@ def update(running: Running, interpreted: bool) -> Kernel:
 
 
 def _counted(at: Tile) -> list[Value]:
-    """The mean and then the corrected variance, each followed by 1; zeros without enough values."""
+    """The terms [mean, 1, unbiased variance, 1] of each instance.
+
+    The first two are zero if it has no values, and the last two if it has fewer than two.
+    """
     count, terms = at.load("count"), []
     for value, least in ((at.load("mean"), 1), (at.load("var") * (count / (count - 1)), 2)):
         used = at.within(count.like(least) <= count)
@@ -84,13 +91,13 @@ def _counted(at: Tile) -> list[Value]:
 
 def _sweep(
     name: str,
-    slots: int,
+    rows: int,
     size: int,
     inputs: Sequence[str],
     outputs: dict[str, int],
     context: Context,
 ) -> Sweep:
     outputs = outputs | {STATISTIC: 1}
-    down = Loop(slots, dict.fromkeys(inputs, size) | dict.fromkeys(outputs, 0))
+    down = Loop(rows, dict.fromkeys(inputs, size) | dict.fromkeys(outputs, 0))
     across = Loop(size, dict.fromkeys(inputs, 1) | outputs)
     return Sweep(name, schedule.merge(down, across), context)

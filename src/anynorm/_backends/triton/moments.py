@@ -1,7 +1,8 @@
-"""Moments, as sums of distances from a pivot in float64, where no square of a float32 overflows.
+"""The mean and variance, from sums of each value's distance to a pivot, and of its square.
 
-The pivot is one of the values, so a constant has no variance at all. At worst it is an outlier and
-costs log2(count) bits, which float64 has to spare unless the result is float64 too.
+The sums are in float64, where no square of a float32 overflows. The pivot is one of the values, so
+a constant input has a variance of exactly zero. At worst the pivot is an outlier, which loses
+log2(count) bits. Float32 results can afford that; float64 ones are summed again around the mean.
 """
 
 import math
@@ -13,37 +14,37 @@ from .tiles import Sweep, Tile
 from .tiling import STATISTIC
 
 Read = Callable[[Tile], Value]
-# From a tile's values, and where they count, to their pivot.
+# Takes a tile's values and, with a mask, which of them are valid. Returns their pivot.
 Pivot = Callable[[Value, Value | None], Value]
 
 
 class Moments(NamedTuple):
     mean: Value  # All in float64.
     var: Value
-    counted: Value | None = None  # Their count, only with a mask.
+    count_of_valid: Value | None = None  # Only with a mask.
 
 
 class Population(NamedTuple):
-    """The values behind a program's statistics."""
+    """The values that a program computes its statistics over."""
 
     sweep: Sweep
     read: Read
-    reads: list[str]
-    per_count: Value | float = 1  # Unused with a mask.
-    counts: Read | None = None  # With a mask: where values count, over a whole tile.
-    share: Read | None = None  # What each value counts for, if not 1.
+    reads: list[str]  # The arrays that `read` and `is_valid` load.
+    per_count: Value | float = 1  # 1 over the number of values. Unused with a mask.
+    is_valid: Read | None = None  # With a mask: which positions of a tile are valid.
+    share: Read | None = None  # Each value's weight, if it is not 1.
 
     def moments(self, center: bool) -> Moments:
         sweep = self.sweep
         if not center:
             _, square, count = self._means(self._sums(lambda value, _: value.like(0)))
             return Moments(square.like(0), square, count)
-        if self.counts is None:
+        if self.is_valid is None:
             found = self._around(self.read(sweep.origin(STATISTIC)))
-        elif sweep.tiling.walked is None:
-            found = self._around(self._largest(self.read(sweep.first), self.counts(sweep.first)))
+        elif sweep.tiling.loop_axis is None:
+            found = self._around(self._largest(self.read(sweep.first), self.is_valid(sweep.first)))
         else:
-            found = self._around(*self._sums_around_first_counted())
+            found = self._around(*self._sums_around_first_valid())
         return self._around(found.mean) if sweep.context.compute == "float64" else found
 
     def _around(self, pivot: Value, sums: list[Value] | None = None) -> Moments:
@@ -51,15 +52,15 @@ class Population(NamedTuple):
         return Moments(pivot.to("float64") + shift, square - shift * shift, count)
 
     def _sums(self, pivot_of: Pivot) -> list[Value]:
-        """For each position of a tile: of the distances, of their squares, and with a mask of 1."""
+        """Per position of a tile, sum the distances, their squares and, with a mask, the count."""
 
         def terms(at: Tile) -> list[Value]:
-            value, counts = self.read(at), self.counts and self.counts(at)
-            pivot, share = pivot_of(value, counts), self.share and at.inside(self.share(at))
-            value = value.where(counts, pivot) if counts else at.inside(value, pivot)
+            value, is_valid = self.read(at), self.is_valid and self.is_valid(at)
+            pivot, share = pivot_of(value, is_valid), self.share and at.inside(self.share(at))
+            value = value.where(is_valid, pivot) if is_valid else at.inside(value, pivot)
             distance = value.to("float64") - pivot.to("float64")
             weighted = distance * share if share else distance
-            ones = [share or counts.to("int32")] if counts else []
+            ones = [share or is_valid.to("int32")] if is_valid else []
             return [weighted, weighted * distance, *ones]
 
         return self.sweep.each(terms, self.reads)
@@ -70,20 +71,21 @@ class Population(NamedTuple):
         per_count = reciprocal(count) if count else self.per_count
         return shift * per_count, square * per_count, count
 
-    def _sums_around_first_counted(self) -> tuple[Value, list[Value]]:
-        """Any tile may be the first with a value that counts, and a search would read them twice.
+    def _sums_around_first_valid(self) -> tuple[Value, list[Value]]:
+        """The pivot and the sums for a masked loop over several tiles.
 
-        So each position has the first value that counted there as its pivot, and the sums move to
-        a common one at the end.
+        The first valid value may be in any tile, and searching for it would read the input twice.
+        So each position of the tile takes the first valid value that it sees as its own pivot, and
+        the sums are shifted to a common pivot at the end.
         """
         sweep, source = self.sweep, self.sweep.source
         dtype = "float64" if self.share else sweep.context.compute
-        own = source.variable(math.nan, dtype, sweep.tiling.shape)  # NaN until there is one.
+        own = source.variable(math.nan, dtype, sweep.tiling.shape)  # NaN until a value is valid.
 
-        def pivot_of(value: Value, counts: Value | None) -> Value:
-            assert counts is not None
+        def pivot_of(value: Value, is_valid: Value | None) -> Value:
+            assert is_valid is not None
             old = source.current(own)
-            new = old.where(old <= old, value.where(counts, old))
+            new = old.where(old <= old, value.where(is_valid, old))
             source.assign(own, new)
             return new.where(new <= new, 0)
 
@@ -94,11 +96,11 @@ class Population(NamedTuple):
         moved = shift + step * count.to("float64")
         return pivot, [moved, square + step * (shift + moved), count]
 
-    def _largest(self, values: Value, counts: Value) -> Value:
-        found = self.sweep.total(values.where(counts, -math.inf), STATISTIC, "max")
+    def _largest(self, values: Value, is_valid: Value) -> Value:
+        found = self.sweep.total(values.where(is_valid, -math.inf), STATISTIC, "max")
         return found.where(found.differs(-math.inf), 0)
 
 
 def reciprocal(count: Value) -> Value:
-    """Finite for a count of 0, whose sums are 0 and must give means of 0."""
+    """1 / count, or 1 for a count of 0, so that empty sums give means of 0."""
     return 1 / count.where(count.differs(0), 1)

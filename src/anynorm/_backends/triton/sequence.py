@@ -15,12 +15,16 @@ from .tiling import STATISTIC
 
 
 class Region(NamedTuple):
+    """A scratch array's range of bytes."""
+
     dtype: str
-    start: int  # In bytes, as `stop` is.
+    start: int
     stop: int
 
 
 class Sequence(NamedTuple):
+    """Kernels that are launched one after another."""
+
     kernels: tuple[Kernel, ...]
     scratch: dict[str, Region]  # The parts of one allocation.
 
@@ -53,12 +57,14 @@ def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
 
 
 def _number_statistics(plan: Plan) -> Plan:
-    """Add the strides of `STATISTIC`, and of the scratch arrays with a value for each."""
+    """Add strides for `STATISTIC`, and for the scratch arrays that have a value per statistic."""
     formula = plan.key.formula
-    # Statistics or sums that are written have no gaps, and their order serves as the numbering.
+    # If the plan writes statistics or sums, those are dense, and `STATISTIC` takes their strides.
     output = "sum_gx" if formula.step == "backward" or formula.constant else "var"
     written = output in plan.key.names
-    reduced = (plan.run, plan.fold, *[plan.lane] * (plan.key.sweep == "rows"))
+    reduced = [plan.run, plan.fold]
+    if plan.key.sweep == "rows":
+        reduced.append(plan.lane)
     loops, count = [], 1
     for loop in reversed(plan.loops):
         stride = 0

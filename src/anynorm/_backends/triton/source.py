@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
 
 
 class Code(NamedTuple):
-    """All that a compiled kernel depends on, but for the alignment of its arrays."""
+    """All that a compiled kernel depends on, except the alignment of its arrays."""
 
     name: str
     text: str
@@ -54,7 +54,7 @@ class Value:
     source: "Source"
     text: str
     dtype: str
-    depth: int = 0  # The number of loops that it changes with.
+    depth: int = 0  # How many of the open loops it depends on. It is defined at that depth.
 
     __add__, __radd__ = _operator("+"), _operator("+", swap=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", swap=True)
@@ -69,6 +69,7 @@ class Value:
         return self.source.emit("-{}", self)
 
     def like(self, other: Term) -> "Value":
+        """`other` as a `Value`. A Python number takes this value's dtype."""
         if isinstance(other, Value):
             return other
         if "float" in self.dtype:
@@ -76,8 +77,11 @@ class Value:
         return Value(self.source, str(other), self.dtype)
 
     def call(self, function: str, *others: Term, options: str = "") -> "Value":
-        slots = ", ".join(["{}"] * (1 + len(others)) + [options] * bool(options))
-        return self.source.emit(f"tl.{function}({slots})", self, *map(self.like, others))
+        values = [self, *map(self.like, others)]
+        arguments = ["{}" for _ in values]
+        if options:
+            arguments.append(options)
+        return self.source.emit(f"tl.{function}({', '.join(arguments)})", *values)
 
     def where(self, condition: "Value", otherwise: Term) -> "Value":
         return self.source.emit("tl.where({1}, {0}, {2})", self, condition, self.like(otherwise))
@@ -85,7 +89,7 @@ class Value:
     def to(self, dtype: str, bitcast: bool = False) -> "Value":
         if dtype == self.dtype:
             return self
-        options = ", bitcast=True" * bitcast
+        options = ", bitcast=True" if bitcast else ""
         return self.source.emit(f"{{}}.to(tl.{dtype}{options})", self, dtype=dtype)
 
 
@@ -105,7 +109,7 @@ class Source:
     def integer(self, name: str, value: int, dtype: str, multiple: int = 1) -> Value:
         known = self._numbers.setdefault(Parameter(name, dtype, multiple), value)
         assert value == known and value % multiple == 0
-        # The interpreter types an integer by its value.
+        # The cast is for the interpreter, which chooses an integer's dtype by its value.
         return self.emit(f"{name}.to(tl.{dtype})", dtype=dtype)
 
     def real(self, name: str, value: float) -> Value:
@@ -119,11 +123,11 @@ class Source:
             bits = 8 * ITEMSIZE[dtype]
             one = self.emit(f"tl.full((), 1, tl.int{bits})", dtype=f"int{bits}")
             return (one << (bits - 1)).to(dtype, bitcast=True)
-        # A bare literal would pass through float32.
+        # Triton would round a bare literal to float32 first.
         return self.emit(f"tl.full((), float('{float(value)}'), tl.{dtype})", dtype=dtype)
 
     def emit(self, template: str, *values: Value, dtype: str | None = None) -> Value:
-        """An expression without side effects; by default of its first value's dtype."""
+        """Define an expression without side effects. By default it has its first value's dtype."""
         text = template.format(*(value.text for value in values))
         if text not in self._known:
             depth = max((value.depth for value in values), default=0)
@@ -131,6 +135,7 @@ class Source:
         return self._known[text]
 
     def do(self, template: str, *values: Value) -> None:
+        """Append a statement to the innermost open loop."""
         self._blocks[-1].append(template.format(*(value.text for value in values)))
 
     def accumulate(self, term: Value, shape: list[int]) -> Value:
@@ -154,7 +159,7 @@ class Source:
     def loop(self, start: Value, stop: Value, step: int, stages: int) -> Iterator[Value]:
         index = Value(self, self._name(), start.dtype, len(self._blocks))
         self._blocks.append([])
-        # The interpreter counts in Python integers.
+        # In the interpreter the loop's index is a Python integer, so it is made a Triton scalar.
         yield self.emit(f"tl.full((), {{}}, tl.{index.dtype})", index)
         body = self._blocks.pop()
         self.do(

@@ -11,7 +11,8 @@ from .arithmetic import convert
 from .source import Kernel, Source, Term, Value
 from .tiling import Tiling
 
-# Half of what int32 holds, which leaves room for the masked positions past an axis's end.
+# Indices are int32 below this. It is half of their range, which leaves room for the masked
+# positions past an axis's end.
 NARROW_REACH = 1 << 30
 
 
@@ -24,7 +25,7 @@ class Context(NamedTuple):
 
 
 class Sweep:
-    """The part of one kernel that knows its tiling."""
+    """One kernel's traversal of its tiling: which tiles a program visits, and sums over them."""
 
     def __init__(self, name: str, tiling: Tiling, context: Context) -> None:
         self.tiling, self.axes, self.context = tiling, tiling.axes, context
@@ -41,15 +42,15 @@ class Sweep:
         return self.source.integer(name, value, self.index_type, multiple)
 
     def layout(self, name: str) -> str:
-        """The first array with the strides of `name`. They share arguments and offsets."""
+        """The first array seen with the strides of `name`. Such arrays share stride arguments."""
         strides = tuple(tuple(loop.strides[name] for loop in axis.loops) for axis in self.axes)
         return self._layouts.setdefault(strides, name)
 
     def each(self, body: Callable[["Tile"], Sequence[Value]], reads: Sequence[str]) -> list[Value]:
         """Run `body` on the program's tiles, and add what it returns, position by position.
 
-        `reads` are loaded first, for several tiles at once: that keeps enough bytes on their way,
-        and an output that shares memory with one of them cannot overtake it.
+        `reads` are loaded first, for all the unrolled tiles at once. That keeps enough loads in
+        flight, and puts them before the stores to any output that shares their memory.
         """
 
         def visit(tiles: list[Tile]) -> list[Value]:
@@ -58,11 +59,13 @@ class Sweep:
                     tile.load(name)
             return [reduce(operator.add, terms) for terms in zip(*map(body, tiles), strict=True)]
 
-        tiling, walked = self.tiling, self.tiling.walked
-        if walked is None:
+        tiling, loop_axis = self.tiling, self.tiling.loop_axis
+        if loop_axis is None:
             return visit([self.first])
-        start = self._first_tile(walked)
-        stop = (start + self._steps).call("minimum", self.integer("tiles", self.axes[walked].tiles))
+        start = self._first_tile(loop_axis)
+        stop = (start + self._steps).call(
+            "minimum", self.integer("tiles", self.axes[loop_axis].tiles)
+        )
         with self.source.loop(start, stop, tiling.unroll, tiling.stages) as step:
             terms = visit([self._tile(step + k if k else step) for k in range(tiling.unroll)])
             return [self.source.accumulate(term, tiling.shape) for term in terms]
@@ -75,7 +78,7 @@ class Sweep:
         return value
 
     def origin(self, result: str) -> "Tile":
-        """The first position of each of this program's sums."""
+        """A tile with only the first position of each of this program's sums into `result`."""
         indices, masks = dict(self.first.indices), dict(self.first.masks)
         for i, axis in enumerate(self.axes):
             if axis.sums_into(result):
@@ -87,7 +90,7 @@ class Sweep:
         """The number of positions in each of this program's sums, in float64."""
         lengths = [
             (self._size(i) - self._first_tile(i) * axis.block).call(
-                "minimum", self._steps * axis.block if i == self.tiling.walked else axis.block
+                "minimum", self._steps * axis.block if i == self.tiling.loop_axis else axis.block
             )
             for i, axis in enumerate(self.axes)
             if axis.sums_into(result)
@@ -95,21 +98,21 @@ class Sweep:
         return reduce(operator.mul, lengths, self.zero + 1).to("float64")
 
     def store_partial(self, name: str, value: Value, result: str) -> None:
-        """Store into an array of `tiling.slots(result)` rows, each laid out as `result` is."""
+        """Store this program's partial sums in its row of `name`. Rows are laid out as `result`."""
         size = self.tiling.size(result)
-        self._partials[name] = self.tiling.slots(result) * size
-        slot = self.zero
+        self._partials[name] = self.tiling.partial_sums(result) * size
+        row = self.zero
         for i, axis in enumerate(self.axes):
             if axis.sums_into(result):
-                slot = slot * self.integer(f"chunks{i}", axis.chunks) + self._chunks[i]
+                row = row * self.integer(f"chunks{i}", axis.chunks) + self._chunks[i]
                 continue
             for k, (loop, index) in enumerate(zip(axis.loops, self.first.parts(i), strict=True)):
                 if loop.strides[result] == 0:
-                    slot = slot * self.integer(f"size{i}_{k}", loop.size) + index
+                    row = row * self.integer(f"size{i}_{k}", loop.size) + index
         offset, mask = self.first.locate(result)
         folded = [self.first.masks.get(i) for i, a in enumerate(self.axes) if len(a.loops) > 1]
-        row = self.integer(f"{self.layout(result)}_size", size, self.tiling.multiple(result))
-        offset += slot * row
+        row_size = self.integer(f"{self.layout(result)}_size", size, self.tiling.multiple(result))
+        offset += row * row_size
         self.store(name, offset, _all([mask, *folded]), value)
 
     def store(self, name: str, offset: Value, mask: Value | None, value: Value) -> None:
@@ -125,11 +128,11 @@ class Sweep:
 
     @property
     def _steps(self) -> Value:
-        assert self.tiling.walked is not None
-        return self.integer("steps", self.axes[self.tiling.walked].steps)
+        assert self.tiling.loop_axis is not None
+        return self.integer("steps", self.axes[self.tiling.loop_axis].steps)
 
     def _shaped(self, index: Value) -> Value:
-        """A tile, if only of one element: Triton does not mix scalars and tiles everywhere."""
+        """Make a scalar into a tile of one element: not every Triton operation can mix the two."""
         return index + self.source.emit(
             f"tl.full({[1] * len(self._tiled)}, 0, tl.int32)", dtype="int32"
         )
@@ -138,7 +141,7 @@ class Sweep:
         return self.integer(f"size{i}", self.axes[i].size, self.axes[i].multiple)
 
     def _locate(self) -> list[Value]:
-        """This program's chunk of each axis."""
+        """The index of this program's chunk along each axis."""
         program = "tl.program_id(0)"
         if self.tiling.reverse:
             program = f"tl.num_programs(0) - 1 - {program}"
@@ -153,26 +156,26 @@ class Sweep:
         return chunks
 
     def _first_tile(self, i: int) -> Value:
-        return self._chunks[i] * self._steps if i == self.tiling.walked else self._chunks[i]
+        return self._chunks[i] * self._steps if i == self.tiling.loop_axis else self._chunks[i]
 
     def _tile(self, step: Value | None = None) -> "Tile":
         indices, masks = {}, {}
         for i, axis in enumerate(self.axes):
-            index = step if step and i == self.tiling.walked else self._first_tile(i)
+            index = step if step and i == self.tiling.loop_axis else self._first_tile(i)
             if axis.block > 1:
                 place = ", ".join(":" if i == other else "None" for other in self._tiled)
                 within = self.source.emit(f"tl.arange(0, {axis.block})[{place}]", dtype="int32")
                 index = index * axis.block + within
-            elif i == self.tiling.walked:
+            elif i == self.tiling.loop_axis:
                 index = self._shaped(index)
-            if axis.block > 1 or i == self.tiling.walked:
+            if axis.block > 1 or i == self.tiling.loop_axis:
                 masks[i] = index < self._size(i)
             indices[i] = index
         return Tile(self, indices, masks)
 
 
 class Tile:
-    """A block of positions. An array's values have size 1 along the axes it does not vary along."""
+    """A block of positions. Values loaded from an array have size 1 where it is broadcast."""
 
     def __init__(self, sweep: Sweep, indices: dict[int, Value], masks: dict[int, Value]) -> None:
         self.sweep, self.indices, self.masks = sweep, indices, masks
@@ -184,7 +187,7 @@ class Tile:
         self.sweep.store(name, *self.locate(name), value)
 
     def load(self, name: str) -> Value:
-        """In the array's own dtype. Past the ends, a parameter is 0 and the rest anything."""
+        """Load in the array's own dtype. Out of bounds, a parameter is 0 and others undefined."""
         source = self.sweep.source
         array = source.array(name, self.sweep.context.dtypes[name])
         offset, mask = self.locate(name)
@@ -194,26 +197,26 @@ class Tile:
         return source.emit("tl.load({} + {}, {}" + other + ")", array, offset, mask)
 
     def inside(self, value: Value, otherwise: Term = 0) -> Value:
-        """A whole tile: `value`, and `otherwise` past the ends of the axes."""
+        """A full-sized tile that is `value` in bounds, and `otherwise` out of bounds."""
         mask = _all(list(self.masks.values()))
         return value.where(mask, otherwise) if mask else value
 
     def within(self, condition: Value) -> Value:
-        """A whole tile: `condition`, and false past the ends of the axes."""
+        """A full-sized tile that is `condition` in bounds, and false out of bounds."""
         return _all([*self.masks.values(), condition]) or condition
 
     def parts(self, i: int) -> list[Value]:
-        """The index in each loop of an axis."""
+        """Split the index along axis `i` into an index for each of its loops."""
         index, loops = self.indices[i], self.sweep.axes[i].loops
         return [index] if len(loops) == 1 else [index // loops[1].size, index % loops[1].size]
 
     def locate(self, name: str) -> tuple[Value, Value | None]:
-        """Offsets into an array, and which of them exist."""
+        """The offsets into an array, and the mask of those that are in bounds."""
         sweep, layout = self.sweep, self.sweep.layout(name)
         multiple = sweep.tiling.multiple(name)
         is_parameter = name in (*PARAMETERS, *PARAMETER_GRADIENTS)
-        # A row of the mask that many rows share would get a layout of its own, and Triton would
-        # move the values into that one through shared memory.
+        # A mask that is broadcast over rows is still loaded as a full tile. Otherwise Triton would
+        # give it its own layout, and convert the values to that layout through shared memory.
         repeats = name == "mask" and sweep.axes[-1].stride(name) == 1
         terms, masks = [], []
         for i, axis in enumerate(sweep.axes):

@@ -1,4 +1,8 @@
-"""How one kernel's loops are divided among programs."""
+"""How one kernel's loops are divided among Triton's programs.
+
+A tile is the block of positions that a program holds at one time. A chunk is all that one program
+covers of an axis: one tile, or several along the one axis that the program loops over.
+"""
 
 from math import prod
 from typing import NamedTuple
@@ -6,19 +10,19 @@ from typing import NamedTuple
 from ..._plan.plan import Loop
 from ..._plan.spec import ceil_div
 
-# Not an array, but its strides number the statistics without gaps. They are 0 along the reduced
-# loops, and only there.
+# The name of a virtual array with one element for each statistic and no gaps. Its strides are 0
+# along the reduced loops, and only there.
 STATISTIC = "statistic"
 
 
 class Axis(NamedTuple):
-    """One loop, or a lane and its fold taken as one so that their accesses are wide."""
+    """One loop of the plan, or its lane and fold merged so that loads and stores are wide."""
 
     loops: tuple[Loop, ...]
     block: int = 1  # Positions in a tile.
     steps: int = 1  # Tiles in a program's chunk.
     contiguous: bool = False  # The compiler is told which arrays have stride 1 along it.
-    multiple: int = 1  # And that its size is divisible by this.
+    multiple: int = 1  # The compiler is told that its size is divisible by this.
     # Its size and strides change with the batch, so the code must not depend on their values:
     # the compiler chooses the order of a sum from what it knows of them.
     batched: bool = False
@@ -36,7 +40,7 @@ class Axis(NamedTuple):
         return ceil_div(self.tiles, self.steps)
 
     def stride(self, name: str) -> int | None:
-        """None if lane and fold need a stride each."""
+        """The stride of an array along this axis, or None if its two loops have no common one."""
         first, last = self.loops[0], self.loops[-1]
         stride = last.strides[name]
         linear = first is last or first.size == 1 or first.strides[name] == stride * last.size
@@ -50,11 +54,11 @@ class Axis(NamedTuple):
 class Tiling(NamedTuple):
     axes: tuple[Axis, ...]  # Outermost first.
     threads: int
-    walked: int | None = None  # The axis along which a program visits several tiles.
+    loop_axis: int | None = None  # The axis along which a program loops over several tiles.
     unroll: int = 1  # Tiles loaded before the first is used.
-    stages: int = 1  # Tiles that Triton keeps on their way into shared memory.
-    reverse: bool = False  # Start with what the kernel before has left in the cache.
-    registers: int | None = None  # For each thread; by default NVIDIA's assembler chooses.
+    stages: int = 1  # Triton's `num_stages`: the depth of its prefetching into shared memory.
+    reverse: bool = False  # Run the last chunk first, which the previous kernel left in the cache.
+    registers: int | None = None  # The limit for each thread. By default ptxas chooses.
 
     @property
     def programs(self) -> int:
@@ -65,15 +69,18 @@ class Tiling(NamedTuple):
         return [axis.block for axis in self.axes if axis.block > 1]
 
     def multiple(self, name: str) -> int:
-        """Of the length of an array's contiguous lines. Its strides are trusted no further."""
+        """A known divisor of the length of an array's contiguous lines.
+
+        The compiler is never told that a stride of the array is divisible by more than this.
+        """
         return max([axis.multiple for axis in self.axes if axis.stride(name) == 1], default=1)
 
     def size(self, result: str) -> int:
-        """The number of elements of a result without gaps."""
+        """The number of elements of `result`, which must be dense."""
         return prod(loop.size for a in self.axes for loop in a.loops if loop.strides[result])
 
-    def slots(self, result: str) -> int:
-        """The number of partial sums that the programs leave for each element of `result`."""
+    def partial_sums(self, result: str) -> int:
+        """The number of partial sums that the programs store for each element of `result`."""
         return prod(
             axis.chunks if axis.sums_into(result) else loop.size
             for axis in self.axes
@@ -82,7 +89,7 @@ class Tiling(NamedTuple):
         )
 
     def reach(self) -> int:
-        """A bound on every index and offset."""
+        """An upper bound on every index and offset."""
         loops = [loop for axis in self.axes for loop in axis.loops]
         ends = (sum(loop.size * loop.strides[n] for loop in loops) for n in loops[0].strides)
         return max(prod(loop.size for loop in loops), *ends)

@@ -1,4 +1,4 @@
-"""What forward and backward share: the steps from the input to the activation's argument."""
+"""The arithmetic that forward and backward share, from the input to the activation's argument."""
 
 from ..._plan.plan import Plan
 from . import schedule
@@ -9,54 +9,61 @@ from .tiles import Context, Sweep, Tile
 from .tiling import Tiling
 
 
-class Formula:
-    """A plan's arithmetic inside one kernel."""
+class KernelBuilder:
+    """Emits the parts of a plan's formula into one kernel. `job.py` defines x_hat and z."""
 
     def __init__(self, name: str, plan: Plan, tiling: Tiling, context: Context) -> None:
-        self.plan, self.names, self.options = plan, plan.key.names, plan.key.formula
+        self.plan, self.names, self.formula = plan, plan.key.names, plan.key.formula
         self.sweep = Sweep(name, tiling, context)
         self.is_masked = "mask" in self.names
-        self.reads = schedule.reads(plan) + ["mask"] * self.is_masked
+        self.reads = schedule.reads(plan)
+        if self.is_masked:
+            self.reads.append("mask")
 
     def scalar(self, name: str) -> Value:
         value = getattr(self.plan.scalars, name)
         return self.sweep.source.real("given_" + name, value)
 
     def per_count(self) -> Value:
+        """1 over the number of values behind a statistic, masked ones included."""
         return self.sweep.source.real("per_count", 1 / self.plan.count)
 
     def per_stored_count(self, at: Tile) -> Value:
+        """1 over the number of unmasked values, which the forward pass has stored."""
         return reciprocal(at.load("count")) if self.is_masked else self.per_count()
 
-    def counts(self, at: Tile) -> Value:
+    def is_valid(self, at: Tile) -> Value:
+        """True at the positions that are in bounds and where the mask is true."""
         return at.within(at.load("mask").differs(0))
 
     def masked(self, at: Tile, value: Value) -> Value:
-        """Zero where the mask is false. A product would let NaN through."""
-        return value.where(self.counts(at), 0) if self.is_masked else value
+        """Zero where the mask is false. Multiplying by the mask would let NaN through."""
+        return value.where(self.is_valid(at), 0) if self.is_masked else value
 
-    def counted(self, at: Tile, value: Value) -> Value:
-        """Zero past the ends of the axes too."""
+    def valid_only(self, at: Tile, value: Value) -> Value:
+        """Zero where the mask is false and out of bounds, so that the tile can be summed."""
         return self.masked(at, value) if self.is_masked else at.inside(value)
 
     def input(self, at: Tile) -> Value:
+        """The values to normalize: x, or x + pre_add rounded to the sum's dtype."""
         if "pre_add" not in self.names:
             return at["x"]
-        rounded = convert(at["x"] + at["pre_add"], self.options.sum_dtype)
-        return convert(rounded, self.options.compute)
+        rounded = convert(at["x"] + at["pre_add"], self.formula.sum_dtype)
+        return convert(rounded, self.formula.compute)
 
     def stored_moments(self, at: Tile) -> Moments:
         var = convert(at.load("var"), "float64")
-        mean = convert(at.load("mean"), "float64") if self.options.center else var.like(0)
+        mean = convert(at.load("mean"), "float64") if self.formula.center else var.like(0)
         return Moments(mean, var)
 
     def rstd(self, moments: Moments) -> Value:
-        return (moments.var + self.scalar("eps")).call("rsqrt").to(self.options.compute)
+        return (moments.var + self.scalar("eps")).call("rsqrt").to(self.formula.compute)
 
     def x_hat(self, at: Tile, moments: Moments) -> Value:
         centered = self.input(at)
-        if self.options.center:
-            high = moments.mean.to(self.options.compute)
+        if self.formula.center:
+            # The float64 mean is subtracted as a high and a low float32 part.
+            high = moments.mean.to(self.formula.compute)
             centered -= high
             if high.dtype == "float32":
                 centered -= (moments.mean - high.to("float64")).to("float32")
@@ -65,14 +72,14 @@ class Formula:
     def weight(self, at: Tile) -> Value | None:
         if "weight" not in self.names:
             return None
-        if not self.options.has_offset:
+        if not self.formula.has_offset:
             return at["weight"]
-        return at["weight"] + self.scalar("offset").to(self.options.compute)
+        return at["weight"] + self.scalar("offset").to(self.formula.compute)
 
     def slope(self, at: Tile) -> Value:
         if "slope" in self.names:
             return at["slope"]
-        return self.scalar("slope").to(self.options.compute)
+        return self.scalar("slope").to(self.formula.compute)
 
     def z(self, at: Tile, x_hat: Value) -> Value:
         weight = self.weight(at)
@@ -83,6 +90,10 @@ class Formula:
         return z + at["residual"] if "residual" in self.names else z
 
     def before_stores(self) -> None:
-        """An input may wait in an output that is not computed from it, and by other threads."""
+        """Make all threads finish their loads, if a copy of an input borrows an output's memory.
+
+        That output need not be computed from the input, and Triton may give one position's load
+        and store to different threads, so nothing else orders the two.
+        """
         if any(copy.home for copy in self.plan.copies):
             self.sweep.barrier()
