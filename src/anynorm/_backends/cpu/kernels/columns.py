@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from ...._plan.operands import PER_STATISTIC
 from ..jit.spans import Span, spans
-from ..jit.trace import INDEX, Type, Value, Variable
+from ..jit.trace import INDEX, Scope, Type, Value, Variable
 from ..jit.vector import Memory, halve
 from ..tiling.columns import GROUP_LINES
 from ..tiling.common import TALLY_ROWS
@@ -34,6 +34,7 @@ class Columns(Sweep):
         self._span_width = self.width * frame.instruction_set.vectors_per_store
         self._stages = Stages(self)
         self._chunk_lanes: Value | None = None
+        self._before_apply: Scope | None = None
 
     @property
     def lanes(self) -> Value:
@@ -70,8 +71,14 @@ class Columns(Sweep):
         return self._stages.stride if staged else super().stride(name, loop)
 
     def lookup(self, name: str, at: Position) -> Value:
-        span = at.span
-        return span.scope.once(name, lambda: span.to_register_order(self.table(name).load(span)))
+        """A reduction reorders what it looks up, once for a group of lines. `apply` would do so on
+        every line, so its tables are reordered before it starts."""
+        span, table = at.span, self.table(name)
+        if self._before_apply is None:
+            return span.scope.once(name, lambda: span.to_register_order(table.load(span)))
+        if self.paired:
+            self._before_apply.once(name, lambda: self._put_in_register_order(table))
+        return span.scope.once(name, lambda: table.load(span))
 
     def entries(self) -> Iterator[Entry]:
         for start in self.code.range(0, self.lanes, self.width, full=True):
@@ -149,6 +156,7 @@ class Columns(Sweep):
         cache, and loses up to half beyond it, where stores must come in the order of memory."""
         # A crosswise parameter has one value for each line, so its gradient sums across the line.
         gradients = self.key.parameter_gradients if self.key.crosswise else ()
+        self._before_apply = Scope(self.code)
         for chunk in self.chunks(backwards=True):
             for block in self._blocks(chunk, "apply"):
                 for line in self._lines(chunk, block):
@@ -188,6 +196,11 @@ class Columns(Sweep):
             for start in range(0, span.width, self.width):
                 part = tuple(factor.pick(range(start, start + self.width)) for factor in ordered)
                 total.value = add_term(total.value, part)
+
+    def _put_in_register_order(self, table: Memory) -> None:
+        for start in self.code.range(0, self._lanes_of("repeat"), self._span_width, full=True):
+            span = Span(start, self._span_width, paired=True)
+            table.store(span, span.to_register_order(table.load(span)))
 
     def _placed(self, names: Sequence[str], slot: Span, statistic: Value, index: Value) -> Entry:
         """The entries `slot`, with the place in each operand of element `index` of a fold."""
