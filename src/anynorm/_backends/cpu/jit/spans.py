@@ -7,12 +7,14 @@ from .trace import INDEX, Code, Scope, Type, Value
 
 
 class Span:
-    """`width` neighbouring elements from `start`; only the first `count`, if that is given.
+    """`width` neighbouring elements from `start`. Width 0 is a single element, as a scalar.
 
-    A `paired` span has the even elements in the first half of a register and the odd ones in the
-    second. Two bfloat16 values share a word, so they then unpack by one shift and one mask.
-    Width 0 is a single element, as a scalar. A span of a main loop knows that loop's `first`, and
-    whether it is `streaming`: expected to come from main memory.
+    Attributes:
+        count: If given, the span is *partial*: only its first `count` elements exist.
+        paired: The vector's lower half holds the even elements and its upper half the odd ones.
+            Two bfloat16 values share a 32-bit word, so they then unpack by one shift and one mask.
+        first: For a span of a loop, a span at that loop's start. Its scope precedes the loop.
+        streaming: The data is expected to come from main memory.
     """
 
     def __init__(
@@ -62,14 +64,13 @@ def spans(
     stop: Value,
     width: int,
     paired: bool,
-    unroll: int = 1,
     streaming: Value | None = None,
     head: Callable[[], Value] | None = None,
-) -> Iterator[tuple[int, Span]]:
-    """Cover a range, each span with its place in a round of `unroll` (1 or 2).
+) -> Iterator[Span]:
+    """Cover a range with a loop over whole spans and then, if any elements are left, a partial one.
 
-    With `streaming`, the main loop is written twice, and that value chooses between them. The
-    streaming one begins with a partial span of `head()` elements, if there is a `head`.
+    With `streaming`, the loop is written twice, and that value chooses between them. The streaming
+    one begins with a partial span of `head()` elements, if there is a `head`.
     """
     rest = code.variable(start, INDEX)
     for is_streaming in [False] if streaming is None else code.branch(streaming):
@@ -77,23 +78,11 @@ def spans(
         if is_streaming and head:
             count = code.min(head(), stop - first)
             with code.when(count > 0):
-                yield 0, Span(first, width, count, paired)
+                yield Span(first, width, count, paired)
             first += count
         origin = Span(first, width)
-        rest.value = end = first + ((stop - first) & -(width * unroll))
-        for index in code.range(first, end, width * unroll):
-            for place in range(unroll):
-                yield place, Span(index + place * width, width, None, paired, origin, is_streaming)
-    if unroll > 1:
-        with code.when(stop - rest.value >= width):
-            yield 0, Span(rest.value, width, None, paired)
-            rest.value += width
+        rest.value = end = first + ((stop - first) & -width)
+        for index in code.range(first, end, width):
+            yield Span(index, width, None, paired, origin, is_streaming)
     with code.when(rest.value < stop):
-        yield unroll - 1, Span(rest.value, width, stop - rest.value, paired)
-
-
-def register_slot(index: Value, width: int, paired: bool) -> Value:
-    """Where scratch that is kept in register order holds element `index`."""
-    if not paired:
-        return index
-    return (index & -width) + (index & 1) * (width // 2) + ((index & (width - 1)) >> 1)
+        yield Span(rest.value, width, stop - rest.value, paired)

@@ -113,7 +113,7 @@ class Value:
         return self.code.emit(new, f"bitcast {self} to {new}")
 
     def pick(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
-        """Some lanes of this vector, counted on into those of `other`."""
+        """A shuffle. The lanes of `other` are numbered after those of this vector."""
         indices = self.code.constant(Type("i32", len(lanes)), lanes)
         second = f"{self.type} poison" if other is None else other
         result = Type(self.type.element, len(lanes))
@@ -145,6 +145,8 @@ class Value:
 
 
 class Variable:
+    """A value that can change in a loop or a branch. LLVM keeps it in a register."""
+
     def __init__(self, code: "Code", initial: Value) -> None:
         self.code, self.type = code, initial.type
         self.address = code.entry.once(object(), lambda: code.emit(ADDRESS, f"alloca {self.type}"))
@@ -160,10 +162,15 @@ class Variable:
 
 
 class Scope:
-    """A point in the code to go back to, so that a thing is computed once and out of loops."""
+    """A marked point in the code, where instructions can be inserted later.
+
+    `once` traces a computation there the first time that it is asked for, and returns the same
+    result after that. This is how the body of a loop hoists what does not change in it.
+    """
 
     def __init__(self, code: "Code") -> None:
-        self.code, self.opened = code, next(code.numbers)
+        self.code = code
+        self.opened = next(code.numbers)  # Of two scopes, the later has the higher number.
         self.lines: list[Any] = []
         self._known: dict[Hashable, Any] = {}
         code.lines.append(self.lines)
@@ -218,7 +225,7 @@ class Code:
         return Value(self, ADDRESS, f"@{name}")
 
     def intrinsic(self, name: str, *args: Any) -> Value:
-        """One whose arguments and result all have one type."""
+        """Call an LLVM intrinsic whose arguments and result all have one type."""
         values = self.unify(*args)
         return self.call(values[0].type, f"llvm.{name}.{values[0].type.suffix}", *values)
 
@@ -252,6 +259,7 @@ class Code:
         return Value(self, type, "0x" + struct.pack(">d", number).hex())
 
     def like(self, value: Any, type: Type) -> Value:
+        """A Python number or a scalar, broadcast to `type`."""
         if not isinstance(value, Value):
             return self.constant(type, value)
         if value.type == type:
@@ -262,6 +270,7 @@ class Code:
         return vector.pick([0] * type.lanes)
 
     def unify(self, *values: Any) -> list[Value]:
+        """Broadcast the values to the widest type among them."""
         types = [value.type for value in values if isinstance(value, Value)]
         type = max(types, key=lambda type: type.lanes, default=INDEX)
         return [self.like(value, type) for value in values]

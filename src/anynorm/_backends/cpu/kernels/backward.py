@@ -4,97 +4,142 @@ dz = dy * activation'(z)        g = dz * weight
 dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat))
 """
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
 from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
 from . import formula
+from .elementary import is_costly
 from .frame import Frame, PartialSums, Step
-from .places import Position, Total
-from .sweep import Factors, Sweep
+from .places import Entry, Position, Total
+from .stash import Stash
+from .sweep import Factors, Sweep, add_term
 
 _COLLECTED = Type("float64", 16)
 
 
 def backward(sweep: Sweep) -> None:
-    operands = sweep.frame.operands
-    center, gradients = sweep.formula.center, sweep.key.parameter_gradients
-    crosswise = sweep.key.crosswise
+    operands, gradients = sweep.frame.operands, sweep.key.parameter_gradients
     needs_dx = "dx" in operands or "dpre_add" in operands
     takes_means = needs_dx and not sweep.formula.constant
-    # Where the weight is constant along the loop summed first, the sums behind its gradient and
-    # the bias's give the two means as well. Otherwise the means have sums of their own.
-    sum_g, sum_gx = ("g", "gx") if crosswise else ("dbias", "dweight")
-    sums = {"g": sum_g, "gx": sum_gx} if center else {"gx": sum_gx}
-    if not takes_means and "sum_gx" not in operands:
-        sums = {}
-    names = list(dict.fromkeys([*sums.values(), *(() if crosswise else gradients)]))
+    means = _sums_for_means(sweep) if takes_means or "sum_gx" in operands else {}
+    # The gradients of crosswise parameters are summed in the apply pass, and others before it.
+    applied = gradients if sweep.key.crosswise else ()
+    reduced = list(dict.fromkeys([*means.values(), *(n for n in gradients if n not in applied)]))
+    applies = needs_dx or "dresidual" in operands or bool(applied)
+    activation = sweep.formula.activation
+    is_worth_keeping = reduced and applies and activation and is_costly(activation.gradient)
+    stash = sweep.stash(sweep.compute) if is_worth_keeping else Stash()
 
-    def terms(at: Position) -> dict[str, Factors]:
-        x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
-        dz = dslope = at["dy"]
-        if (activation := sweep.formula.activation) is not None:
-            z = formula.before_activation(sweep, at, x_hat)
-            dz, dslope = formula.evaluate(sweep, at, activation.gradient, z=z, dy=dz)
-        weight = formula.scale(sweep, at)
-        g = dz if weight is None else dz * weight
-        return {
-            "g": (g,),
-            "gx": (g, x_hat),
-            "dbias": (dz,),
-            "dweight": (dz, x_hat),
-            "dslope": (dslope,),
-        }
-
-    def summed(at: Position) -> list[Factors]:
-        found = terms(at)
-        return [tuple(map(at.masked, found[name])) for name in names]
+    def reduce(at: Position) -> list[Factors]:
+        dz = _activation_gradient(sweep, at, "z")
+        stash.put(at, dz)
+        return _terms(sweep, at, dz, reduced)
 
     def write(at: Position) -> list[Factors]:
-        found = terms(at)
+        dz = stash.get(at, lambda: _activation_gradient(sweep, at, "z"))
+        # Everything is read before anything is written, since an output may overwrite an input.
+        terms = _terms(sweep, at, dz, applied)
         if needs_dx:
-            dx = _input_gradient(sweep, at, found["gx"], takes_means or "mean_gx" in at)
+            dx = _input_gradient(sweep, at, dz, takes_means or "mean_gx" in at)
             for name in ("dx", "dpre_add"):
                 if name in at:
                     at[name] = dx
         if "dresidual" in at:
-            at["dresidual"] = at.masked(found["dbias"][0])
-        return [tuple(map(at.masked, found[name])) for name in gradients if crosswise]
+            at["dresidual"] = at.masked(dz)
+        return terms
 
     scale = partial(formula.scale, sweep)
     formula.fetch(sweep, statistics=True)
     formula.derive(sweep)
-    if names:
-        sweep.sums(summed, names, scale)
+    if reduced:
+        sweep.sums(reduce, reduced, scale)
     with sweep.finishing():
-        if names:
-            sweep.finish_sums(names, scale)
-        formula.publish(sweep, {f"sum_{term}": Total(name) for term, name in sums.items()})
-        if takes_means:
-            _take_means(sweep, sums)
-        if needs_dx or "dresidual" in operands or (crosswise and gradients):
+        if reduced:
+            sweep.finish_sums(reduced, scale)
+        formula.publish(sweep, {f"sum_{term}": Total(name) for term, name in means.items()})
+        if takes_means or "mean_gx" in operands:
+            _derive_correction(sweep, means if takes_means else None)
+        if applies:
             sweep.apply(write)
 
 
-def _take_means(sweep: Sweep, sums: dict[str, str]) -> None:
+def _sums_for_means(sweep: Sweep) -> dict[str, str]:
+    """Which sums give the means of g ("g") and of g * x_hat ("gx").
+
+    Where the weight is constant along the loop that is summed first, the sums behind the gradients
+    of the bias and the weight do, once they are multiplied by the weight.
+    """
+    sum_g, sum_gx = ("g", "gx") if sweep.key.crosswise else ("dbias", "dweight")
+    return {"g": sum_g, "gx": sum_gx} if sweep.formula.center else {"gx": sum_gx}
+
+
+def _activation_gradient(sweep: Sweep, at: Position, of: Literal["z", "slope"]) -> Value:
+    """The gradient of one of the activation's two arguments."""
+    if sweep.formula.activation is None:
+        return at["dy"]
+    x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
+    z = formula.before_activation(sweep, at, x_hat)
+    dz, dslope = formula.evaluate(sweep, at, sweep.formula.activation.gradient, z=z, dy=at["dy"])
+    return dz if of == "z" else dslope
+
+
+def _terms(sweep: Sweep, at: Position, dz: Value, names: Sequence[str]) -> list[Factors]:
+    """What a position adds to each of the sums `names`."""
+    if not names:
+        return []
+    x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
+    weight = formula.scale(sweep, at)
+    g = dz if weight is None else dz * weight
+    terms: dict[str, Factors] = {
+        "g": (g,),
+        "gx": (g, x_hat),
+        "dbias": (dz,),
+        "dweight": (dz, x_hat),
+    }
+    if "dslope" in names:
+        terms["dslope"] = (_activation_gradient(sweep, at, "slope"),)
+    return [tuple(map(at.masked, terms[name])) for name in names]
+
+
+def _derive_correction(sweep: Sweep, sums: dict[str, str] | None) -> None:
+    """Fill the tables with which -mean(g) - x_hat * mean(g * x_hat) = (s - high) * tilt + shift.
+
+    The means are taken from `sums`, or else they were given.
+    """
+
+    def mean(entry: Entry, term: str) -> Value:
+        if sums is None:
+            return entry[f"mean_{term}"]
+        if sweep.has_mask:
+            # A count of 0 gives NaN, but only to positions that are all set to 0 anyway.
+            share = 1 / entry[Total("count")]
+        else:
+            share = sweep.frame.number("per_count", "float64")
+        return (entry[Total(sums[term])] * share).to(sweep.compute)
+
     for entry in sweep.entries():
-        # Under a mask, a count of 0 gives NaN to positions that are all set to 0 anyway.
-        share = (
-            1 / entry[Total("count")]
-            if sweep.has_mask
-            else sweep.frame.number("per_count", "float64")
-        )
-        for term, name in sums.items():
-            entry[f"mean_{term}"] = entry[Total(name)] * share
+        mean_gx = mean(entry, "gx")
+        entry["tilt"] = -mean_gx * entry["rstd"]
+        if sweep.formula.center:
+            entry["shift"] = -sweep.code.fma(mean_gx, entry["low"], mean(entry, "g"))
 
 
-def _input_gradient(sweep: Sweep, at: Position, factors: Factors, means: bool) -> Value:
-    g, x_hat = factors
-    if means:
-        g = sweep.code.fma(-x_hat, at["mean_gx"], g - at["mean_g"] if sweep.formula.center else g)
+def _input_gradient(sweep: Sweep, at: Position, dz: Value, has_means: bool) -> Value:
+    code, weight = sweep.code, formula.scale(sweep, at)
+    g = (dz,) if weight is None else (dz, weight)
+    if not has_means:
+        corrected = dz if weight is None else dz * weight
+    elif sweep.formula.center:
+        centered = formula.summed_input(sweep, at) - at["high"]
+        corrected = add_term(code.fma(centered, at["tilt"], at["shift"]), g)
+    else:
+        corrected = add_term(formula.summed_input(sweep, at) * at["tilt"], g)
     if "dsum" in at:
-        return sweep.code.fma(at.masked(g), at.masked(at["rstd"]), at["dsum"])
-    return at.masked(g * at["rstd"])
+        return code.fma(at.masked(corrected), at.masked(at["rstd"]), at["dsum"])
+    return at.masked(corrected * at["rstd"])
 
 
 def clear_and_collect(frame: Frame, sums: PartialSums) -> None:
@@ -105,7 +150,7 @@ def clear_and_collect(frame: Frame, sums: PartialSums) -> None:
         for start in code.range(*frame.portion(size, width), width):
             sums.memory.store(Span(start, width), code.constant(_COLLECTED, 0))
     with code.when(frame.step.equals(Step.COLLECT)):
-        for _, span in spans(code, *frame.portion(sums.size, width), width, paired=False):
+        for span in spans(code, *frame.portion(sums.size, width), width, paired=False):
             for name in sums.names:
                 total = code.variable(0, _COLLECTED)
                 for copy in code.range(0, sums.copies, full=True):

@@ -29,9 +29,6 @@ from .tiles import Tile
 class Columns(Sweep):
     def __init__(self, frame: Frame, tile: Tile) -> None:
         super().__init__(frame, tile)
-        self.paired &= frame.instruction_set.pairs_bfloat16
-        # Lanes do not interact, so a span may be as wide as suits the instruction set.
-        self._span_width = self.width * frame.instruction_set.vectors_per_store
         self._stages = Stages(self)
         self._chunk_lanes: Value | None = None
         self._before_apply: Scope | None = None
@@ -94,7 +91,7 @@ class Columns(Sweep):
             as_vectors &= fold.equals(1) | self.stride(name, "inner").equals(1)
         for taken in code.branch(as_vectors):
             if taken:
-                for _, span in spans(code, 0, self.lanes, self.width, paired=False):
+                for span in spans(code, 0, self.lanes, self.width, paired=False):
                     yield Entry(self, span, span, dict.fromkeys(names, zero))
             elif once:
                 for statistic in code.range(0, self.statistics, full=True):
@@ -309,5 +306,4 @@ class Columns(Sweep):
             yield block
 
     def _spans(self, streaming: Value | None = None) -> Iterator[Span]:
-        for _, span in spans(self.code, 0, self.lanes, self._span_width, self.paired, 1, streaming):
-            yield span
+        return spans(self.code, 0, self.lanes, self.span_width, self.paired, streaming)

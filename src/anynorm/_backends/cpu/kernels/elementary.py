@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+from ...._plan.programs import Program
 from ..jit.trace import Code, Type, Value
 
 _LOG2_E = math.log2(math.e)
@@ -46,8 +47,17 @@ _FORMATS = {
 # fmt: on
 
 
+def is_costly(program: Program) -> bool:
+    """Whether it takes longer to run `program` than to store its result and load it again."""
+    return any(step.op in ("exp", "sigmoid", "tanh", "erf") for step in program.steps)
+
+
 def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
-    """What `Program.run` needs."""
+    """The operations for `Program.run`.
+
+    They remember their results' operands, so that a product and a sum become one fused multiply-add
+    and a product with a sigmoid becomes one division.
+    """
     factors: dict[str, tuple[Value, Value]] = {}
     divisors: dict[str, Value] = {}
 
@@ -57,7 +67,7 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         return gate
 
     def mul(a: Value, b: Value) -> Value:
-        if b.name in divisors:  # A gate then ends in one step, not two.
+        if b.name in divisors:
             return a / divisors.pop(b.name)
         factors[(product := a * b).name] = a, b
         return product
@@ -69,7 +79,7 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
     def maximum(a: Value, b: Value) -> Value:
         if not b.is_constant:
             return code.intrinsic("maximum", a, b)
-        # With a zero that LLVM can see, it takes two instructions.
+        # The bound is hidden from LLVM, which would compare and mask if it saw a zero.
         bits, type = f"i{b.type.bits}", Type(dtype, a.type.lanes)
         bound = code.entry.once(
             (b.name, type), lambda: code.like(b.view(bits).opaque().view(dtype), type)
@@ -113,7 +123,7 @@ def _split_exp2(a: Value, b: Any) -> tuple[Value, Value, Value]:
     shifted = code.fma(a, b, shifter)
     f = code.fma(a, b, shifter - shifted)
     scale = (shifted.view(format.integer) << format.mantissa).view(a.type.element)
-    # Two short chains: these kernels wait for results more than they lack arithmetic units.
+    # The even and odd powers are summed apart, since latency limits this code more than throughput.
     square = f * f
     even, odd = (_polynomial(square, format.exp2[first::2]) for first in (0, 1))
     return scale, f, code.fma(odd, f, even)

@@ -24,7 +24,8 @@ def fetch(sweep: Sweep, statistics: bool) -> None:
     if statistics:
         given |= {name: Total(name) for name in (*STATISTICS, "count") if name in operands}
         given |= {name: name for name in MEANS if name in operands}
-    # Apart, since the parameters can move as vectors even where lanes share a statistic.
+    # The parameters have a loop of their own, because they can be loaded as vectors even where
+    # several lanes share a statistic.
     for tables in filter(None, (parameters, given)):
         for entry in sweep.placed_entries(list(tables)):
             for name, table in tables.items():
@@ -55,8 +56,8 @@ def derive(sweep: Sweep) -> None:
 def absorb_parameters(sweep: Sweep) -> Standardize | None:
     """A `standardized` that applies the weight and bias too, if they allow it.
 
-    That saves a third of the loads in columns, and of the arithmetic in rows. The mean stays
-    apart, so nothing cancels.
+    That saves a third of the loads in columns, and of the arithmetic in rows. The mean is still
+    subtracted first: as part of the bias it would cancel, and cost accuracy.
     """
     operands, code = sweep.frame.operands, sweep.code
     if "weight" not in operands or not sweep.formula.center:
@@ -80,16 +81,19 @@ def absorb_parameters(sweep: Sweep) -> Standardize | None:
 
 
 def summed_input(sweep: Sweep, at: Position) -> Value:
+    """s = x + pre_add."""
     return rounded(at["x"] + at["pre_add"], sweep.formula.sum_dtype) if "pre_add" in at else at["x"]
 
 
 def standardized(sweep: Sweep, at: Position, s: Value) -> Value:
+    """x_hat = (s - mean) * rstd."""
     if not sweep.formula.center:
         return s * at["rstd"]
     return sweep.code.fma(s - at["high"], at["rstd"], at["low"])
 
 
 def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
+    """weight + offset, if there is a weight."""
     if "weight" not in sweep.frame.operands:
         return None
     if sweep.formula.has_offset:
@@ -99,6 +103,7 @@ def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
 
 
 def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool = False) -> Value:
+    """z = x_hat * weight + bias + residual. If `absorbed`, `x_hat` has the first two already."""
     if absorbed:
         z = x_hat
     elif (weight := scale(sweep, at)) is None:
@@ -109,6 +114,7 @@ def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool =
 
 
 def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> list[Value]:
+    """Run an activation, or its gradient, at a position."""
     vector = Type(sweep.compute, at.span.width)
     slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *vector)
     results = program.run(operations(sweep.code, sweep.compute), slope=slope, **inputs)

@@ -2,17 +2,30 @@
 
 from functools import partial
 
+from ...._plan.dtypes import HALVES
 from ...._plan.operands import STATISTICS
+from ..jit.trace import Value
 from . import formula, moments
 from .places import Position, Total
+from .stash import Stash
 from .sweep import Factors, Sweep
 
 
 def forward(sweep: Sweep) -> None:
     constant, activation = sweep.formula.constant, sweep.formula.activation
 
-    def write(absorbed: formula.Standardize | None, at: Position) -> list[Factors]:
+    # Rounding a sum to a half type takes more instructions than all the rest.
+    rounds = "pre_add" in sweep.frame.operands and sweep.formula.sum_dtype in HALVES
+    has_two_passes = sweep.formula.step == "forward" and not constant
+    stash = sweep.stash(sweep.formula.sum_dtype) if rounds and has_two_passes else Stash()
+
+    def source(at: Position) -> Value:
         s = formula.summed_input(sweep, at)
+        stash.put(at, s)
+        return s
+
+    def write(absorbed: formula.Standardize | None, at: Position) -> list[Factors]:
+        s = stash.get(at, lambda: formula.summed_input(sweep, at))
         x_hat = absorbed(at, s) if absorbed else formula.standardized(sweep, at, s)
         y = formula.before_activation(sweep, at, x_hat, absorbed is not None)
         if activation:
@@ -23,7 +36,7 @@ def forward(sweep: Sweep) -> None:
         return []
 
     if not constant:
-        sweep.moments(lambda at: formula.summed_input(sweep, at))
+        sweep.moments(source)
     with sweep.finishing():
         if not constant:
             _finish(sweep)

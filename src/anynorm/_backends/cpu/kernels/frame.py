@@ -1,8 +1,9 @@
 """What a kernel is called with: `kernel(call, scratch, step, share)`.
 
-`call` holds the address of the geometry and then those of the operands. The geometry is a row of
-64-bit words that stays the same from call to call: `HEADER`, then whichever words the kernel asked
-for by name while it was traced. The schedule supplies their values.
+`call` holds the address of the geometry and then those of the operands. The *geometry* is an array
+of 64-bit words with the call's sizes, strides and schedule. It starts with `HEADER`, and goes on
+with whichever words the kernel asked for by name while it was traced. The schedule supplies their
+values.
 """
 
 from enum import IntEnum
@@ -34,6 +35,7 @@ REDUCED = ("run", "inner")
 
 
 def width(key: KernelKey) -> int:
+    """The lanes of the logical vector."""
     return VECTOR_BYTES // ITEMSIZE[key.formula.compute]
 
 
@@ -71,6 +73,8 @@ class PartialSums(NamedTuple):
 
 
 class Frame:
+    """A kernel that is being traced, and its arguments. `frame[name]` is a word of the geometry."""
+
     def __init__(self, key: KernelKey, instruction_set: InstructionSet) -> None:
         self.code = Code("kernel", [ADDRESS, ADDRESS, INDEX, INDEX])
         self._call, self._scratch, self.step, self.share = self.code.arguments
@@ -83,6 +87,7 @@ class Frame:
         return self._word(name, INDEX)
 
     def number(self, name: str, dtype: str, lanes: int = 0) -> Value:
+        """A float64 word of the geometry, converted and broadcast."""
         code, type = self.code, Type(dtype, lanes)
         word = self._word(name, Type("float64"))
         return code.entry.once((name, type), lambda: code.like(word.to(dtype), type))
@@ -97,7 +102,7 @@ class Frame:
         return Memory(self._scratch.advance(self[f"offset.{name}"]), dtype, self.instruction_set)
 
     def partial_sums(self, name: str) -> PartialSums:
-        """Those that the gradient `name` is among."""
+        """The partial sums that include those of the gradient `name`."""
         key = self.key
         if name in key.summed:
             kind, names, dtype = "summed", key.summed, "float64"

@@ -1,16 +1,14 @@
-"""Where in a sweep a kernel stands, and what it can read and write there."""
+"""The places in a sweep (chunk, line, position, table entry), and the operands found at each."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..jit.spans import Span
-from ..jit.trace import INDEX, Scope, Type, Value, Variable
+from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
-
-if TYPE_CHECKING:
-    from .sweep import Sweep
+from .frame import Frame
 
 Block = tuple[Value, Value]  # A range of lines.
 
@@ -21,7 +19,26 @@ class Total(NamedTuple):
     name: str
 
 
+class Layout(Protocol):
+    """What a place needs to know of its sweep. `Sweep` describes these members."""
+
+    frame: Frame
+    code: Code
+    compute: str
+    counts_bytes: bool
+
+    def base(self, name: str) -> Memory: ...
+    def stride(self, name: str, loop: str) -> Value: ...
+    def locate(self, name: str, line: "Line") -> Memory: ...
+    def table(self, name: str | Total) -> Memory: ...
+    def lookup(self, name: str, at: "Position") -> Value: ...
+    def spread(self, memory: Memory, span: Span) -> Value: ...
+    def add_up(self, name: str, at: "Position", value: Value) -> None: ...
+
+
 class Chunk(NamedTuple):
+    """A range of each reduced loop. It is reduced by one thread, to one partial result."""
+
     number: Value
     run: tuple[Value, Value]
     inner: tuple[Value, Value]
@@ -35,7 +52,7 @@ class Chunk(NamedTuple):
 class Line:
     """One stretch of the innermost loop. Whatever is constant along it is read once, up front."""
 
-    def __init__(self, sweep: "Sweep", run: Value, statistic: Value | None = None) -> None:
+    def __init__(self, sweep: Layout, run: Value, statistic: Value | None = None) -> None:
         self.sweep, self.run, self.statistic = sweep, run, statistic
         self.scope = Scope(sweep.code)
         self.locate: Callable[[str], Memory] = partial(sweep.locate, line=self)
@@ -48,7 +65,8 @@ class Line:
     ) -> Iterator["Line"]:
         """Loop over `count` lines from this one on, so many runs and statistics apart.
 
-        Each operand has a cursor: to multiply its address out takes as long as a short line does.
+        Each operand's address advances from line to line. Computing it from the indices would take
+        as long as a short line does.
         """
         sweep, code = self.sweep, self.sweep.code
         before, cursors = Scope(code), dict[str, Variable]()
@@ -73,7 +91,7 @@ class Line:
 
 @dataclass
 class Position:
-    """Operands and tables at one span of one line, in the compute dtype."""
+    """One span of one line. `at[name]` is an operand or a table there, in the compute dtype."""
 
     line: Line
     span: Span
@@ -94,6 +112,7 @@ class Position:
         return self.memory(name).load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
+        """Store to an output, non-temporally if the schedule wants that and the line is aligned."""
         frame, first, non_temporal = self.line.sweep.frame, self.span.first, None
         if frame.operands[name].access == "summed":
             return self.line.sweep.add_up(name, self, value)
@@ -114,12 +133,12 @@ class Position:
 
         if first is None or self.line.scope.opened > first.scope.opened:
             return find()
-        # A copy that lives for this loop alone gets a register. The original is often read from
-        # the stack in each round, or worked out again.
+        # LLVM keeps a copy of the address in a register if it is used in this loop alone. The
+        # original it would often reload from the stack, or compute again, in every iteration.
         return first.scope.once((name, ahead), lambda: find().opaque())
 
     def ones(self) -> Value:
-        """1 where the mask is true, in the last type of `Sweep.accumulators`."""
+        """1 where the mask is true and 0 elsewhere, in the type that counts are summed in."""
         sweep = self.line.sweep
         if sweep.counts_bytes:
             return self.memory("mask").load_ones(self.span)
@@ -133,7 +152,8 @@ class Position:
         memory, code = line.memory("mask"), span.code
         if mask.access == "vector":
             return code.where(self.memory("mask").load_flags(span), value, 0)
-        # As bits: LLVM would make a branch of a select with one condition for all lanes.
+        # The mask is constant along the line. LLVM would turn a select on it into a branch, so the
+        # value is combined with all ones or all zeros instead.
         bits = f"i{value.type.bits}"
 
         def ones() -> Value:
@@ -148,9 +168,9 @@ class Position:
 class Entry:
     """Some entries of the tile's tables, and where their statistics lie in the operands."""
 
-    sweep: "Sweep"
-    slot: Span
-    span: Span
+    sweep: Layout
+    slot: Span  # In the tables.
+    span: Span  # In the operands, counted from their `offsets`.
     offsets: dict[str, Value] = field(default_factory=dict)
 
     def __getitem__(self, name: str | Total) -> Value:

@@ -1,65 +1,64 @@
-"""The row sweep: the innermost loop is reduced, so a vector's lanes belong to one statistic."""
+"""The row sweep: the innermost loop is reduced, so all lanes of a vector belong to one statistic.
+
+A *line* is one stretch of that loop, and a statistic has one line for each step of the run. The
+tables have one entry for each statistic of the tile.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
+from ...._plan.operands import INPUT_STREAMS, STREAMS
 from ..jit.spans import Span, spans
 from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
-from ..tiling.rows import ROW_SEGMENT
-from . import moments
+from . import moments, row_sums
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position, Total
-from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add, add_term
+from .row_sums import WIDE
+from .stash import STASH, Stash
+from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add
+from .tallies import Tallies
 from .tiles import Tile
-
-_WIDE = Type("float64", 4)
 
 
 class Rows(Sweep):
     def __init__(self, frame: Frame, tile: Tile) -> None:
         super().__init__(frame, tile)
-        instruction_set = frame.instruction_set
-        # The lanes of a sum of bfloat16 are added in the order of a paired span, everywhere.
-        self._fold_order = Span(tile.statistics, self.width, paired=self.paired)
-        self.paired = self.paired and instruction_set.pairs_bfloat16
-        self._store_width = self.width * instruction_set.vectors_per_store
-        # Crosswise gradients add up in tallies over a few dozen rows, and then in partial sums.
-        names = self.key.parameter_gradients if self.key.crosswise else ()
-        self._tallies = {name: frame.table(f"tally.{name}", self.compute) for name in names}
-        self._tallied = tile.before.once("tallies", self._start_tallies)
-
-    def _start_tallies(self) -> Variable:
-        for tally in self._tallies.values():
-            for start in self.code.range(0, self.frame["tally"], self.width, full=True):
-                tally.store(Span(start, self.width), self.code.constant(self.vector, 0))
-        return self.code.variable(0, INDEX)
-
-    def _narrow(self, value: Value) -> Value:
-        if not self.paired:
-            value = self._fold_order.to_register_order(value)
-        return halve(value, _WIDE.lanes).to("float64")
+        self._tallies = Tallies(self)
+        self._stash, self._stash_dtype = Stash(), self.compute
+        # The gradient of each "summed" operand, as far as the current line has been applied.
+        self._line_sums: dict[str, Variable] = {
+            name: self.code.variable(0, WIDE) for name in self.key.summed
+        }
+        self._outputs = [
+            name
+            for name, _, access in self.key.operands
+            if name in STREAMS and name not in INPUT_STREAMS and access == "vector"
+        ]
 
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs * (chunk.inner[1] - chunk.inner[0])
 
+    def stash(self, dtype: str) -> Stash:
+        self._stash, self._stash_dtype = Stash((self.frame["stash"] > 0) & ~self.split), dtype
+        return self._stash
+
     def locate(self, name: str, line: Line) -> Memory:
         assert line.statistic is not None
+        base = self.frame.table(STASH, self._stash_dtype) if name == STASH else self.base(name)
         offset = line.statistic * self.stride(name, "tile") + line.run * self.stride(name, "run")
-        return self.base(name).plus(offset)
+        return base.plus(offset)
 
     def lookup(self, name: str, at: Position) -> Value:
-        line = at.line
-        assert line.statistic is not None
-        index = line.statistic
-        return line.scope.once(
-            (name, at.span.width), lambda: self.spread(self.table(name).plus(index), at.span)
+        statistic, span = at.line.statistic, at.span
+        assert statistic is not None
+        return at.line.scope.once(
+            (name, span.width), lambda: self.spread(self.table(name).plus(statistic), span)
         )
 
     def entries(self) -> Iterator[Entry]:
-        for start in self.code.range(0, self.statistics, _WIDE.lanes, full=True):
-            span = Span(start, _WIDE.lanes)
+        for start in self.code.range(0, self.statistics, WIDE.lanes, full=True):
+            span = Span(start, WIDE.lanes)
             yield Entry(self, span, span)
 
     def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
@@ -68,46 +67,45 @@ class Rows(Sweep):
             yield Entry(self, Span(index), Span(self.code.constant(INDEX, 0)), offsets)
 
     def moments(self, source: Source) -> None:
-        """The first pivot is zero. Offset data is summed again while it is in cache, which costs
-        no more than scattered samples would: those throw the prefetcher off."""
+        """The first pivot is zero. Data with a large mean is summed again while it is in cache.
+
+        That costs no more than a pivot from scattered samples would, which upset the prefetcher.
+        """
         code = self.code
         zero = code.constant(Type(self.compute), 0) if self.formula.center else None
-        sums = [self.frame.table(f"wide.{n}", "float64") for n in range(moments.terms(self))]
+        tables = [self.frame.table(f"wide.{n}", "float64") for n in range(moments.terms(self))]
         for chunk in self.reducing():
             count = self.count(chunk)
             for statistic in self._each_statistic():
-                wide = self._deviations(
-                    source, chunk, statistic, zero, self.compute, self.streaming
-                )
-                for table, part in zip(sums, wide, strict=True):
-                    table.store(Span(statistic * _WIDE.lanes, _WIDE.lanes), part)
-            # Four statistics at a time: on short rows, this is most of the work.
+                sums = self._deviations(source, chunk, statistic, zero, self.compute)
+                for table, wide in zip(tables, sums, strict=True):
+                    table.store(Span(statistic * WIDE.lanes, WIDE.lanes), wide)
+            # Four statistics are settled at a time: on short rows, this is most of the work.
             for entry in self.entries():
                 start = entry.slot.start
-                totals = [_add_across(table.plus(start * _WIDE.lanes)) for table in sums]
+                totals = [row_sums.add_across(table.plus(start * WIDE.lanes)) for table in tables]
                 found = moments.settle(totals, zero, count, self.compute)
                 for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(entry.slot, value)
-                used = Span(start, _WIDE.lanes, code.min(self.statistics - start, _WIDE.lanes))
+                used = Span(start, WIDE.lanes, code.min(self.statistics - start, WIDE.lanes))
                 with code.when((~found.good & used.mask()).any()):
                     for lane in code.range(0, used.count, full=True):
                         with code.when(~found.good.lane(lane)):
-                            self._redo(source, chunk, start + lane, found.mean.lane(lane))
+                            self._retry(source, chunk, start + lane, found.mean.lane(lane))
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
         for chunk in self.reducing():
             for statistic in self._each_statistic():
                 totals = self._zeros(Type("float64"), len(names))
-                for runs in self._groups(chunk):
-                    wide = self._zeros(_WIDE, len(names))
-                    self._add_group(
-                        wide, terms, chunk, statistic, runs, self.compute, self.streaming
-                    )
+                for runs in row_sums.groups(self, chunk):
+                    sums = self._zeros(WIDE, len(names))
+                    row_sums.add_group(self, sums, terms, chunk, statistic, runs, self.compute)
+                    # Unless the parameters are crosswise, a group has one value of each.
                     line = Line(self, runs[0], statistic)
                     at = Position(line, Span(chunk.inner[0]))
                     factor = None if self.key.crosswise else scale(at)
-                    for name, total, part in zip(names, totals, wide, strict=True):
-                        value = halve(part.value, 0)
+                    for name, total, wide in zip(names, totals, sums, strict=True):
+                        value = halve(wide.value, 0)
                         if name in self.key.parameter_gradients:
                             self.in_copy(name, line.memory(name), chunk.copy).increase(value)
                         total.value += value if factor is None else value * factor.to("float64")
@@ -118,44 +116,54 @@ class Rows(Sweep):
         self.merge([Total(name) for name in names], add)
 
     def fold(self, names: Sequence[Total]) -> None:
-        """A statistic has a single entry here."""
+        """There is nothing to do, since a statistic has a single entry."""
 
     def apply(self, write: Write) -> None:
+        # The last chunk to be reduced is the likeliest to be in the cache still.
         for chunk in self.chunks(backwards=True):
             for line in self._lines(chunk):
-                tallies = self._tallies_at(chunk, line.run)
-                self._line_sums = {n: self.code.variable(0, _WIDE) for n in self.key.summed}
-                # Tallies are in register order, and sums must not depend on an output's alignment.
-                head = None if tallies or self._line_sums else partial(self._head, line, chunk)
-                for _, span in spans(
-                    self.code, *chunk.inner, self._store_width, self.paired, 1, self.streaming, head
+                # Tallies are in register order, and no sum may depend on an output's alignment.
+                has_sums = self._tallies.names or self._line_sums
+                head = None if has_sums else partial(self._head, line, chunk)
+                for span in spans(
+                    self.code, *chunk.inner, self.span_width, self.paired, self.streaming, head
                 ):
                     at = Position(line, span)
-                    self.prefetch(at, "apply")
-                    for tally, factors in zip(tallies, write(at), strict=True):
-                        tally.store(span, add_term(tally.load(span), factors))
+                    if span.streaming:
+                        self._prefetch(at)
+                    elif span.count is not None:
+                        # On short lines, partial spans hold much of the data.
+                        with self.code.when(self.streaming):
+                            self._prefetch(at)
+                    self._tallies.add(chunk, at, write(at))
                 for name, total in self._line_sums.items():
-                    piece = chunk.inner[0] // self.frame["inner.step"]
-                    self.in_copy(name, line.memory(name), piece).increase(halve(total.value, 0))
-            if self._tallies:
-                self._tallied.value += self.statistics
-                with self.code.when(
-                    self.tile.is_last | (self._tallied.value >= self.frame["flush"])
-                ):
-                    self._flush(chunk)
+                    copy = chunk.inner[0] // self.frame["inner.step"]
+                    self.in_copy(name, line.memory(name), copy).increase(halve(total.value, 0))
+                    total.value = 0
+            self._tallies.end_chunk(chunk)
 
     def add_up(self, name: str, at: Position, value: Value) -> None:
         value = at.span.select(value, 0)
         for vector in [value] if at.span.width == self.width else value.halves():
-            self._line_sums[name].value += self._narrow(vector)
+            self._line_sums[name].value += row_sums.fold(self, vector)
+
+    def _prefetch(self, at: Position) -> None:
+        """An ordinary store must first read its cache line, so outputs are prefetched too."""
+        for name in self.prefetched("apply"):
+            at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
+        with self.code.when(self.frame["non_temporal"].equals(0)):
+            for name in self._outputs:
+                at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
 
     def _head(self, line: Line, chunk: Chunk) -> Value:
-        """Only aligned stores can bypass the caches, so a line may begin with a partial vector."""
-        output = next(
-            name for name in ("y", "dx", "dpre_add", "dresidual") if name in self.key.names
-        )
-        count = line.memory(output).plus(chunk.inner[0]).until_aligned(self._store_width)
-        return self.code.where(self.frame["non_temporal"] > 0, count, 0)
+        """Only aligned stores can be non-temporal, so a line may begin with a partial span."""
+        output = "y" if "y" in self._outputs else self._outputs[0]
+        count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.span_width)
+        is_wanted = self.frame["non_temporal"] > 0
+        if self.paired and self._stash.fits is not None and self._stash_dtype == self.compute:
+            # This stash is in register order, so it must be read in the spans that wrote it.
+            is_wanted &= ~self._stash.fits
+        return self.code.where(is_wanted, count, 0)
 
     def _deviations(
         self,
@@ -164,19 +172,19 @@ class Rows(Sweep):
         statistic: Value,
         pivot: Value | None,
         dtype: str,
-        streaming: Value | None = None,
+        is_retry: bool = False,
     ) -> list[Value]:
-        wide = self._zeros(_WIDE, moments.terms(self))
-        pivots = None if pivot is None else self.code.like(pivot, Type(dtype, self.width))
+        """The sums of `moments.deviations` over one statistic's part of a chunk."""
+        sums = self._zeros(WIDE, moments.terms(self))
 
         def terms(at: Position) -> list[Factors]:
-            return moments.deviations(at, source(at).to(dtype), pivots)
+            return moments.deviations(at, source(at).to(dtype), pivot)
 
-        for runs in self._groups(chunk):
-            self._add_group(wide, terms, chunk, statistic, runs, dtype, streaming)
-        return [part.value for part in wide]
+        for runs in row_sums.groups(self, chunk):
+            row_sums.add_group(self, sums, terms, chunk, statistic, runs, dtype, is_retry)
+        return [wide.value for wide in sums]
 
-    def _redo(self, source: Source, chunk: Chunk, statistic: Value, guess: Value) -> None:
+    def _retry(self, source: Source, chunk: Chunk, statistic: Value, guess: Value) -> None:
         """Sum about the mean just found, and if that fails too, once more in float64."""
         code, center = self.code, self.formula.center
         mean, good = code.variable(guess), code.variable(0, BOOL)
@@ -185,82 +193,23 @@ class Rows(Sweep):
         for dtype in [self.compute, "float64"] if center else ["float64"]:
             with code.when(~good.value):
                 pivot = moments.better_pivot(mean.value, first).to(dtype) if center else None
-                wide = self._deviations(source, chunk, statistic, pivot, dtype)
-                totals = [halve(part, 0) for part in wide]
+                sums = self._deviations(source, chunk, statistic, pivot, dtype, is_retry=True)
+                totals = [halve(wide, 0) for wide in sums]
                 found = moments.settle(totals, pivot, self.count(chunk), dtype)
                 mean.value, good.value = found.mean, found.good
                 for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(Span(statistic), value)
 
     def _lines(self, chunk: Chunk) -> Iterator[Line]:
-        """Loop over each statistic's runs, in the order of memory."""
-        code, swap = self.code, self.frame["runs.outside"] > 0
-        steps = (~swap).to("i64"), swap.to("i64")
-        for outer in code.range(0, code.where(swap, chunk.runs, self.statistics), full=True):
-            first = Line(
-                self, chunk.run[0] + code.where(swap, outer, 0), code.where(swap, 0, outer)
-            )
-            count = code.where(swap, self.statistics, chunk.runs)
-            yield from first.onward(count, *steps)
-
-    def _groups(self, chunk: Chunk) -> Iterator[tuple[Value, Value]]:
-        """Short lines share their accumulators, a few at a time."""
-        group = self.frame["group"]
-        for first in self.code.range(*chunk.run, group, full=True):
-            yield first, self.code.min(first + group, chunk.run[1])
-
-    def _add_group(
-        self,
-        wide: list[Variable],
-        terms: Terms,
-        chunk: Chunk,
-        statistic: Value,
-        runs: tuple[Value, Value],
-        dtype: str,
-        streaming: Value | None,
-    ) -> None:
-        code = self.code
-        # Two vectors a round hide the latency of an add, unless an activation's derivative does.
-        long = self.formula.activation and self.formula.step == "backward"
-        unroll = 1 if long or dtype != self.compute else 2
-        for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
-            stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
-            sets = [self.accumulators(len(wide), dtype) for _ in range(unroll)]
-            for line in Line(self, runs[0], statistic).onward(runs[1] - runs[0], 1):
-                for place, span in self._spans(start, stop, unroll, streaming):
-                    at = Position(line, span)
-                    self.prefetch(at, "reduce")
-                    self.accumulate(sets[place], terms(at), span)
-            for total, first, *others in zip(wide, *sets, strict=True):
-                value = sum((other.value for other in others), first.value)
-                total.value += self._narrow(value.to(dtype))
-
-    def _tallies_at(self, chunk: Chunk, run: Value) -> list[Memory]:
-        if not self._tallies:
-            return []
-        offset = (run - chunk.run[0]) * self.frame["tally.run"] - chunk.inner[0]
-        return [tally.plus(offset) for tally in self._tallies.values()]
-
-    def _flush(self, chunk: Chunk) -> None:
-        self._tallied.value = 0
-        for run in self.code.range(*chunk.run, full=True):
-            line = Line(self, run, self.code.constant(INDEX, 0))
-            for name, tally in zip(self._tallies, self._tallies_at(chunk, run), strict=True):
-                gradient = self.in_copy(name, line.memory(name), chunk.copy)
-                for _, span in self._spans(*chunk.inner):
-                    gradient.add(span, tally.load(span))
-                    tally.store(span, self.code.constant(self.vector, 0))
+        """Loop over a chunk's lines in the order of memory, where the run may be the outer loop."""
+        code, by_run = self.code, self.frame["runs.outside"] > 0
+        outer_count = code.where(by_run, chunk.runs, self.statistics)
+        inner_count = code.where(by_run, self.statistics, chunk.runs)
+        run_step, statistic_step = (~by_run).to("i64"), by_run.to("i64")
+        for outer in code.range(0, outer_count, full=True):
+            run, statistic = code.where(by_run, outer, 0), code.where(by_run, 0, outer)
+            first = Line(self, chunk.run[0] + run, statistic)
+            yield from first.onward(inner_count, run_step, statistic_step)
 
     def _each_statistic(self) -> Iterator[Value]:
         return self.code.range(0, self.statistics, full=True)
-
-    def _spans(self, start: Value, stop: Value, *options: Any) -> Iterator[tuple[int, Span]]:
-        return spans(self.code, start, stop, self.width, self.paired, *options)
-
-
-def _add_across(vectors: Memory) -> Value:
-    """The sum of each of four vectors, as one vector."""
-    code = vectors.address.code
-    a, b, c, d = (vectors.load(Span(code.constant(INDEX, i), 4)) for i in range(0, 16, 4))
-    ab, cd = (u.pick([0, 4, 2, 6], v) + u.pick([1, 5, 3, 7], v) for u, v in ((a, b), (c, d)))
-    return ab.pick([0, 1, 4, 5], cd) + ab.pick([2, 3, 6, 7], cd)

@@ -38,7 +38,7 @@ def trace_update(dtypes: tuple[str, str], counted: bool) -> str:
         running, stride = Memory(arrays[2 + is_var], dtype), strides[is_var]
         for contiguous in code.branch(stride.equals(1)):
             if contiguous:
-                for _, span in spans(code, 0, channels, _WIDTH, paired=False):
+                for span in spans(code, 0, channels, _WIDTH, paired=False):
                     move(is_var, span, running)
             else:
                 for channel in code.range(0, channels, full=True):

@@ -15,6 +15,7 @@ from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
 from .frame import KEPT, Frame, Step, counts, width
 from .places import Chunk, Entry, Line, Position, Total
+from .stash import Stash
 from .tiles import Tile
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
@@ -30,21 +31,25 @@ class Sweep(ABC):
         key = frame.key
         self.frame, self.key, self.tile = frame, key, tile
         self.statistics, self.split = tile.statistics, frame["split"] > 0
-        self.scope = Scope(frame.code)  # For what is computed once for the tile.
         self.code: Code = frame.code
         self.formula, self.compute = key.formula, key.formula.compute
-        self.width = width(key)
+        self.width = width(key)  # Of the logical vector, which fixes the order of additions.
         self.vector = Type(self.compute, self.width)
-        self.paired = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
+        self.span_width = self.width * frame.instruction_set.vectors_per_store
+        # Whether spans are `paired` on any instruction set, and whether they are on this one.
+        self.may_pair = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
+        self.paired = self.may_pair and frame.instruction_set.pairs_bfloat16
         self.streaming, self.has_mask = frame["streaming"] > 0, "mask" in frame.operands
+        # Whether a mask's values are counted in 8-bit lanes.
         self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
+        self.scope = Scope(frame.code)  # For what is computed once for the tile.
 
     def finishing(self) -> AbstractContextManager[None]:
-        """What needs every chunk's partial."""
+        """For code that needs the partials of all chunks, which the REDUCE step must skip."""
         return self.code.when(self.frame.step.equals(Step.MAIN))
 
     def publishing(self) -> AbstractContextManager[None]:
-        """What only one of the shares that finish a tile may do."""
+        """For code that only one thread may run, though several may finish the same tile."""
         return self.code.when(self.tile.chunks[0].equals(0))
 
     def chunks(self, backwards: bool = False) -> Iterator[Chunk]:
@@ -59,6 +64,7 @@ class Sweep(ABC):
         return nullcontext()
 
     def reducing(self) -> Iterator[Chunk]:
+        """Loop over the chunks to reduce. A split schedule does that in a step of its own."""
         with self.code.when(self.frame.step.equals(Step.REDUCE) | ~self.split):
             yield from self.chunks()
 
@@ -69,22 +75,20 @@ class Sweep(ABC):
         return Chunk(index, frame.piece("run", run), frame.piece("inner", inner), copy)
 
     def partial(self, chunk: Value | int, which: int) -> Memory:
+        """One term of a chunk's partial: in shared scratch if the schedule is split."""
         frame = self.frame
 
         def start() -> Memory:
-            shared = (
-                frame.shared("partials", "float64")
-                .plus(self.tile.number * frame["partials"])
-                .address
-            )
+            shared = frame.shared("partials", "float64").plus(self.tile.number * frame["partials"])
             private = frame.table("partial", "float64")
-            return private._replace(address=self.code.where(self.split, shared, private.address))
+            address = self.code.where(self.split, shared.address, private.address)
+            return private._replace(address=address)
 
         row = frame["terms"] * chunk + which
         return self.scope.once("partials", start).plus(row * frame["entries"])
 
     def merge(self, names: Sequence[Total], combine: Combine) -> None:
-        """Fill the tables `names` from the partials. `combine` is told the newcomer's weight."""
+        """Fill the tables `names` from the partials. `combine` gets the newest one's weight."""
         code = self.code
         for entry in self.entries():
             for which, name in enumerate(names):
@@ -127,20 +131,26 @@ class Sweep(ABC):
         return memory.plus(partial_sums.offset(self.tile.copy if copy is None else copy))
 
     def stride(self, name: str, loop: str) -> Value:
+        """In elements. All parameter gradients have the same strides."""
         gradients = self.key.parameter_gradients
         return self.frame[f"{gradients[0] if name in gradients else name}.{loop}"]
 
     def spread(self, memory: Memory, span: Span) -> Value:
+        """The first element of `memory` in every lane."""
         return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
 
     def accumulators(self, count: int, dtype: str) -> list[Variable]:
-        """For `count` sums of a few dozen terms. A mask's own is last, and is never wider."""
-        types = [Type(dtype, self.width)] * count
+        """Zeros for `count` sums of a few dozen terms each.
+
+        Under a mask the last one counts values, which needs no more than the compute dtype.
+        """
+        types = [Type(dtype, self.width) for _ in range(count)]
         if counts(self.key):
             types[-1] = Type("i8", self.width) if self.counts_bytes else self.vector
         return [self.code.variable(0, type) for type in types]
 
     def accumulate(self, sums: list[Variable], terms: Sequence[Factors], mask: Span | None) -> None:
+        """Add each term to its sum, leaving out the lanes past the end of `mask`."""
         for total, factors in zip(sums, terms, strict=True):
             old = total.value
             new = add_term(old, factors)
@@ -157,8 +167,16 @@ class Sweep(ABC):
 
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""
-        unread = () if phase == "apply" else ("dsum",) if "dy" in self.key.names else ("residual",)
-        return [name for name in INPUT_STREAMS if name in self.key.names and name not in unread]
+        names = [name for name in INPUT_STREAMS if name in self.key.names]
+        if phase == "apply":
+            return names
+        # This one is only ever added to the result.
+        unread = "dsum" if self.formula.step == "backward" else "residual"
+        return [name for name in names if name != unread]
+
+    def stash(self, dtype: str) -> Stash:
+        """A place for one value at each position of the tile. By default there is none."""
+        return Stash()
 
     def _zeros(self, type: Type, count: int) -> list[Variable]:
         return [self.code.variable(0, type) for _ in range(count)]
@@ -208,7 +226,7 @@ class Sweep(ABC):
 
     @abstractmethod
     def add_up(self, name: str, at: Position, value: Value) -> None:
-        """What stands for a store to a "summed" operand."""
+        """Add `value` to a "summed" operand, where any other output would be stored."""
 
     @abstractmethod
     def apply(self, write: Write) -> None:

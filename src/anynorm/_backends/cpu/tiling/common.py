@@ -10,14 +10,15 @@ from ...._plan.spec import ceil_div, round_up
 from ..jit.sizes import larger, smaller, where
 from ..kernels.frame import KEPT, REDUCED, counts, partial_sum_dtype, width
 
-# Repeated values all round one way, so a float32 accumulator takes about 16 of them and is then
-# passed up a level. Gradients are promised less, and may take twice as many.
+# The rounding errors of repeated values all have one sign, so a float32 accumulator takes only
+# about 16 values. Gradients have a looser bound, so theirs may take twice as many.
 TALLY_ROWS = 32
 
-TASK_VALUES = 8192
-COPY_RATIO = 40  # The input's bytes to those for partial sums of the parameter gradients.
-COPY_ADDS = 128  # To one float32 copy, which then loses 8e-6 at the very worst.
-COPY_BYTES = 256 << 10  # But a small input may use this much, or it would make too few tasks.
+TASK_VALUES = 8192  # A task with fewer is not worth starting.
+# Tasks that add to the same parameter gradients have a copy each of the partial sums.
+COPY_RATIO = 40  # The input has at least this many times the bytes of all copies together.
+COPY_BYTES = 256 << 10  # But a small input's copies may take this much, or it has too few tasks.
+COPY_ADDS = 128  # The most additions to a float32 copy, which then loses 8e-6 at the very worst.
 
 
 def even_step(size: int, most: int, multiple: int = 1) -> int:
@@ -26,6 +27,9 @@ def even_step(size: int, most: int, multiple: int = 1) -> int:
 
 
 class Tiling(ABC):
+    """Each loop is cut into pieces of `steps[loop]` indices. Pieces of the kept loops make tasks,
+    and pieces of the reduced loops make chunks."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan, key = plan, plan.key
         self.width, self.gradients = width(key), key.parameter_gradients
@@ -56,10 +60,11 @@ class Tiling(ABC):
         return ceil_div(self.loops[loop].size, self.steps[loop])
 
     def varies(self, loop: str) -> bool:
+        """Whether each index of `loop` adds to other elements of the parameter gradients."""
         return bool(self.gradients) and self.loops[loop].strides[self.gradients[0]] != 0
 
     def copies(self) -> dict[str, int]:
-        """Pieces that add to the same parameters need a copy each: the count along every loop."""
+        """How many copies of the parameter gradients' partial sums each loop calls for."""
         # Columns add their ordinary gradients once, after the chunks have merged.
         by_chunk = self.rows or self.plan.key.crosswise
         return {
@@ -98,6 +103,7 @@ class Tiling(ABC):
             self._limit_copies()
 
     def _limit_copies(self) -> None:
+        """Make tasks larger until their copies of the partial sums fit a budget of memory."""
         plan, steps, copies = self.plan, self.steps, self.copies()
         x = next(s for s in self.streams if s.name == "x")
         used = self.gradient_bytes()
@@ -106,8 +112,9 @@ class Tiling(ABC):
         small = smaller(larger(plan.size // 4, 4 * used // prod(copies.values())), COPY_BYTES)
         budget = larger(small, plan.size * ITEMSIZE[x.dtype] // COPY_RATIO)
         if self.narrow:
-            # Rows with weights of their own are an addition each, and others at most one for two.
-            # The factor 2 is for the rounding down below.
+            # No float32 copy may get more than COPY_ADDS additions. A row with its own weights adds
+            # once, and other rows at most once for every two. The factor 2 makes up for rounding
+            # down to a power of two below.
             rows = where(self.varies("tile"), COPY_ADDS, 2 * COPY_ADDS)
             budget = larger(budget, 2 * plan.size * len(self.gradients) * 4 // rows)
         for loop in reversed(KEPT):

@@ -1,0 +1,156 @@
+"""Every instruction set that this machine can run gives the same bits, inside the same memory."""
+
+import ctypes
+import itertools
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+pytest.importorskip("llvmlite.binding")
+
+from test_memory import guard  # noqa: F401 (fixture)
+
+import anynorm
+from anynorm._backends.cpu import compiled
+from anynorm._backends.cpu.jit.compile import host, load_function, once
+from anynorm._backends.cpu.jit.instruction_sets import PORTABLE
+from anynorm._backends.cpu.jit.processor import runnable_instruction_sets
+from anynorm._backends.cpu.jit.spans import spans
+from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
+from anynorm._backends.cpu.jit.vector import Memory
+from support import Backend, assert_same_bits, broadcast_case, check, evaluate, noise, sweep_case
+from support.masks import random_mask
+
+CPU = Backend("cpu")
+# NEON's loads and stores are the portable ones, so they run here whatever the machine.
+SETS = [*runnable_instruction_sets(), PORTABLE]
+every_set = pytest.mark.parametrize("instruction_set", SETS, ids=lambda each: type(each).__name__)
+LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 67, 530]
+
+_host_kernel = compiled.kernel
+
+
+@cache
+def kernels_of(instruction_set):
+    """A cache of its own for each set's kernels."""
+    if instruction_set is host().instruction_set:
+        return _host_kernel
+    return once(_host_kernel.__wrapped__)
+
+
+@pytest.fixture
+def use(monkeypatch, fresh_calls):
+    def switch(instruction_set):
+        processor = host()._replace(instruction_set=instruction_set)
+        monkeypatch.setattr(compiled, "host", lambda: processor)
+        monkeypatch.setattr(compiled, "kernel", kernels_of(instruction_set))
+        fresh_calls()
+
+    return switch
+
+
+@once
+def compile_copy(instruction_set, source_dtype, target_dtype, width, paired):
+    code = Code("copy", [ADDRESS, ADDRESS, INDEX])
+    source, target, length = code.arguments
+    for span in spans(code, 0, length, width, paired):
+        value = Memory(source, source_dtype, instruction_set).load(span)
+        Memory(target, target_dtype, instruction_set).store(span, value)
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+    return prototype(load_function(code.finish(), "copy"))
+
+
+def copies(instruction_set, source_dtype, target_dtype):
+    """A function that converts arrays, for each kind of span that the set's kernels use."""
+    for vectors, paired in itertools.product({1, instruction_set.vectors_per_store}, (False, True)):
+        yield compile_copy(instruction_set, source_dtype, target_dtype, 16 * vectors, paired)
+
+
+@every_set
+def test_every_float32_near_a_tie_rounds_to_the_nearest_even_bfloat16(instruction_set):
+    low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    bits = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | low).ravel()
+    # Shuffled, most vectors with a subnormal or a NaN have just one, in any lane.
+    values = np.random.default_rng(0).permutation(bits).view(np.float32)
+    is_nan = np.isnan(values)
+    values.view(np.uint32)[is_nan] |= 0x400000  # Arithmetic gives only quiet NaNs.
+    with np.errstate(all="ignore"):
+        expected = values.astype(ml_dtypes.bfloat16)
+
+    for copy in copies(instruction_set, "float32", "bfloat16"):
+        actual = np.zeros_like(expected)
+        copy(values.ctypes.data, actual.ctypes.data, values.size)
+
+        assert_same_bits(actual[~is_nan], expected[~is_nan])
+        assert np.isnan(actual[is_nan].astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@every_set
+def test_a_partial_span_of_any_length_stays_inside_its_array(guard, instruction_set, dtype):  # noqa: F811
+    name = np.dtype(dtype).name
+    for copy in copies(instruction_set, name, name):
+        for guard.side, length in itertools.product(("before", "after"), range(1, 66)):
+            source = guard.copy(noise(length, name))
+            target = guard.empty(source.shape, None, source.dtype)
+
+            copy(source.ctypes.data, target.ctypes.data, length)
+
+            assert_same_bits(target, source)
+
+
+def fused_case(sweep, lane, dtype, fusion):
+    if fusion == "broadcast":
+        return broadcast_case(sweep, lane, 5, dtype)
+    fn, given = sweep_case(sweep, lane, 5, dtype)
+    x = given["input"]
+    if fusion == "mask":
+        return fn, given | {"mask": random_mask(x, "full")}
+    return fn, given | {"pre_add": np.flip(x).copy("K"), "return_sum": True, "activation": fusion}
+
+
+FUSED = [
+    ("layer", "bfloat16", "silu"),
+    ("group", "bfloat16", "broadcast"),
+    ("batch", "float16", "mask"),
+    ("group-last", "bfloat16", "mask"),
+    pytest.param("channels-first", "bfloat16", "broadcast", marks=pytest.mark.slow),
+    pytest.param("layer-transposed", "bfloat16", "relu", marks=pytest.mark.slow),
+    pytest.param("batch", "bfloat16", "mask", marks=pytest.mark.slow),
+    pytest.param("group", "float32", "gelu", marks=pytest.mark.slow),
+    pytest.param("layer", "float64", "mask", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize(("sweep", "dtype", "fusion"), FUSED)
+def test_every_set_gives_the_same_bits(use, request, sweep, dtype, fusion):
+    cases = [fused_case(sweep, lane, dtype, fusion) for lane in (*LENGTHS, 4111, 20_003)]
+    for _, given in cases:
+        given["dy"] = np.empty_like(given["input"])
+        given["dy"][...] = noise(given["input"].shape, seed=9)
+    expected = [evaluate(CPU, fn, **given).arrays() for fn, given in cases]
+    request.getfixturevalue("small_machine")  # For the loops that stream, and split schedules.
+
+    for instruction_set in SETS:
+        use(instruction_set)
+        for (fn, given), arrays in zip(cases, expected, strict=True):
+            for name, array in evaluate(CPU, fn, **given).arrays().items():
+                assert_same_bits(array, arrays[name], f"{name} with {instruction_set.name}")
+
+
+@pytest.mark.parametrize(("sweep", "dtype", "fusion"), FUSED)
+@every_set
+def test_no_set_reaches_past_an_array(use, guard, instruction_set, sweep, dtype, fusion):  # noqa: F811
+    use(instruction_set)
+
+    for lane in LENGTHS:
+        guard.run(*fused_case(sweep, lane, dtype, fusion))
+
+
+def test_the_lanes_past_a_rows_end_add_nothing_to_the_weights_gradient():
+    # They hold 0, which standardizes to infinity here. The row's last chunk ends 3 into a vector.
+    x = np.full((2, 20_003), 1e30, np.float32)
+
+    check(CPU, anynorm.layer_norm, x, x.shape[1], noise(x.shape[1]), eps=1e-18)
