@@ -195,8 +195,8 @@ class Columns(Sweep):
                 total.value = add_term(total.value, part)
 
     def _put_in_register_order(self, table: Memory) -> None:
-        for start in self.code.range(0, self._lanes_of("repeat"), self._span_width, full=True):
-            span = Span(start, self._span_width, paired=True)
+        for start in self.code.range(0, self._lanes_of("repeat"), self.span_width, full=True):
+            span = Span(start, self.span_width, paired=True)
             table.store(span, span.to_register_order(table.load(span)))
 
     def _placed(self, names: Sequence[str], slot: Span, statistic: Value, index: Value) -> Entry:
