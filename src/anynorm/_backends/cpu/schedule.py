@@ -11,9 +11,10 @@ from ..._plan.spec import ceil_div, round_up
 from ..._system import cache_bytes
 from .jit.sizes import larger, smaller, where
 from .jit.vector import VECTOR_BYTES
-from .kernels.frame import KEPT, Step
+from .kernels.frame import Step
 from .tiling.columns import GROUP_LINES
 from .tiling.common import Tiling
+from .tiling.loops import KEPT
 
 SHARE_VALUES = 16384  # Fewer do not repay waking a thread.
 # Clearing or collecting this many bytes of partial sums takes about as long as such a share does.

@@ -14,7 +14,8 @@ from ...._plan.plan import KernelKey
 from ..jit.access import load
 from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
-from ..jit.vector import VECTOR_BYTES, Memory
+from ..jit.vector import Memory
+from ..tiling.loops import partial_sum_dtype
 
 
 class Step(IntEnum):
@@ -27,30 +28,6 @@ class Step(IntEnum):
 
 
 HEADER = ("kernel", "parallel", "team", "scratch", *(f"shares.{step.name}" for step in Step))
-
-# The loops as kernels see them. The last kept one is cut into tiles. `inner` is the lane of a row
-# sweep and the fold of a column sweep, whose lane is kept.
-KEPT = ("kept0", "kept1", "kept2", "tile")
-REDUCED = ("run", "inner")
-
-
-def width(key: KernelKey) -> int:
-    """The lanes of the logical vector."""
-    return VECTOR_BYTES // ITEMSIZE[key.formula.compute]
-
-
-def counts(key: KernelKey) -> bool:
-    """Whether the last of a kernel's sums is the number of values that its mask leaves."""
-    return "mask" in key.names and key.formula.step != "backward"
-
-
-def partial_sum_dtype(key: KernelKey) -> str:
-    """The dtype of the partial sums of parameter gradients.
-
-    Where the weight varies along a row, each copy is large. A task then has so few rows that the
-    compute dtype is accurate enough.
-    """
-    return key.formula.compute if key.sweep == "rows" and key.crosswise else "float64"
 
 
 class PartialSums(NamedTuple):

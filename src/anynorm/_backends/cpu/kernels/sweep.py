@@ -13,7 +13,8 @@ from ...._plan.operands import INPUT_STREAMS
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
-from .frame import KEPT, Frame, Step, counts, width
+from ..tiling.loops import KEPT, counts, width
+from .frame import Frame, Step
 from .places import Chunk, Entry, Line, Position, Total
 from .stash import Stash
 from .tiles import Tile

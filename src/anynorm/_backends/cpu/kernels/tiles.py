@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..jit.trace import INDEX, Scope, Value
-from .frame import KEPT, Frame
+from ..tiling.loops import KEPT
+from .frame import Frame
 
 
 class Tile(NamedTuple):

@@ -8,7 +8,7 @@ from ...._plan.operands import STREAMS
 from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div, round_up
 from ..jit.sizes import larger, smaller, where
-from ..kernels.frame import KEPT, REDUCED, counts, partial_sum_dtype, width
+from .loops import KEPT, REDUCED, counts, partial_sum_dtype, width
 
 # The rounding errors of repeated values all have one sign, so a float32 accumulator takes only
 # about 16 values. Gradients have a looser bound, so theirs may take twice as many.
