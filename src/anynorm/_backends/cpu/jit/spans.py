@@ -1,6 +1,6 @@
 """Stretches of a line that are a vector long, and the loops that cover a line with them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from .trace import INDEX, Code, Scope, Type, Value
@@ -58,31 +58,64 @@ class Span:
         return inside if self.count is None else self.code.where(self.mask(), inside, outside)
 
 
-def spans(
-    code: Code,
-    start: Any,
-    stop: Value,
-    width: int,
-    paired: bool,
-    streaming: Value | None = None,
-    head: Callable[[], Value] | None = None,
-) -> Iterator[Span]:
-    """Cover a range with a loop over whole spans and then, if any elements are left, a partial one.
+class Cover:
+    """A range, cut into a loop over whole spans and then, if any elements are left, a partial one.
 
-    With `streaming`, the loop is written twice, and that value chooses between them. The streaming
-    one begins with a partial span of `head()` elements, if there is a `head`.
+    The bounds and masks are computed where the cover is made, so that many lines can share them.
     """
-    rest = code.variable(start, INDEX)
+
+    def __init__(
+        self, start: Value, stop: Value, width: int, paired: bool, streaming: bool = False
+    ) -> None:
+        self._start, self._stop = start, stop
+        self._width, self._paired, self._streaming = width, paired, streaming
+        left = (stop - start) & (width - 1)
+        self._has_tail = left > 0
+        self._tail = Span(stop - left, width, left, paired)
+
+    def __iter__(self) -> Iterator[Span]:
+        yield from _whole_spans(
+            self._start, self._tail.start, self._width, self._paired, self._streaming
+        )
+        with self._start.code.when(self._has_tail):
+            yield self._tail
+
+    def after(self, head: Value) -> Iterator[Span]:
+        """The same range, beginning with a partial span of `head` elements.
+
+        The head and the tail share their code: two rounds each have a partial span and then a loop.
+        """
+        code, stop = self._start.code, self._stop
+        position = code.variable(self._start)
+        count = code.variable(code.min(head, stop - self._start))
+        for again in code.repeat():
+            with code.when(count.value > 0):
+                yield Span(position.value, self._width, count.value, self._paired)
+            first = position.value + count.value
+            count.value = left = (stop - first) & (self._width - 1)
+            position.value = end = stop - left
+            yield from _whole_spans(first, end, self._width, self._paired, self._streaming)
+            again.value = left > 0
+
+
+def spans(
+    code: Code, start: Any, stop: Value, width: int, paired: bool, streaming: Value | None = None
+) -> Iterator[Span]:
+    """The spans of a `Cover` that is used once.
+
+    With `streaming`, the loop is written twice, and that value chooses between them.
+    """
+    start = code.like(start, INDEX)
+    end = start + ((stop - start) & -width)
     for is_streaming in [False] if streaming is None else code.branch(streaming):
-        first = code.like(start, INDEX)
-        if is_streaming and head:
-            count = code.min(head(), stop - first)
-            with code.when(count > 0):
-                yield Span(first, width, count, paired)
-            first += count
-        origin = Span(first, width)
-        rest.value = end = first + ((stop - first) & -width)
-        for index in code.range(first, end, width):
-            yield Span(index, width, None, paired, origin, is_streaming)
-    with code.when(rest.value < stop):
-        yield Span(rest.value, width, stop - rest.value, paired)
+        yield from _whole_spans(start, end, width, paired, is_streaming)
+    with code.when(end < stop):
+        yield Span(end, width, stop - end, paired)
+
+
+def _whole_spans(
+    start: Value, stop: Value, width: int, paired: bool, streaming: bool
+) -> Iterator[Span]:
+    first = Span(start, width)
+    for index in start.code.range(start, stop, width):
+        yield Span(index, width, None, paired, first, streaming)

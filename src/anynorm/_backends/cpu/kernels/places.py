@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from ...._plan.dtypes import ITEMSIZE
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
@@ -61,12 +62,18 @@ class Line:
         return self.scope.once(name, lambda: self.locate(name))
 
     def onward(
-        self, count: Value, runs: Value | int, statistics: Value | int = 0
+        self,
+        count: Value,
+        runs: Value | int,
+        statistics: Value | int = 0,
+        elements: Value | int = 0,
+        hoisted: Scope | None = None,
     ) -> Iterator["Line"]:
-        """Loop over `count` lines from this one on, so many runs and statistics apart.
+        """Loop over `count` lines from this one on, so many runs, statistics and elements apart.
 
         Each operand's address advances from line to line. Computing it from the indices would take
-        as long as a short line does.
+        as long as a short line does. The distances are computed at the scope `hoisted`, if the
+        steps are known there already.
         """
         sweep, code = self.sweep, self.sweep.code
         before, cursors = Scope(code), dict[str, Variable]()
@@ -77,16 +84,23 @@ class Line:
             return first._replace(address=cursors[name].value)
 
         def distance(name: str) -> Value:
-            return runs * sweep.stride(name, "run") + statistics * sweep.stride(name, "tile")
+            """In bytes, and hidden from LLVM, so that to advance takes a single addition."""
+            steps = {"run": runs, "tile": statistics, "inner": elements}
+            total = sum(step * sweep.stride(name, loop) for loop, step in steps.items())
+            return code.like(total * ITEMSIZE[self.memory(name).dtype], INDEX).opaque()
 
-        for index in code.range(0, count, full=True):
-            statistic = None if self.statistic is None else self.statistic + index * statistics
-            line = Line(sweep, self.run + index * runs, statistic)
+        run = code.variable(self.run)
+        statistic = None if self.statistic is None else code.variable(self.statistic)
+        for _ in code.range(0, count, full=True):
+            line = Line(sweep, run.value, None if statistic is None else statistic.value)
             line.locate = locate
             yield line
+            run.value += runs
+            if statistic is not None:
+                statistic.value += statistics
             for name, cursor in cursors.items():
-                step = self.scope.once(("step", name), partial(distance, name))
-                cursor.value = line.memory(name).plus(step).address
+                step = (hoisted or self.scope).once((name, before), partial(distance, name))
+                cursor.value = line.memory(name).address.advance(step)
 
 
 @dataclass

@@ -2,10 +2,13 @@
 
 A statistic's lines are taken in *groups*: a long line alone, or several short ones. A group is cut
 into *segments* of a few hundred values. A segment is summed in the compute dtype, in one or two
-logical vectors, which are then folded into four lanes of float64.
+logical vectors, which are then folded into four lanes of float64 and added to a *wide* table.
+
+Segments of one length are summed one after another, even if they belong to several statistics.
+That changes no sum. They share the setting up of the loops, which is most of a short line's work.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ...._plan.dtypes import HALVES
 from ..jit.spans import Span
@@ -13,56 +16,89 @@ from ..jit.trace import INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
 from ..tiling.rows import ROW_SEGMENT
 from .places import Chunk, Line, Position
-from .sweep import Sweep, Terms
+from .sweep import Factors, Sweep, Terms
 
 WIDE = Type("float64", 4)
 
-Runs = tuple[Value, Value]  # The range of a group's lines.
+Range = tuple[Value, Value]
 
 
-def groups(sweep: Sweep, chunk: Chunk) -> Iterator[Runs]:
-    code, size = sweep.code, sweep.frame["group"]
-    for first in code.range(*chunk.run, size, full=True):
-        yield first, code.min(first + size, chunk.run[1])
+class WideTable:
+    """One sum of each statistic of the tile, in the lanes of a `WIDE` vector."""
+
+    def __init__(self, sweep: Sweep, number: int) -> None:
+        self._code = sweep.code
+        self._memory = sweep.frame.table(f"wide.{number}", WIDE.element)
+
+    def add(self, statistic: Value, vector: Value) -> None:
+        self._memory.add(Span(statistic * WIDE.lanes, WIDE.lanes), vector)
+
+    def clear(self, statistics: Span) -> None:
+        lanes = Span(statistics.start * WIDE.lanes, max(statistics.width, 1) * WIDE.lanes)
+        self._memory.store(lanes, self._code.constant(Type(WIDE.element), 0))
+
+    def totals(self, statistics: Span) -> Value:
+        """The sums of one, four or eight statistics, as a scalar or a vector."""
+        memory = self._memory.plus(statistics.start * WIDE.lanes)
+        if not statistics.width:
+            return halve(memory.load(Span(self._code.constant(INDEX, 0), WIDE.lanes)), 0)
+        first = _add_across(memory)
+        return first if statistics.width == 4 else first.join(_add_across(memory.plus(16)))
 
 
-def add_group(
-    sweep: Sweep,
-    totals: list[Variable],
-    terms: Terms,
-    chunk: Chunk,
-    statistic: Value,
-    runs: Runs,
-    dtype: str,
-    is_retry: bool = False,
-) -> None:
-    """Add the `terms` of a group, summed in `dtype`, to the `WIDE` totals.
+class ChunkSums:
+    """The loops that sum one chunk: over batches of statistics, over groups, and within a group."""
 
-    A retry finds its values in the cache, and is rare, so its code is kept short.
-    """
-    code = sweep.code
-    # Two vectors hide the latency of an addition. An activation's derivative hides it too, and
-    # needs the registers.
-    has_derivative = sweep.formula.activation and sweep.formula.step == "backward"
-    vectors = 1 if has_derivative or dtype != sweep.compute else 2
-    for start in code.range(*chunk.inner, ROW_SEGMENT, full=True):
-        stop = code.min(start + ROW_SEGMENT, chunk.inner[1])
-        sums = [sweep.accumulators(len(totals), dtype) for _ in range(vectors)]
-        for line in Line(sweep, runs[0], statistic).onward(runs[1] - runs[0], 1):
-            for place, span in _spans(sweep, start, stop, vectors, is_retry):
-                at = Position(line, span)
-                if span.streaming:
-                    _prefetch(sweep, at, place)
-                found = terms(at)
-                if span.width == sweep.width:
-                    sweep.accumulate(sums[place], found, span)
-                    continue
-                for half in range(2):
-                    halves = [tuple(factor.halves()[half] for factor in term) for term in found]
-                    sweep.accumulate(sums[half % vectors], halves, None)
-        for total, first, *others in zip(totals, *sums, strict=True):
-            value = sum((other.value for other in others), first.value)
-            total.value += fold(sweep, value.to(dtype))
+    def __init__(self, sweep: Sweep, chunk: Chunk) -> None:
+        self._sweep, self.chunk = sweep, chunk
+
+    def batches(self) -> Iterator[Range]:
+        """Loop over the ranges of statistics that are summed together."""
+        sweep = self._sweep
+        return _pieces((sweep.code.constant(INDEX, 0), sweep.statistics), sweep.frame["together"])
+
+    def groups(self) -> Iterator[Range]:
+        """Loop over the ranges of the run that make groups."""
+        return _pieces(self.chunk.run, self._sweep.frame["group"])
+
+    def add_group(
+        self, tables: Sequence[WideTable], terms: Terms, statistics: Range, runs: Range
+    ) -> None:
+        """Add the `terms` of one group of each of the `statistics` to `tables`.
+
+        The inner loop takes one segment of each statistic. If statistics are summed one at a time,
+        it takes all the whole segments of a line instead.
+        """
+        sweep, code = self._sweep, self._sweep.code
+        (first, end), before = self.chunk.inner, sweep.tile.before
+
+        def steps() -> tuple[Value, Value, Value]:
+            is_alone = sweep.frame["together"].equals(1)
+            return is_alone, (~is_alone).to("i64"), code.where(is_alone, ROW_SEGMENT, 0)
+
+        is_alone, statistic_step, element_step = before.once("segment steps", steps)
+        corner, position = Line(sweep, runs[0], statistics[0]), code.variable(first)
+        in_line = code.variable(code.where(is_alone, code.max((end - first) // ROW_SEGMENT, 1), 1))
+        for again in code.repeat():
+            segment = _Segment(sweep, position.value, code.min(position.value + ROW_SEGMENT, end))
+            count = in_line.value * (statistics[1] - statistics[0])
+            for top in corner.onward(count, 0, statistic_step, element_step, before):
+                segment.add(tables, terms, top, runs[1] - runs[0])
+            position.value += in_line.value * ROW_SEGMENT
+            in_line.value = 1
+            again.value = position.value < end
+
+    def retry(
+        self, tables: Sequence[WideTable], terms: Terms, statistic: Value, dtype: str
+    ) -> None:
+        """Sum one statistic afresh, in `dtype`. That is rare, so its code is kept short."""
+        sweep = self._sweep
+        for table in tables:
+            table.clear(Span(statistic))
+        for first, last in self.groups():
+            top = Line(sweep, first, statistic)
+            for start, stop in _pieces(self.chunk.inner, sweep.code.constant(INDEX, ROW_SEGMENT)):
+                _Segment(sweep, start, stop, retry_in=dtype).add(tables, terms, top, last - first)
 
 
 def fold(sweep: Sweep, vector: Value) -> Value:
@@ -75,39 +111,84 @@ def fold(sweep: Sweep, vector: Value) -> Value:
     return halve(vector, WIDE.lanes).to(WIDE.element)
 
 
-def add_across(vectors: Memory) -> Value:
+class _Segment:
+    """How a segment of a line is cut into spans, worked out once for all the lines that have it.
+
+    A loop covers most of it. What is left may be a whole logical vector, which is added to the
+    first vector of accumulators, and a partial one, which is added to the last.
+    """
+
+    def __init__(
+        self, sweep: Sweep, start: Value, stop: Value, retry_in: str | None = None
+    ) -> None:
+        width, paired = sweep.width, sweep.paired
+        self._sweep, self._start = sweep, start
+        self._is_retry, self._dtype = retry_in is not None, retry_in or sweep.compute
+        # Two vectors hide the latency of an addition. An activation's derivative hides it too, and
+        # needs the registers.
+        has_derivative = sweep.formula.activation and sweep.formula.step == "backward"
+        self._vectors = 1 if has_derivative or self._dtype != sweep.compute else 2
+        self._span_width = width if self._is_retry else sweep.span_width
+        self._step = max(self._span_width, self._vectors * width)
+        self._end = start + ((stop - start) & -self._step)
+        self._whole = Span(self._end, width, None, paired)
+        self._left = (stop - start) & (width - 1)
+        self._partial = Span(stop - self._left, width, self._left, paired)
+
+    def add(self, tables: Sequence[WideTable], terms: Terms, top: Line, lines: Value) -> None:
+        """Sum this segment of so many `lines` from `top` on, and add it to `top`'s statistic."""
+        sweep = self._sweep
+        sums = [sweep.accumulators(len(tables), self._dtype) for _ in range(self._vectors)]
+        for line in top.onward(lines, 1, hoisted=sweep.tile.before):
+            for place, span in self._spans():
+                at = Position(line, span)
+                if span.streaming:
+                    _prefetch(sweep, at, place)
+                _accumulate(sweep, sums, place, terms(at), span)
+        assert top.statistic is not None
+        for table, first, *others in zip(tables, *sums, strict=True):
+            vector = sum((other.value for other in others), first.value)
+            table.add(top.statistic, fold(sweep, vector.to(self._dtype)))
+
+    def _spans(self) -> Iterator[tuple[int, Span]]:
+        """Each comes with the first of the vectors that it is added to."""
+        sweep, code, width = self._sweep, self._sweep.code, self._span_width
+        for streaming in [False] if self._is_retry else code.branch(sweep.streaming):
+            first = Span(self._start, width)
+            for index in code.range(self._start, self._end, self._step):
+                for offset in range(0, self._step, width):
+                    span = Span(index + offset, width, None, sweep.paired, first, streaming)
+                    yield offset // sweep.width, span
+        if self._step > sweep.width:
+            with code.when(self._end < self._partial.start):
+                yield 0, self._whole
+        with code.when(self._left > 0):
+            yield self._vectors - 1, self._partial
+
+
+def _pieces(whole: Range, size: Value) -> Iterator[Range]:
+    for first in size.code.range(*whole, size, full=True):
+        yield first, size.code.min(first + size, whole[1])
+
+
+def _accumulate(
+    sweep: Sweep, sums: list[list[Variable]], place: int, terms: Sequence[Factors], span: Span
+) -> None:
+    """A span of two logical vectors is added as those two would be, one after the other."""
+    if span.width == sweep.width:
+        sweep.accumulate(sums[place], terms, span)
+        return
+    for half in range(2):
+        halves = [tuple(factor.halves()[half] for factor in term) for term in terms]
+        sweep.accumulate(sums[half % len(sums)], halves, None)
+
+
+def _add_across(vectors: Memory) -> Value:
     """The sum of the lanes of each of four `WIDE` vectors, as one vector."""
     code = vectors.address.code
     a, b, c, d = (vectors.load(Span(code.like(i, INDEX), 4)) for i in range(0, 16, 4))
     ab, cd = (u.pick([0, 4, 2, 6], v) + u.pick([1, 5, 3, 7], v) for u, v in ((a, b), (c, d)))
     return ab.pick([0, 1, 4, 5], cd) + ab.pick([2, 3, 6, 7], cd)
-
-
-def _spans(
-    sweep: Sweep, start: Value, stop: Value, vectors: int, is_retry: bool
-) -> Iterator[tuple[int, Span]]:
-    """Cover a segment of a line. Each span comes with the first of the `vectors` that it adds to.
-
-    After the loop, a whole logical vector goes to the first of them and a partial one to the last.
-    """
-    code, width, paired = sweep.code, sweep.width, sweep.paired
-    span_width = width if is_retry else sweep.span_width
-    step = max(span_width, vectors * width)
-    end = start + ((stop - start) & -step)
-    for streaming in [False] if is_retry else code.branch(sweep.streaming):
-        first = Span(start, span_width)
-        for index in code.range(start, end, step):
-            for offset in range(0, step, span_width):
-                yield (
-                    offset // width,
-                    Span(index + offset, span_width, None, paired, first, streaming),
-                )
-    if step > width:
-        with code.when(stop - end >= width):
-            yield 0, Span(end, width, None, paired)
-    left = (stop - start) & (width - 1)
-    with code.when(left > 0):
-        yield vectors - 1, Span(stop - left, width, left, paired)
 
 
 def _prefetch(sweep: Sweep, at: Position, place: int) -> None:

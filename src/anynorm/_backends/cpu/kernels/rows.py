@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ...._plan.operands import INPUT_STREAMS, STREAMS
-from ..jit.spans import Span, spans
+from ..jit.spans import Cover, Span
 from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
 from . import moments, row_sums
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position, Total
-from .row_sums import WIDE
+from .row_sums import WIDE, ChunkSums, WideTable
 from .stash import STASH, Stash
 from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add
 from .tallies import Tallies
@@ -24,6 +24,8 @@ from .tiles import Tile
 class Rows(Sweep):
     def __init__(self, frame: Frame, tile: Tile) -> None:
         super().__init__(frame, tile)
+        # The tables are worked on a register of float64 at a time, and four entries at least.
+        self._entry_width = max(4, frame.instruction_set.register_bytes // 8)
         self._tallies = Tallies(self)
         self._stash, self._stash_dtype = Stash(), self.compute
         # The gradient of each "summed" operand, as far as the current line has been applied.
@@ -57,14 +59,22 @@ class Rows(Sweep):
         )
 
     def entries(self) -> Iterator[Entry]:
-        for start in self.code.range(0, self.statistics, WIDE.lanes, full=True):
-            span = Span(start, WIDE.lanes)
+        for start in self.code.range(0, self.statistics, self._entry_width, full=True):
+            span = Span(start, self._entry_width)
             yield Entry(self, span, span)
 
     def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
-        for index in self._each_statistic():
+        """Statistics that are neighbours in the operands too are moved as vectors."""
+        code, zero, width = self.code, self.code.constant(INDEX, 0), self._entry_width
+        end = self.statistics & -width
+        for name in names:
+            end = code.where(self.stride(name, "tile").equals(1), end, 0)
+        for start in code.range(0, end, width):
+            span = Span(start, width)
+            yield Entry(self, span, span, dict.fromkeys(names, zero))
+        for index in code.range(end, self.statistics):
             offsets = {name: index * self.stride(name, "tile") for name in names}
-            yield Entry(self, Span(index), Span(self.code.constant(INDEX, 0)), offsets)
+            yield Entry(self, Span(index), Span(zero), offsets)
 
     def moments(self, source: Source) -> None:
         """The first pivot is zero. Data with a large mean is summed again while it is in cache.
@@ -73,44 +83,33 @@ class Rows(Sweep):
         """
         code = self.code
         zero = code.constant(Type(self.compute), 0) if self.formula.center else None
-        tables = [self.frame.table(f"wide.{n}", "float64") for n in range(moments.terms(self))]
+        tables = [WideTable(self, number) for number in range(moments.terms(self))]
         for chunk in self.reducing():
-            count = self.count(chunk)
-            for statistic in self._each_statistic():
-                sums = self._deviations(source, chunk, statistic, zero, self.compute)
-                for table, wide in zip(tables, sums, strict=True):
-                    table.store(Span(statistic * WIDE.lanes, WIDE.lanes), wide)
-            # Four statistics are settled at a time: on short rows, this is most of the work.
+            count, sums = self.count(chunk), ChunkSums(self, chunk)
+            self._sum_chunk(tables, partial(_deviations, source, zero, self.compute), sums)
             for entry in self.entries():
-                start = entry.slot.start
-                totals = [row_sums.add_across(table.plus(start * WIDE.lanes)) for table in tables]
+                start, width = entry.slot.start, entry.slot.width
+                totals = [table.totals(entry.slot) for table in tables]
                 found = moments.settle(totals, zero, count, self.compute)
                 for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(entry.slot, value)
-                used = Span(start, WIDE.lanes, code.min(self.statistics - start, WIDE.lanes))
+                used = Span(start, width, code.min(self.statistics - start, width))
                 with code.when((~found.good & used.mask()).any()):
                     for lane in code.range(0, used.count, full=True):
                         with code.when(~found.good.lane(lane)):
-                            self._retry(source, chunk, start + lane, found.mean.lane(lane))
+                            self._retry(tables, source, sums, start + lane, found.mean.lane(lane))
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+        tables = {name: WideTable(self, number) for number, name in enumerate(names)}
         for chunk in self.reducing():
-            for statistic in self._each_statistic():
-                totals = self._zeros(Type("float64"), len(names))
-                for runs in row_sums.groups(self, chunk):
-                    sums = self._zeros(WIDE, len(names))
-                    row_sums.add_group(self, sums, terms, chunk, statistic, runs, self.compute)
-                    # Unless the parameters are crosswise, a group has one value of each.
-                    line = Line(self, runs[0], statistic)
-                    at = Position(line, Span(chunk.inner[0]))
-                    factor = None if self.key.crosswise else scale(at)
-                    for name, total, wide in zip(names, totals, sums, strict=True):
-                        value = halve(wide.value, 0)
-                        if name in self.key.parameter_gradients:
-                            self.in_copy(name, line.memory(name), chunk.copy).increase(value)
-                        total.value += value if factor is None else value * factor.to("float64")
-                for which, total in enumerate(totals):
-                    self.partial(chunk.number, which).store(Span(statistic), total.value)
+            partials = [self.partial(chunk.number, which) for which in range(len(names))]
+            if not self.key.crosswise:
+                self._sum_and_scale_groups(tables, partials, terms, scale, chunk)
+                continue
+            self._sum_chunk(list(tables.values()), terms, ChunkSums(self, chunk))
+            for entry in self.entries():
+                for table, memory in zip(tables.values(), partials, strict=True):
+                    memory.store(entry.slot, table.totals(entry.slot))
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
         self.merge([Total(name) for name in names], add)
@@ -121,31 +120,29 @@ class Rows(Sweep):
     def apply(self, write: Write) -> None:
         # The last chunk to be reduced is the likeliest to be in the cache still.
         for chunk in self.chunks(backwards=True):
-            for line in self._lines(chunk):
+            for streaming in self.code.branch(self.streaming):
+                cover = Cover(*chunk.inner, self.span_width, self.paired, streaming)
                 # Tallies are in register order, and no sum may depend on an output's alignment.
-                has_sums = self._tallies.names or self._line_sums
-                head = None if has_sums else partial(self._head, line, chunk)
-                for span in spans(
-                    self.code, *chunk.inner, self.span_width, self.paired, self.streaming, head
-                ):
-                    at = Position(line, span)
-                    if span.streaming:
-                        self._prefetch(at)
-                    elif span.count is not None:
-                        # On short lines, partial spans hold much of the data.
-                        with self.code.when(self.streaming):
+                aligns = streaming and not self._tallies.names and not self._line_sums
+                for line in self._lines(chunk):
+                    for span in cover.after(self._head(line, chunk)) if aligns else cover:
+                        at = Position(line, span)
+                        if streaming:
                             self._prefetch(at)
-                    self._tallies.add(chunk, at, write(at))
-                for name, total in self._line_sums.items():
-                    copy = chunk.inner[0] // self.frame["inner.step"]
-                    self.in_copy(name, line.memory(name), copy).increase(halve(total.value, 0))
-                    total.value = 0
+                        self._tallies.add(chunk, at, write(at))
+                    self._flush_line_sums(line, chunk)
             self._tallies.end_chunk(chunk)
 
     def add_up(self, name: str, at: Position, value: Value) -> None:
         value = at.span.select(value, 0)
         for vector in [value] if at.span.width == self.width else value.halves():
             self._line_sums[name].value += row_sums.fold(self, vector)
+
+    def _flush_line_sums(self, line: Line, chunk: Chunk) -> None:
+        for name, total in self._line_sums.items():
+            copy = chunk.inner[0] // self.frame["inner.step"]
+            self.in_copy(name, line.memory(name), copy).increase(halve(total.value, 0))
+            total.value = 0
 
     def _prefetch(self, at: Position) -> None:
         """An ordinary store must first read its cache line, so outputs are prefetched too."""
@@ -165,36 +162,63 @@ class Rows(Sweep):
             is_wanted &= ~self._stash.fits
         return self.code.where(is_wanted, count, 0)
 
-    def _deviations(
+    def _sum_chunk(self, tables: list[WideTable], terms: Terms, sums: ChunkSums) -> None:
+        for entry in self.entries():
+            for table in tables:
+                table.clear(entry.slot)
+        for statistics in sums.batches():
+            for runs in sums.groups():
+                sums.add_group(tables, terms, statistics, runs)
+
+    def _sum_and_scale_groups(
         self,
-        source: Source,
+        tables: dict[str, WideTable],
+        partials: list[Memory],
+        terms: Terms,
+        scale: Scale,
         chunk: Chunk,
+    ) -> None:
+        """For parameters that are constant in a group. Its sums go to their gradients as they are,
+        and to the chunk's partials multiplied by the group's `scale`."""
+        wide, sums = list(tables.values()), ChunkSums(self, chunk)
+        for entry in self.entries():
+            for table, memory in zip(wide, partials, strict=True):
+                table.clear(entry.slot)
+                memory.store(entry.slot, self.code.constant(Type("float64"), 0))
+        for statistics in sums.batches():
+            for runs in sums.groups():
+                sums.add_group(wide, terms, statistics, runs)
+                corner = Line(self, runs[0], statistics[0])
+                for line in corner.onward(
+                    statistics[1] - statistics[0], 0, 1, hoisted=self.tile.before
+                ):
+                    assert line.statistic is not None
+                    slot, factor = Span(line.statistic), scale(Position(line, Span(chunk.inner[0])))
+                    for (name, table), memory in zip(tables.items(), partials, strict=True):
+                        total = table.totals(slot)
+                        table.clear(slot)
+                        if name in self.key.parameter_gradients:
+                            self.in_copy(name, line.memory(name), chunk.copy).increase(total)
+                        memory.add(slot, total if factor is None else total * factor.to("float64"))
+
+    def _retry(
+        self,
+        tables: list[WideTable],
+        source: Source,
+        sums: ChunkSums,
         statistic: Value,
-        pivot: Value | None,
-        dtype: str,
-        is_retry: bool = False,
-    ) -> list[Value]:
-        """The sums of `moments.deviations` over one statistic's part of a chunk."""
-        sums = self._zeros(WIDE, moments.terms(self))
-
-        def terms(at: Position) -> list[Factors]:
-            return moments.deviations(at, source(at).to(dtype), pivot)
-
-        for runs in row_sums.groups(self, chunk):
-            row_sums.add_group(self, sums, terms, chunk, statistic, runs, dtype, is_retry)
-        return [wide.value for wide in sums]
-
-    def _retry(self, source: Source, chunk: Chunk, statistic: Value, guess: Value) -> None:
+        guess: Value,
+    ) -> None:
         """Sum about the mean just found, and if that fails too, once more in float64."""
-        code, center = self.code, self.formula.center
+        code, center, chunk = self.code, self.formula.center, sums.chunk
         mean, good = code.variable(guess), code.variable(0, BOOL)
         at = Position(Line(self, chunk.run[0], statistic), Span(chunk.inner[0]))
         first = at.masked(source(at))
         for dtype in [self.compute, "float64"] if center else ["float64"]:
             with code.when(~good.value):
                 pivot = moments.better_pivot(mean.value, first).to(dtype) if center else None
-                sums = self._deviations(source, chunk, statistic, pivot, dtype, is_retry=True)
-                totals = [halve(wide, 0) for wide in sums]
+                sums.retry(tables, partial(_deviations, source, pivot, dtype), statistic, dtype)
+                totals = [table.totals(Span(statistic)) for table in tables]
                 found = moments.settle(totals, pivot, self.count(chunk), dtype)
                 mean.value, good.value = found.mean, found.good
                 for which, value in enumerate(found.values):
@@ -202,14 +226,20 @@ class Rows(Sweep):
 
     def _lines(self, chunk: Chunk) -> Iterator[Line]:
         """Loop over a chunk's lines in the order of memory, where the run may be the outer loop."""
-        code, by_run = self.code, self.frame["runs.outside"] > 0
+
+        def steps() -> tuple[Value, Value, Value]:
+            by_run = self.frame["runs.outside"] > 0
+            return by_run, (~by_run).to("i64"), by_run.to("i64")
+
+        code, before = self.code, self.tile.before
+        by_run, run_step, statistic_step = before.once("line steps", steps)
         outer_count = code.where(by_run, chunk.runs, self.statistics)
         inner_count = code.where(by_run, self.statistics, chunk.runs)
-        run_step, statistic_step = (~by_run).to("i64"), by_run.to("i64")
         for outer in code.range(0, outer_count, full=True):
             run, statistic = code.where(by_run, outer, 0), code.where(by_run, 0, outer)
             first = Line(self, chunk.run[0] + run, statistic)
-            yield from first.onward(inner_count, run_step, statistic_step)
+            yield from first.onward(inner_count, run_step, statistic_step, hoisted=before)
 
-    def _each_statistic(self) -> Iterator[Value]:
-        return self.code.range(0, self.statistics, full=True)
+
+def _deviations(source: Source, pivot: Value | None, dtype: str, at: Position) -> list[Factors]:
+    return moments.deviations(at, source(at).to(dtype), pivot)

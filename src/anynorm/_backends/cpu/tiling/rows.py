@@ -10,6 +10,8 @@ ROW_CHUNK = 16384  # Values. If they must be summed again, they are still in the
 # long as the call still has ROW_TILES of them to share among threads.
 ROW_TILE_BYTES = 32 << 10, 128 << 10
 ROW_TILES = 64
+# So does its number of statistics, since finishing a tile takes as long as several short rows do.
+TILE_STATISTICS = 32, 128
 STRIDED_TILE_BYTES = 256 << 10  # For a tile whose lines lie far apart: half a common L2 cache.
 STASH_VALUES = 65536  # As float32, they fill half a common L2 cache.
 
@@ -24,27 +26,40 @@ class RowTiling(Tiling):
         if plan.key.formula.step == "backward" and not plan.key.crosswise:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
             group = where(any_of(plan.run.strides[name] != 0 for name in parameters), 1, group)
-        # Several short rows make a tile, so that their square roots do not wait for each other.
-        # With the run outside, they also join their short lines into long stretches of memory.
         between = abs(plan.outer[-1].strides["x"])
-        outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
-        least, most = ROW_TILE_BYTES
-        tile_bytes = smaller(larger(least, plan.size * self.value_bytes // ROW_TILES), most)
-        tile_bytes = where(outside, STRIDED_TILE_BYTES, tile_bytes)
-        statistics = smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), TALLY_ROWS)
-        self.words["runs.outside"] = outside | (plan.run.size == 1)
-        # Tallies are flushed after this many rows, or as soon as other parameters may follow.
-        flush = TALLY_ROWS
+        run_is_outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
+        self.words["runs.outside"] = run_is_outside | (plan.run.size == 1)
         if self.gradients and plan.key.crosswise:
-            own = self.varies("tile")  # Each row has parameters of its own.
-            chunked = self.pieces("run") * self.pieces("inner") > 1
-            statistics = where(own, 1, where(chunked, TALLY_ROWS // 4, statistics))
-            flush = where(own | chunked, 1, flush)
+            statistics = self._fit_tallies(self._statistics(run_is_outside, TALLY_ROWS))
+        else:
+            many = smaller(plan.size // (plan.count * ROW_TILES) & -8, TILE_STATISTICS[1])
+            statistics = self._statistics(run_is_outside, larger(TILE_STATISTICS[0], many))
+        # Long lines are summed one statistic at a time, which keeps to the order of memory.
+        self.words["together"] = where(plan.lane.size <= ROW_SEGMENT, statistics, 1)
         self._size_stash(statistics)
         self.tables["wide"] = 4 * round_up(statistics, 8)
-        self.tables["tally"] = tally = steps["run"] * steps["inner"]
-        self.words |= {"group": group, "flush": flush, "tally": tally, "tally.run": steps["inner"]}
+        self.words["group"] = group
         return statistics, round_up(statistics, 8)
+
+    def _statistics(self, run_is_outside: bool, most: int) -> int:
+        """Several short rows make a tile, so that their square roots do not wait for each other.
+
+        With the run outside, they also join their short lines into long stretches of memory.
+        """
+        plan, (smallest, largest) = self.plan, ROW_TILE_BYTES
+        tile_bytes = smaller(larger(smallest, plan.size * self.value_bytes // ROW_TILES), largest)
+        tile_bytes = where(run_is_outside, STRIDED_TILE_BYTES, tile_bytes)
+        return smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), most)
+
+    def _fit_tallies(self, statistics: int) -> int:
+        """Size the tallies, and return how many statistics a tile may have with them."""
+        has_own_parameters = self.varies("tile")
+        is_chunked = self.pieces("run") * self.pieces("inner") > 1
+        # Tallies are flushed after so many rows, or as soon as other parameters may follow.
+        self.words["flush"] = where(has_own_parameters | is_chunked, 1, TALLY_ROWS)
+        self.words["tally"] = self.tables["tally"] = self.steps["run"] * self.steps["inner"]
+        self.words["tally.run"] = self.steps["inner"]
+        return where(has_own_parameters, 1, where(is_chunked, TALLY_ROWS // 4, statistics))
 
     def _size_stash(self, statistics: int) -> None:
         """The stash has a place for each value of a tile, unless the tile is too large."""
@@ -52,5 +67,5 @@ class RowTiling(Tiling):
         line = round_up(self.plan.lane.size, widest_span)
         statistic = self.plan.run.size * line
         size = where(statistics * statistic <= STASH_VALUES, statistics * statistic, 0)
-        self.words |= {"stash": size, "stash.run": line, "stash.tile": statistic}
+        self.words |= {"stash": size, "stash.inner": 1, "stash.run": line, "stash.tile": statistic}
         self.tables["stash"] = size + widest_span
