@@ -84,3 +84,12 @@ def test_a_constant_group_has_no_variance_even_if_its_first_channel_is_masked(
 
     assert np.all(values(stats.mean) == given["input"].flat[0])
     assert np.all(values(stats.var) == 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_a_transposed_input_of_any_size_is_right(backend, dtype):
+    # Each side is below, at or just past a size of the blocks that are transposed at a time.
+    for pixels in (2, 4, 7, 9, 33, 67):
+        for channels in (3, 5, 17, 35):
+            fn, given = sweep_case("layer-transposed", pixels, channels, dtype)
+            check(backend, fn, **given)

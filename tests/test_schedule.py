@@ -63,7 +63,8 @@ def test_every_cache_sized_workload_has_work_for_the_cores_that_it_repays(
     ("sweep", "dtype", "lane", "run"),
     [
         # An odd length starts each of 17 rows at another place in a vector.
-        *((sweep, "float32", 131, 17) for sweep in ("layer", "batch")),
+        ("layer", "float32", 131, 17),
+        ("batch", "float32", 1027, 17),
         *((sweep, "bfloat16", 4099, 17) for sweep in ("layer", "batch")),
         # Transposed into rows of whole cache lines, and into others.
         *(("layer-transposed", "float32", 208, run) for run in (96, 104)),

@@ -24,7 +24,7 @@ SPLIT_GAIN = 1.1
 
 # What a call does once its operands fill more than these fractions of the caches. Prefetching costs
 # 5 to 20% while they are in the cache, and saves up to half beyond it.
-PREFETCH_FROM = 0.4
+PREFETCH_FROM = {"rows": 1 / 3, "columns": 0.4}  # Columns are kinder to hardware prefetchers.
 # A non-temporal store saves reading the line that it replaces, but sends the next operator to main
 # memory. With that operator's read counted, this is where the two break even.
 NON_TEMPORAL_FROM = 2 / 3
@@ -35,6 +35,8 @@ PREFETCH_BYTES = 4096  # The distance, which covers main memory's latency at one
 # Rows that end in a partial vector have non-temporal stores from this many values on, by itemsize.
 # Their ends are stored in the ordinary way, and a cache line that gets both kinds is very slow.
 NON_TEMPORAL_RAGGED = {2: 4096, 4: 128, 8: 64}
+# The same where a statistic has several rows, which are not written in the order of memory.
+NON_TEMPORAL_SCATTERED = {2: 4096, 4: 1024, 8: 512}
 
 
 class Schedule:
@@ -71,19 +73,22 @@ class Schedule:
         if any(stream.access == "transposed" for stream in tiling.streams):
             prefetch_from = non_temporal_from = TRANSPOSED_FROM
         else:
-            prefetch_from = PREFETCH_FROM
+            prefetch_from = PREFETCH_FROM[plan.key.sweep]
             non_temporal_from = NON_TEMPORAL_BACKWARD_FROM if is_backward else NON_TEMPORAL_FROM
         self.streaming = filled > prefetch_from
-        self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal()
+        self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal(reduces)
 
-    def _suits_non_temporal(self) -> bool:
+    def _suits_non_temporal(self, reduces: bool) -> bool:
         tiling, plan = self.tiling, self.tiling.plan
         line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
         itemsize = min(ITEMSIZE[s.dtype] for s in tiling.streams if s.dtype != "bool")
         whole_vectors = line % tiling.width == 0
         if not tiling.rows:
             return whole_vectors
-        return whole_vectors | (line >= NON_TEMPORAL_RAGGED[itemsize])
+        shortest = NON_TEMPORAL_RAGGED[itemsize]
+        if reduces:
+            shortest = where(plan.run.size > 1, NON_TEMPORAL_SCATTERED[itemsize], shortest)
+        return whole_vectors | (line >= shortest)
 
     def __str__(self) -> str:
         tiling, threads = self.tiling, self.shares[Step.MAIN]
@@ -158,8 +163,9 @@ class Schedule:
             reduce = apply = PREFETCH_BYTES // ITEMSIZE[dtype]
             if not tiling.rows:
                 lines = ceil_div(apply, tiling.entries)
-                # A reduction needs the last line of a group as early as the first.
-                reduce, apply = (lines + GROUP_LINES) * line, lines * line
+                # A pass that goes by groups needs the last line of one as early as the first.
+                reduce = (lines + GROUP_LINES) * line
+                apply = reduce if tiling.plan.key.crosswise else lines * line
             next_tile = where(tiling.tiles > 1, tiling.statistics * tile, outer)
             words[f"{name}.ahead.reduce"] = reduce
             words[f"{name}.ahead.apply"] = where(fetches_next, next_tile, apply)

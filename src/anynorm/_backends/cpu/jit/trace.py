@@ -221,7 +221,11 @@ class Code:
     def define(self, name: str, trace: Callable[[], str]) -> Value:
         """The address of another function of this module, which is traced once."""
         if name not in self._declarations:
-            self._declarations[name] = trace()
+            definition, *declarations = trace().split("\ndeclare ")
+            self._declarations[name] = definition
+            # A module may declare a function only once, and this one may call the same ones.
+            for each in declarations:
+                self._declarations[each[each.index("@") + 1 : each.index("(")]] = f"declare {each}"
         return Value(self, ADDRESS, f"@{name}")
 
     def intrinsic(self, name: str, *args: Any) -> Value:

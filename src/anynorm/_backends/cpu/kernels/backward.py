@@ -120,7 +120,7 @@ def _derive_correction(sweep: Sweep, sums: dict[str, str] | None) -> None:
             share = sweep.frame.number("per_count", "float64")
         return (entry[Total(sums[term])] * share).to(sweep.compute)
 
-    for entry in sweep.entries():
+    for entry in sweep.statistic_entries():
         mean_gx = mean(entry, "gx")
         entry["tilt"] = -mean_gx * entry["rstd"]
         if sweep.formula.center:

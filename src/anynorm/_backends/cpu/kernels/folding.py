@@ -1,30 +1,23 @@
-"""Combining the entries of a column sweep's tables that belong to one statistic.
+"""Combining the lanes of a column sweep that share a statistic.
 
-A statistic has `fold` neighbouring entries in each of the `repeat` lines that were joined into one.
-Its result is first written to a table with one entry for each statistic, and then copied back to
-all of its own entries.
+That leaves a table with one entry for each statistic, at its start: see `column_tables.py`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from ..jit.spans import Span
 from ..jit.trace import Type, Value
 from ..jit.vector import Memory, halve
+from .column_tables import FLOAT64_SPAN, is_folded, lanes_of
 from .elementary import at_least
 from .places import Total
+from .sweep import Sweep
 
-if TYPE_CHECKING:
-    from .columns import Columns
-
-# A statistic's last vector may reach this far beyond a table, into the cache line that the schedule
-# leaves free after each.
-_ENTRIES = Type("float64", 8)
 _EXPONENT_BITS = 0x7FF << 52
 
 
-def fold_sums(sweep: "Columns", names: Sequence[Total]) -> None:
-    """Give each entry of the tables `names` the sum of its statistic's entries."""
+def fold_sums(sweep: Sweep, names: Sequence[Total]) -> None:
+    """Add up the lanes of each statistic, in the tables `names`."""
     tables = [sweep.table(name) for name in names]
 
     def total(first: Value) -> list[Value]:
@@ -33,8 +26,8 @@ def fold_sums(sweep: "Columns", names: Sequence[Total]) -> None:
     _fold(sweep, tables, total)
 
 
-def fold_moments(sweep: "Columns", names: Sequence[Total]) -> None:
-    """The same for the tables of the mean, the variance and, under a mask, the count."""
+def fold_moments(sweep: Sweep, names: Sequence[Total]) -> None:
+    """Merge the lanes of each statistic, in the tables of the mean, the variance and any count."""
     code, tables = sweep.code, [sweep.table(name) for name in names]
     means, variances, *counts = tables
     per_count = sweep.frame.number("per_count", "float64")
@@ -65,50 +58,31 @@ def fold_moments(sweep: "Columns", names: Sequence[Total]) -> None:
     _fold(sweep, tables, moments)
 
 
-def covering_spans(sweep: "Columns") -> Iterator[tuple[Value, Span]]:
-    """Loop over every statistic's entries in whole vectors, and yield the statistic with each.
-
-    A statistic's last vector may run into the entries of the next. They come in rising order, so
-    storing to each leaves every entry with the value of its own statistic.
-    """
-    code, fold = sweep.code, sweep.frame["fold"]
-    for line in code.range(0, sweep.lanes, sweep.statistics * fold, full=True):
-        for statistic in code.range(0, sweep.statistics, full=True):
-            first = line + statistic * fold
-            for start in code.range(first, first + fold, _ENTRIES.lanes, full=True):
-                yield statistic, Span(start, _ENTRIES.lanes)
-
-
 def _fold(
-    sweep: "Columns", tables: Sequence[Memory], combine: Callable[[Value], Sequence[Value]]
+    sweep: Sweep, tables: Sequence[Memory], combine: Callable[[Value], Sequence[Value]]
 ) -> None:
-    """`combine` gives a statistic's value for each table, from the index of its first entry."""
-    code = sweep.code
-    results = [sweep.table(Total(f"folded.{which}")) for which in range(len(tables))]
-    with code.when(sweep.lanes > sweep.statistics):
-        for statistic in code.range(0, sweep.statistics, full=True):
-            values = combine(statistic * sweep.frame["fold"])
-            for result, value in zip(results, values, strict=True):
-                result.store(Span(statistic), value)
-        for statistic, span in covering_spans(sweep):
-            for table, result in zip(tables, results, strict=True):
-                table.store(span, result.load(Span(statistic)))
+    """`combine` gives a statistic's value for each table, from the index of its first lane."""
+    with sweep.code.when(is_folded(sweep)):
+        for statistic in sweep.code.range(0, sweep.statistics, full=True):
+            # The entry that this overwrites is a lane of this statistic, or of an earlier one.
+            for table, value in zip(tables, combine(statistic * sweep.frame["fold"]), strict=True):
+                table.store(Span(statistic), value)
 
 
 def _add_up(
-    sweep: "Columns", first: Value, count: int, terms: Callable[[Span, Value], Sequence[Value]]
+    sweep: Sweep, first: Value, count: int, terms: Callable[[Span, Value], Sequence[Value]]
 ) -> list[Value]:
     """`count` sums over the entries of the statistic that starts at `first`.
 
     `terms` is given a span of entries, and the number of lines that each of them has summed.
     """
     code, frame = sweep.code, sweep.frame
-    sums = [code.variable(0, _ENTRIES) for _ in range(count)]
-    for start in code.range(first, sweep.lanes, sweep.statistics * frame["fold"], full=True):
-        lines = frame["run.size"] + (start < sweep.rest_lanes).to("i64")
+    sums = [code.variable(0, Type("float64", FLOAT64_SPAN)) for _ in range(count)]
+    for start in code.range(first, lanes_of(sweep), sweep.statistics * frame["fold"], full=True):
+        lines = frame["run.size"] + (start < lanes_of(sweep, "rest")).to("i64")
         stop = start + frame["fold"]
-        for index in code.range(start, stop, _ENTRIES.lanes, full=True):
-            span = Span(index, _ENTRIES.lanes, code.min(stop - index, _ENTRIES.lanes))
+        for index in code.range(start, stop, FLOAT64_SPAN, full=True):
+            span = Span(index, FLOAT64_SPAN, code.min(stop - index, FLOAT64_SPAN))
             for total, term in zip(sums, terms(span, lines), strict=True):
                 total.value += span.select(term, 0)
     return [halve(total.value, 0) for total in sums]

@@ -36,7 +36,7 @@ def publish(sweep: Sweep, tables: Mapping[str, Total]) -> None:
     """Write tables to the operands that they are keyed by, as far as those are asked for."""
     if names := [name for name in tables if name in sweep.frame.operands]:
         with sweep.publishing():
-            for entry in sweep.placed_entries(names, once=True):
+            for entry in sweep.placed_entries(names):
                 for name in names:
                     entry.memory(name).store(entry.span, entry[tables[name]])
 
@@ -44,7 +44,7 @@ def publish(sweep: Sweep, tables: Mapping[str, Total]) -> None:
 def derive(sweep: Sweep) -> None:
     """From the statistics to the tables that `standardized` reads."""
     code, compute, eps = sweep.code, sweep.compute, sweep.frame.number("eps", "float64")
-    for entry in sweep.entries():
+    for entry in sweep.statistic_entries():
         entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry[Total("var")] + eps)
         if sweep.formula.center:
             # The mean as a high and a low part: x - high is exact when the two are close.

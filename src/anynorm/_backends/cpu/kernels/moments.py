@@ -1,4 +1,8 @@
-"""The arithmetic of moments: sums about a pivot, the test of that pivot, and merging."""
+"""The arithmetic of means and variances.
+
+Values are summed as deviations from a *pivot*, a guess at their mean. The variance is the mean
+square of the deviations minus the square of their mean, which is accurate if the guess was close.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +13,7 @@ from .elementary import at_least
 from .places import Position
 from .sweep import Factors, Source, Sweep
 
+# The mean of this many normal values misses by a whole deviation once in 16,000 times.
 SAMPLES = 16
 # Below this mean square, float32 squares that underflowed could matter.
 _SMALLEST = 1e-30
@@ -24,19 +29,24 @@ class Moments(NamedTuple):
 
 
 def terms(sweep: Sweep) -> int:
-    return 1 + sweep.formula.center + sweep.has_mask
+    """How many sums `deviations` has terms for."""
+    return (2 if sweep.formula.center else 1) + (1 if sweep.has_mask else 0)
 
 
 def deviations(at: Position, value: Value, pivot: Value | None) -> list[Factors]:
-    """The terms to sum. Without centring there is no pivot, and a mask adds the count."""
-    d = at.masked(value if pivot is None else value - pivot)
-    count: list[Factors] = [(at.ones(),)] if "mask" in at else []
-    return [(d, d), *([] if pivot is None else [(d,)]), *count]
+    """The terms to sum: the squared deviation, the deviation if centring, and 1 under a mask."""
+    deviation = at.masked(value if pivot is None else value - pivot)
+    found: list[Factors] = [(deviation, deviation)]
+    if pivot is not None:
+        found.append((deviation,))
+    if "mask" in at:
+        found.append((at.ones(),))
+    return found
 
 
 def settle(sums: Sequence[Value], pivot: Value | None, count: Value, dtype: str) -> Moments:
     """Moments from the float64 totals of `deviations` that were summed in `dtype`."""
-    code, counted = count.code, list(sums[1 + (pivot is not None) :])
+    code, counted = count.code, list(sums[1 if pivot is None else 2 :])
     share = 1 / (at_least(counted[0], 1) if counted else count.to("float64"))
     var = sums[0] * share
     mean, good = code.like(0, var.type), var <= sys.float_info.max
@@ -52,7 +62,8 @@ def settle(sums: Sequence[Value], pivot: Value | None, count: Value, dtype: str)
 
 
 def sample_step(count: Value) -> Value:
-    """Spreads the samples over `count`, and avoids the powers of two that image widths have."""
+    """The distance between samples. It is rarely a power of two, as the widths of images are, so
+    the samples do not all come from one column of an image."""
     return (count - 1) // (SAMPLES - 1)
 
 
@@ -72,7 +83,7 @@ def sampled_pivot(source: Source, place: Callable[[Value], Position], samples: V
 
 
 def better_pivot(found: Value, first: Value) -> Value:
-    """The mean just found, or else the first value, in that one's type."""
+    """The mean just found or, if that is not finite, the first value. It has the latter's type."""
     mean = found.to(first.type.element)
     return mean.code.where(abs(mean) < float("inf"), mean, first)
 

@@ -63,7 +63,7 @@ class Rows(Sweep):
             span = Span(start, self._entry_width)
             yield Entry(self, span, span)
 
-    def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
+    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
         """Statistics that are neighbours in the operands too are moved as vectors."""
         code, zero, width = self.code, self.code.constant(INDEX, 0), self._entry_width
         end = self.statistics & -width

@@ -1,4 +1,8 @@
-"""How columns reach a transposed operand: through scratch, a block of lines at a time."""
+"""How the column sweep reaches an operand whose stride of 1 is along the run.
+
+A block of such an operand is transposed into a *stage* in scratch memory, where its lines are
+contiguous. An output is written to its stage, and transposed out after each block.
+"""
 
 from ...._plan.operands import INPUT_STREAMS
 from ..jit.trace import INDEX, Value
@@ -16,6 +20,7 @@ class Stages:
             for name, dtype, access in sweep.key.operands
             if access == "transposed"
         }
+        # Which block each stage holds. Blocks are numbered from 1, across all tiles.
         self._held = sweep.tile.before.once(
             "stages", lambda: {name: sweep.code.variable(0, INDEX) for name in self._tables}
         )
@@ -25,7 +30,7 @@ class Stages:
 
     @property
     def stride(self) -> Value:
-        return self._sweep.frame["entries"]
+        return self._sweep.frame["stage.stride"]
 
     def line(self, name: str, run: Value) -> Memory:
         return self._tables[name].plus((run - self._block[0]) * self.stride)

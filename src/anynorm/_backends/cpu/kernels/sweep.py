@@ -198,12 +198,13 @@ class Sweep(ABC):
     def entries(self) -> Iterator[Entry]:
         """Loop over the tables, padding included."""
 
-    @abstractmethod
-    def placed_entries(self, names: Sequence[str], once: bool = False) -> Iterator[Entry]:
-        """Loop over the tables, to exchange entries with the operands `names`.
+    def statistic_entries(self) -> Iterator[Entry]:
+        """Loop over folded tables, to fill others with what is the same for a whole statistic."""
+        return self.entries()
 
-        With `once`, one entry of each statistic is enough.
-        """
+    @abstractmethod
+    def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
+        """Loop over the tables, to exchange entries with the operands `names`."""
 
     @abstractmethod
     def moments(self, source: Source) -> None:
@@ -223,7 +224,7 @@ class Sweep(ABC):
 
     @abstractmethod
     def fold(self, names: Sequence[Total]) -> None:
-        """Merge the moments of the entries that share a statistic, and give each the result."""
+        """Merge the moments of the entries that share a statistic into one entry."""
 
     @abstractmethod
     def add_up(self, name: str, at: Position, value: Value) -> None:

@@ -65,7 +65,11 @@ class ColumnTiling(Tiling):
         for name in staged:
             across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
             self.words[f"{name}.across"] = across
-        self.tables["stage"] = smaller(self.steps["run"], BLOCK_LINES) * entries
+        # Padding lines that are shorter than a vector would multiply the size of a staged block.
+        lanes = statistics * fold
+        self.words["stage.stride"] = stride = where(lanes < self.width, lanes, entries)
+        self.tables["stage"] = smaller(self.steps["run"], BLOCK_LINES) * stride
+        self.tables["line"] = GROUP_LINES * self.width
         return statistics, entries
 
     def _cut_run(self) -> None:
@@ -78,6 +82,9 @@ class ColumnTiling(Tiling):
         chunks = smaller(ceil_div(run, CHUNK_LINES), MOST_CHUNKS)
         # An even number of chunks, once there is enough to share, keeps a pair of threads level.
         chunks += where(run > CHUNK_LINES // 2, chunks % 2, 0)
+        if plan.key.crosswise and plan.key.formula.step == "backward":
+            # This has many tiles, and if each is one block, it transposes dy once for both passes.
+            chunks = where(run <= BLOCK_LINES, 1, chunks)
         self.steps["run"] = ceil_div(run, chunks)
         block = even_step(self.steps["run"], BLOCK_LINES)
         self.words |= {"repeat": repeat, "rest": plan.run.size % repeat, "block": block}
