@@ -104,7 +104,7 @@ def test_a_partial_span_of_any_length_stays_inside_its_array(guard, instruction_
 def fused_case(sweep, lane, dtype, fusion):
     if fusion == "broadcast":
         return broadcast_case(sweep, lane, 5, dtype)
-    fn, given = sweep_case(sweep, lane, 5, dtype)
+    fn, given = sweep_case(sweep, lane, 9 if lane < 1000 else 5, dtype)
     x = given["input"]
     if fusion == "mask":
         return fn, given | {"mask": random_mask(x, "full")}
@@ -154,3 +154,14 @@ def test_the_lanes_past_a_rows_end_add_nothing_to_the_weights_gradient():
     x = np.full((2, 20_003), 1e30, np.float32)
 
     check(CPU, anynorm.layer_norm, x, x.shape[1], noise(x.shape[1]), eps=1e-18)
+
+
+@every_set
+def test_widened_parameters_follow_the_sample(use, instruction_set):
+    x, weight, bias = (
+        noise(shape, "bfloat16", seed=seed)
+        for seed, shape in enumerate([(3, 40, 83), (3, 1, 83), (83,)])
+    )
+    use(instruction_set)
+
+    check(CPU, anynorm.layer_norm, x, 83, weight, bias, gradients=False)

@@ -73,15 +73,17 @@ class Cover:
         self._has_tail = left > 0
         self._tail = Span(stop - left, width, left, paired)
 
-    def __iter__(self) -> Iterator[Span]:
-        yield from _whole_spans(
+    def whole(self) -> Iterator[Span]:
+        return _whole_spans(
             self._start, self._tail.start, self._width, self._paired, self._streaming
         )
+
+    def tail(self) -> Iterator[Span]:
         with self._start.code.when(self._has_tail):
             yield self._tail
 
     def after(self, head: Value) -> Iterator[Span]:
-        """The same range, beginning with a partial span of `head` elements.
+        """The whole range, beginning with a partial span of `head` elements.
 
         The head and the tail share their code: two rounds each have a partial span and then a loop.
         """

@@ -1,6 +1,6 @@
 """The places in a sweep (chunk, line, position, table entry), and the operands found at each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -109,6 +109,7 @@ class Position:
 
     line: Line
     span: Span
+    copies: Mapping[str, Memory] = field(default_factory=dict)  # To be read in place of operands.
 
     def __contains__(self, name: object) -> bool:
         return name in self.line.sweep.frame.operands
@@ -123,7 +124,8 @@ class Position:
             return line.scope.once(
                 (name, span.width), lambda: sweep.spread(line.memory(name), span)
             )
-        return self.memory(name).load(span).to(sweep.compute)
+        memory = self.copies[name] if name in self.copies else self.memory(name)
+        return memory.load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
         """Store to an output, non-temporally if the schedule wants that and the line is aligned."""

@@ -6,6 +6,7 @@ tables have one entry for each statistic of the tile.
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 from ...._plan.operands import INPUT_STREAMS, STREAMS
 from ..jit.spans import Cover, Span
@@ -19,6 +20,7 @@ from .stash import STASH, Stash
 from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add
 from .tallies import Tallies
 from .tiles import Tile
+from .widened import widen_parameters
 
 
 class Rows(Sweep):
@@ -118,17 +120,17 @@ class Rows(Sweep):
         """There is nothing to do, since a statistic has a single entry."""
 
     def apply(self, write: Write) -> None:
+        widened = widen_parameters(self)
         # The last chunk to be reduced is the likeliest to be in the cache still.
         for chunk in self.chunks(backwards=True):
             for streaming in self.code.branch(self.streaming):
                 cover = Cover(*chunk.inner, self.span_width, self.paired, streaming)
-                # Tallies are in register order, and no sum may depend on an output's alignment.
-                aligns = streaming and not self._tallies.names and not self._line_sums
                 for line in self._lines(chunk):
-                    for span in cover.after(self._head(line, chunk)) if aligns else cover:
-                        at = Position(line, span)
-                        if streaming:
-                            self._prefetch(at)
+                    if streaming:
+                        positions = self._streaming_positions(line, cover, chunk)
+                    else:
+                        positions = self._cached_positions(line, cover, widened)
+                    for at in positions:
                         self._tallies.add(chunk, at, write(at))
                     self._flush_line_sums(line, chunk)
             self._tallies.end_chunk(chunk)
@@ -137,6 +139,27 @@ class Rows(Sweep):
         value = at.span.select(value, 0)
         for vector in [value] if at.span.width == self.width else value.halves():
             self._line_sums[name].value += row_sums.fold(self, vector)
+
+    def _cached_positions(
+        self, line: Line, cover: Cover, widened: dict[str, Memory]
+    ) -> Iterator[Position]:
+        """In the cache, arithmetic limits the speed, so widened parameters are worth a loop."""
+        for is_widened in self.code.branch(self.frame["widened"] > 0) if widened else [False]:
+            for span in cover.whole():
+                yield Position(line, span, widened if is_widened else {})
+        for span in cover.tail():
+            yield Position(line, span)
+
+    def _streaming_positions(self, line: Line, cover: Cover, chunk: Chunk) -> Iterator[Position]:
+        # Tallies are in register order, and no sum may depend on an output's alignment.
+        if self._tallies.names or self._line_sums:
+            spans: Iterator[Span] = chain(cover.whole(), cover.tail())
+        else:
+            spans = cover.after(self._head(line, chunk))
+        for span in spans:
+            at = Position(line, span)
+            self._prefetch(at)
+            yield at
 
     def _flush_line_sums(self, line: Line, chunk: Chunk) -> None:
         for name, total in self._line_sums.items():

@@ -1,6 +1,7 @@
 """What the tiling and the kernels must agree on: the loops' names, and what follows from a key."""
 
-from ...._plan.dtypes import ITEMSIZE
+from ...._plan.dtypes import HALVES, ITEMSIZE
+from ...._plan.operands import PARAMETERS
 from ...._plan.plan import KernelKey
 from ..jit.vector import VECTOR_BYTES
 
@@ -27,3 +28,13 @@ def partial_sum_dtype(key: KernelKey) -> str:
     compute dtype is accurate enough.
     """
     return key.formula.compute if key.sweep == "rows" and key.crosswise else "float64"
+
+
+def widened_parameters(key: KernelKey) -> list[str]:
+    """Those that a row sweep may convert ahead of the rows. Backward measured no faster for it."""
+    return [
+        name
+        for name, dtype, access in key.operands
+        if name in PARAMETERS and dtype in HALVES and access == "vector"
+        if key.formula.step == "forward"
+    ]

@@ -3,6 +3,7 @@
 from ...._plan.spec import round_up
 from ..jit.sizes import any_of, larger, smaller, where
 from .common import TALLY_ROWS, Tiling, even_step
+from .loops import widened_parameters
 
 ROW_SEGMENT = 512  # Values summed before float64 takes over: 16 for each of 32 accumulators.
 ROW_CHUNK = 16384  # Values. If they must be summed again, they are still in the L2 cache.
@@ -13,6 +14,8 @@ ROW_TILES = 64
 # So does its number of statistics, since finishing a tile takes as long as several short rows do.
 TILE_STATISTICS = 32, 128
 STRIDED_TILE_BYTES = 256 << 10  # For a tile whose lines lie far apart: half a common L2 cache.
+WIDENED_VALUES = 4096  # Of all parameters. As float32, they fill half a common L1 cache.
+WIDENED_ROWS = 8
 STASH_VALUES = 65536  # As float32, they fill half a common L2 cache.
 
 
@@ -37,6 +40,7 @@ class RowTiling(Tiling):
         # Long lines are summed one statistic at a time, which keeps to the order of memory.
         self.words["together"] = where(plan.lane.size <= ROW_SEGMENT, statistics, 1)
         self._size_stash(statistics)
+        self._size_widened()
         self.tables["wide"] = 4 * round_up(statistics, 8)
         self.words["group"] = group
         return statistics, round_up(statistics, 8)
@@ -60,6 +64,16 @@ class RowTiling(Tiling):
         self.words["tally"] = self.tables["tally"] = self.steps["run"] * self.steps["inner"]
         self.words["tally.run"] = self.steps["inner"]
         return where(has_own_parameters, 1, where(is_chunked, TALLY_ROWS // 4, statistics))
+
+    def _size_widened(self) -> None:
+        """Parameters are widened if a few rows share them, and the tables fit the L1 cache."""
+        plan, names = self.plan, widened_parameters(self.plan.key)
+        rows = plan.outer[-1]
+        pays = (plan.run.size == 1) & (rows.size >= WIDENED_ROWS)
+        pays &= len(names) * plan.lane.size <= WIDENED_VALUES
+        for name in names:
+            pays &= rows.strides[name] == 0
+        self.words["widened"] = self.tables["widened"] = where(pays, plan.lane.size, 0)
 
     def _size_stash(self, statistics: int) -> None:
         """The stash has a place for each value of a tile, unless the tile is too large."""
