@@ -75,9 +75,15 @@ def test_every_function_gives_pythons_bits(tmp_path, selection):
     not (shutil.which("qemu-aarch64") and shutil.which(f"{ARM}-gcc")),
     reason="needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross",
 )
-@selections
-def test_aarch64_gives_the_bits_of_this_processor(tmp_path, selection):
-    exported = export(tmp_path, selection, "--target", ARM)
+@pytest.mark.parametrize(
+    ("selection", "cpu"),
+    [
+        *(pytest.param(each, "generic", id=describe(each)) for each in SELECTIONS),
+        pytest.param(SELECTIONS[1], "neoverse-v2", id="bfloat16-instructions"),
+    ],
+)
+def test_aarch64_gives_the_bits_of_this_processor(tmp_path, selection, cpu):
+    exported = export(tmp_path, selection, "--target", ARM, "--cpu", cpu)
     runner = link_runner(tmp_path, exported, "-static", compiler=f"{ARM}-gcc")
     with Library(exported, "qemu-aarch64", runner) as library:
         check_all(library, each=2, shapes=LARGE[:3])
