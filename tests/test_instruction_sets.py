@@ -27,7 +27,7 @@ CPU = Backend("cpu")
 # NEON's loads and stores are the portable ones, so they run here whatever the machine.
 SETS = [*runnable_instruction_sets(), PORTABLE]
 every_set = pytest.mark.parametrize("instruction_set", SETS, ids=lambda each: type(each).__name__)
-LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 67, 530]
+LENGTHS = [1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 67, 80, 530]
 
 _host_kernel = compiled.kernel
 

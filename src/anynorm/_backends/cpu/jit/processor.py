@@ -59,8 +59,10 @@ def choose_processor() -> Processor:
         # LLVM would call into a compiler's support library, which the process may not have.
         raise RuntimeError("anynorm's CPU kernels need an x86 processor with FMA and F16C")
     name = os.environ.get("ANYNORM_CPU") or "native"
+    # A fast path around each 64-bit division would take a tenth of a kernel's compile time.
+    tuning = ",-idivq-to-divl" if _is_x86(llvm.get_process_triple()) else ""
     if name == "native":
-        return Processor(llvm.get_host_cpu_name(), features.flatten(), runnable[0])
+        return Processor(llvm.get_host_cpu_name(), features.flatten() + tuning, runnable[0])
     setting = f"ANYNORM_CPU={name}"
     instruction_set = probe(llvm.get_process_triple(), name, setting)
     if instruction_set not in runnable:
@@ -73,7 +75,7 @@ def choose_processor() -> Processor:
         return Processor("generic", features.flatten(), instruction_set)
     # LLVM may use any extension of the named processor, so those that this one lacks are off.
     missing = ",".join(f"-{feature}" for feature, present in features.items() if not present)
-    return Processor(name, missing, instruction_set)
+    return Processor(name, missing + tuning, instruction_set)
 
 
 def runnable_instruction_sets() -> list[InstructionSet]:

@@ -82,22 +82,34 @@ class Cover:
         with self._start.code.when(self._has_tail):
             yield self._tail
 
-    def after(self, head: Value) -> Iterator[Span]:
+    def after(self, head: Value, vector: int) -> Iterator[Span]:
         """The whole range, beginning with a partial span of `head` elements.
 
         The head and the tail share their code: two rounds each have a partial span and then a loop.
+        If either is exactly one `vector` long, it is a whole span, which can be non-temporal.
         """
         code, stop = self._start.code, self._stop
         position = code.variable(self._start)
-        count = code.variable(code.min(head, stop - self._start))
+        length = stop - self._start
+        count = code.variable(
+            code.where(length <= min(vector, self._width - 1), length, code.min(head, length))
+        )
         for again in code.repeat():
             with code.when(count.value > 0):
-                yield Span(position.value, self._width, count.value, self._paired)
+                yield from self._short_span(position.value, count.value, vector)
             first = position.value + count.value
             count.value = left = (stop - first) & (self._width - 1)
             position.value = end = stop - left
             yield from _whole_spans(first, end, self._width, self._paired, self._streaming)
             again.value = left > 0
+
+    def _short_span(self, start: Value, count: Value, vector: int) -> Iterator[Span]:
+        may_be_vector = vector < self._width
+        for is_vector in start.code.branch(count.equals(vector)) if may_be_vector else [False]:
+            if is_vector:
+                yield Span(start, vector, None, self._paired, Span(start, vector), self._streaming)
+            else:
+                yield Span(start, self._width, count, self._paired)
 
 
 def spans(

@@ -151,11 +151,11 @@ class Rows(Sweep):
             yield Position(line, span)
 
     def _streaming_positions(self, line: Line, cover: Cover, chunk: Chunk) -> Iterator[Position]:
-        # Tallies are in register order, and no sum may depend on an output's alignment.
-        if self._tallies.names or self._line_sums:
+        # Alignment must not change the order of a sum along the line, or of paired tallies.
+        if self._line_sums or (self._tallies.names and self.paired) or not self._outputs:
             spans: Iterator[Span] = chain(cover.whole(), cover.tail())
         else:
-            spans = cover.after(self._head(line, chunk))
+            spans = cover.after(self._head(line, chunk), self.width)
         for span in spans:
             at = Position(line, span)
             self._prefetch(at)

@@ -26,7 +26,8 @@ class Tallies:
         line, span = at.line, at.span
         for name, term in zip(self.names, terms, strict=True):
             tally = line.scope.once(("tally", name), partial(self._line, name, chunk, line.run))
-            tally.store(span, add_term(tally.load(span), term))
+            old = tally.load(span)
+            tally.store(span, span.select(add_term(old, term), old))
 
     def end_chunk(self, chunk: Chunk) -> None:
         """Flush if the tallies are full, or if the next chunk may belong to other parameters."""
@@ -52,7 +53,6 @@ class Tallies:
             for name in self.names:
                 tally = self._line(name, chunk, run)
                 partial_sums = sweep.in_copy(name, line.memory(name), chunk.copy)
-                # In the spans of `add`, so that the lanes past the end are zeroed as well.
                 for span in spans(code, *chunk.inner, sweep.span_width, sweep.paired):
                     partial_sums.add(span, tally.load(span))
                     tally.store(span, code.constant(Type(sweep.compute), 0))

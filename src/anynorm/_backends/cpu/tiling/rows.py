@@ -61,7 +61,8 @@ class RowTiling(Tiling):
         is_chunked = self.pieces("run") * self.pieces("inner") > 1
         # Tallies are flushed after so many rows, or as soon as other parameters may follow.
         self.words["flush"] = where(has_own_parameters | is_chunked, 1, TALLY_ROWS)
-        self.words["tally"] = self.tables["tally"] = self.steps["run"] * self.steps["inner"]
+        self.words["tally"] = tally = self.steps["run"] * self.steps["inner"]
+        self.tables["tally"] = tally + 2 * self.width  # The last span may start near the end.
         self.words["tally.run"] = self.steps["inner"]
         return where(has_own_parameters, 1, where(is_chunked, TALLY_ROWS // 4, statistics))
 
