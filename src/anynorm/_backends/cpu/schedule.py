@@ -9,6 +9,7 @@ from math import prod
 from ..._plan.dtypes import ITEMSIZE
 from ..._plan.spec import ceil_div, round_up
 from ..._system import cache_bytes
+from .jit.access import CACHE_LINE
 from .jit.sizes import larger, smaller, where
 from .jit.vector import VECTOR_BYTES
 from .kernels.frame import Step
@@ -24,19 +25,24 @@ SPLIT_GAIN = 1.1
 
 # What a call does once its operands fill more than these fractions of the caches. Prefetching costs
 # 5 to 20% while they are in the cache, and saves up to half beyond it.
-PREFETCH_FROM = {"rows": 1 / 3, "columns": 0.4}  # Columns are kinder to hardware prefetchers.
+PREFETCH_FROM = {"rows": 1 / 3, "columns": 1 / 2}  # Columns are kinder to hardware prefetchers.
+PREFETCH_ONE_PASS_FROM = 2 / 3  # So is a call that has no reduction.
 # A non-temporal store saves reading the line that it replaces, but sends the next operator to main
 # memory. With that operator's read counted, this is where the two break even.
-NON_TEMPORAL_FROM = 2 / 3
+NON_TEMPORAL_FROM = 0.8
 NON_TEMPORAL_BACKWARD_FROM = 1 / 2  # The forward's output takes room in the cache as well.
 TRANSPOSED_FROM = 1 / 8  # No hardware prefetcher follows the short lines of a transposed tile.
 
 PREFETCH_BYTES = 4096  # The distance, which covers main memory's latency at one core's bandwidth.
-# Rows that end in a partial vector have non-temporal stores from this many values on, by itemsize.
-# Their ends are stored in the ordinary way, and a cache line that gets both kinds is very slow.
+
+# The ends of a row that is not made of whole spans are stored in the ordinary way. So it has
+# non-temporal stores only from this many values on, by itemsize. A vector of a half type can be
+# half a cache line, and a line that gets both kinds of store is very slow.
 NON_TEMPORAL_RAGGED = {2: 4096, 4: 128, 8: 64}
 # The same where a statistic has several rows, which are not written in the order of memory.
 NON_TEMPORAL_SCATTERED = {2: 4096, 4: 1024, 8: 512}
+# The same, in vectors, for a row that is a whole number of them: no cache line gets both kinds.
+NON_TEMPORAL_VECTORS = 16
 
 
 class Schedule:
@@ -70,25 +76,29 @@ class Schedule:
 
         # On servers the last level holds only what the second has evicted, so the two add up.
         filled = plan.size * tiling.value_bytes / (cache(3) + shares * cache(2))
-        if any(stream.access == "transposed" for stream in tiling.streams):
+        self._transposes = any(stream.access == "transposed" for stream in tiling.streams)
+        if self._transposes:
             prefetch_from = non_temporal_from = TRANSPOSED_FROM
         else:
-            prefetch_from = PREFETCH_FROM[plan.key.sweep]
             non_temporal_from = NON_TEMPORAL_BACKWARD_FROM if is_backward else NON_TEMPORAL_FROM
+            prefetch_from = PREFETCH_FROM[plan.key.sweep] if reduces else PREFETCH_ONE_PASS_FROM
         self.streaming = filled > prefetch_from
         self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal(reduces)
 
     def _suits_non_temporal(self, reduces: bool) -> bool:
+        """Whether nearly all stores are of whole spans, since only those can be non-temporal."""
         tiling, plan = self.tiling, self.tiling.plan
         line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
         itemsize = min(ITEMSIZE[s.dtype] for s in tiling.streams if s.dtype != "bool")
-        whole_vectors = line % tiling.width == 0
+        if self._transposes:  # The kernel tests the alignment of each output by itself.
+            return True
         if not tiling.rows:
-            return whole_vectors
+            return line * itemsize % CACHE_LINE == 0
         shortest = NON_TEMPORAL_RAGGED[itemsize]
         if reduces:
             shortest = where(plan.run.size > 1, NON_TEMPORAL_SCATTERED[itemsize], shortest)
-        return whole_vectors | (line >= shortest)
+        shortest = where(line % tiling.width == 0, NON_TEMPORAL_VECTORS * tiling.width, shortest)
+        return (line % (2 * tiling.width) == 0) | (line >= shortest)
 
     def __str__(self) -> str:
         tiling, threads = self.tiling, self.shares[Step.MAIN]

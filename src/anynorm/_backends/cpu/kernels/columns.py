@@ -17,7 +17,7 @@ from ..tiling.common import TALLY_ROWS
 from . import column_sums, column_tables, folding
 from .column_tables import lanes_of
 from .frame import Frame
-from .line_groups import line_groups, line_spans
+from .line_groups import line_groups, line_spans, prefetched, prefetching
 from .line_sums import LineSums
 from .places import Block, Chunk, Entry, Line, Position, Total
 from .stages import Stages
@@ -138,7 +138,7 @@ class Columns(Sweep):
                 for line in Line(self, first).onward(code.min(block[1] - first, step), 1):
                     for span in line_spans(self, self.lanes, self.streaming):
                         at = Position(line, span)
-                        self.prefetch(at, "apply")
+                        self._prefetch(at)
                         write(at)
 
     def _apply_by_groups(self, chunk: Chunk, block: Block, write: Write) -> None:
@@ -150,6 +150,11 @@ class Columns(Sweep):
                     for at in group.positions(span, "apply"):
                         line_sums.add(at, write(at))
             line_sums.flush(chunk)
+
+    def _prefetch(self, at: Position) -> None:
+        with prefetching(self, at.span):
+            for name in prefetched(self, at.span, "apply"):
+                at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
 
     @contextmanager
     def _summing_broadcasts(self, chunk: Chunk) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The innermost loops of the column sweep: across a line, and down a group of lines."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Value
@@ -21,6 +22,16 @@ def line_spans(sweep: Sweep, lanes: Value, streaming: Value | None = None) -> It
             yield Span(start, sweep.span_width, None, sweep.paired, first, is_streaming)
     for start in code.range(whole, lanes, sweep.width):
         yield Span(start, sweep.width, code.min(lanes - start, sweep.width), sweep.paired)
+
+
+def prefetched(sweep: Sweep, span: Span, phase: str) -> list[str]:
+    """The streams that may be prefetched at a span. On short lines, partial spans hold much."""
+    return sweep.prefetched(phase) if span.streaming or span.count is not None else []
+
+
+def prefetching(sweep: Sweep, span: Span) -> AbstractContextManager[None]:
+    """For those prefetches. A partial span is written only once, so it must test `streaming`."""
+    return nullcontext() if span.count is None else sweep.code.when(sweep.streaming)
 
 
 class LineGroup:
@@ -47,7 +58,7 @@ class LineGroup:
         """
         sweep, code = self._sweep, self._sweep.code
         prefetches = []
-        for name in sweep.prefetched(phase) if span.streaming else ():
+        for name in prefetched(sweep, span, phase):
             stride = sweep.stride(name, "run")
             gapless = stride.equals(self._lanes)
             start = span.start * code.where(gapless, self.count, 1)
@@ -55,9 +66,10 @@ class LineGroup:
             step = code.where(gapless, span.width, stride)
             prefetches.append((self.top.memory(name), offset, step))
         for line in self.lines():
-            for memory, offset, step in prefetches:
-                memory.prefetch(Span(offset.value, span.width))
-                offset.value += step
+            with prefetching(sweep, span):
+                for memory, offset, step in prefetches:
+                    memory.prefetch(Span(offset.value, span.width))
+                    offset.value += step
             yield _GroupPosition(line, span, sweep)
 
 

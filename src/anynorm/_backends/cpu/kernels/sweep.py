@@ -157,12 +157,8 @@ class Sweep(ABC):
             new = add_term(old, factors)
             total.value = new if mask is None else mask.select(new, old)
 
-    def prefetch(self, at: Position, phase: str) -> None:
-        """Only from main memory: in the last-level cache, prefetching costs 5 to 15%."""
-        for name in self.prefetched(phase) if at.span.streaming else ():
-            at.memory(name, self.frame[f"{name}.ahead.{phase}"]).prefetch(at.span)
-
     def prefetched(self, phase: str) -> list[str]:
+        """The streams that a pass prefetches, if the schedule is `streaming`."""
         operands = self.frame.operands
         return [n for n in self.reads(phase) if n != "mask" and operands[n].access == "vector"]
 

@@ -22,7 +22,7 @@ NARROWEST_TILE_LANES = 64  # In half types, two cache lines: processors fetch th
 
 JOINED_LANES = 64  # On shorter lines, starting the loop over a line takes longer than running it.
 MOST_JOINED_LANES = 512  # On longer lines, a partial span at the end hardly matters.
-FEWEST_JOINED_LINES = 64  # Joining adds lanes to finish, which only a long run repays.
+FEWEST_JOINED_LINES = 32  # Joining adds lanes to finish, which only a long run repays.
 
 
 class ColumnTiling(Tiling):
