@@ -11,7 +11,7 @@ Axes = tuple[int, ...]  # The axes that one loop visits, outermost first; () is 
 
 
 class Kinds(NamedTuple):
-    """What is known of the axes, apart from strides."""
+    """Which axes are reduced, and along which a parameter varies. A loop has axes of one kind."""
 
     shape: Shape
     reduced: Collection[int]
@@ -19,10 +19,13 @@ class Kinds(NamedTuple):
     channels: Collection[int]  # A parameter would vary along these, if there were one.
 
     def of(self, axis: int) -> tuple[bool, bool]:
+        """Whether `axis` is reduced, and whether a parameter varies along it."""
         return axis in self.reduced, axis in self.varying
 
 
 class Nest(NamedTuple):
+    """The axes of each loop of a `Plan`."""
+
     sweep: Literal["rows", "columns"]
     outer: tuple[Axes, ...]
     run: Axes
@@ -66,11 +69,13 @@ def nest(loops: list[Axes], kinds: Kinds) -> Nest | None:
         return loop[0] in kinds.varying or loop[0] in kinds.channels
 
     if kept and kept[-1] == loops[-1]:
+        # The innermost loop is kept, as in channels-last batch norm.
         run, lane = reduced[0] if reduced else (), kept.pop()
         if len(reduced) > 1 or (run and run[0] in kinds.varying and lane[0] in kinds.varying):
             return None
         found = Nest("columns", (), run, lane)
     elif len(reduced) == 2 and is_channel(reduced[1]) and not is_channel(reduced[0]):
+        # Pixels outside and a group's channels inside, as in channels-last group norm.
         lane = kept.pop() if kept and kept[-1] == loops[-2] else ()
         found = Nest("columns", (), reduced[0], lane, fold=reduced[1])
     elif len(reduced) <= 2:
@@ -78,7 +83,7 @@ def nest(loops: list[Axes], kinds: Kinds) -> Nest | None:
         found = Nest("rows", (), run, lane)
     else:
         return None
-    # A loop is held free for the batch, which the planner adds to the nest of one sample.
+    # One outer loop must stay free for the batch axis, which the planner may add later.
     if sum(loop != (0,) for loop in kept) >= OUTER_LOOPS:
         return None
     return found._replace(outer=((),) * (OUTER_LOOPS - len(kept)) + tuple(kept))

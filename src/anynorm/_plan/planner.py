@@ -1,4 +1,9 @@
-"""From a job to a plan: choose the loops, and copy the operands that they cannot reach."""
+"""From a job to a plan: choose the loops, and copy the operands that they cannot reach.
+
+The loops *reach* an operand if each has a single stride in it, and the innermost one a stride that
+kernels support. Any other operand is replaced by a dense *stand-in*. That takes no memory if it has
+a *home*: a fresh output with its layout, which the kernel then overwrites in place.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +12,7 @@ from math import prod
 from .dtypes import ITEMSIZE
 from .job import Job
 from .loops import Axes, Kinds, Nest, adjacent, coalesce, nest
-from .operands import PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS
+from .operands import BROADCAST_GRADIENTS, PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS
 from .plan import Access, Copy, KernelKey, Loop, Operand, Plan
 from .spec import TensorSpec, dense
 
@@ -15,7 +20,8 @@ from .spec import TensorSpec, dense
 def plan(job: Job, sums: bool = False) -> Plan:
     """The plan with the least copying. `job` must not be empty.
 
-    `sums` tells that the back end has "summed" access.
+    `sums` tells whether the back end can sum a broadcast gradient in its kernel. A job that is part
+    of a `whole` one gets that one's loops, so that both add in the same order.
     """
     fit = _fit(job.whole or job)
     whole = fit.plan(sums)
@@ -27,10 +33,12 @@ def plan(job: Job, sums: bool = False) -> Plan:
 
 
 def _fit(job: Job) -> "_Fit":
+    """The best loops, chosen without regard to the batch if that is kept and outermost."""
     steps = [abs(step) for step in job.views["x"].steps]
     if not steps or job.shape[0] == 1 or 0 in job.axes or steps[0] < max(steps):
         return _best(job)
-    # The batch must have no say in how a sample is summed: plan one sample, then add the batch.
+    # A sample must be summed alike in any batch. So plan one sample, and then add the batch axis:
+    # to the sample's outermost loop if their strides allow, or else as a loop of its own.
     views = {name: view._replace(shape=(1, *view.shape[1:])) for name, view in job.views.items()}
     sample = _best(replace(job, shape=(1, *job.shape[1:]), views=views))
     kinds, (_, *outer) = _kinds(job), sample.nest.outer
@@ -58,6 +66,7 @@ def _kinds(job: Job) -> Kinds:
 
 
 def _best(job: Job) -> "_Fit":
+    """The first candidate that needs no large copy, or else the cheapest."""
     kinds, fits = _kinds(job), []
     for order, anchors in _candidates(job, kinds):
         found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
@@ -69,14 +78,18 @@ def _best(job: Job) -> "_Fit":
 
 
 def _candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequence[str]]]:
-    """Orders to visit the axes in, each with the operands that its loops must suit."""
+    """Orders to visit the axes in, from the most promising on.
+
+    Each comes with its anchors: two axes share a loop only if they are adjacent in all of those.
+    """
     order = job.views["x"].order
     choices = [(order, [name for name in job.views if name in STREAMS and name != "mask"])]
     choices.append((order, ["x"]))
     if "y" in job.views:
         choices.append((job.views["y"].order, ["y"]))
     for visited, anchors in (*choices, (order, [])):
-        # A mask splits a loop that it broadcasts along a part of, if the loops still fit.
+        # A mask that broadcasts along only some axes of a loop would have to be copied. Keeping
+        # those axes in separate loops avoids that, unless there are then too many loops.
         if "mask" in job.views:
             yield visited, [*anchors, "mask"]
         yield visited, anchors
@@ -95,10 +108,11 @@ class _Fit:
 
     def __init__(self, job: Job, kinds: Kinds, found: Nest, order: Sequence[int]) -> None:
         self.job, self.kinds, self.nest, self.order = job, kinds, found, order
+        # The reduced loop that a kernel sums along before any other.
         self.summed_first = found.lane if found.sweep == "rows" else found.run
         self.crosswise = any(axis in kinds.varying for axis in self.summed_first)
         shape = tuple(size if a in kinds.varying else 1 for a, size in enumerate(job.shape))
-        self.gradient = dense(shape, "float64", order)
+        self.gradient = dense(shape, "float64", order)  # The layout of every parameter gradient.
         self.copies: dict[str, Copy] = {}
         for name, view in job.views.items():
             if not self._reaches(name, view):
@@ -107,7 +121,7 @@ class _Fit:
 
     @property
     def cost(self) -> tuple[int, int, int]:
-        """The number of large temporary arrays, then of large copies, then the mask's copy."""
+        """Compared in order: large temporary arrays, large copies, the size of a mask's copy."""
         large = [copy for name, copy in self.copies.items() if name in STREAMS and name != "mask"]
         mask = self.copies["mask"].spec.size if "mask" in self.copies else 0
         return sum(copy.home is None for copy in large), len(large), mask
@@ -138,6 +152,7 @@ class _Fit:
         )
 
     def _joins_lines(self, operands: Sequence[Operand], views: dict[str, TensorSpec]) -> bool:
+        """Whether every stream runs on from one line of a column sweep into the next."""
         found = self.nest
         if found.sweep == "rows" or self.crosswise:
             return False
@@ -149,18 +164,21 @@ class _Fit:
         )
 
     def _summed(self) -> dict[str, Copy | None]:
-        """The gradients that broadcast along the loop summed first, with any small stand-ins."""
+        """The gradients that the kernel can sum, as they broadcast along the loop summed first.
+
+        One that broadcasts along other loops too gets a small stand-in, which is summed afterwards.
+        """
         job, first = self.job, self.summed_first
         shape = tuple(1 if axis in first else size for axis, size in enumerate(job.shape))
         spec = dense(shape, "float64", self.order)
         summed: dict[str, Copy | None] = {}
-        for name in ("dpre_add", "dresidual"):
+        for name in BROADCAST_GRADIENTS:
             view = job.views.get(name)
             if view is None or not first or any(view.steps[axis] for axis in first):
                 continue
             if view.steps == spec.steps:
                 summed[name] = None
-            elif self.copies[name].home is None:  # With a home, it takes no memory at all.
+            elif self.copies[name].home is None:  # A stand-in with a home is cheaper still.
                 summed[name] = Copy(name, spec, None)
         return summed
 
@@ -175,6 +193,7 @@ class _Fit:
         )
 
     def _access(self, name: str, view: TensorSpec) -> Access | None:
+        """How kernels would read or write an operand, or None if they cannot."""
         found = self.nest
         columns = found.sweep == "columns"
         if name in (*PER_STATISTIC, *PARAMETER_GRADIENTS):
@@ -195,6 +214,7 @@ class _Fit:
         return "transposed" if transposable and _stride(view, found.run) == 1 else None
 
     def _stand_in(self, name: str, view: TensorSpec) -> TensorSpec:
+        """A dense layout that the loops reach. An input still broadcasts along whole loops."""
         job = self.job
         if name in PARAMETER_GRADIENTS:
             return self.gradient
@@ -211,7 +231,7 @@ class _Fit:
         return dense(tuple(shape), view.dtype, self.order)
 
     def _home(self, name: str, spec: TensorSpec) -> str | None:
-        """A fresh output of the stand-in's own layout costs no memory to copy into."""
+        """The fresh output whose memory the stand-in `spec` can borrow, if there is one."""
         job = self.job
         wanted = spec.shape, spec.steps, spec.dtype
 

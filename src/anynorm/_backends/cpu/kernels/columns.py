@@ -7,7 +7,7 @@ lines, whose sums stay in registers.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from ...._plan.operands import PER_STATISTIC
 from ..jit.spans import Span
@@ -17,7 +17,7 @@ from ..tiling.common import TALLY_ROWS
 from . import column_sums, column_tables, folding
 from .column_tables import lanes_of
 from .frame import Frame
-from .line_groups import line_groups, line_spans, prefetched, prefetching
+from .line_groups import line_groups, line_spans
 from .line_sums import LineSums
 from .places import Block, Chunk, Entry, Line, Position, Total
 from .stages import Stages
@@ -152,8 +152,12 @@ class Columns(Sweep):
             line_sums.flush(chunk)
 
     def _prefetch(self, at: Position) -> None:
-        with prefetching(self, at.span):
-            for name in prefetched(self, at.span, "apply"):
+        """A whole span knows whether it is streaming, but a partial one must test that."""
+        is_whole = at.span.count is None
+        if is_whole and not at.span.streaming:
+            return
+        with nullcontext() if is_whole else self.code.when(self.streaming):
+            for name in self.prefetched("apply"):
                 at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
 
     @contextmanager

@@ -1,7 +1,6 @@
 """The innermost loops of the column sweep: across a line, and down a group of lines."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Value
@@ -24,16 +23,6 @@ def line_spans(sweep: Sweep, lanes: Value, streaming: Value | None = None) -> It
         yield Span(start, sweep.width, code.min(lanes - start, sweep.width), sweep.paired)
 
 
-def prefetched(sweep: Sweep, span: Span, phase: str) -> list[str]:
-    """The streams that may be prefetched at a span. On short lines, partial spans hold much."""
-    return sweep.prefetched(phase) if span.streaming or span.count is not None else []
-
-
-def prefetching(sweep: Sweep, span: Span) -> AbstractContextManager[None]:
-    """For those prefetches. A partial span is written only once, so it must test `streaming`."""
-    return nullcontext() if span.count is None else sweep.code.when(sweep.streaming)
-
-
 class LineGroup:
     """A few neighbouring lines of `lanes` values, which are walked down one span at a time.
 
@@ -45,7 +34,8 @@ class LineGroup:
         self.top = Line(sweep, first)
 
     def spans(self) -> Iterator[Span]:
-        return line_spans(self._sweep, self._lanes, self._sweep.streaming)
+        """A second copy of the loop for `streaming` would save 2% at most, and compile longer."""
+        return line_spans(self._sweep, self._lanes)
 
     def lines(self) -> Iterator[Line]:
         return self.top.onward(self.count, 1)
@@ -58,7 +48,7 @@ class LineGroup:
         """
         sweep, code = self._sweep, self._sweep.code
         prefetches = []
-        for name in prefetched(sweep, span, phase):
+        for name in sweep.prefetched(phase):
             stride = sweep.stride(name, "run")
             gapless = stride.equals(self._lanes)
             start = span.start * code.where(gapless, self.count, 1)
@@ -66,7 +56,7 @@ class LineGroup:
             step = code.where(gapless, span.width, stride)
             prefetches.append((self.top.memory(name), offset, step))
         for line in self.lines():
-            with prefetching(sweep, span):
+            with code.when(sweep.streaming):
                 for memory, offset, step in prefetches:
                     memory.prefetch(Span(offset.value, span.width))
                     offset.value += step
@@ -87,7 +77,7 @@ class _GroupPosition(Position):
 
     def __setitem__(self, name: str, value: Value) -> None:
         sweep, span = self._sweep, self.span
-        if sweep.frame.operands[name].access != "vector" or not span.streaming:
+        if sweep.frame.operands[name].access != "vector" or span.count is not None:
             super().__setitem__(name, value)
             return
 
