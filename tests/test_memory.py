@@ -12,7 +12,7 @@ import pytest
 
 from anynorm import Stats, backward, batch_norm, moments
 from anynorm._frameworks import numpy as numpy_kind
-from support import DTYPES, SWEEPS, broadcast_case, contiguous, fortran, sweep_case
+from support import SWEEPS, broadcast_case, contiguous, fortran, sweep_case
 from support.masks import MASKS, random_mask
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
@@ -36,11 +36,6 @@ class Guard:
         assert self._libc.mprotect(address, ctypes.c_size_t(PAGE), 0) == 0
         memory[start : start + nbytes] = 0xFF
         return np.ndarray(shape, dtype, memory, start, strides)
-
-    def allocator(self, spec, device):
-        dtype = np.dtype(DTYPES.get(spec.dtype, spec.dtype))
-        strides = [stride * dtype.itemsize for stride in spec.strides]
-        return lambda: self.empty(spec.shape, strides, dtype)
 
     def copy(self, value):
         if isinstance(value, Stats):
@@ -70,7 +65,7 @@ class Guard:
 @pytest.fixture
 def guard(monkeypatch, scratch_from):
     guard = Guard()
-    monkeypatch.setattr(numpy_kind, "allocator", guard.allocator)
+    monkeypatch.setattr(numpy_kind, "_empty", lambda *layout: guard.empty(*layout[:3]))
     scratch_from(lambda nbytes: guard.empty((nbytes,), None, np.dtype(np.uint8)))
     return guard
 

@@ -5,13 +5,23 @@ from math import prod
 
 import pytest
 
-from anynorm._plan import norms, planner
+from anynorm._plan import planner
 from anynorm._plan.loops import Kinds, coalesce
-from anynorm._plan.problem import Problem, Settings
+from anynorm._plan.problem import Problem
+from anynorm._plan.request import Request
 from anynorm._plan.spec import TensorSpec, dense
 
 SHAPE = (2, 12, 5, 7)
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
+BATCH, INSTANCE = Request("batch_norm"), Request("instance_norm")
+
+
+def group(groups):
+    return Request("group_norm", num_groups=groups)
+
+
+def layer(size):
+    return Request("layer_norm", normalized_shape=(size,))
 
 
 def merged(spec, reduced, varying=(), others=()):
@@ -41,66 +51,62 @@ def test_axes_of_size_one_vanish_whatever_their_strides():
     assert merged(TensorSpec((3, 1, 5), (5, 2, 1), "float32"), reduced=(0, 2)) == [(0, 2)]
 
 
-def plan_of(define, definition, x, weight=None):
+def plan_of(norm, x, weight=None):
     specs = {"x": x} | ({} if weight is None else {"weight": dense(weight, "float32")})
-    return planner.plan(Problem(Settings(define, definition, 1e-5), specs).forward(keep_stats=True))
+    return planner.plan(Problem(norm, specs).forward(keep_stats=True))
 
 
 @pytest.mark.parametrize(
-    ("define", "definition", "order", "weight", "expected"),
+    ("norm", "order", "weight", "expected"),
     [
-        (norms.layer, (7,), FIRST, (7,), ("rows", 120, 1, 7, 1)),
-        (norms.layer, (7,), FIRST, (2, 1, 1, 7), ("rows", 120, 1, 7, 1)),
-        (norms.instance, (1,), FIRST, (12,), ("rows", 24, 1, 35, 1)),
-        (norms.group, (4, 1), FIRST, (12,), ("rows", 8, 3, 35, 1)),
-        (norms.batch, (1,), FIRST, (12,), ("rows", 12, 2, 35, 1)),
-        (norms.batch, (1,), LAST, (12,), ("columns", 1, 70, 12, 1)),
-        (norms.instance, (1,), LAST, (12,), ("columns", 2, 35, 12, 1)),
-        (norms.group, (4, 1), LAST, (12,), ("columns", 2, 35, 4, 3)),
-        (norms.standardize, (1, True), FIRST, (12, 1, 1), ("columns", 2, 12, 35, 1)),
+        (layer(7), FIRST, (7,), ("rows", 120, 1, 7, 1)),
+        (layer(7), FIRST, (2, 1, 1, 7), ("rows", 120, 1, 7, 1)),
+        (INSTANCE, FIRST, (12,), ("rows", 24, 1, 35, 1)),
+        (group(4), FIRST, (12,), ("rows", 8, 3, 35, 1)),
+        (BATCH, FIRST, (12,), ("rows", 12, 2, 35, 1)),
+        (BATCH, LAST, (12,), ("columns", 1, 70, 12, 1)),
+        (INSTANCE, LAST, (12,), ("columns", 2, 35, 12, 1)),
+        (group(4), LAST, (12,), ("columns", 2, 35, 4, 3)),
+        (Request("standardize", axes=(1,)), FIRST, (12, 1, 1), ("columns", 2, 12, 35, 1)),
     ],
 )
-def test_each_norm_has_its_canonical_loops(define, definition, order, weight, expected):
-    plan = plan_of(define, definition, dense(SHAPE, "float32", order), weight)
+def test_each_norm_has_its_canonical_loops(norm, order, weight, expected):
+    plan = plan_of(norm, dense(SHAPE, "float32", order), weight)
 
     outer = prod(loop.size for loop in plan.outer)
     assert (plan.key.sweep, outer, plan.run.size, plan.lane.size, plan.fold.size) == expected
     assert not plan.copies
 
 
-def problem_of(define, definition, order=FIRST, spread=False, shape=SHAPE, **operands):
+def problem_of(norm, order=FIRST, spread=False, shape=SHAPE, **operands):
     specs = {"x": dense(shape, "float32", order)} | operands
-    return Problem(Settings(define, definition, 1e-5, spread=spread), specs)
+    return Problem(norm._replace(is_tile=spread), specs)
 
 
 def sizes(plan):
     return plan.key.sweep, plan.run.size, plan.lane.size, plan.fold.size
 
 
-CHANNEL_NORMS = [(norms.batch, (1,)), (norms.instance, (1,)), (norms.group, (4, 1))]
+CHANNEL_NORMS = [BATCH, INSTANCE, group(4)]
 WEIGHT = dense((12,), "float32")
 
 
 @pytest.mark.parametrize("order", [FIRST, LAST])
-@pytest.mark.parametrize(("define", "definition"), CHANNEL_NORMS)
+@pytest.mark.parametrize("norm", CHANNEL_NORMS)
 @pytest.mark.parametrize("shape", [(2, 1, 5, 7), (2, 1, 1, 1), (2, 1, 1, 7), (12, 1, 1), SHAPE])
-def test_a_mask_is_all_that_a_mask_can_get_copied(define, definition, order, shape):
+def test_a_mask_is_all_that_a_mask_can_get_copied(norm, order, shape):
     mask = dense(shape, "bool", order if len(shape) == 4 else None)
 
-    plan = planner.plan(
-        problem_of(define, definition, order, weight=WEIGHT, mask=mask).forward(keep_stats=True)
-    )
+    plan = planner.plan(problem_of(norm, order, weight=WEIGHT, mask=mask).forward(keep_stats=True))
 
     assert all(copy.name == "mask" and copy.spec.size == 2 * 5 * 7 for copy in plan.copies)
 
 
 @pytest.mark.parametrize("order", [FIRST, LAST])
-@pytest.mark.parametrize(("define", "definition"), CHANNEL_NORMS)
-def test_a_mask_over_pixels_changes_no_loop_and_is_read_in_place(define, definition, order):
+@pytest.mark.parametrize("norm", CHANNEL_NORMS)
+def test_a_mask_over_pixels_changes_no_loop_and_is_read_in_place(norm, order):
     plain, masked = (
-        planner.plan(
-            problem_of(define, definition, order, weight=WEIGHT, **more).forward(keep_stats=True)
-        )
+        planner.plan(problem_of(norm, order, weight=WEIGHT, **more).forward(keep_stats=True))
         for more in ({}, {"mask": dense((2, 1, 5, 7), "bool")})
     )
 
@@ -110,7 +116,7 @@ def test_a_mask_over_pixels_changes_no_loop_and_is_read_in_place(define, definit
 
 
 def test_a_mask_splits_a_loop_rather_than_be_expanded():
-    problem = problem_of(norms.group, (1, 1), mask=dense((2, 1, 5, 7), "bool"))
+    problem = problem_of(group(1), mask=dense((2, 1, 5, 7), "bool"))
 
     plan = planner.plan(problem.forward(keep_stats=False))
 
@@ -119,14 +125,14 @@ def test_a_mask_splits_a_loop_rather_than_be_expanded():
 
 
 @pytest.mark.parametrize("order", [FIRST, LAST, (3, 1, 0, 2)])
-@pytest.mark.parametrize(("define", "definition"), [*CHANNEL_NORMS, (norms.rms, ((5, 7),))])
-def test_the_parts_of_a_call_across_ranks_take_the_same_loops(define, definition, order):
-    problem = problem_of(define, definition, order, spread=True)
+@pytest.mark.parametrize("norm", [*CHANNEL_NORMS, Request("rms_norm", normalized_shape=(5, 7))])
+def test_the_parts_of_a_call_across_ranks_take_the_same_loops(norm, order):
+    problem = problem_of(norm, order, spread=True)
     statistic, x = dense(problem.norm.stats_shape, "float64"), problem.specs["x"]
     saved = {"x": x, "dy": dense(SHAPE, "float32"), "mean": statistic, "var": statistic}
 
-    forward = [problem.forward(keep_stats=True, step=step) for step in ("moments", "forward")]
-    halves = problem.halves(saved, ("x", "weight"))
+    forward = [problem.moments(), problem.forward(keep_stats=True)]
+    halves = problem.backward_halves(saved, ("x", "weight"))
 
     for first, second in (forward, halves):
         assert sizes(planner.plan(first)) == sizes(planner.plan(second))
@@ -142,7 +148,7 @@ def test_for_any_order_and_axes_the_loops_pair_each_element_with_its_statistic()
         kept = [axis for axis in range(4) if axis not in axes]
         mean = dense(tuple(shape[axis] for axis in kept), "float64").placed(kept, 4)
 
-        plan = plan_of(norms.standardize, (axes, True), x)
+        plan = plan_of(Request("standardize", axes=axes), x)
 
         seen = {copy.name: copy.spec for copy in plan.copies}
         specs = {"x": x, "y": x, "mean": mean} | seen
@@ -159,7 +165,7 @@ def offsets(sizes, operands):
 
 
 def test_strides_past_two_to_the_32_are_planned_exactly():
-    plan = plan_of(norms.layer, (2**20,), dense((3, 2**13, 2**20), "bfloat16"))
+    plan = plan_of(layer(2**20), dense((3, 2**13, 2**20), "bfloat16"))
 
     assert plan.size == 3 * 2**33
     assert plan.count == 2**20
@@ -176,7 +182,7 @@ def test_strides_past_two_to_the_32_are_planned_exactly():
 )
 def test_a_broadcast_gradient_is_summed_unless_that_takes_more_memory(dtype, batch, access, homes):
     specs = {"x": dense(SHAPE, dtype), "pre_add": dense((batch, 12, 1, 1), dtype)}
-    problem = Problem(Settings(norms.group, (3, 1), 1e-5), specs)
+    problem = Problem(group(3), specs)
     stats = dict.fromkeys(("mean", "var"), dense((2, 3), "float64"))
     job = problem.backward(specs | stats | {"dy": specs["x"]}, ("x", "pre_add"))
 

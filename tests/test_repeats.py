@@ -1,4 +1,4 @@
-"""A repeated call takes a shortcut past the checks. It must never be taken by another call."""
+"""A repeated call skips the checks through the cache. No other call may take its entry."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ import pytest
 
 import anynorm
 from anynorm import Stats, batch_norm, group_norm, layer_norm, standardize
-from anynorm._dispatch import entry
+from anynorm._dispatch import cache
 from anynorm.testing import assert_close
 from support import noise
 
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.only("cpu")
 
 @pytest.fixture
 def checks(monkeypatch, fresh_calls):
-    """A list that grows with each call that takes no shortcut."""
-    seen, lookup = [], entry.lookup
-    monkeypatch.setattr(entry, "lookup", lambda request: seen.append(None) or lookup(request))
+    """A list that grows with each call that misses the cache."""
+    seen, add = [], cache.add
+    monkeypatch.setattr(cache, "add", lambda *args: seen.append(None) or add(*args))
     return seen
 
 
@@ -32,6 +32,7 @@ def test_calls_of_every_form_are_checked_only_once(backend, checks):
     mean, var = backend.place(np.zeros(6, np.float32)), backend.place(np.ones(6, np.float32))
     stats = anynorm.moments(layer_norm, x, 6)
     prepared = anynorm.prepare(layer_norm, x, 6, weight)
+    checks.clear()
     calls = [
         lambda step: layer_norm(x, [6], weight, weight),
         lambda step: layer_norm(eps=0.1, normalized_shape=x.shape[1:], input=x),
@@ -49,14 +50,15 @@ def test_calls_of_every_form_are_checked_only_once(backend, checks):
     assert len(checks) == len(calls)
 
 
-def test_a_repeated_backward_is_checked_only_once(backend, fresh_calls, monkeypatch):
-    seen, resolve = [], entry.resolve
-    monkeypatch.setattr(entry, "resolve", lambda *args: seen.append(None) or resolve(*args))
+def test_a_repeated_backward_is_checked_only_once(backend, checks):
     x, dy, weight = (backend.place(noise(s, seed=i)) for i, s in enumerate([(6, 6), (6, 6), (6,)]))
     stats = layer_norm(x, 6, return_stats=True)[1]
     variants = [(dy, {}), (dy.T, {}), (dy, {"saved": stats}), (dy, {"grad_sum": x})]
 
-    for gradient, options in [*variants, (dy, {"wrt": "weight"})] * 2:
+    variants.append((dy, {"wrt": "weight"}))
+    checks.clear()
+
+    for gradient, options in variants * 2:
         found, expected = (
             anynorm.backward(layer_norm, gradient, x, 6, weight, **options, backend=name)
             for name in ("cpu", "reference")
@@ -67,7 +69,7 @@ def test_a_repeated_backward_is_checked_only_once(backend, fresh_calls, monkeypa
         else:
             assert_close(found.input, expected.input, gradient=True)
 
-    assert len(seen) == 2
+    assert len(checks) == 2 * len(variants)  # One for each back end.
 
 
 def test_a_repeated_backward_still_refuses_a_wrong_gradient(backend):
@@ -118,14 +120,14 @@ def test_calls_that_differ_in_one_argument_each_get_their_own_result(backend):
 
     def reference(*args, **kwargs):
         prepared = anynorm.prepare(standardize, *args, **kwargs, backend="reference")
-        return prepared(*args, **kwargs)  # It shares no shortcut with any other call.
+        return prepared(*args, **kwargs)  # It shares no cache entry with any other call.
 
     for axes[0] in (1, 0):
         for call in calls * 2:
             assert_close(call(standardize), call(reference), scale=4.0)
 
 
-def test_a_shortcut_keeps_no_array_alive(backend):
+def test_the_cache_keeps_no_array_alive(backend):
     arrays = [backend.place(noise(shape)) for shape in [(4, 6), (6,), (4, 6)]]
     stats = anynorm.moments(layer_norm, arrays[0], 6)
     references = list(map(weakref.ref, [*arrays, stats.mean]))

@@ -21,12 +21,12 @@ def shares_on_64_cores(monkeypatch, fresh_calls):
 
     shares = []
 
-    def record(plan, framework, device):
+    def record(routine, plan, *rest):
         shares.append(launch.Schedule(launch.choose_tiling(plan), 64).shares[Step.MAIN])
-        return lambda arrays: None
 
-    monkeypatch.setattr(launch, "launcher", record)
-    monkeypatch.setattr(launch, "updater", lambda *args: lambda arrays, momentum: None)
+    monkeypatch.setattr(launch, "launch", record)
+    monkeypatch.setattr(launch, "SYMBOLIC_SIZES", False)
+    monkeypatch.setattr(launch, "update", lambda *args: None)
 
     def count(case):
         shares.clear()

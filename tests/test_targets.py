@@ -9,8 +9,9 @@ llvm = pytest.importorskip("llvmlite.binding")
 from anynorm._backends.cpu import compiled as cpu_compile  # noqa: E402
 from anynorm._backends.cpu.jit.compile import optimize  # noqa: E402
 from anynorm._backends.cpu.jit.processor import probe  # noqa: E402
-from anynorm._plan import norms, planner  # noqa: E402
-from anynorm._plan.problem import Problem, Settings  # noqa: E402
+from anynorm._plan import planner  # noqa: E402
+from anynorm._plan.problem import Problem  # noqa: E402
+from anynorm._plan.request import Request  # noqa: E402
 from anynorm._plan.spec import dense  # noqa: E402
 
 
@@ -24,8 +25,8 @@ from anynorm._plan.spec import dense  # noqa: E402
 def test_a_kernel_is_vector_code_that_calls_no_library(triple, cpu, registers, dtype, order):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    settings = Settings(norms.standardize, (2, True), 1e-5, activation="gelu")
-    job = Problem(settings, {"x": dense((2, 40, 40), dtype, order)}).forward(keep_stats=True)
+    request = Request("standardize", axes=(2,), activation="gelu")
+    job = Problem(request, {"x": dense((2, 40, 40), dtype, order)}).forward(keep_stats=True)
     text, _ = cpu_compile.trace_kernel(planner.plan(job).key, probe(triple, cpu, cpu))
 
     module, machine = optimize(text, triple, cpu, "")

@@ -1,7 +1,17 @@
-"""Fast, accurate normalization for NumPy and PyTorch, in any memory layout and float dtype."""
+"""Fast, accurate normalization for NumPy and PyTorch, in any memory layout and float dtype.
+
+The six functions (`batch_norm`, `instance_norm`, `group_norm`, `layer_norm`, `rms_norm` and
+`standardize`) take NumPy arrays or PyTorch tensors. `convert` puts them into a PyTorch model.
+
+Example:
+    >>> import anynorm, numpy as np
+    >>> anynorm.layer_norm(np.array([[1.0, 3.0]]), 2, activation="relu").round(3).tolist()
+    [[0.0, 1.0]]
+"""
 
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
+from importlib.util import find_spec as _find_spec
 
 from . import testing
 from ._api import backward, explain, moments, prepare
@@ -39,11 +49,26 @@ _NEED_PYTORCH = {
 }
 
 
-def __getattr__(name: str) -> _Any:
-    if name == "nn":
-        return _importlib.import_module(".nn", __name__)
-    if name not in _NEED_PYTORCH:
-        raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
-    function = getattr(_importlib.import_module(_NEED_PYTORCH[name], __name__), name)
-    function.__module__ = __name__  # Pickles name the public place.
-    return function
+def __dir__() -> list[str]:
+    # Tools such as `help` fetch every name that is listed, so these are only if they can be.
+    has_pytorch = _find_spec("torch") is not None
+    return sorted({*globals(), "nn", *_NEED_PYTORCH} if has_pytorch else globals())
+
+
+if _typing.TYPE_CHECKING:
+    # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
+    from . import nn as nn
+    from .nn._convert import convert as convert
+    from .nn._convert import revert as revert
+    from .nn._report import report as report
+    from .nn._verify import verify as verify
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name == "nn":
+            return _importlib.import_module(".nn", __name__)
+        if name not in _NEED_PYTORCH:
+            raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
+        function = getattr(_importlib.import_module(_NEED_PYTORCH[name], __name__), name)
+        function.__module__ = __name__  # Pickles name the public place.
+        return function

@@ -1,39 +1,79 @@
-"""What the functions return besides arrays."""
+"""What the functions return besides arrays, and the merging of statistics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Generic
 
-from ._frameworks import Array, find_framework, framework_of
-from ._merge import merged, stacked
+import numpy as np
+
+from ._frameworks import find_framework, framework_of
+from ._frameworks.protocol import Array, ArrayT, Framework
+from ._plan.spec import Shape, dense
 
 
 @dataclass(frozen=True, eq=False)
-class Stats:
-    """The statistics of a norm, in float64 and shaped like the axes that it keeps.
-
-    `var` is the biased variance of `count` values. `count` is an integer, an array like `mean`
-    where a mask makes it one, or None where it is not known. If `centered` is false, `mean` is 0
-    and `var` is the mean square.
+class Stats(Generic[ArrayT]):
+    """The statistics of a norm, as `return_stats=True` and `moments` give them.
 
     `a + b` and `sum(parts)` give the statistics of all the parts' values together.
+
+    Attributes:
+        count: The number of values behind each statistic: an integer, an array like `mean` under a
+            mask, or None where it is not known.
+        mean: In float64, and shaped like the axes that the norm keeps.
+        var: The biased variance, likewise.
+        centered: If false, `mean` is 0 and `var` is the mean square, as in RMS norm.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> _, stats = anynorm.layer_norm(np.array([[1.0, 5.0]]), 2, return_stats=True)
+        >>> stats.count, stats.mean.tolist(), stats.var.tolist()
+        (2, [3.0], [4.0])
     """
 
     __module__ = "anynorm"  # Pickles name the public place.
 
-    count: int | Array | None
-    mean: Array
-    var: Array
+    count: int | ArrayT | None
+    mean: ArrayT
+    var: ArrayT
     centered: bool = True
 
-    def rstd(self, eps: float) -> Array:
-        """The reciprocal standard deviation, `1 / sqrt(var + eps)`."""
+    def rstd(self, eps: float) -> ArrayT:
+        """Compute the reciprocal standard deviation, the form that other libraries save.
+
+        Args:
+            eps: Added to the variance.
+
+        Returns:
+            `1 / sqrt(var + eps)`.
+
+        Example:
+            >>> import anynorm, numpy as np
+            >>> anynorm.Stats(2, np.zeros(1), np.array([4.0])).rstd(0.0).tolist()
+            [0.5]
+        """
+        var: Array = self.var
         # A root and a square round alike everywhere, in C too; the powers -0.5 and -2 do not.
-        return _array(1 / (self.var + eps) ** 0.5, self.var)
+        return _array(1 / (var + eps) ** 0.5, var)
 
     @classmethod
-    def from_rstd(cls, mean: Array | None, rstd: Array, eps: float) -> "Stats":
-        """Statistics from the form that other libraries save. `mean=None` is for RMS norm."""
+    def from_rstd(cls, mean: ArrayT | None, rstd: ArrayT, eps: float) -> "Stats[ArrayT]":
+        """Make statistics from the form that other libraries save.
+
+        Args:
+            mean: None for RMS norm.
+            rstd: `1 / sqrt(var + eps)`, shaped like `mean`.
+            eps: The one that went into `rstd`.
+
+        Returns:
+            A `Stats` with `count=None`.
+
+        Example:
+            >>> import anynorm, numpy as np
+            >>> anynorm.Stats.from_rstd(np.zeros(1), np.array([0.5]), 0.0).var.tolist()
+            [4.0]
+        """
         framework = framework_of(rstd, "Stats.from_rstd: rstd")
         var = _array((1 / framework.widen(rstd) ** 2 - eps).clip(0, None), rstd)
         if mean is None:
@@ -47,7 +87,7 @@ class Stats:
             )
         return cls(None, framework.widen(mean), var)
 
-    def __add__(self, other: "Stats | int") -> "Stats":
+    def __add__(self, other: "Stats[ArrayT] | int") -> "Stats[ArrayT]":
         if not isinstance(other, Stats):
             return self if type(other) is int and other == 0 else NotImplemented  # `sum` starts so.
         _check_mergeable(self, other)
@@ -68,20 +108,71 @@ class Stats:
 
 
 @dataclass(frozen=True, eq=False)
-class Grads:
-    """Gradients, each in the shape and dtype of its operand, or None if not asked for."""
+class Grads(Generic[ArrayT]):
+    """The gradients that `backward` returns.
+
+    Attributes:
+        input, weight, bias, residual, pre_add, negative_slope: The gradient of the argument of that
+            name, in its shape and dtype; or None if it was not asked for.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> x = np.array([[1.0, 5.0]])
+        >>> grads = anynorm.backward(anynorm.layer_norm, x, x, 2, wrt="bias")
+        >>> grads.input, grads.bias.tolist()
+        (None, [1.0, 5.0])
+    """
 
     __module__ = "anynorm"
 
-    input: Array | None = None
-    weight: Array | None = None
-    bias: Array | None = None
-    residual: Array | None = None
-    pre_add: Array | None = None
-    negative_slope: Array | None = None
+    input: ArrayT | None = None
+    weight: ArrayT | None = None
+    bias: ArrayT | None = None
+    residual: ArrayT | None = None
+    pre_add: ArrayT | None = None
+    negative_slope: ArrayT | None = None
 
 
-def _check_mergeable(first: Stats, second: Stats) -> None:
+def stacked(framework: Framework, device: Any, shape: Shape, values: Sequence[Any]) -> Array:
+    """One float64 array with a row for each value: an array of `shape`, or a number."""
+    rows = framework.empty(dense((len(values), *shape), "float64"), device)
+    for index, value in enumerate(values):
+        rows[index] = value
+    return rows
+
+
+def pairwise_sum(parts: Array) -> Array:
+    """The sum along the first axis, which stays. Neighbours add in pairs, level by level."""
+    while (size := len(parts)) > 1:
+        paired = parts[: size - 1 : 2] + parts[1::2]
+        if size % 2:
+            paired[-1] += parts[-1]
+        parts = paired
+    return parts
+
+
+def merged(parts: Array) -> tuple[Array, Array, Array]:
+    """The count, mean and variance of the whole, from the parts', shaped (parts, 3, ...).
+
+    Only elementwise operators are used, which round alike in NumPy and PyTorch and on every rank. A
+    library's own sum may order its additions by the thread count.
+
+    A part without values must have a finite mean and variance.
+    """
+    counts, means, variances = parts[:, 0], parts[:, 1], parts[:, 2]
+    count = pairwise_sum(counts)
+    with np.errstate(all="ignore"):
+        shares = counts / (count + (count == 0))
+        # The shares do not add up to exactly 1. The second step mends that, so equal means stay
+        # exact, and a large mean is rounded only once.
+        mean = pairwise_sum(shares * means)
+        mean = mean + pairwise_sum(shares * (means - mean))
+        apart = means - mean
+        var = pairwise_sum(shares * variances + shares * apart * apart)
+    return count[0, ...], mean[0, ...], var[0, ...]
+
+
+def _check_mergeable(first: Stats[Any], second: Stats[Any]) -> None:
     if first.centered != second.centered:
         raise ValueError(
             f"Stats: centered={first.centered} cannot be merged with centered={second.centered}"
@@ -101,7 +192,9 @@ def _check_mergeable(first: Stats, second: Stats) -> None:
         for name, array in arrays.items():
             field = f"Stats: the {side} one's {name}"
             if find_framework(array) is not framework:
-                wanted = f"{'an integer or ' * (name == 'count')}a {framework.NAME}"
+                wanted = f"a {framework.NAME}"
+                if name == "count":
+                    wanted = f"an integer or {wanted}"
                 raise TypeError(
                     f"{field} is a {type(array).__name__}, but must be {wanted}, as the left "
                     "one's mean is"

@@ -60,13 +60,16 @@ def cache_bytes(level: int) -> int:
 
 def openmp() -> OpenMP | None:
     """The runtime that PyTorch has loaded, if this process may use it."""
-    torch = sys.modules.get("torch._C")
-    return _openmp_of(torch.__file__) if torch and _LINUX and not forks else None
+    is_loaded = hasattr(sys.modules.get("torch"), "get_num_threads")
+    return _openmp_of_pytorch() if is_loaded and _LINUX and not forks else None
 
 
 @cache
-def _openmp_of(library: str) -> OpenMP | None:
-    runtime = ctypes.CDLL(library)
+def _openmp_of_pytorch() -> OpenMP | None:
+    try:
+        runtime = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
+    except OSError:  # A build of PyTorch with other libraries.
+        return None
     if not hasattr(runtime, "GOMP_parallel"):
         return None
     return OpenMP(runtime, runtime.omp_get_num_procs() if runtime.omp_get_proc_bind() else 0)

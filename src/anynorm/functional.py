@@ -5,168 +5,465 @@ Each takes NumPy arrays or PyTorch tensors, returns the same kind, and computes
     s = input + pre_add
     y = activation((s - mean) * rstd * (weight + weight_offset) + bias + residual)
 
-They share these keywords:
-
-    activation      "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish",
-                    "sigmoid", "tanh", or a function such as `lambda z, m: z * m.sigmoid(z)`
-    negative_slope  for "leaky_relu" (0.01); an array of one value or one per channel is PReLU
-    residual        added after the norm and before the activation
-    pre_add         added before the norm; `return_sum=True` returns `s` too
-    weight_offset   added to the weight (0.0)
-    out, out_dtype  where the result goes (it may be the input or the residual), and its dtype
-    stats           a `Stats` to use, as constants, in place of the input's own
-    return_stats    return the `Stats` too; extra results come as `(y, sum, stats)`
-    mask            boolean, and broadcasts; where it is false, values count for nothing and y is 0
-    process_group   a `torch.distributed` group, on whose other ranks the reduced axes continue
-    backend         "cpu", "triton" or "reference"; by default the input's device decides
+where `rstd` is `1 / sqrt(var + eps)`. Arrays may have any strides, and any mix of float64, float32,
+bfloat16 and float16. They differ only in the axes over which `mean` and `var` are taken.
 """
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack, overload
 
-import numpy as np
-
-from ._dispatch.entry import public as _public
+from ._dispatch.entry import dispatch as _dispatch
+from ._dispatch.functions import public as _public
+from ._dispatch.request import AllOptions as _AllOptions
 from ._dispatch.request import Options as _Options
-from ._frameworks import Array as _Array
-from ._plan import norms as _norms
+from ._frameworks.protocol import AnyArray as _AnyArray
+from ._frameworks.protocol import ArrayT as _ArrayT
+from ._stats import Stats as _Stats
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm", "standardize"]
 
+# Each function has overloads that give the type of its result, by `return_sum` and `return_stats`.
 
+
+# fmt: off
+@overload
+def batch_norm(
+    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
+    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def batch_norm(
+    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def batch_norm(
+    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
+    return_sum: Literal[False] = False, return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def batch_norm(
+    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
+    return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def batch_norm(
+    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: bool = False,
+    return_stats: bool = False, **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
 @_public
 def batch_norm(
-    input: _Array,
-    running_mean: _Array | None,
-    running_var: _Array | None,
-    weight: _Array | None = None,
-    bias: _Array | None = None,
+    input: _AnyArray,
+    running_mean: _AnyArray | None,
+    running_var: _AnyArray | None,
+    weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
     channel_axis: int = 1,
-    **options: Unpack[_Options],
+    **options: Unpack[_AllOptions],
 ) -> Any:
-    """Normalize each channel over the batch and all other axes.
+    """Normalize each channel over all other axes, as `torch.nn.functional.batch_norm` does.
 
-    In training, use the input's statistics and move the running ones, if given, towards them by
-    `momentum`. Otherwise use the running ones. `anynorm.functional` lists the shared keywords.
+    Args:
+        input: Shaped (N, C, ...), or (N, ..., C) with `channel_axis=-1`.
+        running_mean: Shaped (C,). It is used unless `training`, and otherwise moved in place
+            towards the batch's mean. In training it may be None.
+        running_var: Likewise, for the unbiased variance.
+        weight: Shaped (C,).
+        bias: Shaped (C,).
+        training: Whether to use the batch's own statistics.
+        momentum: The share of the batch's statistics in the new running ones.
+        eps: Added to the variance.
+        channel_axis: The axis of the C channels.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
+            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> x, mean, var = np.array([[1.0, 10.0], [3.0, 30.0]]), np.zeros(2), np.ones(2)
+        >>> anynorm.batch_norm(x, mean, var, training=True, activation="relu").round(3).tolist()
+        [[0.0, 0.0], [1.0, 1.0]]
+        >>> mean.tolist()
+        [0.2, 2.0]
     """
-    arrays = _present(input, weight, bias, running_mean, running_var)
-    return (_norms.batch, (channel_axis,), eps, bool(training)), arrays, options, momentum
+    return _dispatch(
+        "batch_norm",
+        (input, running_mean, running_var, weight, bias, training, momentum, eps, channel_axis),
+        options,
+    )
 
 
+# fmt: off
+@overload
+def instance_norm(
+    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
+    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def instance_norm(
+    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def instance_norm(
+    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
+    return_sum: Literal[False] = False, return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def instance_norm(
+    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
+    return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def instance_norm(
+    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: bool = False,
+    return_stats: bool = False, **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
 @_public
 def instance_norm(
-    input: _Array,
-    running_mean: _Array | None = None,
-    running_var: _Array | None = None,
-    weight: _Array | None = None,
-    bias: _Array | None = None,
+    input: _AnyArray,
+    running_mean: _AnyArray | None = None,
+    running_var: _AnyArray | None = None,
+    weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
     *,
     channel_axis: int = 1,
-    **options: Unpack[_Options],
+    **options: Unpack[_AllOptions],
 ) -> Any:
-    """Normalize each channel of each sample over the spatial axes.
+    """Normalize each channel of each sample, as `torch.nn.functional.instance_norm` does.
 
-    Running statistics move towards the batch's average, and are used if `use_input_stats` is
-    false. `anynorm.functional` lists the shared keywords.
+    Args:
+        input: Shaped (N, C, ...), or (N, ..., C) with `channel_axis=-1`.
+        running_mean: Shaped (C,). It is moved in place towards the average of the samples' means,
+            or else used if `use_input_stats` is false.
+        running_var: Likewise, for the unbiased variance.
+        weight: Shaped (C,), or (N, C) for one of each sample's own.
+        bias: Shaped as a weight may be.
+        use_input_stats: Whether to use each sample's own statistics.
+        momentum: The share of the batch's statistics in the new running ones.
+        eps: Added to the variance.
+        channel_axis: The axis of the C channels.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
+            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> anynorm.instance_norm(np.array([[[1.0, 3.0], [30.0, 10.0]]])).round(3).tolist()
+        [[[-1.0, 1.0], [1.0, -1.0]]]
     """
-    arrays = _present(input, weight, bias, running_mean, running_var)
-    return (_norms.instance, (channel_axis,), eps, bool(use_input_stats)), arrays, options, momentum
+    return _dispatch(
+        "instance_norm",
+        (
+            input,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            use_input_stats,
+            momentum,
+            eps,
+            channel_axis,
+        ),
+        options,
+    )
 
 
+# fmt: off
+@overload
+def group_norm(
+    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[False] = False,
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def group_norm(
+    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def group_norm(
+    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[False] = False,
+    return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def group_norm(
+    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
+    return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def group_norm(
+    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: bool = False,
+    return_stats: bool = False, **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
 @_public
 def group_norm(
-    input: _Array,
+    input: _AnyArray,
     num_groups: int,
-    weight: _Array | None = None,
-    bias: _Array | None = None,
+    weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None,
     eps: float = 1e-5,
     *,
     channel_axis: int = 1,
-    **options: Unpack[_Options],
+    **options: Unpack[_AllOptions],
 ) -> Any:
-    """Normalize each of `num_groups` groups of channels of each sample, with the spatial axes.
+    """Normalize each group of channels of each sample, as `torch.nn.functional.group_norm` does.
 
-    `anynorm.functional` lists the shared keywords.
+    Args:
+        input: Shaped (N, C, ...), or (N, ..., C) with `channel_axis=-1`.
+        num_groups: It must divide C.
+        weight: Shaped (C,), or (N, C) for one of each sample's own.
+        bias: Shaped as a weight may be.
+        eps: Added to the variance.
+        channel_axis: The axis of the C channels.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
+            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> x = np.random.default_rng(0).standard_normal((2, 8, 8, 64), np.float32)
+        >>> y, stats = anynorm.group_norm(
+        ...     x, 32, channel_axis=-1, activation="silu", return_stats=True
+        ... )
+        >>> y.shape, stats.mean.shape
+        ((2, 8, 8, 64), (2, 32))
     """
-    settings = (_norms.group, (num_groups, channel_axis), eps)
-    return settings, _present(input, weight, bias), options, None
+    return _dispatch("group_norm", (input, num_groups, weight, bias, eps, channel_axis), options)
 
 
+# fmt: off
+@overload
+def layer_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[False] = False,
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def layer_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[True],
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def layer_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[False] = False,
+    return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def layer_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[True],
+    return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def layer_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: bool = False,
+    return_stats: bool = False, **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
 @_public
 def layer_norm(
-    input: _Array,
+    input: _AnyArray,
     normalized_shape: int | Sequence[int],
-    weight: _Array | None = None,
-    bias: _Array | None = None,
+    weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None,
     eps: float = 1e-5,
-    **options: Unpack[_Options],
+    **options: Unpack[_AllOptions],
 ) -> Any:
-    """Normalize over the last axes, which have `normalized_shape`.
+    """Normalize over the last axes, as `torch.nn.functional.layer_norm` does.
 
-    `anynorm.functional` lists the shared keywords.
+    Args:
+        input: Shaped (..., *normalized_shape).
+        normalized_shape: The sizes of the axes that are reduced.
+        weight: Shaped `normalized_shape`. With as many axes as the input, such as (B, 1, C), it
+            may differ from sample to sample.
+        bias: Shaped as a weight may be.
+        eps: Added to the variance.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
+            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> anynorm.layer_norm(np.array([[1.0, 3.0], [30.0, 10.0]]), 2).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
-    settings = (_norms.layer, (_frozen(normalized_shape),), eps)
-    return settings, _present(input, weight, bias), options, None
+    return _dispatch("layer_norm", (input, normalized_shape, weight, bias, eps), options)
 
 
+# fmt: off
+@overload
+def rms_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    eps: float | None = None, *, return_sum: Literal[False] = False,
+    return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def rms_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    eps: float | None = None, *, return_sum: Literal[True], return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def rms_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    eps: float | None = None, *, return_sum: Literal[False] = False, return_stats: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def rms_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    eps: float | None = None, *, return_sum: Literal[True], return_stats: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def rms_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    eps: float | None = None, *, return_sum: bool = False, return_stats: bool = False,
+    **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
 @_public
 def rms_norm(
-    input: _Array,
+    input: _AnyArray,
     normalized_shape: int | Sequence[int],
-    weight: _Array | None = None,
+    weight: _AnyArray | None = None,
     eps: float | None = None,
-    **options: Unpack[_Options],
+    **options: Unpack[_AllOptions],
 ) -> Any:
-    """Divide by the root mean square over the last axes, which have `normalized_shape`.
+    """Divide by the root mean square over the last axes, as `torch.nn.functional.rms_norm` does.
 
-    The default `eps` is float64's epsilon for float64, and otherwise float32's.
-    `anynorm.functional` lists the shared keywords.
+    Args:
+        input: Shaped (..., *normalized_shape).
+        normalized_shape: The sizes of the axes that are reduced.
+        weight: Shaped `normalized_shape`. With as many axes as the input, such as (B, 1, C), it
+            may differ from sample to sample.
+        eps: Added to the mean square. None is float64's epsilon for float64, and else float32's.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
+            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> x, skip = np.array([[1.0, -3.0]]), np.array([[1.0, 1.0]])
+        >>> y, total = anynorm.rms_norm(x, 2, pre_add=skip, return_sum=True)
+        >>> y.round(3).tolist(), total.tolist()
+        ([[1.0, -1.0]], [[2.0, -2.0]])
     """
-    settings = (_norms.rms, (_frozen(normalized_shape),), eps)
-    return settings, _present(input, weight), options, None
+    return _dispatch("rms_norm", (input, normalized_shape, weight, eps), options)
 
 
+# fmt: off
+@overload
+def standardize(
+    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
+    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def standardize(
+    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
+    return_sum: Literal[True], return_stats: Literal[False] = False, **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def standardize(
+    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
+    return_sum: Literal[False] = False, return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def standardize(
+    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
+    return_sum: Literal[True], return_stats: Literal[True], **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def standardize(
+    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
+    return_sum: bool = False, return_stats: bool = False, **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
 @_public
 def standardize(
-    input: _Array,
+    input: _AnyArray,
     axes: int | Sequence[int] | None,
-    weight: _Array | None = None,
-    bias: _Array | None = None,
+    weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None,
     eps: float = 1e-5,
     *,
     center: bool = True,
-    **options: Unpack[_Options],
+    **options: Unpack[_AllOptions],
 ) -> Any:
-    """Normalize over any `axes`; None is all of them. `weight` and `bias` broadcast as in NumPy.
+    """Normalize over any axes. The result keeps the input's memory order.
 
-    With `center=False` no mean is subtracted, as in RMS norm. `anynorm.functional` lists the
-    shared keywords.
+    Args:
+        input: Of any shape.
+        axes: The axes that are reduced. None is all of them.
+        weight: It broadcasts to the input's shape, as in NumPy.
+        bias: Likewise.
+        eps: Added to the variance.
+        center: If false, no mean is subtracted, as in RMS norm.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
+            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> anynorm.standardize(np.array([[1.0, 30.0], [3.0, 10.0]]), 0).round(3).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
-    settings = (_norms.standardize, (_frozen(axes), center), eps)
-    return settings, _present(input, weight, bias), options, None
-
-
-def _present(x: Any, weight: Any, bias: Any = None, mean: Any = None, var: Any = None) -> Any:
-    arrays = {"x": x}
-    if weight is not None:
-        arrays["weight"] = weight
-    if bias is not None:
-        arrays["bias"] = bias
-    if mean is not None:
-        arrays["running_mean"] = mean
-    if var is not None:
-        arrays["running_var"] = var
-    return arrays
-
-
-def _frozen(sizes: Any) -> Any:
-    if isinstance(sizes, np.ndarray):
-        sizes = sizes.tolist()
-    return tuple(sizes) if isinstance(sizes, (list, range)) else sizes
+    return _dispatch("standardize", (input, axes, weight, bias, eps, center), options)

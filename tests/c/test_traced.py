@@ -18,6 +18,7 @@ from anynorm._backends.cpu.tiling import choose_tiling
 from anynorm._export import plans
 from anynorm._export.interface import Function
 from anynorm._plan.job import Scalars
+from anynorm._plan.plan import Plan
 
 SIZES = [2, 3, 4, 7, 16, 24, 32, 49, 64, 196, 320, 768, 1000, 4096, 12544, 50176, 65537]
 
@@ -68,7 +69,7 @@ def test_traced_sizes_give_pythons_words(norm, step, layout):
 
     def words(numbers):
         threads, *rest = numbers
-        plan = plans.restore(key, Scalars(), iter(rest))
+        plan = Plan.from_numbers(key, Scalars(), iter(rest))
         return list(Schedule(choose_tiling(plan), threads).words(frame.tables).values())
 
     run, generator = compiled(words, 1 + len(indices)), random.Random(0)

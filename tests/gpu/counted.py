@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from anynorm._backends.triton import merge
 from anynorm._backends.triton.sequence import sequence
-from anynorm._plan import norms, planner
+from anynorm._plan import planner
 from anynorm._plan.operands import RUNNING
-from anynorm._plan.problem import Problem, Settings
+from anynorm._plan.problem import Problem
+from anynorm._plan.request import Request
 from anynorm._plan.spec import dense
-
-_DEFINITIONS = {"batch": (1,), "group": (32, 1)}
 
 
 class Case(NamedTuple):
@@ -24,19 +23,23 @@ class Case(NamedTuple):
 
     def kernels(self, processors):
         """The step's kernels, each with its plan, or with None if it updates running statistics."""
-        definition = _DEFINITIONS.get(self.norm, (self.shape[-1],))
         x = dense(self.shape, self.dtype, self.order)
-        weight = dense((self.shape[1 if self.norm in _DEFINITIONS else -1],), self.dtype)
+        weight = dense((self.shape[1 if self.norm in ("batch", "group") else -1],), self.dtype)
         specs = {"x": x, "weight": weight, "bias": weight}
         if self.mask:
             specs["mask"] = dense(self.mask, "bool", self.order)
         running = dict.fromkeys(RUNNING, weight) if self.norm == "batch" else {}
-        settings = Settings(getattr(norms, self.norm), definition, 1e-5, spread=self.spread)
-        problem = Problem(settings, specs | running)
+        request = Request(
+            f"{self.norm}_norm",
+            num_groups=32,
+            normalized_shape=self.shape[-1:],
+            is_tile=self.spread,
+        )
+        problem = Problem(request, specs | running)
         saved = dict.fromkeys(problem.statistics, dense(problem.norm.stats_shape, "float64"))
         backward = specs | saved | {"dy": x}, ("x", "weight", "bias")
         if self.spread:
-            jobs = [problem.forward(keep_stats=True, step="moments"), *problem.halves(*backward)]
+            jobs = [problem.moments(), *problem.backward_halves(*backward)]
         else:
             jobs = [problem.forward(keep_stats=True), problem.backward(*backward)]
         for plan in map(planner.plan, jobs):

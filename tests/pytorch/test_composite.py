@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import anynorm
-from anynorm._backends import executor
-from anynorm._frameworks.torch.tensors import route
+from anynorm import _backends
+from anynorm._dispatch.fallback import route
 from anynorm.testing import assert_close
 from support import check, noise
 
@@ -126,9 +126,9 @@ def test_a_wrapper_subclass_sees_stock_operators():
     assert_close(y.b, anynorm.group_norm(b, 2, activation="silu", backend="reference"))
 
 
-def test_a_device_without_a_back_end_takes_the_composite(monkeypatch):
-    monkeypatch.delitem(executor._DEFAULTS, "cpu")
-    x = images(3, 4, 11, 2)  # A shape of its own: what earlier calls found is remembered.
+def test_a_device_without_a_back_end_takes_the_composite(monkeypatch, fresh_calls):
+    monkeypatch.delitem(_backends._DEFAULTS, "cpu")
+    x = images(3, 4, 11, 2)
 
     assert route(x) == "composite: device cpu has no back end"
     assert_close(anynorm.group_norm(x, 2), anynorm.group_norm(x, 2, backend="reference"))

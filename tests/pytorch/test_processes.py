@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import anynorm
-from anynorm._frameworks.torch.tensors import route
+from anynorm._dispatch.fallback import route
 from anynorm.testing import assert_close
 
 from .cases import assert_same_step, exact_step, images, network, step

@@ -205,7 +205,7 @@ def test_without_a_process_group_it_is_batch_norm():
 
 
 def test_a_device_without_a_back_end_gets_pytorchs_own_forward(monkeypatch):
-    monkeypatch.setattr("anynorm._backends.executor._DEFAULTS", {})
+    monkeypatch.setattr("anynorm._backends._DEFAULTS", {})
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
     model = anynorm.convert(nn.Sequential(nn.SyncBatchNorm(3), nn.ReLU()))

@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anynorm
+from anynorm._frameworks.torch import compat
 from anynorm.testing import assert_close
 from support import assert_same_bits
 
@@ -132,9 +133,9 @@ def test_a_model_trains_under_autocast_with_the_stock_dtypes():
     assert dtypes[anynorm.nn] == dtypes[torch.nn]
 
 
-def test_a_repeated_call_follows_autocast(monkeypatch):
-    # As on a GPU, where autocast has a rule for layer norm. No other test has this shape.
-    monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *_: True)
+def test_a_repeated_call_follows_autocast(monkeypatch, fresh_calls):
+    # As on a GPU, where autocast has a rule for layer norm.
+    monkeypatch.setattr(compat, "_has_kernel", lambda *_: True)
     x, dtypes = images(13, 3).bfloat16(), []
     for enabled in (False, True, False):
         with torch.autocast("cpu", enabled=enabled):

@@ -1,13 +1,13 @@
 """Fixtures that make the CPU back end choose as it would on another machine."""
 
 import ctypes
-from functools import partial
+import functools
+import inspect
 
 import pytest
 
 import anynorm
-from anynorm._dispatch import entry
-from anynorm._dispatch.call import find_call
+from anynorm._dispatch import cache
 
 __all__ = ["fresh_calls", "native_pool", "scratch_from", "set_threads", "small_machine"]
 
@@ -21,22 +21,18 @@ def set_threads():
 @pytest.fixture
 def fresh_calls():
     """Forget the calls made so far, with their allocators and schedules. Kernels stay compiled."""
-
-    def forget():
-        find_call.cache_clear()
-        entry._SHORTCUTS.clear()
-        entry._RESOLVED.clear()
-
-    forget()
-    yield forget
-    forget()
+    cache.clear()
+    yield cache.clear
+    cache.clear()
 
 
 @pytest.fixture
-def native_pool(monkeypatch, set_threads):
+def native_pool(monkeypatch, set_threads, fresh_calls):
     """Three threads, from the pool that serves a process without PyTorch."""
-    from anynorm._backends.cpu import compiled  # A GPU machine may lack llvmlite.
-    from anynorm._backends.cpu.runtime import threads  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu import (
+        compiled,  # A GPU machine may lack llvmlite.
+        threads,  # A GPU machine may lack llvmlite.
+    )
 
     monkeypatch.setattr(
         threads, "team", lambda framework: (threads.count(framework), compiled.pool(0))
@@ -78,9 +74,21 @@ def scratch_from(monkeypatch, fresh_calls):
 @pytest.fixture
 def small_machine(monkeypatch, set_threads, fresh_calls):
     """Tiny caches and cheap threads, so that small arrays are treated as huge ones are."""
-    from anynorm._backends.cpu import launch, schedule  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu import compiled, launch, schedule  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu.runtime import launcher
 
-    tiny = partial(schedule.Schedule, cache=lambda level: 256 << level)
+    def tiny(tiling, threads, caches=None):
+        return schedule.Schedule(tiling, threads, lambda level: 256 << level)
+
     monkeypatch.setattr(launch, "Schedule", tiny)
+    monkeypatch.setattr(launcher, "Schedule", tiny)
     monkeypatch.setattr(schedule, "SHARE_VALUES", 8)
+    monkeypatch.setattr(launch, "SMALL_CALL_VALUES", 8)
+    # A launcher has the schedule compiled in, so the small machine needs its own.
+    monkeypatch.setattr(compiled, "launcher", _own_cache(inspect.unwrap(compiled.launcher)))
     set_threads(3)
+
+
+@functools.cache
+def _own_cache(function):
+    return functools.cache(function)

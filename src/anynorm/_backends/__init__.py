@@ -1,1 +1,33 @@
 """The back ends, which run plans, and the executor, which runs jobs on them."""
+
+import importlib
+from typing import Any, cast
+
+from .protocol import Backend
+
+_MODULES = {"cpu": ".cpu.launch", "triton": ".triton.launch"}
+_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # By device type.
+
+# The reference takes no plan, so the executor runs it itself.
+NAMES = (*_MODULES, "reference")
+
+
+def default_backend(device: Any) -> str | None:
+    return _DEFAULTS.get(getattr(device, "type", device))
+
+
+def missing_backend(device: Any, name: str | None) -> str | None:
+    """Why tensors on `device` cannot take the back end `name`, or the default one if it is None."""
+    device_type = getattr(device, "type", device)
+    if device_type == "meta" or (name is None and default_backend(device) is None):
+        return f"device {device_type} has no back end"
+    return None
+
+
+def load_backend(name: str) -> Backend | None:
+    """Import a back end, and with it its compiler. The reference gives None."""
+    if name not in NAMES:
+        raise ValueError(f"backend={name!r} must be None or one of {', '.join(NAMES)}")
+    if name not in _MODULES:
+        return None
+    return cast(Backend, importlib.import_module(_MODULES[name], __name__))

@@ -1,193 +1,151 @@
-"""The back ends, and the copies that stand between a job and a planned one."""
+"""Running a job on a back end: planning it, allocating its outputs, and making its copies."""
 
-import importlib
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from functools import partial
+from typing import Any
 
-from .._frameworks import Array, Arrays, Framework
+from .._frameworks.protocol import Arrays, Framework, Variables
 from .._plan import planner
 from .._plan.job import Formula, Job, Running, Scalars
 from .._plan.operands import RUNNING, STATISTICS
-from .._plan.plan import Plan
 from .._plan.spec import TensorSpec, dense
-from . import reference
-
-Run = Callable[[Arrays], None]
-Update = Callable[[Arrays, float], None]
-
-_MODULES = {"cpu": ".cpu.launch", "triton": ".triton.launch"}
-_DEFAULTS = {"cpu": "cpu", "cuda": "triton"}
+from .._symbolic.routine import Routine, Variable
+from . import default_backend, load_backend, reference
+from .protocol import Backend
 
 
-class Engine(Protocol):
-    """A back end that runs plans: a module with these names."""
+class Executor:
+    """Writes jobs into one routine, for one back end, framework and device.
 
-    SUMS: bool  # Whether it has "summed" access.
+    Kernels are compiled as they are written, but nothing runs until the routine does.
+    """
 
-    def check(self, framework: Framework, device: Any) -> None:
-        """Raise if this back end cannot run arrays of this framework on this device."""
-
-    def launcher(self, plan: Plan, framework: Framework, device: Any) -> Run:
-        """Compile `plan`. The result takes each operand by name, and fills the outputs.
-
-        An array stands for its first element only; its shape and strides are the plan's.
-        """
-
-    def updater(self, running: Running, framework: Framework, device: Any) -> Update:
-        """The result takes `mean`, `var`, any `count`, the running statistics and the momentum."""
-
-    def schedule(self, plan: Plan, framework: Framework, device: Any) -> str:
-        """How the plan would be run, in words."""
-
-
-def default_backend(device: Any) -> str | None:
-    return _DEFAULTS.get(getattr(device, "type", device))
-
-
-class Backend:
-    def __init__(self, name: str | None, framework: Framework, device: Any) -> None:
+    def __init__(self, name: str | None, framework: Framework, device: Any, static: bool) -> None:
+        """With `static`, or on a back end that needs it, the routine fits only one set of sizes."""
         self.framework, self.device = framework, device
         self.name = default_backend(device) if name is None else name
         if self.name is None:
             raise ValueError(f"input is on device {device}, which has no back end")
-        if self.name not in (*_MODULES, "reference"):
-            choices = ", ".join([*_MODULES, "reference"])
-            raise ValueError(f"backend={name!r} must be None or one of {choices}")
-        self.engine: Engine | None = None
-        if self.name != "reference":
-            self.engine = cast(Engine, importlib.import_module(_MODULES[self.name], __package__))
-            self.engine.check(framework, device)
+        self.backend = load_backend(self.name)
+        if self.backend is not None:
+            self.backend.check(framework, device)
+        self.routine = Routine(static or self.backend is None or not self.backend.SYMBOLIC_SIZES)
 
-    def runner(self, job: Job) -> Run:
-        """A function that adds the job's fresh outputs to the arrays given, and fills them."""
-        fresh = [
-            (name, self.framework.allocator(spec, self.device)) for name, spec in job.fresh.items()
-        ]
+    def run(self, job: Job, arrays: Variables) -> Variables:
+        """Compute `job` from `arrays`, and return its fresh outputs."""
+        fresh = {name: self.allocate(spec) for name, spec in job.fresh.items()}
+        available = arrays | fresh
+        arrays = {name: available[name] for name in job.views}
         if 0 in job.shape:
-            fill = self._zeros(job)
-        elif self.engine is None:
-            fill = self._reference(job)
-        elif _sums_dy(job):
-            fill = self._with_summed_dy(job, self.engine)
+            for output in fresh.values():
+                self.routine.do("{}[...] = 0", output)
+        elif self.backend is None:
+            self.routine.call(partial(_run_reference, self.framework, job), arrays)
+        elif _residual_gradient_is_summed_dy(job):
+            self._run_with_summed_dy(job, self.backend, arrays)
         else:
-            fill = self._planned(job, self.engine)
+            self._run_planned(job, self.backend, arrays)
+        return fresh
 
-        def run(arrays: Arrays) -> None:
-            for name, allocate in fresh:
-                arrays[name] = allocate()
-            fill(arrays)
+    def update(self, running: Running, arrays: Variables, momentum: Variable) -> None:
+        """Move the running statistics among `arrays`."""
+        arrays = {name: arrays[name] for name in running.operands}
+        if self.backend is None:
+            self.routine.call(partial(_update_reference, self.framework, running), arrays, momentum)
+        else:
+            self.backend.update(
+                self.routine, running, arrays, momentum, self.framework, self.device
+            )
 
-        return run
+    def allocate(self, spec: TensorSpec) -> Variable:
+        return self.framework.allocate(self.routine, spec, self.device)
 
-    def updater(self, running: Running) -> Update:
-        framework = self.framework
-        if self.engine is not None:
-            return self.engine.updater(running, framework, self.device)
+    def assign(self, target: Variable, source: Variable) -> None:
+        self.routine.call(self.framework.assign, target, source)
 
-        def update(arrays: Arrays, momentum: float) -> None:
-            values = {name: framework.to_numpy(arrays[name]) for name in running.operands}
-            results = reference.update(running, momentum, **values)
-            for name, spec, new in zip(RUNNING, (running.mean, running.var), results, strict=True):
-                framework.assign(framework.view(arrays[name], spec), framework.from_numpy(new))
+    def _view(self, array: Variable, spec: TensorSpec) -> Variable:
+        return self.routine.call(self.framework.view, array, spec)
 
-        return update
+    def _run_planned(self, job: Job, backend: Backend, arrays: Variables) -> None:
+        """Launch the job's kernel, on dense stand-ins for the operands that it cannot reach."""
+        plan, stand_ins = planner.plan(job, backend.SUMS), {}
+        for name, spec, home in plan.copies:
+            stand_ins[name] = self._view(arrays[home], spec) if home else self.allocate(spec)
+            if name not in job.outputs:
+                source = self._view(arrays[name], _without_repeats(job.views[name]))
+                self.assign(stand_ins[name], source)
+        backend.launch(self.routine, plan, arrays | stand_ins, self.framework, self.device)
+        for name, spec, _ in plan.copies:
+            if name in job.outputs:
+                total = self._summed(stand_ins[name], spec, job.views[name], spec.dtype)
+                self.assign(self._view(arrays[name], job.views[name]), total)
 
-    def _zeros(self, job: Job) -> Run:
-        def fill(arrays: Arrays) -> None:
-            for name in job.fresh:
-                arrays[name][...] = 0
-
-        return fill
-
-    def _reference(self, job: Job) -> Run:
-        framework = self.framework
-
-        def fill(arrays: Arrays) -> None:
-            views = {n: framework.view(arrays[n], view) for n, view in job.views.items()}
-            inputs = {
-                n: framework.to_numpy(view) for n, view in views.items() if n not in job.outputs
-            }
-            results = reference.evaluate(job, inputs)
-            for name in job.outputs:
-                framework.assign(views[name], framework.from_numpy(results[name]))
-
-        return fill
-
-    def _planned(self, job: Job, engine: Engine) -> Run:
-        framework, plan = self.framework, planner.plan(job, engine.SUMS)
-        launch = engine.launcher(plan, framework, self.device)
-        if not plan.copies:
-            return launch
-        allocators = {name: framework.allocator(spec, self.device) for name, spec, _ in plan.copies}
-        returns = {
-            name: self._summed(spec, job.views[name], spec.dtype)
-            for name, spec, _ in plan.copies
-            if name in job.outputs
-        }
-
-        def fill(arrays: Arrays) -> None:
-            reachable = dict(arrays)
-            for name, spec, home in plan.copies:
-                stand_in = framework.view(arrays[home], spec) if home else allocators[name]()
-                reachable[name] = stand_in
-                if name not in returns:
-                    framework.assign(
-                        stand_in, framework.view(arrays[name], _without_repeats(job.views[name]))
-                    )
-            launch(reachable)
-            for name, summed in returns.items():
-                framework.assign(
-                    framework.view(arrays[name], job.views[name]), summed(reachable[name])
-                )
-
-        return fill
-
-    def _with_summed_dy(self, job: Job, engine: Engine) -> Run:
-        views, framework = dict(job.views), self.framework
+    def _run_with_summed_dy(self, job: Job, backend: Backend, arrays: Variables) -> None:
+        """Run the job without `dresidual`, and then sum `dy` into that."""
+        views = dict(job.views)
         target = views.pop("dresidual")
-        outputs = tuple(name for name in job.outputs if name in views)
-        fresh = {name: job.fresh[name] for name in outputs}
-        rest = replace(job, views=views, outputs=outputs, fresh=fresh)
-        run = self._planned(rest, engine) if outputs else None
-        summed = self._summed(views["dy"], target, job.formula.compute, views.get("mask"))
-
-        def fill(arrays: Arrays) -> None:
-            if run:
-                run(arrays)
-            total = summed(arrays["dy"], arrays.get("mask"))
-            framework.assign(framework.view(arrays["dresidual"], target), total)
-
-        return fill
+        if outputs := tuple(name for name in job.outputs if name in views):
+            fresh = {name: job.fresh[name] for name in outputs}
+            rest = replace(job, views=views, outputs=outputs, fresh=fresh)
+            self._run_planned(rest, backend, arrays)
+        mask = (arrays["mask"], views["mask"]) if "mask" in views else None
+        total = self._summed(arrays["dy"], views["dy"], target, job.formula.compute, mask)
+        self.assign(self._view(arrays["dresidual"], target), total)
 
     def _summed(
-        self, source: TensorSpec, target: TensorSpec, compute: str, mask: TensorSpec | None = None
-    ) -> Callable[..., Array]:
-        """Sum over the axes that `target` broadcasts along, leaving out what is masked.
+        self,
+        array: Variable,
+        spec: TensorSpec,
+        target: TensorSpec,
+        compute: str,
+        mask: tuple[Variable, TensorSpec] | None = None,
+    ) -> Variable:
+        """`array`, summed over the axes that `target` broadcasts along, without masked positions.
 
-        This takes a mean with the norm's own kernel: a framework's sum depends on the thread count.
+        This takes a mean with the norm's own kernel and multiplies it by the count, because a
+        framework's sum depends on the thread count.
         """
-        if source.shape == target.shape:
-            return lambda array: array
-        axes = tuple(a for a, size in enumerate(target.shape) if size != source.shape[a])
+        if spec.shape == target.shape:
+            return array
+        axes = tuple(axis for axis, size in enumerate(target.shape) if size != spec.shape[axis])
         names = (*STATISTICS, "count") if mask else STATISTICS
-        stats = dict.fromkeys(names, dense(target.shape, "float64", source.order))
-        views = {"x": source} | stats | ({"mask": mask} if mask else {})
-        formula = Formula("moments", True, False, None, False, source.dtype, compute)
-        job = Job(formula, Scalars(), source.shape, axes, views, names, stats)
-        run, count = self.runner(job), source.size // target.size
+        stats = dict.fromkeys(names, dense(target.shape, "float64", spec.order))
+        arrays, views = {"x": array}, {"x": spec} | stats
+        if mask:
+            arrays["mask"], views["mask"] = mask
+        formula = Formula(
+            step="moments",
+            center=True,
+            constant=False,
+            activation=None,
+            has_offset=False,
+            sum_dtype=spec.dtype,
+            compute=compute,
+        )
+        found = self.run(Job(formula, Scalars(), spec.shape, axes, views, names, stats), arrays)
+        self.routine.do("{} *= {}", found["mean"], found.get("count", spec.size // target.size))
+        return found["mean"]
 
-        def summed(array: Array, mask: Array | None = None) -> Array:
-            arrays = {"x": array, "mask": mask}
-            run(arrays)
-            arrays["mean"] *= arrays.get("count", count)
-            return arrays["mean"]
 
-        return summed
+def _run_reference(framework: Framework, job: Job, arrays: Arrays) -> None:
+    views = {name: framework.view(arrays[name], view) for name, view in job.views.items()}
+    inputs = {n: framework.to_numpy(view) for n, view in views.items() if n not in job.outputs}
+    results = reference.evaluate(job, inputs)
+    for name in job.outputs:
+        framework.assign(views[name], framework.from_numpy(results[name]))
 
 
-def _sums_dy(job: Job) -> bool:
-    """With no activation, a broadcast residual's gradient needs no full-size stand-in: dy is it."""
+def _update_reference(
+    framework: Framework, running: Running, arrays: Arrays, momentum: float
+) -> None:
+    values = {name: framework.to_numpy(array) for name, array in arrays.items()}
+    results = reference.update(running, momentum, **values)
+    for name, spec, new in zip(RUNNING, (running.mean, running.var), results, strict=True):
+        framework.assign(framework.view(arrays[name], spec), framework.from_numpy(new))
+
+
+def _residual_gradient_is_summed_dy(job: Job) -> bool:
+    """Without an activation, a broadcast residual's gradient needs no full-size stand-in."""
     view = job.views.get("dresidual")
     return view is not None and view.shape != job.shape and job.formula.activation is None
 

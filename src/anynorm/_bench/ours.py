@@ -49,7 +49,7 @@ def numpy_step(case: Case, arrays: Arrays, **options: Any) -> TimedCall:
     saves = case.backward and case.op != "batch eval"
     first = forward(case, arrays, **options, **{"return_stats": True} if saves else {})
 
-    norm = arrays.get("dy"), arrays["x"], *arguments
+    norm: tuple[Any, ...] = arrays.get("dy"), arrays["x"], *arguments
     keywords = case.fusions(arrays) | options
     second = partial(anynorm.backward, function, *norm, grad_sum=arrays.get("dsum"), **keywords)
     fields = [argument(name) for name in case.leaves]

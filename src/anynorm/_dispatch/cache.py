@@ -1,24 +1,74 @@
-"""A memory of what earlier calls led to, which spares checking the like of them again."""
+"""The one cache of checked and compiled calls.
 
-from collections.abc import Hashable
-from typing import TypeVar
+An entry is a finished routine: it returns the call's result, or None if its guard refuses the
+arguments. On the CPU a guard admits any size of one layout, so the cache does not grow with the
+shapes that a program meets. Entries are found by a quick, rough key, and then tried in turn.
 
-T = TypeVar("T")
+Threads share the table without a lock: each change replaces one tuple, and an entry that is lost
+in a race is merely made again.
+"""
 
-_PER_KEY = 32
-# Raised by what is no array with definite sizes, and by keywords that are to be refused.
-UNREADABLE = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from .._symbolic.routine import MISFITS
+from .functions import Arguments, Values
+
+# Enough for a large model on a GPU, where each size has an entry, at many batch sizes.
+CAPACITY = 2048
+ENTRIES_PER_KEY = 64
+
+Entry = Callable[[Values, Arguments], Any]
+
+_ENTRIES: dict[Hashable, tuple[Entry, ...]] = {}
 
 
-class Shortcuts(dict[Hashable, tuple[T, ...]]):
-    """For each key, a few candidates to try in turn. When it is full, it starts again."""
+def try_run(owner: Hashable, values: Values, options: Arguments) -> Any:
+    """The result of the entry that admits these arguments, or None if there is no such entry.
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = self._room = capacity
+    `owner` stands for the function that is called. The first of the values is the input.
+    """
+    try:
+        x = values[0]
+        key = (owner, x.dtype, x.ndim, *options) if options else (owner, x.dtype, x.ndim)
+        entries = _ENTRIES.get(key)
+    except MISFITS:
+        return None
+    if entries and (result := entries[0](values, options)) is not None:
+        return result
+    if entries and (result := _try_each(key, 1, values, options)) is not None:
+        return result
+    try:
+        static_key = key, x.nbytes
+    except MISFITS:
+        return None
+    return _try_each(static_key, 0, values, options)
 
-    def add(self, key: Hashable, candidate: T) -> None:
-        if self._room <= 0:
-            self.clear()
-            self._room = self._capacity
-        self._room -= 1
-        self[key] = (candidate, *self.get(key, ()))[:_PER_KEY]
+
+def add(owner: Hashable, values: Values, options: Arguments, entry: Entry, static: bool) -> None:
+    """Keep `entry` for arguments like these. A `static` one fits only their very sizes."""
+    x = values[0]
+    key: Hashable = (owner, x.dtype, x.ndim, *options)
+    if static:
+        key = key, x.nbytes
+    _ENTRIES[key] = (entry, *_ENTRIES.pop(key, ()))[:ENTRIES_PER_KEY]
+    # The keys that have gone longest without a new entry make room.
+    excess = sum(map(len, list(_ENTRIES.values()))) - CAPACITY
+    for oldest in list(_ENTRIES):
+        if excess <= 0:
+            break
+        excess -= len(_ENTRIES.pop(oldest, ()))
+
+
+def clear() -> None:
+    _ENTRIES.clear()
+
+
+def _try_each(key: Hashable, first: int, values: Values, options: Arguments) -> Any:
+    entries = _ENTRIES.get(key, ())
+    for index in range(first, len(entries)):
+        if (result := entries[index](values, options)) is not None:
+            if index:  # The next call is most likely the same again.
+                _ENTRIES[key] = (entries[index], *entries[:index], *entries[index + 1 :])
+            return result
+    return None

@@ -1,223 +1,265 @@
 """The custom operators that stand for the kernels in a compiled graph.
 
 They write to no argument, so running statistics and `out` are written by stock operators after
-them. Their `recipe` is text, which means the same in the process that reads a compile cache.
+them. Their request is passed as JSON, which means the same in a process that reads a compile cache.
 
-A second pair has the counts as a further result, which would slow the first. A third works across
-ranks, and is declared to have an effect, or a compiler might drop or reorder its collectives, and
-do so differently on a rank with other sizes.
+There are three pairs of forward and backward. The second has the counts as a further result, which
+would slow the first. The third works across ranks, and is declared to have an effect; otherwise a
+compiler might drop or reorder its collectives, and do so differently on a rank with other sizes.
 """
 
 import json
+from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op, with_effects
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._frameworks import Arrays
-from .._frameworks.torch import fallback, guards, meta
-from .._frameworks.torch import tensors as tensors
+from .._backends import missing_backend
+from .._frameworks.protocol import Arrays
+from .._frameworks.torch import compat, guards, tensors
 from .._frameworks.torch.decomposition import update_running
-from .._plan import norms
-from .._plan.operands import DIFFERENTIABLE, RUNNING, STATISTICS, argument
-from .._plan.problem import Settings
+from .._frameworks.torch.fallback import checked_momentum
+from .._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, STATISTICS, argument
+from .._plan.problem import Problem, Specs
 from .._plan.programs import Program
-from .._plan.spec import TensorSpec
-from .call import Call, find_call
-from .checked import Checked, Choices, describe
+from .._plan.request import Request
+from .._plan.spec import TensorSpec, dense
+from . import cache
+from .binding import Binding
+from .functions import Values
+from .request import describe
 
-ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+ORDINARY = (Tensor, torch.nn.Parameter, *compat.TRACING_TENSORS)
 
-_KIND: Any = tensors
-_READ = (*DIFFERENTIABLE, "mask")
-_OPERANDS = (*_READ, *STATISTICS)
+# In the forward, `mean` and `var` are the given or frozen statistics, if there are any.
+_OPERANDS = tuple(name for name, role in OPERANDS.items() if "forward" in role.read_by)
+_BACKWARD_OPERANDS = (*_OPERANDS, "dy", "dsum", "count")
 _RESULTS = ("y", "sum", *STATISTICS, "count")
-_SCHEMA = "str recipe, Tensor x, " + ", ".join(f"Tensor? {name}" for name in _OPERANDS[1:])
-_BACKWARD = f"(Tensor dy, Tensor? dsum, Tensor? count, bool[] wanted, {_SCHEMA}) -> Tensor[]"
 
 
-def hindrance(arrays: Arrays, backend: str | None) -> str | None:
+class _Operators(NamedTuple):
+    forward: Any
+    backward: Any
+
+
+def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     """Why these tensors cannot take the operators."""
+    for missing in compat.MISSING_FOR_GRAPHS:
+        compat.warn_once(missing, "compiled norms run as stock operators")
+        return f"this version of PyTorch lacks {missing}"
     for name, tensor in arrays.items():
         if type(tensor) not in ORDINARY:
             return f"{argument(name)} is a {type(tensor).__name__}"
-    return guards.transformation() or guards.missing_backend(arrays["x"].device, backend)
+    return guards.transformation() or missing_backend(arrays["x"].device, backend)
 
 
-def run(call: Checked, arrays: Arrays, momentum: Any) -> Arrays:
-    momentum = fallback.check_writes(call, arrays, momentum)
-    operands = [arrays.get(name) for name in _READ]
-    constants = RUNNING if call.problem.frozen else STATISTICS
-    operands += [arrays[name].detach() if name in arrays else None for name in constants]
-    out = arrays.get("y")
-    forward, _ = _SPREAD if call.group is not None else _COUNTED if call.counted else _PLAIN
-    arrays |= zip(_RESULTS, forward(_recipe(call), *operands), strict=False)
-    if call.group is not None:
+def run(problem: Problem, arrays: Arrays) -> None:
+    """Add to `arrays` what a kernel would, and move any running statistics."""
+    tensors.check_out(arrays)
+    momentum, out = checked_momentum(problem), arrays.get("y")
+    operands = {name: arrays.get(name) for name in _OPERANDS}
+    if problem.constant:
+        constants = RUNNING if problem.frozen else STATISTICS
+        operands |= zip(STATISTICS, (arrays[name].detach() for name in constants), strict=True)
+    forward = _operators(problem.group, problem.counted).forward
+    arrays |= zip(_RESULTS, forward(_to_json(problem), *operands.values()), strict=False)
+    if problem.group is not None:
         _exempt_from_checkpointing()
-    if call.problem.running:
-        update_running(call.problem, arrays, momentum)
+    if problem.running:
+        update_running(problem, arrays, momentum)
     if out is not None:
         arrays["y"] = out.copy_(arrays["y"])
-    return arrays
 
 
 def _exempt_from_checkpointing() -> None:
     """AOTAutograd cannot repeat an effect in backward. Untagged, its results are saved instead."""
-    if tracing := get_proxy_mode():
-        for node in tracing.tracer.graph.find_nodes(op="call_function", target=with_effects)[-1:]:
+    if (tracing := get_proxy_mode()) and not compat.MISSING_FOR_RANKS:
+        effects = tracing.tracer.graph.find_nodes(op="call_function", target=compat.WITH_EFFECTS)
+        for node in effects[-1:]:
             node.meta.pop("recompute", None)
 
 
-def _forward(recipe: str, *operands: Any) -> Any:
-    call, arrays = _real_call(recipe, operands)
-    call.forward(arrays, 0.0)
-    arrays.setdefault("sum", operands[0].new_empty(0))
-    return tuple(arrays[name] for name in _RESULTS if name in arrays)
+# On real tensors.
 
 
-def _backward(dy: Tensor, dsum: Any, count: Any, wanted: Any, recipe: str, *operands: Any) -> Any:
-    call, arrays = _real_call(recipe, operands)
-    arrays = {name: arrays[name] for name in _READ if name in arrays}
-    arrays |= {"mean": operands[-2], "var": operands[-1], "dy": dy}
-    if call.counted:
-        arrays["count"] = count
-    if dsum is not None:
-        arrays["dsum"] = dsum
+def _forward(text: str, *operands: Any) -> Any:
+    if (found := cache.try_run(text, operands, {})) is not None:
+        return found
+    binding = _bind(text, _OPERANDS, operands)
+    with binding.tracing():
+        call = binding.call(*_restore(text, binding.guard_operands()))
+        arrays = binding.arrays
+        if call.problem.frozen:
+            arrays = arrays | {"running_mean": arrays["mean"], "running_var": arrays["var"]}
+        arrays = call.forward(arrays)
+        if "sum" not in arrays:
+            arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
+    results = tuple(arrays[name] for name in _RESULTS if name in arrays)
+    return binding.run(text, call.problem.request.function, results)
+
+
+def _backward(text: str, wanted: list[bool], *operands: Any) -> Any:
+    owner = text, *wanted
+    if (found := cache.try_run(owner, operands, {})) is not None:
+        return found
+    binding = _bind(text, _BACKWARD_OPERANDS, operands)
+    with binding.tracing():
+        specs = binding.guard_operands()
+        call = binding.call(*_restore(text, specs))
+        gradients = call.backward(binding.arrays, specs, _names(wanted))
+        results = call.routine.call(list, tuple(gradients.values()))
+    return binding.run(owner, f"{call.problem.request.function}_backward", results)
+
+
+def _bind(text: str, names: Sequence[str], operands: Values) -> Binding:
+    arrays = _present(names, operands)
     guards.check_allocated(arrays)
-    return list(call.differentiator(arrays, _names(wanted))(arrays).values())
+    return Binding(names, operands, {}, arrays, _from_json(text).backend)
 
 
-def _forward_outline(recipe: str, *operands: Any) -> Any:
-    call, x = meta.check(*_arguments(recipe, operands)), operands[0]
-    problem, norm = call.problem, call.problem.norm
-    total = _empty(x, problem.y.like(problem.sum_dtype)) if call.return_sum else x.new_empty(0)
+# On fake tensors.
+
+
+def _forward_meta(text: str, *operands: Any) -> Any:
+    problem, x = _traced_problem(text, operands), operands[0]
+    norm = problem.norm
+    total = x.new_empty(0)
+    if problem.request.return_sum:
+        total = _empty(x, problem.y.like(problem.sum_dtype))
     sizes = [
         x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
     ]
     mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
-    counts = [torch.empty_like(mean)] if call.counted else []
+    counts = [torch.empty_like(mean)] if problem.counted else []
     return _empty(x, problem.y), total, mean, var, *counts
 
 
-def _backward_outline(dy: Tensor, dsum: Any, count: Any, wanted: Any, *arguments: Any) -> Any:
-    recipe, *operands = arguments
-    settings, choices, arrays = _arguments(recipe, operands)
-    names = _names(wanted)
-    fresh = meta.check(settings, choices, arrays).problem.backward({}, names).fresh
+def _backward_meta(text: str, wanted: list[bool], *operands: Any) -> Any:
+    arrays, names = _present(_BACKWARD_OPERANDS, operands), _names(wanted)
+    fresh = _traced_problem(text, operands[: len(_OPERANDS)]).backward({}, names).fresh
     return [_empty(arrays[name], fresh["d" + name]) for name in names]
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.recipe, *operands = inputs
-    _, total, mean, var, *counts = output
-    saved = dict(zip(_OPERANDS, (*operands[:-2], mean, var), strict=True))
-    settings, choices = _parsed(ctx.recipe)
-    summands = saved["x"], saved["pre_add"]
-    ctx.has_sum, ctx.sources = choices.return_sum, {name: name for name in DIFFERENTIABLE}
-    if choices.return_sum and saved["pre_add"] is not None:
-        saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
-    is_spread = choices.process_group is not None
-    _, ctx.operator = _SPREAD if is_spread else _COUNTED if counts else _PLAIN
-    # Across ranks, backward must run even if only the residual has a gradient here.
-    if settings.activation is None and saved["mask"] is None and not is_spread:
-        saved["residual"], ctx.sources["residual"] = None, "dy"
-    ctx.save_for_backward(counts[0] if counts else None, *saved.values())
-    ctx.has_sum &= any(tensor is not None and tensor.requires_grad for tensor in summands)
-    ctx.mark_non_differentiable(mean, var, *counts, *([] if ctx.has_sum else [total]))
-
-
-def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
-    needs = zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=False)
-    sources = {name: ctx.sources[name] for name, needed in needs if needed}
-    wanted = [name in sources.values() for name in DIFFERENTIABLE]
-    found = {"dy": dy}
-    if any(wanted):
-        count, *saved = ctx.saved_tensors
-        dsum_or_none = dsum if ctx.has_sum else None
-        gradients = ctx.operator(dy, dsum_or_none, count, wanted, ctx.recipe, *saved)
-        found |= zip(_names(wanted), gradients, strict=True)
-    # Autograd fits a shared gradient to each operand's shape and dtype.
-    return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
-
-
-def _define(suffix: str, results: int, ordered: bool = False) -> tuple[Any, Any]:
-    schema = f"({_SCHEMA}) -> ({', '.join(['Tensor'] * results)})"
-    define = partial(torch.library.custom_op, mutates_args=())
-    forward: Any = define(f"anynorm::forward{suffix}", _forward, schema=schema)
-    backward: Any = define(f"anynorm::backward{suffix}", _backward, schema=_BACKWARD)
-    forward.register_fake(_forward_outline)
-    backward.register_fake(_backward_outline)
-    forward.register_autograd(_differentiate, setup_context=_save)
-    for operator in (forward, backward) if ordered else ():
-        _register_effectful_op(operator._opoverload, _EffectType.ORDERED)
-    return forward, backward
-
-
-_PLAIN = _define("", len(_RESULTS) - 1)
-_COUNTED = _define("_counted", len(_RESULTS))
-_SPREAD = _define("_across_ranks", len(_RESULTS), ordered=True)
-
-
-def _recipe(call: Checked) -> str:
-    settings, problem = call.settings, call.problem
-    norm, define = problem.norm, settings.define
-    if define is norms.standardize:
-        definition: Any = [norm.axes, norm.center]
-    elif norm.channel_axis is None:
-        definition = len(norm.axes)  # Their sizes may be symbolic.
-    else:
-        axis = int(settings.definition[-1])
-        definition = [axis] if norm.groups is None else [norm.groups, axis]
-    changes: dict[str, Any] = {"define": define.__name__, "definition": definition}
-    eps, slope, offset = problem.scalars
-    fields = settings._replace(
-        eps=eps, negative_slope=slope, weight_offset=offset, out_dtype=problem.y.dtype, **changes
-    )
-    return json.dumps([fields, call.choices.backend, bool(call.return_sum), call.group])
-
-
-@lru_cache(maxsize=1024)
-def _parsed(recipe: str) -> tuple[Settings, Choices]:
-    fields, backend, return_sum, group = _tuples(json.loads(recipe))
-    settings = Settings(getattr(norms, fields[0]), *fields[1:])
-    if isinstance(settings.activation, tuple):
-        settings = settings._replace(activation=Program.from_json(settings.activation))
-    return settings, Choices(backend, return_sum, return_stats=True, process_group=group)
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-def _arguments(recipe: str, operands: Any) -> tuple[Settings, Choices, Arrays]:
-    settings, choices = _parsed(recipe)
-    if isinstance(rank := settings.definition, int):
-        settings = settings._replace(definition=(tuple(operands[0].shape[-rank:]),))
-    arrays = {n: t for n, t in zip(_READ, operands, strict=False) if t is not None}
-    if settings.centered is not None:
-        arrays |= zip(STATISTICS, operands[-2:], strict=True)
-    elif settings.training is False:
-        # Backward gets forward's copies of them, which for instance norm repeat over the batch.
-        rows = (t if t.ndim == 1 else t.new_empty(t.shape[-1:]) for t in operands[-2:])
-        arrays |= zip(RUNNING, rows, strict=True)
-    return settings, choices, arrays
-
-
-def _real_call(recipe: str, operands: Any) -> tuple[Call, Arrays]:
-    settings, choices, arrays = _arguments(recipe, operands)
-    guards.check_allocated(arrays)
-    return find_call(_KIND, settings, choices, tuple(arrays), describe(_KIND, arrays)), arrays
-
-
-def _names(wanted: list[bool]) -> tuple[str, ...]:
-    return tuple(name for name, chosen in zip(DIFFERENTIABLE, wanted, strict=True) if chosen)
+def _traced_problem(text: str, operands: Values) -> Problem:
+    descriptions = describe(_present(_OPERANDS, operands))
+    return Problem(*_restore(text, {name: each.spec for name, each in descriptions.items()}))
 
 
 def _empty(like: Tensor, spec: TensorSpec) -> Tensor:
     dtype = tensors.DTYPES[spec.dtype]
     return torch.empty_permuted(like.shape, spec.order, dtype=dtype, device=like.device)
+
+
+# Autograd.
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.text, *operands = inputs
+    _, total, mean, var, *counts = output
+    saved = dict(zip(_OPERANDS, operands, strict=True)) | {"mean": mean, "var": var}
+    request = _from_json(ctx.text)
+    summands = saved["x"], saved["pre_add"]
+    # For each operand, the one whose gradient it gets; or "dy" if it gets that as it is.
+    ctx.sources = {name: name for name in DIFFERENTIABLE}
+    if request.return_sum and saved["pre_add"] is not None:
+        saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
+    # Across ranks, backward must run even if only the residual has a gradient here.
+    if request.activation is None and saved["mask"] is None and request.process_group is None:
+        saved["residual"], ctx.sources["residual"] = None, "dy"
+    ctx.operator = _operators(request.process_group, bool(counts)).backward
+    ctx.save_for_backward(*saved.values(), counts[0] if counts else None)
+    ctx.has_dsum = request.return_sum and any(t is not None and t.requires_grad for t in summands)
+    ctx.mark_non_differentiable(mean, var, *counts, *([] if ctx.has_dsum else [total]))
+
+
+def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
+    needs = zip(_OPERANDS, ctx.needs_input_grad[1:], strict=False)
+    sources = {name: ctx.sources[name] for name, needed in needs if needed}
+    wanted = [name in sources.values() for name in DIFFERENTIABLE]
+    found = {"dy": dy}
+    if any(wanted):
+        *saved, count = ctx.saved_tensors
+        dsum_or_none = dsum if ctx.has_dsum else None
+        gradients = ctx.operator(ctx.text, wanted, *saved, dy, dsum_or_none, count)
+        found |= zip(_names(wanted), gradients, strict=True)
+    # Autograd fits a shared gradient to each operand's shape and dtype.
+    return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
+
+
+# The operators, and their arguments.
+
+
+def _define(suffix: str, results: int, ordered: bool = False) -> _Operators:
+    def parameters(names: Sequence[str]) -> str:
+        return ", ".join(f"Tensor {n}" if n in ("x", "dy") else f"Tensor? {n}" for n in names)
+
+    define = partial(torch.library.custom_op, mutates_args=())
+    schema = f"(str request, {parameters(_OPERANDS)}) -> ({', '.join(['Tensor'] * results)})"
+    forward: Any = define(f"anynorm::forward{suffix}", _forward, schema=schema)
+    schema = f"(str request, bool[] wanted, {parameters(_BACKWARD_OPERANDS)}) -> Tensor[]"
+    backward: Any = define(f"anynorm::backward{suffix}", _backward, schema=schema)
+    forward.register_fake(_forward_meta)
+    backward.register_fake(_backward_meta)
+    forward.register_autograd(_differentiate, setup_context=_save)
+    if ordered:
+        for direction in ("forward", "backward"):
+            compat.keep_in_order(getattr(torch.ops.anynorm, direction + suffix).default)
+    return _Operators(forward, backward)
+
+
+_PLAIN = _define("", len(_RESULTS) - 1)
+_COUNTED = _define("_counted", len(_RESULTS))
+_ACROSS_RANKS = _define("_across_ranks", len(_RESULTS), ordered=True)
+
+
+def _operators(group: str | None, counted: bool) -> _Operators:
+    if group is not None:
+        return _ACROSS_RANKS
+    return _COUNTED if counted else _PLAIN
+
+
+def _to_json(problem: Problem) -> str:
+    request = problem.request._replace(
+        # The sizes may be symbolic, so only their number is kept.
+        normalized_shape=(0,) * len(problem.request.normalized_shape),
+        eps=problem.scalars.eps,
+        momentum=None,
+        process_group=problem.group,
+        out_dtype=problem.y.dtype,
+        return_stats=True,
+    )
+    return json.dumps(request)
+
+
+@lru_cache(1024)
+def _from_json(text: str) -> Request:
+    request = Request(*json.loads(text))
+    if isinstance(request.activation, list):
+        request = request._replace(activation=Program.from_json(request.activation))
+    return request if request.axes is None else request._replace(axes=tuple(request.axes))
+
+
+def _restore(text: str, specs: Specs) -> tuple[Request, Specs]:
+    """The forward's request and specs, from the arguments of either operator."""
+    request = _from_json(text)
+    if rank := len(request.normalized_shape):
+        request = request._replace(normalized_shape=specs["x"].shape[-rank:])
+    restored = {n: spec for n, spec in specs.items() if n in _OPERANDS and n not in STATISTICS}
+    if request.stats_centered is not None:
+        restored |= {name: specs[name] for name in STATISTICS}
+    elif request.training is False:
+        for name, spec in zip(RUNNING, (specs["mean"], specs["var"]), strict=True):
+            # Backward gets forward's copies of them, which for instance norm repeat over the batch.
+            restored[name] = spec if len(spec.shape) == 1 else dense(spec.shape[-1:], spec.dtype)
+    return request, restored
+
+
+def _present(names: Sequence[str], operands: Values) -> Arrays:
+    return {n: tensor for n, tensor in zip(names, operands, strict=True) if tensor is not None}
+
+
+def _names(wanted: list[bool]) -> tuple[str, ...]:
+    return tuple(name for name, chosen in zip(DIFFERENTIABLE, wanted, strict=True) if chosen)

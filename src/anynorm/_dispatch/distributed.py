@@ -3,110 +3,64 @@
 Forward takes this rank's moments, gathers everyone's, merges them and applies the result. Backward
 does the same with its two sums. Each rank merges the same numbers in the same order, so all get the
 same bits, which an all-reduce does not promise.
-
-Caches and compiled graphs know a group by its name, so that they keep no destroyed group alive.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from math import prod
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 
-from .._backends.executor import Run, Update
-from .._frameworks import Array, Arrays
-from .._merge import merged, stacked, total
+from .._frameworks.protocol import Array, Variables
+from .._frameworks.torch.collectives import all_gather, group_size
 from .._plan.operands import MEANS, STATISTICS, SUMS
-from .._plan.spec import TensorSpec
+from .._plan.problem import Specs
+from .._stats import merged, pairwise_sum, stacked
+from .._symbolic.routine import Variable
 from .call import Call
-from .checked import describe
 
 _MOMENTS = ("count", *STATISTICS)
 
 
-def group_name(group: Any) -> str:
-    if isinstance(group, dist.ProcessGroup):
-        return group.group_name
-    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("process_group does not include this rank, but must")
-    raise TypeError(
-        f"process_group is a {type(group).__name__}, but must be a torch.distributed.ProcessGroup, "
-        "such as torch.distributed.group.WORLD"
-    )
-
-
-def find_group(name: Any) -> Any:
-    return dist.distributed_c10d._resolve_process_group(name)
-
-
-def plain_count(count: Array) -> Array | int:
-    """The merged count as an integer, unless another rank's mask makes it differ."""
-    if type(count) not in (np.ndarray, torch.Tensor) or getattr(count, "is_meta", False):
-        return count  # It is being traced, and has no values.
-    flat = count.reshape(-1)
-    return int(flat[:1].sum()) if (flat == flat[:1]).all() else count
-
-
-class Spread(Call):
-    def compile(self, keep_stats: bool) -> tuple[Run, Update | None]:
-        _ = self._moments
-        return self.launch, self._update
-
-    def forward(self, arrays: Arrays, momentum: float = 0.0, keep_stats: bool = False) -> Arrays:
-        # What can be refused comes before the collective, and every write after it.
-        apply, update = self.compile(keep_stats)
-        if self.written:
-            self.check_writes(arrays)
-        arrays |= self.moments(arrays)
-        apply(arrays)
-        if update is not None:
-            update(arrays, momentum)
-        return arrays
-
-    def moments(self, arrays: Arrays) -> Arrays:
+class DistributedCall(Call):
+    def moments(self, arrays: Variables) -> Variables:
         # Counts travel for each statistic even without a mask: another rank may have one.
-        local = {"count": self.problem.norm.count} | super().moments(arrays)
-        parts = self._gathered([local[name] for name in _MOMENTS])
-        return dict(zip(_MOMENTS, merged(parts), strict=True))
-
-    def check_backward(self, arrays: Arrays) -> None:
-        facts = self.read(tuple(arrays), describe(self.framework, arrays))
-        self.problem.backward({name: f.spec for name, f in facts.items()}, ())
-
-    def backward_runner(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> Run:
-        first, second = self.problem.halves(specs, wanted)
-        sum_up = self.backend.runner(first)
-        finish = self.backend.runner(second) if second.outputs else None
-        names = [(s, m) for s, m in zip(SUMS, MEANS, strict=True) if s in first.outputs]
-
-        def run(arrays: Arrays) -> None:
-            sum_up(arrays)
-            # Even if no gradient here needs the sums, one on another rank may.
-            parts = self._gathered([arrays[name] for name, _ in names])
-            if finish is not None:
-                with np.errstate(all="ignore"):
-                    means = total(parts) / arrays["count"].clip(1, None)
-                arrays |= {name: means[0, row, ...] for row, (_, name) in enumerate(names)}
-                finish(arrays)
-
-        return run
+        own = {"count": self.problem.norm.count, **super().moments(arrays)}
+        whole = self.routine.call(merged, self._gather([own[name] for name in _MOMENTS]))
+        return {name: self.routine.evaluate("{}[{}]", whole, i) for i, name in enumerate(_MOMENTS)}
 
     def communication(self) -> str:
-        size, norm = find_group(self.group).size(), self.problem.norm
-        each = 8 * int(np.prod(norm.stats_shape))
+        ranks, norm = group_size(self.problem.group), self.problem.norm
+        each, sums = 8 * prod(norm.stats_shape), 2 if norm.center else 1
         return (
-            f"{size}; each sends {len(_MOMENTS) * each:,} bytes of moments before that kernel, and "
-            f"{(1 + norm.center) * each:,} bytes in backward, in one all-gather each"
+            f"{ranks}; each sends {len(_MOMENTS) * each:,} bytes of moments before that kernel, "
+            f"and {sums * each:,} bytes in backward, in one all-gather each"
         )
 
-    def _gathered(self, values: list[Any]) -> Array:
+    def _normalize(self, arrays: Variables, keep_stats: bool) -> Variables:
+        moments = self.moments(arrays)
+        return moments | super()._normalize(arrays | moments, keep_stats)
+
+    def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
+        first, second = self.problem.backward_halves(specs, wanted)
+        found = self.executor.run(first, arrays)
+        mean_of = {s: mean for s, mean in zip(SUMS, MEANS, strict=True) if s in found}
+        # Even if no gradient here needs the sums, one on another rank may.
+        parts = self._gather([found[name] for name in mean_of])
+        if not second.outputs:
+            return found
+        means = self.routine.call(_means, parts, arrays["count"])
+        for row, name in enumerate(mean_of.values()):
+            found[name] = self.routine.evaluate("{}[0, {}, ...]", means, row)
+        return found | self.executor.run(second, arrays | found)
+
+    def _gather(self, values: list[Any]) -> Variable:
         """Every rank's values, shaped (ranks, values, *statistics)."""
-        ours = stacked(self.framework, self.device, self.problem.norm.stats_shape, values)
-        is_numpy, group = isinstance(ours, np.ndarray), find_group(self.group)
-        sent = torch.from_numpy(ours) if is_numpy else ours
-        parts = sent.new_empty((group.size(), *sent.shape))
-        # PyTorch 2.13 renamed it, and warns of the old name.
-        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-        gather(parts.view(-1), sent.view(-1), group)
-        return parts.numpy() if is_numpy else parts
+        shape, device = self.problem.norm.stats_shape, self.executor.device
+        ours = self.routine.call(stacked, self.framework, device, shape, tuple(values))
+        return self.routine.call(all_gather, ours, self.problem.group)
+
+
+def _means(sums: Array, count: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return pairwise_sum(sums) / count.clip(1, None)

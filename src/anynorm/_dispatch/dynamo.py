@@ -1,69 +1,55 @@
 """A call of one of the six functions, as a single node of Dynamo's graph."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from .. import functional
-from .._frameworks.torch import guards, meta
+from .._frameworks.torch import compat, guards
+from .._frameworks.torch.collectives import group_name
+from .._frameworks.torch.untraced import untraced
 from .._plan import activations
 from .._stats import Stats
 from . import custom_ops
-from .distributed import find_group, group_name
-from .request import named, results, sort
+from .functions import FUNCTIONS, Arguments, Values, named
+from .request import read_arrays, read_request
+from .results import results
+from .traced import check_traced
 
 
-@torch.compiler.disable
-def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def record(function: str, values: Values, options: Arguments) -> Any:
     """Dynamo traces this. A node's arguments and results may be only tensors and plain data."""
-    function = getattr(functional, name)
-    x = args[0] if args else kwargs.get("input")
-    if not isinstance(x, torch.Tensor):
-        return untraced(function, *args, **kwargs)
+    entry = FUNCTIONS[function]
+    arguments = {**dict(zip(entry.keywords, values, strict=True)), **options}
+    x, stats, group = arguments["input"], options.get("stats"), options.get("process_group")
+    if not isinstance(x, torch.Tensor) or (group is not None and compat.MISSING_FOR_RANKS):
+        return untraced(entry.public, **arguments)
     if type(x) not in custom_ops.ORDINARY and guards.overriders([x]):
         # Dynamo would not show our node to the subclass, and may run the graph with it disabled.
-        return type(x).__torch_function__(function, (type(x),), args, kwargs)
-    plain, stats = dict(kwargs), kwargs.get("stats")
-    if callable(kwargs.get("activation")):
+        return type(x).__torch_function__(entry.public, (type(x),), *entry.split(arguments))
+    plain = dict(arguments)
+    if callable(options.get("activation")):
         # Running the function here makes Dynamo guard the values that it closes over.
-        plain["activation"] = activations.record(kwargs["activation"])
+        plain["activation"] = activations.record(options["activation"])
     if isinstance(stats, Stats):
         plain["stats"] = {"mean": stats.mean, "var": stats.var, "centered": stats.centered}
-    if (group := kwargs.get("process_group")) is not None:
+    if group is not None:
         plain["process_group"] = {"name": group_name(group)}
-    found = norm(name, *args, **plain)
-    if not kwargs.get("return_stats"):
+    found = norm(function, **plain)
+    if not options.get("return_stats"):
         return found
-    *rest, mean, var, count = found
-    head = function.__wrapped__(*args, **kwargs)[0]
-    if stats is not None:
-        count = stats.count
-    elif len(head) > 3 and not head[3]:
-        count = None  # The running statistics were used.
-    elif kwargs.get("mask") is not None:
-        pass
-    elif group is not None:
-        count = _one_count(count)
-    else:
-        count = x.numel() // max(mean.numel(), 1)
-    centered = name != "rms_norm" and bool(kwargs.get("center", True))
-    return (*rest, Stats(count, mean, var, centered))
+    *rest, mean, var, counts = found
+    centered = function != "rms_norm" and bool(arguments.get("center", True))
+    return (*rest, Stats(_count(arguments, mean, counts), mean, var, centered))
 
 
 @torch.compiler.allow_in_graph
-def norm(name: str, *args: Any, **plain: Any) -> Any:
+def norm(function: str, /, **plain: Any) -> Any:
     """The node. On real tensors it is the eager call; traced further, it is the custom operator."""
-    function, options = getattr(functional, name), restore(plain)
-    x = args[0] if args else options["input"]
-    traced = isinstance(x, FakeTensor | FunctionalTensor)
-    found = _traced(function, args, options) if traced else function(*args, **options)
+    arguments = restore(plain)
+    if isinstance(arguments["input"], compat.TRACING_TENSORS):
+        found = _traced(function, arguments)
+    else:
+        found = FUNCTIONS[function].public(**arguments)
     if not plain.get("return_stats"):
         return found
     *rest, stats = found
@@ -75,32 +61,42 @@ def norm(name: str, *args: Any, **plain: Any) -> Any:
     return (*rest, stats.mean, stats.var, count)
 
 
-def restore(plain: dict[str, Any]) -> dict[str, Any]:
-    options = dict(plain)
+def restore(plain: Arguments) -> Arguments:
+    """The function's own arguments, from the plain data that `record` has made of them."""
+    arguments = dict(plain)
     if isinstance(recording := plain.get("activation"), tuple):
-        options["activation"] = activations.replay(recording)
+        arguments["activation"] = activations.replay(recording)
     if isinstance(stats := plain.get("stats"), dict):
-        options["stats"] = Stats(None, **stats)
+        arguments["stats"] = Stats(None, **stats)
     if isinstance(group := plain.get("process_group"), dict):
-        options["process_group"] = find_group(group["name"])
-    return options
+        arguments["process_group"] = compat.find_group(group["name"])
+    return arguments
 
 
-def _one_count(counts: torch.Tensor) -> Any:
-    """A graph cannot choose between an integer and an array by the values."""
+def _count(arguments: Arguments, mean: torch.Tensor, counts: torch.Tensor) -> Any:
+    """The `count` of the returned statistics, as an eager call would give it."""
+    if arguments.get("stats") is not None:
+        return arguments["stats"].count
+    if not arguments.get("training", arguments.get("use_input_stats", True)):
+        return None
+    if arguments.get("mask") is not None:
+        return counts
+    if arguments.get("process_group") is None:
+        return arguments["input"].numel() // max(mean.numel(), 1)
+    # A graph cannot choose between an integer and an array by the values.
     count = counts.sum() / max(counts.numel(), 1)
     message = "with return_stats in a compiled graph, every rank must give a mask if any does"
-    torch._assert_async((counts == count).all(), message)
+    compat.assert_in_graph((counts == count).all(), message)
     return count.long().item()
 
 
-def _traced(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    request = function.__wrapped__(*args, **options)
+def _traced(function: str, arguments: Arguments) -> Any:
     try:
-        settings, choices, arrays = sort(request)
-        if custom_ops.hindrance(arrays, choices.backend):
-            return function(*args, **options)
-        call = meta.check(settings, choices, arrays)
-        return results(call, custom_ops.run(call, arrays, request[3]), request[2])
+        arrays = read_arrays(function, arguments)
+        if custom_ops.fallback_reason(arrays, arguments.get("backend")):
+            return FUNCTIONS[function].public(**arguments)
+        problem = check_traced(read_request(function, arguments, arrays), arrays)
+        custom_ops.run(problem, arrays)
+        return results(problem, arrays, arguments.get("stats"))
     except (TypeError, ValueError) as error:
-        raise named(function.__name__, error) from None
+        raise named(function, error) from None

@@ -1,24 +1,52 @@
-"""The way of a call whose tensors cannot go straight to a kernel."""
+"""The way of a call whose tensors cannot go straight to a kernel. Nothing here is cached."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._frameworks.torch import fallback, guards, meta
-from .request import Request, results, sort
+from .._backends import default_backend
+from .._frameworks.protocol import Arrays
+from .._frameworks.torch import compat, guards
+from .._frameworks.torch import fallback as stock_operators
+from .binding import fallback_reason
+from .functions import FUNCTIONS, Arguments
+from .request import read_request
+from .results import results
+from .traced import check_traced
 
 
-def take(function: Callable[..., Any], args: Any, kwargs: Any, request: Request) -> Any:
-    settings, choices, arrays = sort(request)
-    if overriders := guards.overriders(arrays.values()):
-        return torch.overrides.handle_torch_function(function, overriders, *args, **kwargs)
-    call = meta.check(settings, choices, arrays)
-    if call.group is None:
-        return results(call, fallback.run(call, arrays, request[3]), request[2])
-    # Stock operators would use this rank's values alone. Ours can be shown to a dispatch mode.
-    from . import custom_ops
+def is_overridden(arrays: Arrays) -> bool:
+    return bool(guards.overriders(arrays.values()))
 
-    if call.device.type != "meta" and (reason := custom_ops.hindrance(arrays, choices.backend)):
-        raise ValueError(f"process_group needs the kernels, which cannot run, since {reason}")
-    return results(call, custom_ops.run(call, arrays, request[3]), request[2])
+
+def call_override(function: str, arguments: Arguments, arrays: Arrays) -> Any:
+    """Show the call to the `__torch_function__` of a tensor subclass, or of an FX proxy."""
+    entry, overriders = FUNCTIONS[function], guards.overriders(arrays.values())
+    args, kwargs = entry.split(arguments)
+    return torch.overrides.handle_torch_function(entry.public, overriders, *args, **kwargs)
+
+
+def run(function: str, arguments: Arguments, arrays: Arrays) -> Any:
+    problem = check_traced(read_request(function, arguments, arrays), arrays)
+    with compat.profiler_range(f"anynorm.{function}") if compat.is_profiling() else nullcontext():
+        if problem.group is None:
+            stock_operators.run(problem, arrays)
+        else:
+            # Stock operators would use this rank's values alone. A dispatch mode can see ours.
+            from . import custom_ops
+
+            reason = custom_ops.fallback_reason(arrays, problem.request.backend)
+            if reason and not arrays["x"].is_meta:
+                raise ValueError(
+                    f"process_group needs the kernels, which cannot run, since {reason}"
+                )
+            custom_ops.run(problem, arrays)
+    return results(problem, arrays, arguments.get("stats"))
+
+
+def route(x: Tensor) -> str:
+    """The back end that a norm of `x` would run on here and now, or "composite: <reason>"."""
+    reason = fallback_reason({"x": x}, None)
+    return f"composite: {reason}" if reason else str(default_backend(x.device))

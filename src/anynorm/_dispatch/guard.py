@@ -1,79 +1,168 @@
-"""A test of whether a call's arguments are like those of an earlier, checked one.
+"""Guards: the tests of whether a call's arguments fit an entry of the cache.
 
-It is written out as one expression, as `dataclasses` writes methods, because loops over the
-arguments take a quarter of a small call's time. For `rms_norm(x, (576,), weight)` it is
+A guard is the first part of a routine. It also reads the symbolic sizes from the arguments. For
+`rms_norm(x, (576,), weight)` with a contiguous NumPy array of two axes, it says in short:
 
-    type(v[0]) is c0 and type(v[1]) is c1 and len(v[1]) == 1 and type(v[1][0]) is c2
-    and v[1][0] == c3 and type(v[2]) is c4 and (arrays := {"x": v[0], "weight": v[2]})
-    and c5(arrays) and arrays
+    x, normalized_shape, weight, eps = values
+    if not (eps is None and type(x) is ndarray and x.dtype == float32): return None
+    n0, n1 = x.shape
+    if not (n0 >= 2 and n1 >= 2 and x.strides == (4 * n1, 4)): return None
+    if not (weight.shape == (n1,) and normalized_shape == (n1,)): return None
 
-where c5 is the framework's matcher. The text holds only positions and operands' names.
-Types count: 2.0 equals 2, but is refused as a size.
+So one guard admits every size, as long as the layout and the axes of size 1 stay the same. It keeps
+none of the example's arrays alive.
 """
 
-from collections.abc import Callable
-from functools import lru_cache
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from .._frameworks import Arrays, find_framework
-from .._plan.operands import argument
-from .call import Call
-from .request import keywords
+import numpy as np
 
-Keywords = dict[str, Any]
-# From the values of all the arguments, and the keywords, to the arrays by operand; or to False.
-Recognise = Callable[[tuple[Any, ...], Keywords], Arrays]
+from .._frameworks.protocol import Arrays, Description, Framework, Variables
+from .._plan.spec import Shape, TensorSpec, dense
+from .._symbolic.routine import Routine, Variable
+from .._symbolic.sizes import Quotients, Sizes
 
-
-def recogniser(call: Call, given: Keywords) -> Recognise | None:
-    """The test for the arguments `given`, which made `call`. It keeps none of their arrays."""
-    operand_of = {argument(operand): operand for operand in call.facts}
-    test, arrays, places, opaque = _Test(), {}, [], []
-    for at, (name, value) in enumerate(given.items()):
-        place = f"v[{at}]"
-        if name in operand_of:
-            test.add(f"type({place}) is {{}}", type(value))
-            arrays[operand_of[name]] = value
-            places.append(f"{operand_of[name]!r}: {place}")
-        elif name in ("stats", "process_group") or (name == "activation" and callable(value)):
-            opaque.append(name)
-        elif name != "momentum" and not test.add_equality(place, value):
-            return None
-    contents = keywords({name: given[name] for name in opaque}, arrays)
-    if call.unreadable or (matches := call.framework.matcher(arrays)) is None:
-        return None
-
-    def has_contents(kwargs: Keywords, arrays: Arrays) -> bool:
-        return keywords({name: kwargs[name] for name in opaque}, arrays) == contents
-
-    test.conditions.append(f"(arrays := {{{', '.join(places)}}})")
-    if opaque:
-        test.add("{}(kwargs, arrays)", has_contents)
-    test.add("{}(arrays)", matches)
-    return _maker(" and ".join(test.conditions), len(test.constants))(*test.constants)
+_IMMUTABLE = (int, float, str, np.number, np.bool_, np.dtype, type)
 
 
-class _Test:
-    def __init__(self) -> None:
-        self.conditions: list[str] = []
-        self.constants: list[Any] = []
+class Guard:
+    """Writes the guard of a routine, from the arguments of one example call."""
 
-    def add(self, condition: str, constant: Any) -> None:
-        self.conditions.append(condition.format(f"c{len(self.constants)}"))
-        self.constants.append(constant)
+    def __init__(self, routine: Routine) -> None:
+        self.routine, self.trace = routine, routine.trace
+        self._input_shape: Shape | None = None
+        self._gaps: list[Any] = []  # The symbols for strides that no size explains.
 
-    def add_equality(self, place: str, value: Any) -> bool:
-        """False if the value is or holds an array, which could change in place."""
-        self.add(f"type({place}) is {{}}", type(value))
-        if isinstance(value, tuple | list):
-            self.conditions.append(f"len({place}) == {len(value)}")
-            return all(self.add_equality(f"{place}[{i}]", item) for i, item in enumerate(value))
-        if value is not None:
-            self.add(f"{place} == {{}}", value)
-        return find_framework(value) is None
+    def inherit(self, variable: Variable, sizes: Sizes, quotients: Quotients, shape: Shape) -> None:
+        """Go on from the symbols of an earlier routine, whose input had `shape`.
+
+        `variable` holds their values, which in the example are `sizes`.
+        """
+        self.trace.inherit(quotients, variable.name, sizes)
+        self._input_shape = shape
+
+    def require_type(self, variable: Variable, example: Any) -> None:
+        self.routine.require("type({}) is {}", variable, type(example))
+
+    def require_value(self, variable: Variable, example: Any) -> None:
+        """Require the very value `example`, which must be `is_plain`, with the same type.
+
+        Types count because 2.0 equals 2, but is refused as a size.
+        """
+        if example is None or isinstance(example, bool):
+            self.routine.require("{} is {}", variable, example)
+            return
+        self.require_type(variable, example)
+        if isinstance(example, tuple | list):
+            items = self.routine.unpack(len(example), "{}", variable)
+            for item, value in zip(items, example, strict=True):
+                self.require_value(item, value)
+            return
+        self.routine.require("{} == {}", variable, example)
+        if isinstance(example, float | np.floating) and example == 0:  # It equals -0.0 too.
+            sign = math.copysign(1, example)
+            self.routine.require("{}(1, {}) == {}", math.copysign, variable, sign)
+
+    def arrays(
+        self,
+        framework: Framework,
+        variables: Variables,
+        examples: Arrays,
+        descriptions: dict[str, Description],
+    ) -> dict[str, TensorSpec]:
+        """Require arrays like the examples, and return their specs with symbolic sizes."""
+        for name, example in examples.items():
+            self.require_type(variables[name], example)
+        framework.require_alike(self.routine, {variables[n]: each for n, each in examples.items()})
+        specs = {}
+        for name, (spec, _, readable) in descriptions.items():
+            variable = variables[name]
+            is_vector = framework.is_fixed_vector(examples[name])
+            if self._input_shape is None:
+                shape = self._input_shape = self._own_shape(variable, spec.shape)
+            else:
+                shape = self._related_shape(variable, spec.shape)
+                if is_vector:
+                    self.routine.require(f"{framework.LENGTH} == {{}}", variable, *shape)
+                else:
+                    self.routine.require("{}.shape == {}", variable, shape)
+            if is_vector or not readable:
+                specs[name] = dense(shape, spec.dtype)
+            else:
+                actual = self.routine.read(framework.STRIDES, variable)
+                strides = self._strides(actual, framework.stride_unit(spec.dtype), spec, shape)
+                specs[name] = TensorSpec(shape, strides, spec.dtype)
+        return specs
+
+    def integer(self, variable: Variable, example: int) -> Any:
+        """An argument that is a size of its own, as `num_groups` is."""
+        self.require_type(variable, example)
+        return self._size(variable, example)
+
+    def trailing_sizes(self, variable: Variable, example: int | Sequence[int]) -> Shape:
+        """An argument that repeats the input's last sizes, as `normalized_shape` does."""
+        if isinstance(example, int):
+            items, example = [variable], [example]
+        else:
+            self.require_type(variable, example)
+            items = self.routine.unpack(len(example), "{}", variable)
+        sizes = self._matched(tuple(example))
+        for item, size in zip(items, sizes, strict=True):
+            self.routine.require("type({0}) is int and {0} == {1}", item, size)
+        return sizes
+
+    def _size(self, variable: Variable, example: int) -> Any:
+        if self.trace.is_symbolic(example):
+            return self.trace.symbol(variable.name, example)
+        self.routine.require("{} == {}", variable, example)
+        return example
+
+    def _own_shape(self, variable: Variable, example: Shape) -> Shape:
+        """Each axis of the input gets a symbol of its own, even if two happen to be equal."""
+        lengths = self.routine.unpack(len(example), "{}.shape", variable)
+        return tuple(map(self._size, lengths, example))
+
+    def _related_shape(self, variable: Variable, example: Shape) -> Shape:
+        shape = list(self._matched(example))
+        for axis, size in enumerate(shape):
+            if isinstance(size, int) and self.trace.is_symbolic(size):
+                shape[axis] = self._size(self.routine.read("{}.shape[{}]", variable, axis), size)
+        return tuple(shape)
+
+    def _matched(self, example: Shape) -> Shape:
+        """The sizes, each replaced by that of an equal axis of the input if there is one.
+
+        The axis that broadcasting would pair it with comes first. A wrong guess does no harm: the
+        checks then add a condition that the two axes are equal.
+        """
+        own, sizes = self._input_shape or (), []
+        for axis, size in enumerate(example, start=len(own) - len(example)):
+            sizes.append(next(self._with_value(size, [*own[axis : axis + 1], *own]), size))
+        return tuple(sizes)
+
+    def _strides(self, actual: Variable, unit: int, example: TensorSpec, shape: Shape) -> Shape:
+        """Most strides are a smaller one times its axis's size. Any other gets a symbol."""
+        strides, known = list(example.strides), [*self._gaps]
+        for axis in sorted(range(len(shape)), key=lambda axis: abs(example.strides[axis])):
+            sign, step = -1 if strides[axis] < 0 else 1, abs(strides[axis])
+            if self.trace.is_symbolic(step):
+                found = next(self._with_value(step, known), None)
+                if found is None:
+                    gap = self.routine.read("{}[{}] // {}", actual, axis, sign * unit)
+                    self._gaps.append(found := self._size(gap, step))
+                step, strides[axis] = found, sign * found
+            known = [step * shape[axis], step, *known]
+        self.routine.require("{} == {}", actual, tuple(stride * unit for stride in strides))
+        return tuple(strides)
+
+    def _with_value(self, example: int, candidates: Iterable[Any]) -> Iterator[Any]:
+        return (size for size in candidates if self.trace.example(size) == example)
 
 
-@lru_cache(256)
-def _maker(conditions: str, constants: int) -> Callable[..., Recognise]:
-    names = ", ".join(f"c{i}" for i in range(constants))
-    return eval(f"lambda {names}: lambda v, kwargs: {conditions} and arrays", {})
+def is_plain(value: Any) -> bool:
+    """Whether a guard can compare against `value`, or against a list's items, as they are."""
+    if isinstance(value, tuple | list):
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, _IMMUTABLE)

@@ -1,44 +1,52 @@
-"""Which arrays may share memory with one that is written."""
+"""Refusing a call in which an array that is written shares memory with another."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
+from .._frameworks.protocol import Framework, Variables
 from .._plan.dtypes import ITEMSIZE
 from .._plan.operands import argument
+from .._plan.problem import Specs
 from .._plan.spec import TensorSpec
+from .._symbolic.routine import Routine
 
 
-class Overlaps:
-    def __init__(self, specs: Mapping[str, TensorSpec], written: tuple[str, ...]) -> None:
-        self.specs = {name: spec for name, spec in specs.items() if spec.size}
-        spans = {name: _span(spec) for name, spec in self.specs.items()}
-        # Two arrays can meet only if the distance between their addresses lies in this range.
-        self.pairs = [
-            (target, other, spans[other][0] - spans[target][1], spans[other][1] - spans[target][0])
-            for index, target in enumerate(written)
-            for other in spans
-            if target in spans and other not in written[: index + 1]
-        ]
-
-    def check(self, addresses: Mapping[str, int]) -> None:
-        for target, other, low, high in self.pairs:
-            if low < addresses[target] - addresses[other] < high:
-                self._check_exactly(target, other, addresses)
-
-    def _check_exactly(self, target: str, other: str, addresses: Mapping[str, int]) -> None:
-        first, second = self.specs[target], self.specs[other]
-        same = addresses[target] == addresses[other] and first.steps == second.steps
-        same = same and first.size == second.size and first.nbytes == second.nbytes
-        if same and target == "y" and other in ("x", "residual"):
-            return
-        if np.shares_memory(_phantom(addresses[target], first), _phantom(addresses[other], second)):
-            allowed = ", unless it is exactly the input or the residual" if target == "y" else ""
-            raise ValueError(
-                f"{argument(target)} overlaps {argument(other)}, but is written to, so it must "
-                f"have memory of its own{allowed}"
+def check_overlap(
+    routine: Routine, framework: Framework, arrays: Variables, specs: Specs, written: Sequence[str]
+) -> None:
+    """Write a comparison of address ranges, and one of single elements for ranges that meet."""
+    spans = {name: _span(spec) for name, spec in specs.items() if spec.size}
+    addresses = {name: routine.evaluate(framework.ADDRESS, arrays[name]) for name in spans}
+    for index, target in enumerate(written):
+        for other in spans:
+            if target not in spans or other in written[: index + 1]:
+                continue
+            # Two arrays can meet only if the distance between their addresses lies in this range.
+            low, high = spans[other][0] - spans[target][1], spans[other][1] - spans[target][0]
+            first, second = ((addresses[name], specs[name]) for name in (target, other))
+            routine.do(
+                "if {} < {} - {} < {}: {}({}, {}, {}, {})",
+                *(low, addresses[target], addresses[other], high),
+                *(_check_elements, target, first, other, second),
             )
+
+
+def _check_elements(
+    target: str, first: tuple[int, TensorSpec], other: str, second: tuple[int, TensorSpec]
+) -> None:
+    """`first` and `second` are the address and the spec of the operands `target` and `other`."""
+    places = [(address, spec.steps, spec.size, spec.nbytes) for address, spec in (first, second)]
+    # A kernel has read a position for the last time when it writes there.
+    if places[0] == places[1] and target == "y" and other in ("x", "residual"):
+        return
+    if np.shares_memory(_phantom(*first), _phantom(*second)):
+        allowed = ", unless it is exactly the input or the residual" if target == "y" else ""
+        raise ValueError(
+            f"{argument(target)} overlaps {argument(other)}, but is written to, so it must "
+            f"have memory of its own{allowed}"
+        )
 
 
 def _span(spec: TensorSpec) -> tuple[int, int]:

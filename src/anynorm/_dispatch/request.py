@@ -1,176 +1,195 @@
-"""The arguments of the six functions in one form, and the checked call that they make."""
+"""Sorting a call's arguments into its arrays and a `Request`."""
 
+import operator
+import sys
 from collections.abc import Callable, Mapping
-from sys import modules
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
-from .._frameworks import Array, Arrays, find_framework, framework_of
+import numpy as np
+
+from .._frameworks import find_framework, framework_of
+from .._frameworks.protocol import AnyArray, Arrays, Description
 from .._plan import activations
-from .._plan.problem import Settings
+from .._plan.operands import OPERANDS, argument
+from .._plan.request import Request, finite
 from .._stats import Stats
-from .call import Call, find_call
-from .checked import Checked, Choices, describe
+from .functions import FUNCTIONS, Arguments
+
+ActivationName = Literal[
+    "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish", "sigmoid", "tanh"
+]
 
 
 class Options(TypedDict, total=False):
-    """The keywords of every function."""
+    """The keywords that all six functions share, apart from those that add a result."""
 
-    activation: str | Callable[[Any, Any], Any] | None
-    negative_slope: float | Array
-    residual: Array | None
-    pre_add: Array | None
-    return_sum: bool
+    activation: ActivationName | Callable[[Any, Any], Any] | None
+    negative_slope: float | AnyArray
+    residual: AnyArray | None
+    pre_add: AnyArray | None
     weight_offset: float
-    out: Array | None
+    out: AnyArray | None
     out_dtype: Any
-    stats: Stats | None
-    return_stats: bool
-    mask: Array | None
+    stats: Stats[Any] | None
+    mask: AnyArray | None
     process_group: Any
-    backend: str | None
+    backend: Literal["cpu", "triton", "reference"] | None
 
 
-# A call's arguments in one form, unchecked: the first fields of `Settings`, the arrays by operand
-# (`x` first, and only those present), the keywords and the momentum.
-Request = tuple[tuple[Any, ...], Arrays, Options, Any]
-
-_OPERANDS = {"residual": "residual", "pre_add": "pre_add", "mask": "mask", "out": "y"}
+class AllOptions(Options, total=False):
+    return_sum: bool
+    return_stats: bool
 
 
-def is_compiling() -> bool:
-    torch = modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
+
+# The request's field for each argument that has another name.
+_FIELDS = {"use_input_stats": "training", "stats": "stats_centered"}
 
 
-def named(function: str, error: Exception) -> Exception:
-    # A tensor subclass sends a call through its function twice.
-    if not str(error).startswith(f"{function}: "):
-        error.args = (f"{function}: {error}",)
-    return error
+def read_arrays(function: str, arguments: Arguments) -> Arrays:
+    """The arguments that should be arrays, by operand, in the order of `OPERANDS`."""
+    arrays = {"x": arguments["input"]}
+    for keyword, value in arguments.items():
+        if keyword not in AllOptions.__optional_keys__ | set(FUNCTIONS[function].keywords):
+            raise TypeError(f"got an unexpected keyword argument {keyword!r}")
+        if is_operand(keyword, value):
+            arrays[OPERAND_BY_KEYWORD[keyword]] = value
+        elif keyword == "stats" and value is not None:
+            arrays["mean"], arrays["var"] = check_stats(keyword, value).mean, value.var
+    return {name: arrays[name] for name in OPERANDS if name in arrays}
 
 
-def lookup(request: Request) -> Call | None:
-    """The checked call for a request, or None if its tensors must take PyTorch's own way."""
-    _, arrays, options, _ = request
-    keywords(options, arrays)
-    framework = find_framework(arrays["x"])
-    if _overridden(arrays) or (framework and framework.obstacle(arrays, options.get("backend"))):
-        return None
-    return _find(request)
+def read_request(function: str, arguments: Arguments, arrays: Arrays) -> Request:
+    """The other arguments, as plain values."""
+    framework, fields = framework_of(arrays["x"], "input"), {}
+    for keyword, value in arguments.items():
+        # None stands for the default of an option, and of an array.
+        is_absent = value is None and (
+            keyword in AllOptions.__optional_keys__ or keyword in OPERAND_BY_KEYWORD
+        )
+        if not (is_absent or is_operand(keyword, value)):
+            fields[field_of(keyword)] = plain_value(keyword, value)
+    if "out_dtype" in fields:
+        fields["out_dtype"] = framework.dtype_name(fields["out_dtype"])
+        if fields["out_dtype"] is None:
+            raise TypeError(
+                f"out_dtype={arguments['out_dtype']!r} must be float64, float32, bfloat16 or "
+                f"float16, as a {framework.NAME} has them"
+            )
+    elif "y" not in arrays:
+        fields["out_dtype"] = framework.autocast(function, arrays)
+    return Request(function, **fields)
 
 
-def resolve(request: Request, is_tile: bool = False) -> tuple[Call, Arrays]:
-    """The checked call for a request that must reach a back end, and its arrays, all readable.
+def describe(arrays: Arrays) -> dict[str, Description]:
+    """Check that all the arrays are of the input's framework and device, and have fit dtypes."""
+    framework = framework_of(arrays["x"], "input")
+    descriptions = {name: framework.describe(name, array) for name, array in arrays.items()}
+    for name, description in descriptions.items():
+        if description.device != descriptions["x"].device:
+            raise ValueError(
+                f"{argument(name)} is on device {description.device}, but must be on the input's, "
+                f"{descriptions['x'].device}"
+            )
+    return descriptions
 
-    A tile's call is good only for its moments.
+
+def is_operand(keyword: str, value: Any) -> bool:
+    if keyword == "negative_slope":  # It may be a number instead.
+        return find_framework(value) is not None or hasattr(value, "__torch_function__")
+    return keyword in OPERAND_BY_KEYWORD and value is not None
+
+
+def field_of(keyword: str) -> str:
+    return _FIELDS.get(keyword, keyword)
+
+
+def plain_value(keyword: str, value: Any) -> Any:
+    """What the argument means now, as a value that cannot change later.
+
+    A list, a tensor or the variables of an activation function can, so none is ever kept.
     """
-    _, arrays, options, _ = request
-    keywords(options, arrays)
-    require_memory(arrays, options.get("backend"))
-    call = _find(request, is_tile)
-    call.make_readable(arrays)
-    return call, arrays
+    return _READERS[field_of(keyword)](keyword, value)
 
 
-def require_memory(arrays: Arrays, backend: str | None) -> None:
-    if reason := framework_of(arrays["x"], "input").obstacle(arrays, backend):
-        raise ValueError(f"no kernel can run, since {reason}; the plain call uses stock operators")
-
-
-def results(call: Checked, arrays: Arrays, options: Mapping[str, Any]) -> Any:
-    found = [arrays["y"]]
-    if call.return_sum:
-        found.append(arrays["sum"])
-    if call.return_stats:
-        found.append(call.stats(arrays, options.get("stats")))
-    return tuple(found) if call.has_extras else found[0]
-
-
-def sort(request: Request) -> tuple[Settings, Choices, Arrays]:
-    """A request's arguments, by what they are for."""
-    head, arrays, options, _ = request
-    for name in options:
-        if name not in Options.__optional_keys__:
-            raise TypeError(f"got an unexpected keyword argument {name!r}")
-    given = {name: value for name, value in keywords(options, arrays) if value is not None}
-    choices = Choices(**{name: given.pop(name) for name in Choices._fields if name in given})
-    settings = Settings(*head, **given)
-    for name in ("eps", "weight_offset"):
-        # A tensor hashes by identity, so a call that was cached would miss a change of its value.
-        if find_framework(value := getattr(settings, name)):
-            raise TypeError(f"{name}={value!r} must be a plain number, not an array")
-    framework = find_framework(arrays["x"])
-    if framework and settings.out_dtype is None and "y" not in arrays:
-        settings = settings._replace(out_dtype=framework.autocast(settings.define.__name__, arrays))
-    return settings, choices, arrays
-
-
-def check_stats(name: str, stats: Any) -> Stats:
+def check_stats(keyword: str, stats: Any) -> Stats[Any]:
     if not isinstance(stats, Stats):
-        raise TypeError(f"{name} is a {type(stats).__name__}, but must be an anynorm.Stats")
+        raise TypeError(f"{keyword} is a {type(stats).__name__}, but must be an anynorm.Stats")
     return stats
 
 
-def keywords(options: Mapping[str, Any], arrays: Arrays) -> tuple[tuple[str, Any], ...]:
-    """Put the keywords that are arrays among `arrays`, and return the rest."""
-    rest = []
-    for name, value in options.items():
-        if value is None:
-            pass
-        elif name in _OPERANDS:
-            arrays.setdefault(_OPERANDS[name], value)
-            continue
-        elif name == "activation" and callable(value):
-            # Traced on every call: the function may close over a value that has changed.
-            value = activations.trace(value)
-        elif name == "negative_slope" and not hasattr(value, "is_integer") and _is_array(value):
-            arrays.setdefault("slope", value)
-            continue
-        elif name == "stats":
-            arrays.setdefault("mean", check_stats(name, value).mean)
-            arrays.setdefault("var", value.var)
-            name, value = "centered", bool(value.centered)
-        elif name == "process_group":
-            from .distributed import group_name
-
-            value = group_name(value)
-        rest.append((name, value))
-    return tuple(rest)
-
-
-def _is_array(value: Any) -> bool:
-    return find_framework(value) is not None or hasattr(value, "__torch_function__")
-
-
-def _overridden(arrays: Arrays) -> bool:
-    if not modules.get("torch") or not hasattr(arrays["x"], "__torch_function__"):
-        return False
-    from .._frameworks.torch.guards import overriders
-
-    return bool(overriders(arrays.values()))
-
-
-def _find(request: Request, is_tile: bool = False) -> Call:
-    settings, choices, arrays = sort(request)
-    if is_tile:
-        settings = settings._replace(spread=True)
-    framework: Any = framework_of(arrays["x"], "input")
-    descriptions = describe(framework, arrays)
+def _integer(keyword: str, value: Any) -> int:
     try:
-        call = find_call(framework, settings, choices, tuple(arrays), descriptions)
+        return operator.index(value)
     except TypeError:
-        _check_hashable(settings, choices)
-        raise
-    if repr(call.settings.definition) != repr(settings.definition):
-        settings.define(call.problem.norm.input_shape, *settings.definition)  # It may refuse them.
-    return call
+        raise TypeError(f"{keyword} has the value {value!r}, but takes integers only") from None
 
 
-def _check_hashable(settings: Settings, choices: Choices) -> None:
-    names = settings.define.__code__.co_varnames[1:]
-    values = dict(zip(names, settings.definition, strict=False))
-    for name, value in (values | settings._asdict() | choices._asdict()).items():
-        try:
-            hash(value)
-        except TypeError:
-            raise TypeError(f"{name}={value!r} must be a plain number, string or flag") from None
+def _integers(keyword: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    items = value if isinstance(value, tuple | list | range) else (value,)
+    # Reading a size that PyTorch is tracing would specialise the graph on it.
+    torch = sys.modules.get("torch")
+    kept = torch.SymInt if torch is not None and keyword == "normalized_shape" else ()
+    return tuple(item if isinstance(item, kept) else _integer(keyword, item) for item in items)
+
+
+def _number(keyword: str, value: Any) -> float:
+    if find_framework(value):
+        raise TypeError(f"{keyword}={value!r} must be a plain number, not an array")
+    return finite(keyword, value)
+
+
+def _flag(keyword: str, value: Any) -> bool:
+    return bool(value)
+
+
+def _name(keyword: str, value: Any) -> Any:
+    """`Problem` and `Executor` refuse an unknown name, and list the known ones."""
+    if not isinstance(value, str | int | float):
+        raise TypeError(f"{keyword}={value!r} must be a plain number, string or flag")
+    return value
+
+
+def _activation(keyword: str, value: Any) -> Any:
+    return activations.trace(value) if callable(value) else _name(keyword, value)
+
+
+def _group_name(keyword: str, value: Any) -> str:
+    from .._frameworks.torch.collectives import group_name
+
+    return group_name(value)
+
+
+def _unchanged(keyword: str, value: Any) -> Any:
+    return value
+
+
+Reader = Callable[[str, Any], Any]
+
+
+def _or_none(read: Reader) -> Reader:
+    return lambda keyword, value: None if value is None else read(keyword, value)
+
+
+_READERS: Mapping[str, Reader] = {
+    "eps": _or_none(_number),
+    "channel_axis": _integer,
+    "num_groups": _integer,
+    "normalized_shape": _integers,
+    "axes": _or_none(_integers),
+    "center": _flag,
+    "training": _flag,
+    "momentum": _unchanged,
+    "stats_centered": lambda keyword, stats: bool(stats.centered),
+    "process_group": _group_name,
+    "activation": _activation,
+    "negative_slope": _number,
+    "weight_offset": _number,
+    "out_dtype": _unchanged,
+    "return_sum": _flag,
+    "return_stats": _flag,
+    "backend": _name,
+}

@@ -5,16 +5,17 @@ nothing else. So each such case is planned once, with a prime for every other si
 strides of that plan then factor into the call's own.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
-from .._plan import norms, planner
-from .._plan.job import Job, Scalars
+from .._plan import planner
+from .._plan.job import Job
 from .._plan.operands import RUNNING, STATISTICS
-from .._plan.plan import OUTER_LOOPS, KernelKey, Loop, Plan
-from .._plan.problem import Problem, Settings
+from .._plan.plan import KernelKey
+from .._plan.problem import Problem
+from .._plan.request import Request
 from .._plan.spec import dense
 from .interface import Function
 
@@ -35,15 +36,6 @@ def products(factors: Mapping[str, Any]) -> list[Any]:
     """Zero, one, and then the products of the other subsets of the factors."""
     subsets = product(*((1, factors[name]) for name in FACTORS))
     return [0, *map(prod, subsets)]
-
-
-def restore(key: KernelKey, scalars: Scalars, numbers: Iterator[Any]) -> Plan:
-    """The plan that a template's numbers stand for."""
-    *outer, run, lane, fold = (
-        Loop(next(numbers), {name: next(numbers) for name in key.names})
-        for _ in range(OUTER_LOOPS + 3)
-    )
-    return Plan(key, scalars, tuple(outer), run, lane, fold, next(numbers), ())
 
 
 def questions(function: Function, step: str) -> list[str]:
@@ -78,12 +70,7 @@ def _template(function: Function, step: str, case: set[str]) -> PlanTemplate | N
         return None
     plan = planner.plan(_job(problem, step, case))
     assert not plan.copies
-    numbers = [
-        number
-        for size, strides in plan.loops
-        for number in (size, *(strides[name] for name in plan.key.names))
-    ]
-    return PlanTemplate(plan.key, bytes(map(products(FACTORS).index, (*numbers, plan.parameters))))
+    return PlanTemplate(plan.key, bytes(map(products(FACTORS).index, plan.numbers)))
 
 
 def _problem(function: Function, case: Collection[str]) -> Problem:
@@ -91,24 +78,28 @@ def _problem(function: Function, case: Collection[str]) -> Problem:
     channels, last = groups * members, "last" in case
     shape, axis = ((batch, size, channels), -1) if last else ((batch, channels, size), 1)
     parameter_shape: tuple[int, ...] = (channels,)
-    eps, activation = 1.0, function.activation  # The real eps is a run-time word.
+    # The real eps is a run-time word.
+    request = Request(f"{function.norm}_norm", 1.0, axis, activation=function.activation)
     if function.norm in ("layer", "rms"):
-        settings = Settings(norms.standardize, (axis, function.center), eps, None, activation)
+        request = request._replace(function="standardize", axes=(axis,), center=function.center)
         parameter_shape += () if last else (1,)
     elif function.norm == "group":
-        settings = Settings(norms.group, (groups, axis), eps, None, activation)
+        request = request._replace(num_groups=groups)
     else:
-        define = getattr(norms, function.norm)
-        settings = Settings(define, (axis,), eps, function.mode != "eval", activation)
-    names = [name for name in NEUTRAL if name in case] + [*RUNNING] * (function.mode == "eval")
+        request = request._replace(training=function.mode != "eval")
+    names = [name for name in NEUTRAL if name in case]
+    if function.mode == "eval":
+        names += RUNNING
     parameters = dict.fromkeys(names, dense(parameter_shape, function.dtype))
-    return Problem(settings, {"x": dense(shape, function.dtype)} | parameters)
+    return Problem(request, {"x": dense(shape, function.dtype)} | parameters)
 
 
 def _job(problem: Problem, step: Any, case: Collection[str]) -> Job:
-    if step != "backward":
+    if step == "moments":
+        return problem.moments()
+    if step == "forward":
         # Always keeping the statistics changes no bit, and halves the number of kernels.
-        return problem.forward(keep_stats=True, step=step)
-    statistics = dict.fromkeys(STATISTICS, dense(problem.norm.stats_shape, "float64"))
+        return problem.forward(keep_stats=True)
+    statistics = problem.statistics_specs(STATISTICS)
     wanted = [name for name in ("x", *NEUTRAL) if "d" + name in case]
     return problem.backward({**problem.specs, **statistics, "dy": problem.specs["x"]}, wanted)

@@ -1,8 +1,7 @@
 """NumPy arrays, as `Framework` describes."""
 
 import ctypes
-from collections.abc import Callable
-from operator import attrgetter
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ml_dtypes
@@ -10,10 +9,12 @@ import numpy as np
 
 from .._plan.dtypes import FLOATS, ITEMSIZE
 from .._plan.operands import argument
-from .._plan.spec import TensorSpec, dense
-from . import Arrays, Facts, Forward, check_dtype
+from .._plan.spec import Shape, TensorSpec, dense
+from .._symbolic.routine import Routine, Variable
+from .protocol import Arrays, Description, check_dtype, wrong_type
 
 NAME = "NumPy array"
+ADDRESS, LENGTH, STRIDES = "{}.ctypes.data", "len({})", "{}.strides"
 
 _DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in ITEMSIZE}
 _CACHE_LINE = 64
@@ -22,39 +23,19 @@ _CACHE_LINE = 64
 _ALIGN_FROM = 1 << 17
 
 
-describe = attrgetter("__class__", "shape", "strides", "dtype")
-
-
-def matcher(arrays: Arrays) -> Callable[[Arrays], bool]:
-    descriptions = list(map(describe, arrays.values()))
-    return lambda others: list(map(describe, others.values())) == descriptions
-
-
-def obstacle(arrays: Arrays, backend: str | None) -> None:
-    return None
-
-
-def autocast(norm: str, arrays: Arrays) -> None:
-    return None
-
-
-def facts(name: str, description: Any) -> Facts:
-    cls, shape, strides, dtype = description
-    if not issubclass(cls, np.ndarray):
-        raise TypeError(f"{name} is a {cls.__name__}, but must be a {NAME}, as the input is")
-    if issubclass(cls, np.ma.MaskedArray):
+def describe(operand: str, array: Any) -> Description:
+    if not isinstance(array, np.ndarray):
+        raise wrong_type(operand, array, NAME)
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise TypeError(
-            f"{name} is a masked array, but must be a plain one: its mask would be lost"
+            f"{argument(operand)} is a masked array, but must be a plain one: its mask would be "
+            "lost"
         )
-    known = check_dtype(name, dtype, dtype.name)
-    if not dtype.isnative or any(stride % dtype.itemsize for stride in strides):
-        return Facts(dense(shape, known), "cpu", readable=False)
-    steps = tuple(stride // dtype.itemsize for stride in strides)
-    return Facts(TensorSpec(shape, steps, known), "cpu", readable=True)
-
-
-def refuse(name: str, value: Any) -> TypeError:
-    return TypeError(f"{name} is a {type(value).__name__}, but must be a {NAME}, as the input is")
+    dtype = check_dtype(operand, array.dtype, array.dtype.name)
+    if not _is_readable(array):
+        return Description(dense(array.shape, dtype), "cpu", readable=False)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Description(TensorSpec(array.shape, strides, dtype), "cpu", readable=True)
 
 
 def dtype_name(dtype: Any) -> str | None:
@@ -65,22 +46,44 @@ def dtype_name(dtype: Any) -> str | None:
     return name if name in FLOATS else None
 
 
-def allocator(spec: TensorSpec, device: Any) -> Callable[[], np.ndarray]:
-    shape, dtype, nbytes = spec.shape, _DTYPES[spec.dtype], spec.nbytes
-    strides = _byte_strides(spec)
-    if nbytes < _ALIGN_FROM:
-        return lambda: np.ndarray(shape, dtype, None, 0, strides if nbytes else None)
-
-    def allocate() -> np.ndarray:
-        memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Quicker than `address`.
-        return np.ndarray(shape, dtype, memory, -start % _CACHE_LINE, strides)
-
-    return allocate
+def fallback_reason(arrays: Arrays) -> None:
+    return None
 
 
-def address(array: np.ndarray) -> int:
-    return array.ctypes.data
+def autocast(function: str, arrays: Arrays) -> None:
+    return None
+
+
+def check_writable(operand: str, array: np.ndarray) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{argument(operand)} is read-only, but must be writable")
+
+
+def needs_gradient(arrays: Arrays) -> bool:
+    return False
+
+
+def stride_unit(dtype: str) -> int:
+    return ITEMSIZE[dtype]
+
+
+def require_alike(routine: Routine, examples: dict[Variable, np.ndarray]) -> None:
+    for variable, example in examples.items():
+        routine.require("{}.dtype == {}", variable, example.dtype)
+        if not _is_readable(example):
+            routine.require("not {}({})", _is_readable, variable)
+
+
+def is_fixed_vector(example: np.ndarray) -> bool:
+    return False
+
+
+def allocate(routine: Routine, spec: TensorSpec, device: Any) -> Variable:
+    return routine.call(_empty, spec.shape, _byte_strides(spec), _DTYPES[spec.dtype], spec.nbytes)
+
+
+def empty(spec: TensorSpec, device: Any) -> np.ndarray:
+    return _empty(spec.shape, _byte_strides(spec), _DTYPES[spec.dtype], spec.nbytes)
 
 
 def plain(array: np.ndarray) -> np.ndarray:
@@ -98,6 +101,10 @@ def assign(target: np.ndarray, source: np.ndarray) -> None:
         np.copyto(target, source, casting="unsafe")
 
 
+def mark_written(array: np.ndarray) -> None:
+    """NumPy keeps no record of writes."""
+
+
 def to_numpy(array: np.ndarray) -> np.ndarray:
     return np.array(array, np.float64)
 
@@ -113,18 +120,25 @@ def threads() -> None:
     return None
 
 
-def check_writable(operand: str, array: np.ndarray) -> None:
-    if not array.flags.writeable:
-        raise ValueError(f"{argument(operand)} is read-only, but must be writable")
-
-
-def needs_gradient(arrays: Arrays) -> bool:
+def is_profiling() -> bool:
     return False
 
 
-def runner(call: Any, arrays: Arrays) -> Forward:
-    return call.forward
+def profile(label: str) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
-def _byte_strides(spec: TensorSpec) -> tuple[int, ...]:
+def _is_readable(array: np.ndarray) -> bool:
+    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
+
+
+def _empty(shape: Shape, strides: Shape, dtype: np.dtype, nbytes: int) -> np.ndarray:
+    if nbytes < _ALIGN_FROM:
+        return np.ndarray(shape, dtype, None, 0, strides if nbytes else None)
+    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Quicker than `address`.
+    return np.ndarray(shape, dtype, memory, -start % _CACHE_LINE, strides)
+
+
+def _byte_strides(spec: TensorSpec) -> Shape:
     return tuple(stride * ITEMSIZE[spec.dtype] for stride in spec.strides)

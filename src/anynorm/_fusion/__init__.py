@@ -1,5 +1,5 @@
-"""`torch.compile`: our functions inside a graph, and the back end that rewrites one.
+"""The `torch.compile` back end, which fuses each norm in Dynamo's graph with its neighbours.
 
-`capture` puts a call into Dynamo's graph, and `ops` is what AOTAutograd makes of it. `backend`
-finds norms (`norms`), grows each over its `neighbours`, and asks `effects` whether that is safe.
+`backend` finds the norms (`patterns`), grows each `match` over the operations around it (`rules`),
+and asks `effects` whether replacing them by one call could be noticed.
 """

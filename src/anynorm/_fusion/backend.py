@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import functional
 from .._dispatch import dynamo
-from .._frameworks.torch import meta
+from .._frameworks.torch import compat, meta
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.problem import Problem
 from .._plan.spec import Shape, TensorSpec
@@ -34,7 +34,7 @@ def compile_graph(
     if mode is not None:
         raise ValueError(
             f"backend='anynorm' got mode={mode!r}, but modes are Inductor's; pass "
-            f"options={{'inductor': True, **torch._inductor.list_mode_options({mode!r})}}"
+            f"options={{'inductor': True, **{compat.INDUCTOR_MODE_OPTIONS}({mode!r})}}"
         )
     options = dict(options or {})
     inductor = options.pop("inductor", False)
@@ -49,12 +49,13 @@ def compile_graph(
             each.recompile()
     if not inductor:
         return module.forward
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(module, inputs, config_patches=options)  # type: ignore[return-value]
+    return compat.compile_with_inductor(module, inputs, options)
 
 
 def rewrite(graph: Graph, direct: bool) -> None:
+    for missing in compat.MISSING_FOR_GRAPHS:
+        compat.warn_once(missing, "compiled norms run as stock operators")
+        return
     if reshapes_in_place(graph):
         return
     order_mutations(graph)

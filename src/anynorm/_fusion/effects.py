@@ -6,11 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from .._frameworks.torch import compat
 from . import patterns
 from .graph import bind, is_float, spelling, value
 from .match import Match
@@ -121,7 +120,7 @@ class Effects:
         written = [node.args[0] if _is_in_place(node) else None, node.kwargs.get("out")]
         if name in ("embedding", "embedding_bag") and (given := _bound(node)).get("max_norm"):
             written.append(given["weight"])
-        return self._union(tree_leaves(written))
+        return self._union(compat.tree_leaves(written))
 
 
 def _may_communicate(node: Node) -> bool:
@@ -152,9 +151,9 @@ def _keeps_old_history(mutation: Node) -> bool:
         return False
     node = mutation
     while (node := node.prev).op != "root":
-        if node.target is torch._C._set_grad_enabled:
+        if node.target is compat.SET_GRAD_ENABLED:
             return not node.args[0]
-        if node.target is torch.autograd.grad_mode._enter_inference_mode:
+        if node.target is compat.ENTER_INFERENCE_MODE:
             return True
     return not torch.is_grad_enabled()
 
@@ -175,7 +174,7 @@ def _escapes(node: Node) -> bool:
 def _changes_modes(node: Node) -> bool:
     """Entering `no_grad`, autocast or a stream neither takes nor gives a tensor."""
     data = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
-    involved = tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
+    involved = compat.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
     return node.op.startswith("call") and not any(isinstance(each, data) for each in involved)
 
 
@@ -188,6 +187,6 @@ def _between(first: Node, last: Node | None) -> Iterator[Node]:
 
 
 def _storages(node: Node) -> Iterator[tuple[torch.Tensor, Hashable]]:
-    for tensor in tree_leaves(value(node)):
-        if isinstance(tensor, FakeTensor) and tensor.layout == torch.strided:
+    for tensor in compat.tree_leaves(value(node)):
+        if isinstance(tensor, compat.FakeTensor) and tensor.layout == torch.strided:
             yield tensor, StorageWeakRef(tensor.untyped_storage())

@@ -6,13 +6,11 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from .._frameworks.torch import compat
 from .._frameworks.torch.tensors import DTYPES
 
 # Their functions change an argument only if their name or their keywords say so.
-_STOCK = {
-    *("_operator", "builtins", "math", "torch", "torch._tensor", "torch.functional"),
-    *("torch.nn.functional", "torch._C._nn", "torch._C._linalg", "torch._C._special"),
-}
+_STOCK = {"_operator", "builtins", "math", *compat.STOCK_MODULES}
 _AUGMENTED = {
     "i" + name: name + "_"
     for name in (

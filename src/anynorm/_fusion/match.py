@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from .. import functional
+from .._backends import missing_backend
 from .._dispatch.dynamo import restore
-from .._dispatch.request import sort
-from .._frameworks.torch import guards, meta
+from .._dispatch.functions import FUNCTIONS
+from .._dispatch.request import read_arrays, read_request
+from .._dispatch.traced import check_traced
+from .._frameworks.torch import compat
 from .._plan.problem import Problem
 from .graph import value
 
@@ -54,15 +55,16 @@ class Match:
 
     def problem(self) -> Problem | None:
         """None if the function would refuse these arguments, or have no kernel for them."""
-        state = getattr(functional, self.function).__wrapped__
         try:
-            arguments = restore({name: example(each) for name, each in self.arguments.items()})
-            settings, choices, arrays = sort(state(**arguments))
-            if any(type(tensor) is not FakeTensor for tensor in arrays.values()):
+            given = restore({name: example(each) for name, each in self.arguments.items()})
+            arguments = FUNCTIONS[self.function].arguments(**given)
+            arrays = read_arrays(self.function, arguments)
+            if any(type(tensor) is not compat.FakeTensor for tensor in arrays.values()):
                 return None
-            if guards.missing_backend(arrays["x"].device, choices.backend):
+            request = read_request(self.function, arguments, arrays)
+            if missing_backend(arrays["x"].device, request.backend):
                 return None
-            return meta.check(settings, choices, arrays).problem
+            return check_traced(request, arrays)
         except (TypeError, ValueError):
             return None
 
@@ -71,7 +73,7 @@ def example(argument: Any) -> Any:
     def each(leaf: Any) -> Any:
         found = leaf.value if isinstance(leaf, Derived) else value(leaf)
         # Taking a symbolic float's value any other way would specialise the graph on it.
-        return found.node.hint if isinstance(found, torch.SymFloat) else found
+        return compat.example_float(found) if isinstance(found, torch.SymFloat) else found
 
     return map_aggregate(argument, each)
 

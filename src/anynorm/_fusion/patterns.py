@@ -1,6 +1,5 @@
 """Finding norms: PyTorch's functions, our own, and RMS norms that are written out."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,13 +8,11 @@ from torch.nn import functional as F
 
 from .. import functional
 from .._dispatch import dynamo
+from .._dispatch.functions import FUNCTIONS
 from .graph import bind, is_float, is_number, operation, pair, value, widened
 from .match import Match
 
-_PARAMETERS = {
-    name: tuple(inspect.signature(getattr(functional, name)).parameters)
-    for name in functional.__all__
-}
+_PARAMETERS = {name: function.keywords for name, function in FUNCTIONS.items()}
 _RUNNING_LAST = ("input", "weight", "bias", "running_mean", "running_var")
 
 # For each target, our function of the same meaning, and the names of the positional arguments.

@@ -48,6 +48,8 @@ class Formula(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """The input of the planner: a formula, the axes that it reduces, and a view of each array."""
+
     formula: Formula
     scalars: Scalars
     shape: Shape
@@ -58,7 +60,8 @@ class Job:
     # The arrays behind those outputs that the caller does not bring, in their own shapes.
     fresh: dict[str, TensorSpec] = field(default_factory=dict)
     channel_axes: Shape = ()  # Where this kind of norm has its weights, given or not.
-    # The job that this one is a part of. It chooses the loops, so that both sum in the same order.
+    # The job that this one is a part of, such as the forward of these moments. The loops are
+    # chosen for that job, so that both sum in the same order.
     whole: "Job | None" = None
 
 
@@ -75,11 +78,18 @@ class Running(NamedTuple):
 
     instances: int
     channels: int
-    correction: float
+    values: int  # How many are behind each statistic, unless `counted`.
     mean: TensorSpec
     var: TensorSpec
     counted: bool = False
 
     @property
     def operands(self) -> tuple[str, ...]:
-        return (*STATISTICS, *RUNNING, *["count"] * self.counted)
+        if self.counted:
+            return (*STATISTICS, *RUNNING, "count")
+        return (*STATISTICS, *RUNNING)
+
+    @property
+    def correction(self) -> float:
+        """Bessel's correction, from the biased variance to the unbiased one."""
+        return 1.0 if self.counted else self.values / (self.values - 1)

@@ -1,18 +1,20 @@
-"""The six definitions. Each owns the errors of its own arguments.
+"""What each of the six functions reduces, and where its parameters lie.
 
-Messages here and in `problem` leave out the function's name; the call path puts it in front.
+Error messages here and in `problem` leave out the function's name; the call path puts it in front.
 """
 
-import operator
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Literal
+from typing import Literal
 
+from .request import Request
 from .spec import Shape, TensorSpec, broadcasts, dense
 
 
 @dataclass(frozen=True)
 class Norm:
+    """The axes of a norm, for an input of one shape."""
+
     input_shape: Shape
     axes: Shape  # The reduced axes of `shape`.
     parameter_axes: Shape | None  # The input's axes that a weight spans; None if it broadcasts.
@@ -23,7 +25,11 @@ class Norm:
 
     @property
     def shape(self) -> Shape:
-        return self.view(dense(self.input_shape, "float32")).shape
+        """The input's shape, with group norm's channel axis split in two."""
+        shape, axis = self.input_shape, self.channel_axis
+        if self.groups is None or axis is None:
+            return shape
+        return (*shape[:axis], self.groups, shape[axis] // self.groups, *shape[axis + 1 :])
 
     @property
     def kept(self) -> Shape:
@@ -31,6 +37,7 @@ class Norm:
 
     @property
     def count(self) -> int:
+        """The number of values behind each statistic."""
         return prod(self.shape[axis] for axis in self.axes)
 
     @property
@@ -81,6 +88,7 @@ class Norm:
         return self.view(spec)
 
     def output(self, x: TensorSpec, dtype: str) -> TensorSpec:
+        """The layout of a fresh output."""
         rank = len(x.shape)
         if self.order == "input":
             return x.like(dtype)
@@ -99,60 +107,69 @@ class Norm:
         return (self.input_shape[0], *self.parameter_shape)
 
 
-def batch(shape: Shape, channel_axis: int) -> Norm:
-    axis = _channel_axis(shape, channel_axis, first=0)
+def define(request: Request, shape: Shape) -> Norm:
+    return _DEFINITIONS[request.function](request, shape)
+
+
+def _batch(request: Request, shape: Shape) -> Norm:
+    axis = _channel_axis(request, shape, first=0)
     axes = tuple(a for a in range(len(shape)) if a != axis)
-    return Norm(shape, axes, (axis,), _order(channel_axis), channel_axis=axis)
+    return Norm(shape, axes, (axis,), _order(request), channel_axis=axis)
 
 
-def instance(shape: Shape, channel_axis: int) -> Norm:
-    axis = _channel_axis(shape, channel_axis, first=1)
+def _instance(request: Request, shape: Shape) -> Norm:
+    axis = _channel_axis(request, shape, first=1)
     axes = tuple(a for a in range(1, len(shape)) if a != axis)
-    return Norm(shape, axes, (axis,), _order(channel_axis), channel_axis=axis)
+    return Norm(shape, axes, (axis,), _order(request), channel_axis=axis)
 
 
-def group(shape: Shape, num_groups: int, channel_axis: int) -> Norm:
-    axis = _channel_axis(shape, channel_axis, first=1)
-    groups = _integer("num_groups", num_groups)
+def _group(request: Request, shape: Shape) -> Norm:
+    axis, groups = _channel_axis(request, shape, first=1), request.num_groups
     if groups < 1 or shape[axis] % groups:
         raise ValueError(
             f"num_groups={groups} must be a positive divisor of the {shape[axis]} channels of "
             f"the input, which has shape {shape}"
         )
     axes = tuple(a for a in range(1, len(shape) + 1) if a != axis)
-    return Norm(shape, axes, (axis,), _order(channel_axis), groups=groups, channel_axis=axis)
+    return Norm(shape, axes, (axis,), _order(request), groups=groups, channel_axis=axis)
 
 
-def layer(shape: Shape, normalized_shape: Any, center: bool = True) -> Norm:
-    trailing = _integers("normalized_shape", normalized_shape)
+def _layer_or_rms(request: Request, shape: Shape) -> Norm:
+    trailing = request.normalized_shape
     if not trailing or shape[-len(trailing) :] != trailing:
         raise ValueError(
             f"normalized_shape={trailing} must be the last one or more sizes of the input, "
             f"which has shape {shape}"
         )
     axes = tuple(range(len(shape) - len(trailing), len(shape)))
-    return Norm(shape, axes, axes, "contiguous", center)
+    return Norm(shape, axes, axes, "contiguous", center=request.function == "layer_norm")
 
 
-def rms(shape: Shape, normalized_shape: Any) -> Norm:
-    return layer(shape, normalized_shape, center=False)
-
-
-def standardize(shape: Shape, axes: Any, center: bool) -> Norm:
+def _standardize(request: Request, shape: Shape) -> Norm:
     rank = len(shape)
-    given = tuple(range(rank)) if axes is None else _integers("axes", axes)
+    given = tuple(range(rank)) if request.axes is None else request.axes
     reduced = sorted({axis % rank for axis in given if -rank <= axis < rank})
     if len(reduced) != len(given):
         raise ValueError(f"axes={given} must be distinct axes of the input, of shape {shape}")
-    return Norm(shape, tuple(reduced), None, "input", bool(center))
+    return Norm(shape, tuple(reduced), None, "input", request.center)
 
 
-def _order(channel_axis: int) -> Literal["channels", "input"]:
-    return "channels" if channel_axis == 1 else "input"
+_DEFINITIONS = {
+    "batch_norm": _batch,
+    "instance_norm": _instance,
+    "group_norm": _group,
+    "layer_norm": _layer_or_rms,
+    "rms_norm": _layer_or_rms,
+    "standardize": _standardize,
+}
 
 
-def _channel_axis(shape: Shape, channel_axis: int, first: int) -> int:
-    rank, axis = len(shape), _integer("channel_axis", channel_axis)
+def _order(request: Request) -> Literal["channels", "input"]:
+    return "channels" if request.channel_axis == 1 else "input"
+
+
+def _channel_axis(request: Request, shape: Shape, first: int) -> int:
+    rank, axis = len(shape), request.channel_axis
     if rank < 2:
         raise ValueError(f"input has shape {shape}, but must have a batch and a channel axis")
     if not -rank <= axis < rank or axis % rank < first:
@@ -161,15 +178,3 @@ def _channel_axis(shape: Shape, channel_axis: int, first: int) -> int:
             + (", other than the batch axis" if first else "")
         )
     return axis % rank
-
-
-def _integer(argument: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} has the value {value!r}, but takes integers only") from None
-
-
-def _integers(argument: str, value: Any) -> Shape:
-    values = value if isinstance(value, tuple) else (value,)
-    return tuple(_integer(argument, each) for each in values)

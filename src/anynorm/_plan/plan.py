@@ -1,8 +1,9 @@
 """The canonical form that every back end runs."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .job import Formula, Scalars
 from .operands import PARAMETER_GRADIENTS
@@ -16,6 +17,7 @@ from .spec import TensorSpec
 Access = Literal["vector", "uniform", "transposed", "strided", "summed"]
 
 OUTER_LOOPS = 3
+_LOOPS = OUTER_LOOPS + 3  # With the run, the lane and the fold.
 
 
 class Loop(NamedTuple):
@@ -55,6 +57,11 @@ class KernelKey(NamedTuple):
     def summed(self) -> tuple[str, ...]:
         return tuple(operand.name for operand in self.operands if operand.access == "summed")
 
+    @property
+    def plan_numbers(self) -> int:
+        """The length of `Plan.numbers`."""
+        return _LOOPS * (1 + len(self.operands)) + 1
+
 
 class Copy(NamedTuple):
     """An operand that the loops cannot reach, and the dense stand-in that they see instead."""
@@ -84,6 +91,23 @@ class Plan:
     fold: Loop
     parameters: int
     copies: tuple[Copy, ...]
+
+    @classmethod
+    def from_numbers(cls, key: KernelKey, scalars: Scalars, numbers: Iterable[Any]) -> "Plan":
+        """The inverse of `numbers`, for generated code, which gets them at run time."""
+        each = iter(numbers)
+        *outer, run, lane, fold = (
+            Loop(next(each), {name: next(each) for name in key.names}) for _ in range(_LOOPS)
+        )
+        return cls(key, scalars, tuple(outer), run, lane, fold, next(each), ())
+
+    @property
+    def numbers(self) -> list[int]:
+        """Every size and stride, in a flat list whose layout depends on the key alone."""
+        numbers = []
+        for size, strides in self.loops:
+            numbers += [size, *(strides[name] for name in self.key.names)]
+        return [*numbers, self.parameters]
 
     @property
     def loops(self) -> tuple[Loop, ...]:

@@ -1,131 +1,144 @@
-"""One call's arguments, checked, and the jobs that they make."""
+"""A validated request, and the jobs that compute it."""
 
 import math
-import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from . import activations
+from . import activations, norms
 from .dtypes import promote
 from .job import Formula, Job, Running, Scalars
-from .norms import Norm
 from .operands import (
     DIFFERENTIABLE,
     MEANS,
+    OPERANDS,
     PARAMETER_GRADIENTS,
     PARAMETERS,
-    PER_STATISTIC,
     RUNNING,
     STATISTICS,
     SUMS,
+    Extent,
     Pass,
+    Saved,
     argument,
 )
+from .request import Request
 from .spec import Shape, TensorSpec, dense
+
+Specs = Mapping[str, TensorSpec]  # By operand.
 
 # This keeps rstd below 1e8. Without such a bound, rstd or rstd * weight can overflow float32.
 _SMALLEST_FLOAT32_EPS = 1e-16
 
 
-class Settings(NamedTuple):
-    """The arguments that are not arrays. Hashable, and unchecked until they make a `Problem`."""
-
-    define: Callable[..., Norm]
-    definition: tuple[Any, ...]  # What `define` takes after the input's shape.
-    eps: Any
-    training: Any = None  # None for a norm that has no running statistics.
-    activation: Any = None
-    negative_slope: Any = 0.01
-    weight_offset: Any = 0.0
-    out_dtype: Any = None
-    centered: bool | None = None  # That of `stats=`, if given.
-    spread: bool = False  # The reduced axes continue on other ranks, or in other tiles.
-
-
 class Problem:
-    def __init__(self, settings: Settings, specs: Mapping[str, TensorSpec]) -> None:
+    """A request together with the specs of its arrays, but without their data.
+
+    Making one runs every check that needs no data, whether a kernel or the fallback will compute
+    it. So both refuse the same arguments in the same words.
+    """
+
+    def __init__(self, request: Request, specs: Specs) -> None:
         x = specs["x"]
-        self.specs = specs
-        self.norm = settings.define(x.shape, *settings.definition)
+        self.request, self.specs = request, specs
+        self.norm = norms.define(request, x.shape)
         self.views = self._views(specs)
-        self.given = settings.centered is not None
-        self.frozen = settings.training is not None and not settings.training and not self.given
+        self.masked, self.has_out = "mask" in specs, "y" in specs
+
+        # The statistics are given as `stats`, or frozen as running ones, or else computed.
+        self.given = request.stats_centered is not None
+        self.frozen = request.training is False and not self.given
         self.constant = self.given or self.frozen
-        self.spread = settings.spread and not self.constant
-        self.masked = "mask" in specs
-        # The input's own statistics: a mask gives each a count of its own.
-        self.statistics = (*STATISTICS, *["count"] * (self.masked and not self.constant))
+        # Constant statistics are the same whatever other ranks or tiles hold.
+        self.group = None if self.constant else request.process_group
+        # Whether the reduced axes continue beyond the input.
+        self.partial = self.group is not None or (request.is_tile and not self.constant)
+        # What a reduction of the input gives. A mask gives each statistic a count of its own.
+        self.statistics: tuple[str, ...] = STATISTICS
+        if self.masked and not self.constant:
+            self.statistics = (*STATISTICS, "count")
+        # Whether the count is an array, because the input's shape does not tell it.
+        self.counted = self.group is not None or "count" in self.statistics
+
+        self.differentiable = tuple(name for name in DIFFERENTIABLE if name in specs)
         self.sum_dtype = promote(x.dtype, specs.get("pre_add", x).dtype)
-        self.activation = (
-            None if settings.activation is None else activations.define(settings.activation)
-        )
-        self.scalars = Scalars(
-            self._eps(settings),
-            finite("negative_slope", settings.negative_slope),
-            finite("weight_offset", settings.weight_offset),
-        )
-        self._check_options(settings)
-        self._check_statistics(settings)
-        self.y = self._output(settings.out_dtype)
+        self.activation = None
+        if request.activation is not None:
+            self.activation = activations.define(request.activation)
+        self.scalars = Scalars(self._eps(), request.negative_slope, request.weight_offset)
+        self._check_options()
+        self._check_statistics()
+        self.y = self._output()
         self.running = self._running()
-        arithmetic = (spec.dtype for name, spec in specs.items() if name in DIFFERENTIABLE)
-        wide = "float64" in (self.y.dtype, *arithmetic) or self.scalars.eps < _SMALLEST_FLOAT32_EPS
-        self.compute = "float64" if wide else "float32"
+        dtypes = [self.y.dtype, *(specs[name].dtype for name in self.differentiable)]
+        needs_float64 = "float64" in dtypes or self.scalars.eps < _SMALLEST_FLOAT32_EPS
+        self.compute = "float64" if needs_float64 else "float32"
         if self.activation is not None:
             self.activation.check_constants(self.compute)
 
-    def forward(self, *, keep_stats: bool, keep_sum: bool = False, step: Pass = "forward") -> Job:
-        """If spread, "moments" is over this rank's values, and "forward" reads the merged ones."""
+    @property
+    def needed_by_backward(self) -> tuple[str, ...]:
+        """The operands and statistics of the forward pass that the backward pass reads."""
+        present = {*self.specs, *STATISTICS}
+        if self.counted:
+            present.add("count")
+        rules = [Saved.ALWAYS] if self.activation is None else [Saved.ALWAYS, Saved.WITH_ACTIVATION]
+        return tuple(n for n, role in OPERANDS.items() if n in present and role.saved in rules)
+
+    def forward(self, *, keep_stats: bool = False) -> Job:
+        """If the input is `partial`, this job reads the statistics of the whole."""
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
-        fresh = {} if "y" in views else {"y": self.y}
-        if keep_sum:
+        fresh = {} if self.has_out else {"y": self.y}
+        if self.request.return_sum:
             fresh["sum"] = self.y.like(self.sum_dtype)
         if self.frozen:
             views |= {"mean": self.views["running_mean"], "var": self.views["running_var"]}
-        elif self.spread:
-            views |= self._views(self._per_statistic(STATISTICS))
-        elif not self.given and (keep_stats or self.running):
-            fresh |= self._per_statistic(self.statistics)
+        elif self.partial:
+            views |= self._views(self.statistics_specs(STATISTICS))
+        elif not self.given and (keep_stats or self.request.return_stats or self.running):
+            fresh |= self.statistics_specs(self.statistics)
         views |= self._views(fresh)
-        job = self._job("forward", views, tuple({"y": self.y} | fresh), fresh)
-        if step == "forward":
-            return job
-        read = {name: views[name] for name in ("x", "pre_add", "mask") if name in views}
-        fresh = self._per_statistic(self.statistics)
-        part = self._job(step, read | self._views(fresh), tuple(fresh), fresh)
-        return replace(part, whole=job)
+        return self._job("forward", views, tuple({"y": self.y} | fresh), fresh)
 
-    def backward(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> Job:
+    def moments(self) -> Job:
+        """The statistics of this input alone, summed in the order in which `forward` sums them."""
+        read = {n: view for n, view in self.views.items() if "moments" in OPERANDS[n].read_by}
+        fresh = self.statistics_specs(self.statistics)
+        job = self._job("moments", read | self._views(fresh), tuple(fresh), fresh)
+        return replace(job, whole=self.forward(keep_stats=True))
+
+    def backward(self, specs: Specs, wanted: Collection[str]) -> Job:
         """`specs` describes the arrays as they are now: autograd may hand back other strides."""
         views = self._views(specs)
-        if self.spread or "count" not in self.statistics:
+        if self.partial or "count" not in self.statistics:
             views.pop("count", None)
         fresh = {"d" + name: self._gradient(name) for name in DIFFERENTIABLE if name in wanted}
         views |= {name: self._view(name[1:], spec) for name, spec in fresh.items()}
         return self._job("backward", views, tuple(fresh), fresh)
 
-    def halves(self, specs: Mapping[str, TensorSpec], wanted: Collection[str]) -> tuple[Job, Job]:
-        """A spread `backward`: up to this rank's `SUMS`, and on from all ranks' `MEANS`."""
+    def backward_halves(self, specs: Specs, wanted: Collection[str]) -> tuple[Job, Job]:
+        """`backward` across ranks: one job up to this rank's `SUMS`, one on from all `MEANS`."""
         whole, first = self.backward(specs, wanted), 0 if self.norm.center else 1
-        sums, means = self._per_statistic(SUMS[first:]), self._per_statistic(MEANS[first:])
+        sums, means = self.statistics_specs(SUMS[first:]), self.statistics_specs(MEANS[first:])
         small = {name: spec for name, spec in whole.fresh.items() if name in PARAMETER_GRADIENTS}
         large = {name: spec for name, spec in whole.fresh.items() if name not in small}
 
-        def half(
-            fresh: dict[str, TensorSpec], added: dict[str, TensorSpec], dropped: Collection[str]
-        ) -> Job:
+        def half(fresh: dict[str, TensorSpec], added: Specs, dropped: Collection[str]) -> Job:
             views = {name: view for name, view in whole.views.items() if name not in dropped}
             views |= self._views(added)
             return replace(whole, views=views, outputs=tuple(fresh), fresh=fresh, whole=whole)
 
         return half(small | sums, sums, (*large, "dsum")), half(large, means, small)
 
-    def _per_statistic(self, names: Collection[str]) -> dict[str, TensorSpec]:
+    def statistics_specs(self, names: Collection[str]) -> dict[str, TensorSpec]:
+        """The layout of the arrays that this library makes with one value for each statistic."""
         return dict.fromkeys(names, dense(self.norm.stats_shape, "float64"))
 
-    def _views(self, specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-        return {name: self._view(name, spec) for name, spec in specs.items()}
+    def check_centering(self, keyword: str, centered: bool | None) -> None:
+        if centered != self.norm.center:
+            raise ValueError(
+                f"{keyword} has centered={centered}, but this norm needs "
+                f"centered={self.norm.center}"
+            )
 
     def _job(
         self,
@@ -136,19 +149,20 @@ class Problem:
     ) -> Job:
         norm = self.norm
         formula = Formula(
-            step,
-            norm.center,
-            self.constant or (self.spread and step != "moments"),
-            self.activation,
-            self.scalars.offset != 0,
-            self.sum_dtype,
-            self.compute,
+            step=step,
+            center=norm.center,
+            constant=self.constant or (self.partial and step != "moments"),
+            activation=self.activation,
+            has_offset=self.scalars.offset != 0,
+            sum_dtype=self.sum_dtype,
+            compute=self.compute,
         )
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
         return Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
 
     def _gradient(self, name: str) -> TensorSpec:
+        """The layout of an operand's gradient. `backward` may ask for an absent operand's too."""
         x = self.specs["x"]
         if name in ("weight", "bias") and name not in self.specs:
             other = self.specs.get("bias" if name == "weight" else "weight")
@@ -157,54 +171,68 @@ class Problem:
         spec = self.specs.get(name, x)
         if name in PARAMETERS:
             return dense(spec.shape, spec.dtype)
-        if spec.shape == x.shape:
-            return x.like(spec.dtype)
         missing = len(x.shape) - len(spec.shape)
+        if not missing and spec.shape == x.shape:
+            return x.like(spec.dtype)
         return dense(spec.shape, spec.dtype, [a - missing for a in x.order if a >= missing])
 
+    def _views(self, specs: Specs) -> dict[str, TensorSpec]:
+        return {name: self._view(name, spec) for name, spec in specs.items()}
+
     def _view(self, name: str, spec: TensorSpec) -> TensorSpec:
+        """Check an operand's shape, and lay it over the norm's axes."""
         norm = self.norm
         if name == "slope" and spec.size == 1:
             return norm.view(dense((), spec.dtype))
-        if name in PARAMETERS:
-            return norm.parameter_view(argument(name), spec)
-        if name in ("residual", "pre_add", "mask"):
-            return norm.broadcast_view(name, spec)
-        if name in RUNNING:
-            _check_shape(name, spec, norm.parameter_shape, norm)
-            return norm.parameter_view(name, spec)
-        if name in PER_STATISTIC:
-            _check_shape(name, spec, norm.stats_shape, norm)
-            return spec.placed(norm.kept, len(norm.shape))
-        _check_shape(name, spec, norm.input_shape, norm)
-        return norm.view(spec)
+        match OPERANDS[name].extent:
+            case Extent.PARAMETER:
+                return norm.parameter_view(argument(name), spec)
+            case Extent.BROADCAST:
+                return norm.broadcast_view(argument(name), spec)
+            case Extent.CHANNEL:
+                self._check_shape(name, spec, norm.parameter_shape)
+                return norm.parameter_view(argument(name), spec)
+            case Extent.STATISTIC:
+                self._check_shape(name, spec, norm.stats_shape)
+                return spec.placed(norm.kept, len(norm.shape))
+            case Extent.INPUT:
+                self._check_shape(name, spec, norm.input_shape)
+                return norm.view(spec)
 
-    def _eps(self, settings: Settings) -> float:
-        if settings.eps is None and not self.norm.center:
+    def _check_shape(self, name: str, spec: TensorSpec, shape: Shape) -> None:
+        if spec.shape != shape:
+            raise ValueError(
+                f"{argument(name)} has shape {spec.shape}, but must have shape {shape} for an "
+                f"input of shape {self.norm.input_shape}"
+            )
+
+    def _eps(self) -> float:
+        eps = self.request.eps
+        if eps is None:
+            if self.norm.center:
+                raise TypeError("eps=None must be a number")
             return 2.0**-52 if self.sum_dtype == "float64" else 2.0**-23
-        eps = finite("eps", settings.eps)
         if eps < 0:
             raise ValueError(f"eps={eps} must not be negative")
-        is_batch_norm = settings.training is not None and len(self.norm.kept) == 1
-        if eps == 0 and is_batch_norm and not self.constant:
+        if eps == 0 and self.request.function == "batch_norm" and not self.constant:
             raise ValueError(f"eps={eps} must be positive in training")
         return eps
 
-    def _check_options(self, settings: Settings) -> None:
-        if "slope" in self.specs and settings.activation != "leaky_relu":
+    def _check_options(self) -> None:
+        if "slope" in self.specs and self.request.activation != "leaky_relu":
             raise ValueError(
                 "an array as negative_slope needs activation='leaky_relu', "
-                f"not {settings.activation!r}"
+                f"not {self.request.activation!r}"
             )
         if self.scalars.offset and "weight" not in self.specs:
             raise ValueError(f"weight_offset={self.scalars.offset} needs a weight to be added to")
 
-    def _check_statistics(self, settings: Settings) -> None:
+    def _check_statistics(self) -> None:
         running = [name for name in RUNNING if name in self.specs]
         if self.given and running:
             raise ValueError(f"stats cannot be given together with {running[0]}; pass None for it")
         if self.given:
-            self.check_centering("stats", settings.centered)
+            self.check_centering("stats", self.request.stats_centered)
         if len(running) == 1:
             raise ValueError(
                 f"only {running[0]} is given; running_mean and running_var must come together"
@@ -214,56 +242,32 @@ class Problem:
                 "running_mean and running_var are None, but must be given (or stats) when the "
                 "input's own statistics are not used"
             )
-        if settings.training and not (self.given or self.spread) and self.norm.count == 1:
+        if self.request.training and not (self.given or self.partial) and self.norm.count == 1:
             raise ValueError(
                 f"input has shape {self.norm.input_shape}, but must have more than 1 value per "
                 "channel when training"
             )
 
-    def check_centering(self, name: str, centered: bool | None) -> None:
-        if centered != self.norm.center:
-            raise ValueError(
-                f"{name} has centered={centered}, but this norm needs centered={self.norm.center}"
-            )
-
-    def _output(self, out_dtype: str | None) -> TensorSpec:
-        out = self.specs.get("y")
+    def _output(self) -> TensorSpec:
+        dtype, out = self.request.out_dtype or self.sum_dtype, self.specs.get("y")
         if out is None:
-            return self.norm.output(self.specs["x"], out_dtype or self.sum_dtype)
-        if out.dtype != (out_dtype or self.sum_dtype):
+            return self.norm.output(self.specs["x"], dtype)
+        if out.dtype != dtype:
             raise TypeError(
-                f"out has dtype {out.dtype}, but the result has {out_dtype or self.sum_dtype}; "
-                "out_dtype sets another"
+                f"out has dtype {out.dtype}, but the result has {dtype}; out_dtype sets another"
             )
-        _check_writable("y", out)
-        return out
+        return _check_writable("y", out)
 
     def _running(self) -> Running | None:
-        statistics, count = math.prod(self.norm.stats_shape), self.norm.count
+        """The update of the running statistics, if this call makes one."""
         if self.constant or "running_mean" not in self.specs:
             return None
-        if statistics == 0 or (count == 0 and not self.spread):
+        statistics, count = math.prod(self.norm.stats_shape), self.norm.count
+        if statistics == 0 or (count == 0 and not self.partial):
             return None
         mean, var = (_check_writable(name, self.specs[name]) for name in RUNNING)
-        counted = self.masked or self.spread
-        correction = 1.0 if counted else count / (count - 1)
-        return Running(statistics // mean.size, mean.size, correction, mean, var, counted)
-
-
-def finite(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name}={value!r} must be a number")
-    if (isinstance(value, int) and abs(value) > sys.float_info.max) or not math.isfinite(value):
-        raise ValueError(f"{name}={value!r} must be finite")
-    return float(value)
-
-
-def _check_shape(name: str, spec: TensorSpec, shape: Shape, norm: Norm) -> None:
-    if spec.shape != shape:
-        raise ValueError(
-            f"{argument(name)} has shape {spec.shape}, but must have shape {shape} for an input "
-            f"of shape {norm.input_shape}"
-        )
+        counted = self.masked or self.partial
+        return Running(statistics // mean.size, mean.size, count, mean, var, counted)
 
 
 def _check_writable(name: str, spec: TensorSpec) -> TensorSpec:

@@ -1,4 +1,4 @@
-"""Arrays on paper: a shape, strides and a dtype."""
+"""Shape, strides and dtype of an array, without its data."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 
 class TensorSpec(NamedTuple):
+    """Its sizes and strides may be symbolic; see `_symbolic`."""
+
     shape: Shape
     strides: Shape  # In elements.
     dtype: str

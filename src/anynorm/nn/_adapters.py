@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
+from .._frameworks.torch.compat import own_children
 from . import _fusing, _probe, _sync
 from ._recipes import Forward, Recipe
 from ._runs import note
@@ -51,7 +52,11 @@ def looks_like_a_norm(module: nn.Module) -> bool:
     """Whether to probe and report it. A block that holds a norm is neither: the norm itself is."""
     named = any("norm" in cls.__name__.lower() for cls in type(module).__mro__)
     of_weights = type(module).__module__.startswith("torch.nn.utils.")
-    return named and not of_weights and set(module._modules) <= {"drop", "act", "parametrizations"}
+    return (
+        named
+        and not of_weights
+        and set(own_children(module)) <= {"drop", "act", "parametrizations"}
+    )
 
 
 def find(module: nn.Module) -> Adapter | str | None:

@@ -3,12 +3,12 @@
 This is decided on every call: hooks, children and training mode all change after `convert`.
 """
 
-from typing import Any
+from typing import Any, cast
 
-import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
+from .._frameworks.torch import compat
+from .._frameworks.torch.guards import is_autocast_on
 from ._modules import FUSING
 from ._sync import SyncBatchNorm
 
@@ -36,7 +36,7 @@ def keywords(module: Any, per_channel: bool) -> dict[str, Any] | None:
     if cls is nn.LeakyReLU:
         return {"activation": "leaky_relu", "negative_slope": module.negative_slope}
     # Autocast gives PReLU a dtype of its own.
-    if cls is nn.PReLU and per_channel and not torch._C._is_any_autocast_enabled():
+    if cls is nn.PReLU and per_channel and not is_autocast_on(cast(nn.PReLU, module).weight.device):
         return {"activation": "leaky_relu", "negative_slope": module.weight}
     return None
 
@@ -49,7 +49,7 @@ def is_idle(module: Any) -> bool:
 
 def sequence(self: nn.Sequential, input: Any) -> Any:
     """`Sequential.forward`, with each norm taking over the activation that follows it."""
-    layers, x, at = list(self._modules.values()), input, 0
+    layers, x, at = list(self), input, 0
     while at < len(layers):
         layer: Any = layers[at]
         at += 1
@@ -66,14 +66,4 @@ def sequence(self: nn.Sequential, input: Any) -> Any:
 
 def _may_be_bypassed(module: nn.Module) -> bool:
     """Whether calling it would do nothing but run its class's `forward`."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return not (compat.may_have_hooks(module) or "forward" in module.__dict__)

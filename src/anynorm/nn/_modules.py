@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
+from .._frameworks.torch import compat
 from ._runs import normalize, note_words
 
 NESTED = "its stock forward: the input is a nested tensor"
@@ -41,14 +42,16 @@ class _BatchNorm:
         return self._normalize(input)
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
-        self._check_input_dim(x)
+        compat.check_batch_norm_input(self, x)
         return batch_norm(self, x, **options)
 
     def _fuses(self, x: Tensor) -> bool:
         return True
 
 
-class _InstanceNorm:
+class _InstanceNorm(compat.InstanceNormHook):
+    _RANK: int  # Of an input with a batch axis.
+
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
         return normalize(
             self,
@@ -64,11 +67,8 @@ class _InstanceNorm:
             **options,
         )
 
-    # PyTorch's forward checks the input and batches an unbatched one, then calls this.
-    _apply_instance_norm: Any = _normalize
-
     def _fuses(self: Any, x: Tensor) -> bool:
-        return x.dim() == self._get_no_batch_dim() + 1 and x.shape[1] == self.num_features
+        return x.dim() == self._RANK and x.shape[1] == self.num_features
 
 
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
@@ -86,13 +86,19 @@ class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
 class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d` on anynorm's kernels."""
 
+    _RANK = 3
+
 
 class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d` on anynorm's kernels. It keeps channels-last."""
 
+    _RANK = 4
+
 
 class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` on anynorm's kernels. It keeps channels-last."""
+
+    _RANK = 5
 
 
 class GroupNorm(torch.nn.GroupNorm):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._frameworks.torch.compat import own_buffers, own_children, own_parameters
 from ._recipes import FORMS, Dtypes, Form, Forward, Recipe
 
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -31,7 +32,7 @@ def identify(module: nn.Module) -> Recipe | str:
         return "its forward takes more than an input"
     if hasattr(module, "process_group"):
         return "it takes statistics across processes"
-    if set(module._modules) not in (set(), {"drop", "act"}) or not set(tensors) <= _TENSORS:
+    if set(own_children(module)) not in (set(), {"drop", "act"}) or not set(tensors) <= _TENSORS:
         return "it has parameters or children that a plain norm has not"
     eps = [
         n for n in ("variance_epsilon", "eps", "epsilon") if isinstance(vars(module).get(n), Real)
@@ -39,7 +40,7 @@ def identify(module: nn.Module) -> Recipe | str:
     if not eps:
         return "it has no eps attribute"
     shapes = tuple((name, getattr(tensor, "shape", None)) for name, tensor in tensors.items())
-    key = (cls, cls.forward, repr(_settings(module)), shapes, tuple(module._modules))
+    key = (cls, cls.forward, repr(_settings(module)), shapes, tuple(own_children(module)))
     if key not in _FOUND:
         with undisturbed():
             _FOUND[key] = _search(module, eps[0])
@@ -74,7 +75,7 @@ def _close(a: Tensor, b: Tensor) -> bool:
 
 def _search(module: nn.Module, eps: str) -> Recipe | str:
     stock = type(module).forward
-    has = hasattr(module, "weight"), hasattr(module, "bias"), bool(module._modules)
+    has = hasattr(module, "weight"), hasattr(module, "bias"), bool(own_children(module))
     for form, offset in itertools.product(FORMS, (0.0, 1.0)):
         recipe = Recipe(form, eps, *has, offset)
         if _explains(recipe, module):
@@ -155,13 +156,14 @@ def _stand_in(module: nn.Module, eps: str) -> nn.Module:
             if not tensor.is_floating_point():
                 value = torch.full(tensor.shape, 2)
             tensor = value.abs() if name == "running_var" else value
-        if name in module._buffers:
-            stand_in._buffers[name] = tensor
+        if name in own_buffers(module):
+            nn.Module.register_buffer(stand_in, name, tensor)
         else:
-            stand_in._parameters[name] = None if tensor is None else nn.Parameter(tensor)
-    if module._modules:
+            parameter = None if tensor is None else nn.Parameter(tensor)
+            nn.Module.register_parameter(stand_in, name, parameter)
+    if own_children(module):
         # Two functions that do not commute, to prove the order.
-        stand_in._modules.update(drop=nn.Softplus(), act=nn.Softsign())
+        stand_in.drop, stand_in.act = nn.Softplus(), nn.Softsign()
     return stand_in
 
 
@@ -185,4 +187,4 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 
 def _tensors(module: nn.Module) -> dict[str, Any]:
-    return {**module._parameters, **module._buffers}
+    return own_parameters(module) | own_buffers(module)

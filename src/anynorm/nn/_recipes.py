@@ -89,7 +89,7 @@ class Recipe(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.form.name + " with 1 + weight" * bool(self.offset)
+        return f"{self.form.name} with 1 + weight" if self.offset else self.form.name
 
     def forward(self, stock: Forward, **fixed: Any) -> Forward:
         """A replacement for `stock`, which still takes every input that the probe did not cover."""

@@ -30,7 +30,9 @@ def report(model: nn.Module) -> str:
         rows = [(*key[1:], names) for key, names in groups.items() if key[0] == converted]
         lines.append(f"{title}: {sum(len(names) for *_, names in rows)}")
         for cls_name, words, names in rows:
-            where = (names[0] or "the model itself") + ", ..." * (len(names) > 1)
+            where = names[0] or "the model itself"
+            if len(names) > 1:
+                where += ", ..."
             lines.append(f"  {len(names)} {cls_name} ({where}): {words}")
     return "\n".join(lines)
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules import batchnorm
 
-from .._backends.executor import default_backend
+from .._backends import default_backend
+from .._frameworks.torch import compat
 from ._modules import _BatchNorm
 from ._runs import note_words
 
@@ -29,7 +29,7 @@ def _lacks_kernels(x: Tensor) -> bool:
     return not x.is_meta and default_backend(x.device) is None
 
 
-class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
+class SyncBatchNorm(_BatchNorm, compat.SyncBatchNormChecks, compat.BatchNormBase):
     """`torch.nn.SyncBatchNorm` on anynorm's kernels, on the CPU too.
 
     It has that class's arguments and state, but is no subclass of it: `DistributedDataParallel`
@@ -53,8 +53,6 @@ class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
         )
         self.process_group = process_group
 
-    _check_input_dim = torch.nn.SyncBatchNorm._check_input_dim
-    _check_non_zero_input_channels = torch.nn.SyncBatchNorm._check_non_zero_input_channels
     _normalize = normalize
 
     def _fuses(self, x: Tensor) -> bool:
@@ -66,5 +64,5 @@ class SyncBatchNorm(_BatchNorm, batchnorm._BatchNorm):
         module = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         for each in module.modules():
             if type(each) is torch.nn.SyncBatchNorm:
-                each.__class__ = cls  # type: ignore[assignment]
+                each.__class__ = cls
         return module

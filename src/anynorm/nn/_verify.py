@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from .._frameworks.torch.compat import tree_leaves, tree_map
 from . import _adapters
 from ._convert import ADAPTERS, checked, convert, revert, stock_class
 from ._fusing import DROPOUTS
@@ -74,7 +74,7 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
         if total := math.hypot(*sizes.values()):
             lines.append(f"  {kind}s: {len(keys)}, apart by {math.hypot(*differences) / total:.1e}")
     if faults:
-        more = [f"and {len(faults) - 8} more"] * (len(faults) > 8)
+        more = [f"and {len(faults) - 8} more"] if len(faults) > 8 else []
         raise AssertionError("\n  ".join(["verify: the models differ", *faults[:8], *more]))
     return "\n".join(lines)
 

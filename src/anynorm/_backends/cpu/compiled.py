@@ -8,6 +8,7 @@ from ..._plan.plan import KernelKey
 from .jit.access import fence
 from .jit.compile import host, load_function, once
 from .jit.instruction_sets import InstructionSet
+from .jit.trace import Type
 from .kernels.backward import backward, clear_and_collect
 from .kernels.columns import Columns
 from .kernels.forward import forward
@@ -17,6 +18,7 @@ from .kernels.running import trace_update
 from .kernels.tiles import tiles
 from .runtime import builtin
 from .runtime.driver import trace_driver, trace_openmp
+from .runtime.launcher import trace_launcher
 from .runtime.pool import WORDS, trace_parallel, trace_serve
 
 _pool_states: dict[int, Any] = {}  # Generated code holds their addresses, so they must stay alive.
@@ -24,7 +26,7 @@ _pool_states: dict[int, Any] = {}  # Generated code holds their addresses, so th
 
 class Kernel(NamedTuple):
     address: int
-    words: dict[str, str]  # The geometry, as `struct` formats by name.
+    words: dict[str, Type]  # The geometry that it reads, in order.
     tables: dict[str, int]
 
 
@@ -45,8 +47,13 @@ def trace_kernel(key: KernelKey, instruction_set: InstructionSet) -> tuple[str, 
 @once
 def kernel(key: KernelKey) -> Kernel:
     text, frame = trace_kernel(key, host().instruction_set)
-    words = {name: "d" if type.is_float else "q" for name, type in frame.words.items()}
-    return Kernel(load_function(text, "kernel"), words, frame.tables)
+    return Kernel(load_function(text, "kernel"), frame.words, frame.tables)
+
+
+@once
+def launcher(key: KernelKey) -> int:
+    _, words, tables = kernel(key)
+    return load_function(trace_launcher(key, words, tables), "launch", quick=True)
 
 
 @once

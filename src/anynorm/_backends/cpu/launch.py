@@ -1,26 +1,28 @@
-"""The CPU back end, as `Engine` describes it."""
+"""The CPU back end, as `Backend` describes."""
 
-import ctypes
 import struct
-from collections.abc import Callable
-from functools import cache, partial
-from operator import itemgetter
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
-from ..._frameworks import Array, Arrays, Framework
 from ..._frameworks import numpy as ndarrays
+from ..._frameworks.protocol import Framework, Variables
 from ..._plan.job import Running
 from ..._plan.plan import Plan
-from . import compiled
-from .runtime import threads
+from ..._symbolic.routine import Routine, Variable
+from ..._symbolic.sizes import Size, expression
+from . import compiled, threads
 from .runtime.builtin import HEAD
+from .runtime.launcher import fixed_words
 from .schedule import Schedule
 from .tiling import choose_tiling
 
 SUMS = True
+SYMBOLIC_SIZES = True
 
-# A call of fewer values keeps the GIL: getting it back can take far longer than such a kernel.
-_UNLOCK_FROM = 1 << 14
+# A call of fewer values has no use for a second thread, so it does not ask how many there are. It
+# also keeps the GIL: getting that back can take far longer than such a kernel.
+SMALL_CALL_VALUES = 1 << 14
 
 
 def check(framework: Framework, device: Any) -> None:
@@ -32,44 +34,63 @@ def schedule(plan: Plan, framework: Framework, device: Any) -> str:
     return str(Schedule(choose_tiling(plan), threads.count(framework)))
 
 
-def launcher(plan: Plan, framework: Framework, device: Any) -> Callable[[Arrays], None]:
-    kernel, invoke, tiling = compiled.kernel(plan.key), compiled.invoke(), choose_tiling(plan)
-    head = HEAD.pack(compiled.driver(), plan.size >= _UNLOCK_FROM)
-    operands, address = itemgetter(*plan.key.names), _address(framework)
+def launch(
+    routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
+) -> None:
+    function, kernel = compiled.launcher(plan.key), compiled.kernel(plan.key).address
+    driver, scalars = compiled.driver(), plan.scalars
+
+    # The plan's distinct numbers: first the constants, and then those that each call evaluates.
+    constants = list(dict.fromkeys(n for n in plan.numbers if not isinstance(n, Size)))
+    symbolic = {expression(n): n for n in plan.numbers if isinstance(n, Size)}
+    distinct = [*map(expression, constants), *symbolic]
+    positions, count = bytes(distinct.index(expression(n)) for n in plan.numbers), len(distinct)
 
     @cache
-    def scheduled(team: int, parallel: int) -> tuple[bytes, object]:
-        words = Schedule(tiling, team).words(kernel.tables)
-        words |= {"kernel": kernel.address, "parallel": parallel, "team": team}
-        packed = struct.pack("".join(kernel.words.values()), *map(words.__getitem__, kernel.words))
-        geometry = ctypes.create_string_buffer(packed)
-        return head + struct.pack("P", ctypes.addressof(geometry)), geometry
+    def first_words(team: int, parallel: int, releases_gil: bool = True) -> bytes:
+        fixed = fixed_words((kernel, driver, parallel), team, scalars, positions, count)
+        numbers = struct.pack(f"{len(constants)}q", *constants)
+        return HEAD.pack(function, releases_gil) + fixed + numbers
 
-    # A call too small for a second thread need not ask how many there are.
-    serial = max(Schedule(tiling, 2).shares.values()) == 1 and scheduled(1, 0)
-
-    def launch(arrays: Arrays) -> None:
-        words, _geometry = serial or scheduled(*threads.team(framework))
-        if invoke(words, address, operands(arrays)):
-            raise MemoryError("anynorm could not allocate a kernel's scratch memory")
-
-    return launch
+    small_call = first_words(team=1, parallel=0, releases_gil=False)
+    first = routine.evaluate(
+        "{} if {} < {} else {}(*{}({}))",
+        *(small_call, plan.size, SMALL_CALL_VALUES, first_words, threads.team, framework),
+    )
+    layout, words = f"{len(small_call)}s{len(symbolic)}q", [first, *symbolic.values()]
+    failed = _invoke(routine, layout, words, [arrays[n] for n in plan.key.names], framework)
+    message = "anynorm could not allocate a kernel's scratch memory"
+    routine.do("if {}: raise MemoryError({})", failed, message)
 
 
-def updater(running: Running, framework: Framework, device: Any) -> Callable[[Arrays, float], None]:
+def update(
+    routine: Routine,
+    running: Running,
+    arrays: Variables,
+    momentum: Variable,
+    framework: Framework,
+    device: Any,
+) -> None:
     function = compiled.update((running.mean.dtype, running.var.dtype), running.counted)
-    invoke = compiled.invoke()
-    unlock = running.instances * running.channels >= _UNLOCK_FROM
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
-    words = partial(struct.Struct(HEAD.format + "4q2d").pack, function, unlock, *sizes)
-    operands, address = itemgetter(*running.operands), _address(framework)
-
-    def update(arrays: Arrays, momentum: float) -> None:
-        invoke(words(running.correction, momentum), address, operands(arrays))
-
-    return update
+    releases_gil = routine.evaluate("{} >= {}", sizes[0] * sizes[1], SMALL_CALL_VALUES)
+    correction = 1.0 if running.counted else routine.evaluate("{0} / ({0} - 1)", running.values)
+    words = [function, releases_gil, *sizes, correction, momentum]
+    _invoke(routine, HEAD.format + "4q2d", words, [arrays[n] for n in running.operands], framework)
 
 
-def _address(framework: Framework) -> Callable[[Array], int] | None:
-    """NumPy takes longer to give an address than to give a buffer, which `invoke` asks for."""
-    return None if framework is ndarrays else framework.address
+def _invoke(
+    routine: Routine,
+    layout: str,
+    words: Sequence[Any],
+    arrays: Sequence[Variable],
+    framework: Framework,
+) -> Variable:
+    """Enter generated code with `words`, in `struct`'s `layout`, and the arrays' addresses."""
+    if framework is ndarrays:
+        # NumPy takes longer to give an address than to give a buffer, which `invoke` asks for.
+        addresses, buffers = [], tuple(arrays)
+    else:
+        addresses, buffers = [routine.evaluate(framework.ADDRESS, each) for each in arrays], ()
+    packed = routine.call(struct.Struct(f"{layout}{len(addresses)}Q").pack, *words, *addresses)
+    return routine.call(compiled.invoke(), packed, buffers)

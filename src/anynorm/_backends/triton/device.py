@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from ..._frameworks import Arrays
+from ..._frameworks.protocol import Arrays
 from ..._plan.dtypes import DTYPES
 from .schedule import ACCESS
 from .sequence import Sequence as KernelSequence

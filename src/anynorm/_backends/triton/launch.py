@@ -1,15 +1,17 @@
-"""The Triton back end, as `Engine` describes."""
+"""The Triton back end, as `Backend` describes."""
 
 from types import ModuleType
 from typing import Any
 
-from ..._frameworks import Framework
+from ..._frameworks.protocol import Framework, Variables
 from ..._plan.job import Running
 from ..._plan.plan import Plan
+from ..._symbolic.routine import Routine, Variable
 from . import merge
 from .sequence import Sequence, sequence
 
 SUMS = False
+SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.
 
 
 def check(framework: Framework, device: Any) -> None:
@@ -23,6 +25,23 @@ def check(framework: Framework, device: Any) -> None:
             f"input is on device {device}, but backend='triton' needs a CUDA or ROCm device "
             "(or the CPU, if TRITON_INTERPRET=1 is set before Triton is imported)"
         )
+
+
+def launch(
+    routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
+) -> None:
+    routine.call(launcher(plan, framework, device), arrays)
+
+
+def update(
+    routine: Routine,
+    running: Running,
+    arrays: Variables,
+    momentum: Variable,
+    framework: Framework,
+    device: Any,
+) -> None:
+    routine.call(updater(running, framework, device), arrays, momentum)
 
 
 def launcher(plan: Plan, framework: Framework, device: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The formula and its gradients in stock operators, which PyTorch can differentiate at will.
+"""The formula and its gradients in stock operators, which PyTorch can differentiate again.
 
 Sizes may be symbolic here, so only axes are taken from the problem, and sizes from the tensors.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._plan.operands import RUNNING, STATISTICS
 from ..._plan.problem import Problem
-from .. import Arrays
+from ..protocol import Arrays
 
 
 class Decomposition:
@@ -23,16 +23,16 @@ class Decomposition:
         self.problem, self.norm, self.arrays = problem, problem.norm, arrays
         self.dtype = torch.float64 if wide else getattr(torch, problem.compute)
         self.sum = self._sum()
-        s, self.count = self._grouped(self._counted(self.sum)), None
+        s, self.count = self._grouped(self._masked(self.sum)), None
         if "count" in problem.statistics:
             # In integers: a sum of float32 ones stops at 2^24.
             self.count = self._total(self._grouped(arrays["mask"].expand_as(self.sum)).long())
         if problem.constant:
             names = STATISTICS if "mean" in arrays else RUNNING
-            self.mean, self.var = (self._spread(arrays[name].detach()) for name in names)
+            self.mean, self.var = (self._over_axes(arrays[name].detach()) for name in names)
             deviation = s - self.mean if self.norm.center else s
         elif self.norm.center:
-            # Any constant may be subtracted first, and this one leaves nothing large to round.
+            # A rough mean is subtracted first, so that the sums below are of small numbers.
             pivot = self._average(s.detach())
             deviation = s - pivot
             rest = self._average(deviation)
@@ -44,13 +44,13 @@ class Decomposition:
         # Without a value or an eps, rstd would be infinite, and its derivative NaN.
         var = self.var if self.count is None else self.var.where(self.count > 0, 1)
         self.rstd = torch.rsqrt(var + problem.scalars.eps)
-        self.x_hat = z = self._counted(self._ungrouped(deviation * self.rstd))
+        self.x_hat = z = self._masked(self._ungrouped(deviation * self.rstd))
         if "weight" in arrays:
             z = z * self._scale()
         for name in ("bias", "residual"):
             if name in arrays:
                 z = z + self._operand(name)
-        self.z = self._counted(z)
+        self.z = self._masked(z)
 
     def statistics(self) -> Arrays:
         kept = tuple(slice(None) if a in self.norm.kept else 0 for a in range(self.var.ndim))
@@ -66,11 +66,11 @@ class Decomposition:
     def gradients(self, wanted: Collection[str]) -> Arrays:
         """From `dy` and `dsum` among the arrays, each in the shape and dtype of its operand."""
         problem, arrays = self.problem, self.arrays
-        dz, dslope = self._counted(arrays["dy"].to(self.dtype)), None
+        dz, dslope = self._masked(arrays["dy"].to(self.dtype)), None
         if problem.activation is not None:
             program, z = problem.activation.gradient, self.z
             dz, dslope = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z), dy=dz)
-            dz, dslope = (self._counted(each.expand_as(z)) for each in (dz, dslope))
+            dz, dslope = (self._masked(each.expand_as(z)) for each in (dz, dslope))
         found: Arrays = {"residual": dz, "bias": dz, "slope": dslope}
         if "weight" in wanted:
             found["weight"] = dz * self.x_hat
@@ -80,9 +80,9 @@ class Decomposition:
                 x_hat = self._grouped(self.x_hat)
                 along = x_hat * self._average(g * x_hat)
                 g = (g - self._average(g) if self.norm.center else g) - along
-            dx = self._counted(self._ungrouped(g * self.rstd))
+            dx = self._masked(self._ungrouped(g * self.rstd))
             found["x"] = found["pre_add"] = dx + arrays["dsum"] if "dsum" in arrays else dx
-        return {name: self._gathered(name, found[name]) for name in wanted}
+        return {name: self._summed_to_operand(name, found[name]) for name in wanted}
 
     def _sum(self) -> Tensor:
         rounded = summed(self.problem, self.arrays)
@@ -92,7 +92,7 @@ class Decomposition:
         exact = self._operand("x") + self._operand("pre_add")
         return exact + (rounded - exact).detach().nan_to_num(0, math.inf, -math.inf)
 
-    def _gathered(self, name: str, gradient: Tensor) -> Tensor:
+    def _summed_to_operand(self, name: str, gradient: Tensor) -> Tensor:
         shape, _, dtype = self.problem.specs[name]
         placed = _placed(self.problem, name, torch.empty(shape, device="meta")).shape
         return gradient.sum_to_size(placed).reshape(shape).to(getattr(torch, dtype))
@@ -104,14 +104,14 @@ class Decomposition:
         weight, offset = self._operand("weight"), self.problem.scalars.offset
         return weight + offset if offset else weight
 
-    def _spread(self, statistic: Tensor) -> Tensor:
-        """Over the grouped axes. Instance norm's running statistics lack the batch axis."""
+    def _over_axes(self, statistic: Tensor) -> Tensor:
+        """Shaped to broadcast. Instance norm's running statistics lack the batch axis."""
         axes = self.norm.kept[len(self.norm.kept) - statistic.ndim :]
         return _at(statistic, axes, len(self.norm.shape)).to(self.dtype)
 
     def _average(self, values: Tensor) -> Tensor:
         if self.count is not None:
-            counted = self._grouped(self._counted(self._ungrouped(values)))
+            counted = self._grouped(self._masked(self._ungrouped(values)))
             return self._total(counted) / self.count.clamp(min=1)
         axes = self.norm.axes
         return values.mean(axes, True) if axes and self.norm.count else self._total(values)
@@ -120,7 +120,7 @@ class Decomposition:
         # To PyTorch, no axes mean all of them.
         return values.sum(self.norm.axes, True) if self.norm.axes else values
 
-    def _counted(self, values: Tensor) -> Tensor:
+    def _masked(self, values: Tensor) -> Tensor:
         return masked(self.arrays, values)
 
     def _grouped(self, values: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
 
 def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
     """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
-    shape, counted = arrays["x"].shape, problem.masked or problem.spread
+    shape, counted = arrays["x"].shape, problem.masked or problem.partial
     count: Any = arrays["count"] if counted else math.prod(shape[a] for a in problem.norm.axes)
     for name, statistic in zip(RUNNING, STATISTICS, strict=True):
         running, new = arrays[name], arrays[statistic]

@@ -1,46 +1,43 @@
 """Whether tensors may go to a kernel, which reads their memory behind PyTorch's back."""
 
 from collections.abc import Callable, Iterable
-from operator import call
 from typing import Any
 
 import torch
-from torch import _C, Tensor
-from torch._C._dynamo.guards import TensorGuards
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from ..._backends.executor import default_backend
 from ..._plan.operands import argument
-from .. import Arrays
+from ..._symbolic.routine import Routine, Variable
+from ..protocol import Arrays
+from . import compat
+
+ADDRESS = "{}.data_ptr()"
 
 # A view of freed memory has its offset for an address. No offset is this large, and on most
 # systems every real address is, which spares a closer look.
 _SURELY_ALLOCATED = 1 << 40
 
-_dispatch_modes, _grad_mode = _C._len_torch_dispatch_stack, torch.is_grad_enabled
 
-
-def route(x: Tensor) -> str:
-    """The back end that a norm of `x` would run on here and now, or "composite: <reason>"."""
-    reason = obstacle({"x": x})
-    return f"composite: {reason}" if reason else str(default_backend(x.device))
-
-
-def obstacle(arrays: Arrays, backend: str | None = None) -> str | None:
+def fallback_reason(arrays: Arrays) -> str | None:
     """Why these tensors need stock operators. What is no dense tensor is left to be refused."""
-    if reason := transformation() or _observer():
+    if reason := transformation():
         return reason
+    if compat.dispatch_modes() or compat.pre_dispatch_modes():
+        return "a dispatch mode is watching the operators"
     for name, tensor in arrays.items():
-        if isinstance(tensor, Tensor) and (reason := _lack(argument(name), tensor)):
+        if isinstance(tensor, Tensor) and (reason := _lack_of_memory(name, tensor)):
             return reason
-    return missing_backend(arrays["x"].device, backend)
+    return None
 
 
 def transformation() -> str | None:
-    """What is under way that knows no operator of ours."""
-    if _C._are_functorch_transforms_active():
+    """What is under way that can use neither a kernel nor one of our custom operators."""
+    for missing in compat.MISSING_FOR_KERNELS:
+        compat.warn_once(missing, "norms run as stock operators")
+        return f"this version of PyTorch lacks {missing}"
+    if compat.is_functorch_active():
         return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
+    if compat.is_forward_ad_active():
         return "forward-mode differentiation is active"
     if is_exporting():
         return "the model is being exported or traced"
@@ -51,92 +48,74 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def missing_backend(device: torch.device, backend: str | None) -> str | None:
-    if device.type == "meta" or (backend is None and default_backend(device) is None):
-        return f"device {device.type} has no back end"
-    return None
+def is_autocast_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
 def overriders(values: Iterable[Any]) -> list[Any]:
     """The values whose `__torch_function__` has yet to see this call."""
-    if not _C._is_torch_function_enabled():
-        return []
-    return [value for value in values if _overrides(type(value))]
-
-
-def matcher(arrays: Arrays) -> Callable[[Arrays], bool] | None:
-    if any(_overrides(type(tensor)) for tensor in arrays.values()):
-        return None
-    tensors, grad_mode = list(arrays.values()), _grad_mode()
-    alike = _guard(*tensors)
-    if not alike(*tensors):  # It refuses a tensor that comes twice, as the input and `out` do.
-        guards = list(map(_guard, tensors))
-
-        def alike(*others: Tensor) -> bool:
-            return all(map(call, guards, others))
-
-    def matches(others: Arrays) -> bool:
-        tensors = others.values()
-        for tensor in tensors:
-            if tensor.is_nested:  # The guard would abort the process.
-                return False
-        if not alike(*tensors) or _grad_mode() is not grad_mode:
-            return False
-        if _dispatch_modes() or forward_ad._current_level >= 0:
-            return False
-        for tensor in tensors:
-            if tensor.data_ptr() < _SURELY_ALLOCATED and not _allocated(tensor):
-                return False
-        return True
-
-    return matches
+    return [value for value in values if compat.awaits_torch_function(value)]
 
 
 def check_allocated(arrays: Arrays) -> None:
     """Refuse freed memory, as FSDP leaves it. Stock operators would crash on some of it too."""
     for name, tensor in arrays.items():
-        if not _allocated(tensor):
+        if not _is_allocated(tensor):
             raise ValueError(
                 f"{argument(name)} has shape {tuple(tensor.shape)}, but its storage has been "
                 "freed; it must have memory"
             )
 
 
-def _guard(*tensors: Tensor) -> Callable[..., bool]:
-    """One call compares type, shape, strides, dtype, device, requires_grad and dispatch keys.
-
-    That takes a sixth of the time of reading them in Python. The keys include the thread's own,
-    which tell autocast, inference mode, torch.func and the tracer.
-    """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def _overrides(cls: Any) -> bool:
-    disabled = _C._disabled_torch_function_impl
-    return cls is not Tensor and getattr(cls, "__torch_function__", disabled) is not disabled
-
-
-def _observer() -> str | None:
-    if _dispatch_modes() or torch._ops._len_torch_dispatch_stack_pre_dispatch():
-        return "a dispatch mode is watching the operators"
-    return None
+def require_alike(routine: Routine, examples: dict[Variable, Tensor]) -> None:
+    for variable, example in examples.items():
+        if compat.overrides_functions(type(example)):
+            awaits = compat.awaits_torch_function
+            routine.require("{}({}) is {}", awaits, variable, awaits(example))
+        routine.require("not {}.is_nested", variable)
+    # One test serves all the tensors, unless one of them comes twice, as the input and `out` may.
+    are_distinct = len({id(example) for example in examples.values()}) == len(examples)
+    for group in [list(examples)] if are_distinct else [[variable] for variable in examples]:
+        test = _likeness_test([examples[variable] for variable in group])
+        routine.require(f"{{}}({', '.join(['{}'] * len(group))})", test, *group)
+    for (template, subject), value in zip(compat.MODES, compat.modes(), strict=True):
+        routine.require(template + " == {}", subject, value)
+    for variable in examples:
+        address = routine.read(ADDRESS, variable)
+        routine.require("{} >= {} or {}({})", address, _SURELY_ALLOCATED, _is_allocated, variable)
 
 
-def _lack(name: str, tensor: Tensor) -> str | None:
+def is_fixed_vector(tensor: Tensor) -> bool:
+    """The strides of a contiguous vector, such as a weight, do not depend on its size."""
+    return tensor.stride() == (1,)
+
+
+def _likeness_test(examples: list[Tensor]) -> Callable[..., bool]:
+    if test := compat.tensor_guard(examples, [is_fixed_vector(each) for each in examples]):
+        return test
+    expected = [_traits(example) for example in examples]
+    return lambda *tensors: [_traits(tensor) for tensor in tensors] == expected
+
+
+def _traits(tensor: Tensor) -> Any:
+    """What `compat.tensor_guard` compares, read through the public interface."""
+    if reason := fallback_reason({"x": tensor}):
+        return reason
+    properties = tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, tensor.is_neg()
+    return *properties, is_fixed_vector(tensor), is_autocast_on(tensor.device)
+
+
+def _lack_of_memory(operand: str, tensor: Tensor) -> str | None:
     cls = type(tensor)
     if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"{name} is a {cls.__name__}, which runs operators its own way"
+        return f"{argument(operand)} is a {cls.__name__}, which runs operators its own way"
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         return None
-    if not _C._has_storage(tensor) or tensor._is_zerotensor() or _is_wrapper(tensor):
-        return f"{name} has no memory of its own"
-    check_allocated({name: tensor})
+    if not compat.has_own_memory(tensor):
+        return f"{argument(operand)} has no memory of its own"
+    check_allocated({operand: tensor})
     return None
 
 
-def _is_wrapper(tensor: Tensor) -> bool:
-    return _C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
-
-
-def _allocated(tensor: Tensor) -> bool:
+def _is_allocated(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0

@@ -1,124 +1,141 @@
 """PyTorch tensors, as `Framework` describes."""
 
-from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
+from torch import Tensor
 
 from ... import _system
 from ..._plan.dtypes import FLOATS, ITEMSIZE
-from ..._plan.operands import argument
-from ..._plan.spec import TensorSpec, dense
-from .. import Arrays, Facts, check_dtype
-from .autograd import needs_gradient as needs_gradient
-from .autograd import runner as runner
-from .guards import matcher as matcher
-from .guards import obstacle as obstacle
-from .guards import route as route
+from ..._plan.operands import DIFFERENTIABLE, argument
+from ..._plan.spec import Shape, TensorSpec, dense
+from ..._symbolic.routine import Routine, Variable
+from ..protocol import Arrays, Description, check_dtype, wrong_type
+from . import compat, guards, meta
 
 NAME = "PyTorch tensor"
+ADDRESS, LENGTH, STRIDES = guards.ADDRESS, "{}.numel()", "{}.stride()"
 
 DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SEEN_BY_AUTOGRAD = frozenset((*DIFFERENTIABLE, "y"))
 
-address = torch.Tensor.data_ptr
+fallback_reason = guards.fallback_reason
+require_alike = guards.require_alike
+is_fixed_vector = guards.is_fixed_vector
+mark_written = torch.autograd.graph.increment_version
 threads = torch.get_num_threads
+is_profiling = compat.is_profiling
+profile = compat.profiler_range
 
 
-def describe(tensor: torch.Tensor) -> Hashable:
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.layout,
-        tensor.is_neg(),
-    )
-
-
-def autocast(norm: str, arrays: Arrays) -> str | None:
-    """Where autocast has a rule for a norm, that rule is float32 for every narrower dtype."""
-    device = arrays["x"].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return None
-    if any(getattr(arrays.get(name), "dtype", None) == torch.float64 for name in ("x", "pre_add")):
-        return None
-    operator = "aten::layer_norm" if norm == "standardize" else f"aten::{norm}_norm"
-    key = "Autocast" + torch._C._dispatch_key_for_device(device)
-    return "float32" if torch._C._dispatch_has_kernel_for_dispatch_key(operator, key) else None
-
-
-def facts(name: str, description: Any) -> Facts:
-    shape, strides, dtype, device, layout, negated = description
-    if layout != torch.strided:
-        raise TypeError(f"{name} has layout {layout}, but must be a dense (strided) tensor")
-    known = check_dtype(name, dtype, _NAMES.get(dtype))
-    if negated:
-        return Facts(dense(tuple(shape), known), device, readable=False)
-    return Facts(TensorSpec(tuple(shape), strides, known), device, readable=True)
-
-
-def refuse(name: str, value: Any) -> TypeError:
-    if not isinstance(value, torch.Tensor):
-        return TypeError(
-            f"{name} is a {type(value).__name__}, but must be a {NAME}, as the input is"
-        )
-    found = "is a nested tensor" if value.is_nested else f"has layout {value.layout}"
-    return TypeError(f"{name} {found}, but must be a dense (strided) tensor")
+def describe(operand: str, tensor: Any) -> Description:
+    """A tensor that is being traced is described by the sizes of its example."""
+    if not isinstance(tensor, Tensor):
+        raise wrong_type(operand, tensor, NAME)
+    if tensor.is_nested or tensor.layout != torch.strided:
+        found = "is a nested tensor" if tensor.is_nested else f"has layout {tensor.layout}"
+        raise TypeError(f"{argument(operand)} {found}, but must be a dense (strided) tensor")
+    dtype = check_dtype(operand, tensor.dtype, _NAMES.get(tensor.dtype))
+    shape, strides, _ = meta.layout(tensor)
+    if tensor.is_neg():
+        return Description(dense(shape, dtype), tensor.device, readable=False)
+    return Description(TensorSpec(shape, strides, dtype), tensor.device, readable=True)
 
 
 def dtype_name(dtype: Any) -> str | None:
-    name = _NAMES.get(dtype, dtype)
-    return name if name in FLOATS else None
+    name = _NAMES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
+    return name if isinstance(name, str) and name in FLOATS else None
 
 
-def allocator(spec: TensorSpec, device: torch.device) -> Callable[[], torch.Tensor]:
-    shape, strides, dtype, nbytes = spec.shape, spec.strides, DTYPES[spec.dtype], spec.nbytes
-    if device.type != "cpu":
-        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    # Inductor's own way to allocate skips the dispatcher, and takes half the time.
-    empty = partial(_empty_strided_cpu, shape, strides, dtype)
-    if nbytes < _system.HUGE_PAGES_FROM:
-        return empty
-
-    def allocate() -> torch.Tensor:
-        tensor = empty()
-        _system.advise_huge_pages(tensor.data_ptr(), nbytes)
-        return tensor
-
-    return allocate
+def autocast(function: str, arrays: Arrays) -> str | None:
+    """Where autocast has a rule for a norm, that rule is float32 for every narrower dtype."""
+    device = arrays["x"].device
+    if not guards.is_autocast_on(device):
+        return None
+    if any(getattr(arrays.get(name), "dtype", None) == torch.float64 for name in ("x", "pre_add")):
+        return None
+    stock = "layer_norm" if function == "standardize" else function
+    return "float32" if compat.autocast_widens(stock, device) else None
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.resolve_neg().contiguous()
-
-
-def view(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    # `data` has a version counter of its own, so writing through it is as silent as a kernel.
-    return tensor.data.as_strided(spec.shape, spec.strides)
-
-
-def assign(target: torch.Tensor, source: torch.Tensor) -> None:
-    target.copy_(source)
-
-
-def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return widen(tensor).numpy(force=True)
-
-
-def from_numpy(values: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.array(values))
-
-
-def widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(dtype=torch.float64, copy=True)
-
-
-def check_writable(operand: str, tensor: torch.Tensor) -> None:
+def check_writable(operand: str, tensor: Tensor) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(
             f"{argument(operand)} is an inference tensor, so it is read-only outside inference mode"
         )
+
+
+def needs_gradient(arrays: Arrays) -> bool:
+    return _first_that_requires_grad(arrays) is not None
+
+
+def check_out(arrays: Arrays) -> None:
+    """Refuse `out` if autograd would have to record the call, as PyTorch's operators do."""
+    if "y" in arrays and (cause := _first_that_requires_grad(arrays)):
+        raise ValueError(
+            f"out cannot be used while grad mode is on and {argument(cause)} requires grad"
+        )
+
+
+def stride_unit(dtype: str) -> int:
+    return 1
+
+
+def allocate(routine: Routine, spec: TensorSpec, device: torch.device) -> Variable:
+    function: Any
+    if device.type == "cpu":
+        function = routine.evaluate(
+            "{} if {} < {} else {}",
+            *(compat.empty_strided_cpu, spec.nbytes, _system.HUGE_PAGES_FROM, _large_empty),
+        )
+        return routine.call(function, spec.shape, spec.strides, DTYPES[spec.dtype])
+    function = partial(torch.empty_strided, dtype=DTYPES[spec.dtype], device=device)
+    return routine.call(function, spec.shape, spec.strides)
+
+
+def empty(spec: TensorSpec, device: torch.device) -> Tensor:
+    return torch.empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+def view(tensor: Tensor, spec: TensorSpec) -> Tensor:
+    # `data` has a version counter of its own, so writing through it is as silent as a kernel.
+    return tensor.data.as_strided(spec.shape, spec.strides)
+
+
+def assign(target: Tensor, source: Tensor) -> None:
+    target.copy_(source)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return widen(tensor).numpy(force=True)
+
+
+def from_numpy(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.array(values))
+
+
+def widen(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad or tensor.dtype is torch.float64:
+        return tensor.detach().to(dtype=torch.float64, copy=True)
+    return tensor.double()  # It takes half the time.
+
+
+def _first_that_requires_grad(arrays: Arrays) -> str | None:
+    if torch.is_grad_enabled():
+        for name, tensor in arrays.items():
+            if name in _SEEN_BY_AUTOGRAD and tensor.requires_grad:
+                return name
+    return None
+
+
+def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    tensor = compat.empty_strided_cpu(shape, strides, dtype)
+    _system.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor

@@ -12,10 +12,9 @@ from typing import Any
 from ..jit.access import load, store
 from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 
-# `invoke(words, address, arrays)`. The words are `HEAD`, and then the first words of the one
-# argument of the function that it names; the arrays' addresses follow them. `address` gives an
-# array's, or is None for arrays that are buffers. It returns the function's result.
-Invoke = Callable[[bytes, Callable[[Any], int] | None, tuple[Any, ...]], int]
+# `invoke(words, buffers)` calls the function that `words` begins with, and returns its result. That
+# function's one argument points to the words after `HEAD`, followed by the buffers' addresses.
+Invoke = Callable[[bytes, tuple[Any, ...]], int]
 HEAD = struct.Struct("Pq")  # The function, and whether other Python threads may run meanwhile.
 
 _METH_FASTCALL, _PYBUF_STRIDES, _PY_BUFFER_WORDS = 0x80, 0x18, 10
@@ -42,9 +41,9 @@ def wrap(address: int) -> Invoke:
 
 def trace_invoke() -> str:
     code = Code("invoke", [ADDRESS, ADDRESS, INDEX], ADDRESS)
-    words, address, arrays = (load(code.arguments[1].advance(i, 8), ADDRESS) for i in range(3))
+    words, buffers = (load(code.arguments[1].advance(i, 8), ADDRESS) for i in range(2))
     given = python(code, INDEX, "PyBytes_Size", words) // 8
-    count = python(code, INDEX, "PyTuple_Size", arrays)
+    count = python(code, INDEX, "PyTuple_Size", buffers)
     head = code.emit(ADDRESS, f"alloca i64, {given + count}")
     source = python(code, ADDRESS, "PyBytes_AsString", words)
     for index in code.range(0, given):
@@ -52,22 +51,11 @@ def trace_invoke() -> str:
 
     view = code.emit(ADDRESS, f"alloca [{_PY_BUFFER_WORDS} x i64]")
     for index in code.range(0, count):
-        array = code.variable(python(code, ADDRESS, "PyTuple_GetItem", arrays, index))
-        slot = head.advance(given + index, 8)
-        for is_buffer in code.branch(address.to("i64").equals(id(None))):
-            if is_buffer:
-                flags = code.constant(INT, _PYBUF_STRIDES)
-                _raise_if(python(code, INT, "PyObject_GetBuffer", array.value, view, flags) < 0)
-                store(slot, load(view, ADDRESS))
-                python(code, None, "PyBuffer_Release", view)
-            else:
-                one = code.constant(INDEX, 1)
-                number = python(
-                    code, ADDRESS, "PyObject_Vectorcall", address, array.address, one, at(code, 0)
-                )
-                _raise_if(number.to("i64").equals(0))
-                store(slot, python(code, ADDRESS, "PyLong_AsVoidPtr", number))
-                python(code, None, "Py_DecRef", number)
+        array = python(code, ADDRESS, "PyTuple_GetItem", buffers, index)
+        flags = code.constant(INT, _PYBUF_STRIDES)
+        _raise_if(python(code, INT, "PyObject_GetBuffer", array, view, flags) < 0)
+        store(head.advance(given + index, 8), load(view, ADDRESS))
+        python(code, None, "PyBuffer_Release", view)
 
     unlocks, thread = load(head.advance(8), INDEX) > 0, code.variable(at(code, 0))
     with code.when(unlocks):

@@ -6,9 +6,9 @@ A second pool of spinning threads would fight PyTorch's for the cores.
 import sys
 from functools import cache
 
-from .... import _system
-from ...._frameworks import Framework
-from .. import compiled, thread_count
+from ... import _system
+from ..._frameworks.protocol import Framework
+from . import compiled, thread_count
 
 
 def count(framework: Framework) -> int:
@@ -17,8 +17,9 @@ def count(framework: Framework) -> int:
 
 def team(framework: Framework) -> tuple[int, int]:
     """The thread count, and the address of the driver's `parallel` (0 for one thread)."""
-    torch = sys.modules.get("torch._C")
-    return _team(count(framework), torch.get_num_threads() if torch else 1, _system.forks)
+    # Another thread may be in the middle of importing PyTorch.
+    of_pytorch = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return _team(count(framework), of_pytorch() if of_pytorch else 1, _system.forks)
 
 
 @cache

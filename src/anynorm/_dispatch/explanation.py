@@ -1,40 +1,44 @@
-"""A plan in words."""
+"""A call's plan in words."""
 
-from ._dispatch.call import Call
-from ._plan import planner
-from ._plan.job import Job
-from ._plan.operands import argument
-from ._plan.plan import Copy, Plan
+from .._plan import planner
+from .._plan.job import Job
+from .._plan.operands import OPERANDS
+from .._plan.plan import Copy, Plan
+from .._plan.request import finite
+from .binding import check_now
+from .functions import Arguments, Function
 
-_LABELS = {"y": "output", "mean": "mean", "var": "var", "count": "count"}
 
-
-def explanation(function: str, call: Call) -> str:
-    job, backend, x = call.job(), call.backend, call.problem.specs["x"]
-    lines = {"backend": f"{backend.name}, on {call.device}"}
+def explanation(function: Function, arguments: Arguments) -> str:
+    binding, call = check_now(function.name, arguments)
+    if call.problem.running:
+        finite("momentum", arguments["momentum"])
+    job, executor, x = call.problem.forward(), call.executor, call.problem.specs["x"]
+    lines = {"backend": f"{executor.name}, on {executor.device}"}
     if x.size == 0:
         lines["kernel"] = "none: the input is empty"
-    elif backend.engine is None:
+    elif executor.backend is None:
         lines["kernel"] = "the formula in float64 NumPy"
     else:
         plan = planner.plan(job)
-        copies = [f"{_label(name)}, to make it readable" for name in call.unreadable]
+        unreadable = [name for name, each in binding.descriptions.items() if not each.readable]
+        copies = [f"{_label(name)}, to make it readable" for name in unreadable]
         copies += [_copy(copy, job) for copy in plan.copies]
         lines |= {
             "loops": _loops(plan),
             "kernel": _kernel(plan),
-            "schedule": backend.engine.schedule(plan, call.framework, call.device),
+            "schedule": executor.backend.schedule(plan, executor.framework, executor.device),
             "copies": "; ".join(copies) or "none",
         }
     if communication := call.communication():
         lines["ranks"] = communication
     lines["bytes moved"] = f"{planner.bytes_moved(job) if x.size else 0:,} at the least"
-    title = f"{function} of {x.dtype}, shape {x.shape}, strides {x.strides}"
+    title = f"{function.name} of {x.dtype}, shape {x.shape}, strides {x.strides}"
     return "\n".join([title, *(f"  {label + ':':13}{text}" for label, text in lines.items())])
 
 
 def _label(name: str) -> str:
-    return _LABELS.get(name, argument(name))
+    return "output" if name == "y" else OPERANDS[name].keyword or name
 
 
 def _loops(plan: Plan) -> str:

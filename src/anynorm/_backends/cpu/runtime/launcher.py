@@ -1,0 +1,82 @@
+"""The generated code that turns a plan's sizes into a kernel's geometry, and then runs the kernel.
+
+It is `tiling` and `schedule`, traced. Python would take a hundred times longer for each new shape.
+The C library has launchers of its own around the same `kernel_call`.
+"""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .... import _system
+from ...._plan.job import Scalars
+from ...._plan.plan import KernelKey, Plan
+from ...._plan.spec import round_up
+from ..jit.access import load, row
+from ..jit.numbers import REAL, Number, traced
+from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
+from ..schedule import Schedule
+from ..tiling import choose_tiling
+
+# A launcher's one argument is a row of words:
+#   - the addresses of the kernel, the driver and `parallel`, and the thread count
+#   - the `Scalars`
+#   - how many distinct numbers the plan has
+#   - for each of `Plan.numbers`, a byte with its position among the distinct ones
+#   - the distinct numbers
+#   - the operands' addresses
+# A plan has dozens of numbers but few distinct ones, so Python has little to pass on each call.
+_KERNEL, _DRIVER, _PARALLEL, _TEAM, _SCALARS = range(5)
+_DISTINCT = _SCALARS + len(Scalars._fields)
+_POSITIONS = _DISTINCT + 1
+
+
+def fixed_words(
+    code: tuple[int, int, int], team: int, scalars: Scalars, positions: bytes, distinct: int
+) -> bytes:
+    """The words up to the distinct numbers. `code` is the kernel, the driver and `parallel`."""
+    layout = f"3Pq{len(scalars)}dq{round_up(len(positions), 8)}s"
+    return struct.pack(layout, *code, team, *scalars, distinct, positions)
+
+
+def trace_launcher(key: KernelKey, words: Mapping[str, Type], tables: Mapping[str, int]) -> str:
+    """`launch(row)`, for a kernel that reads `words` and has `tables`. It returns the driver's."""
+    code = Code("launch", [ADDRESS], INDEX)
+    (given,) = code.arguments
+
+    def word(index: int, type: Type = INDEX) -> Value:
+        return load(given.advance(index, 8), type)
+
+    count, positions = key.plan_numbers, given.advance(_POSITIONS, 8)
+    distinct = positions.advance(round_up(count, 8))
+    numbers = [look_up(positions, index, distinct) for index in range(count)]
+    scalars: list[Any] = [Number(word(index, REAL)) for index in range(_SCALARS, _DISTINCT)]
+    plan = Plan.from_numbers(key, Scalars(*scalars), numbers)
+    names = {"kernel": _KERNEL, "parallel": _PARALLEL, "team": _TEAM}
+    header = {name: Number(word(index)) for name, index in names.items()}
+    operands = distinct.advance(word(_DISTINCT), 8)
+    addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.names))]
+    call = kernel_call(code, plan, words, tables, header, _system.cache_bytes, addresses)
+    return code.finish(code.call(INDEX, word(_DRIVER, ADDRESS), call))
+
+
+def look_up(positions: Value, index: int, numbers: Value) -> Number:
+    """`numbers[positions[index]]`, where the positions are bytes."""
+    position = load(positions.advance(index), Type("i8")).to(INDEX.element)
+    return Number(load(numbers.advance(position, 8), INDEX))
+
+
+def kernel_call(
+    code: Code,
+    plan: Plan,
+    words: Mapping[str, Type],
+    tables: Mapping[str, int],
+    header: Mapping[str, Any],
+    cache_bytes: Callable[[int], int],
+    addresses: Sequence[Value],
+) -> Value:
+    """The driver's argument, on the stack. `header` has the kernel, `parallel` and the team."""
+    schedule = Schedule(choose_tiling(plan), header["team"], cache_bytes)
+    values = {**schedule.words(tables), **header}
+    geometry = [traced(code, values[name]).to(type.element) for name, type in words.items()]
+    return row(code, [row(code, geometry), *addresses])

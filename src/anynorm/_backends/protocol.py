@@ -1,0 +1,42 @@
+"""What the executor needs from a back end."""
+
+from typing import Any, Protocol
+
+from .._frameworks.protocol import Framework, Variables
+from .._plan.job import Running
+from .._plan.plan import Plan
+from .._symbolic.routine import Routine, Variable
+
+
+class Backend(Protocol):
+    """A module with these names."""
+
+    # Whether its kernels can sum a broadcast gradient: the plan's "summed" access.
+    SUMS: bool
+    # Whether it takes plans with symbolic sizes. If not, each size gets a cache entry of its own.
+    SYMBOLIC_SIZES: bool
+
+    def check(self, framework: Framework, device: Any) -> None:
+        """Raise if this back end cannot run that framework's arrays on this device."""
+
+    def launch(
+        self, routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
+    ) -> None:
+        """Compile `plan`, and write the statements that run it into `routine`.
+
+        Only an array's address is used; its shape and strides are the plan's.
+        """
+
+    def update(
+        self,
+        routine: Routine,
+        running: Running,
+        arrays: Variables,
+        momentum: Variable,
+        framework: Framework,
+        device: Any,
+    ) -> None:
+        """Likewise, for an update of running statistics."""
+
+    def schedule(self, plan: Plan, framework: Framework, device: Any) -> str:
+        """How the plan would be run, in words."""

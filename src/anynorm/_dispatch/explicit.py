@@ -1,0 +1,111 @@
+"""First calls of `backward` and `moments`, which run one pass of a norm by itself."""
+
+from collections.abc import Hashable
+from dataclasses import fields
+from numbers import Integral
+from typing import Any
+
+from .._frameworks import find_framework
+from .._frameworks.protocol import Arrays, Framework, Variables
+from .._plan.problem import Problem
+from .._stats import Grads, Stats
+from .binding import Binding, require_kernels
+from .call import Call
+from .functions import Arguments, Function, Values
+from .request import OPERAND_BY_KEYWORD, check_stats, read_arrays, read_request
+from .results import statistics
+
+# What `backward` passes after the function's own positional arguments.
+_BACKWARD_KEYWORDS = ("grad_output", "saved", "grad_sum", "wrt")
+
+_OPERAND_BY_FIELD = {field.name: OPERAND_BY_KEYWORD[field.name] for field in fields(Grads)}
+
+
+def moments(owner: Hashable, function: Function, args: Values, options: Arguments) -> Stats[Any]:
+    arguments = function.arguments(*args, **options)
+    arrays = read_arrays(function.name, arguments)
+    request = read_request(function.name, arguments, arrays)._replace(is_tile=True)
+    require_kernels(arrays, request.backend)
+    binding = Binding(function.keywords[: len(args)], args, options, arrays, request.backend)
+    with binding.tracing():
+        call = binding.call(*binding.guard_arguments(request))
+        found, given = call.moments(binding.arrays), binding.variables.get("stats")
+        result = statistics(call.problem, found, given, call.routine.call)
+    return binding.run(owner, f"{function.name}_moments", result)
+
+
+def backward(owner: Hashable, function: Function, values: Values, options: Arguments) -> Grads[Any]:
+    *args, grad_output, saved, grad_sum, wrt = values
+    arguments = function.arguments(*args, **options)
+    operands = read_arrays(function.name, arguments)
+    request = read_request(function.name, arguments, operands)
+    wanted = None if wrt is None else _wanted(wrt, operands)
+    given = _backward_arrays(grad_output, grad_sum, saved, operands)
+    require_kernels(operands | given, request.backend)
+
+    keywords = (*function.keywords[: len(args)], *_BACKWARD_KEYWORDS)
+    binding = Binding(keywords, values, options, operands | given, request.backend)
+    with binding.tracing():
+        request, specs = binding.guard_arguments(request)
+        call = binding.call(request, {name: specs[name] for name in operands})
+        problem = call.problem
+        if saved is not None:
+            _check_saved(problem, saved, call.framework)
+        added = _missing_statistics(binding, call, saved)
+        specs |= problem.statistics_specs(added)
+        read = (*problem.needed_by_backward, "dy", "dsum")
+        gradients = call.backward(
+            binding.arrays | added,
+            {name: spec for name, spec in specs.items() if name in read},
+            problem.differentiable if wanted is None else wanted,
+        )
+        result = call.routine.call(Grads, *map(gradients.get, _OPERAND_BY_FIELD.values()))
+    return binding.run(owner, f"{function.name}_backward", result)
+
+
+def _missing_statistics(binding: Binding, call: Call, saved: Stats[Any] | None) -> Variables:
+    """Write the steps that make whatever the backward pass needs and `saved` lacks as an array."""
+    if saved is None:
+        return call.moments(binding.arrays)
+    if not call.problem.counted or "count" in binding.arrays:
+        return {}
+    if saved.count is None:
+        return {"count": call.moments(binding.arrays)["count"]}
+    counts = call.executor.allocate(call.problem.statistics_specs(["count"])["count"])
+    call.routine.do("{}[...] = {}.count", counts, binding.variables["saved"])
+    return {"count": counts}
+
+
+def _backward_arrays(grad_output: Any, grad_sum: Any, saved: Any, operands: Arrays) -> Arrays:
+    arrays = {"dy": grad_output}
+    if grad_sum is not None:
+        arrays["dsum"] = grad_sum
+    if saved is not None:
+        check_stats("saved", saved)
+        if "mean" in operands:
+            raise ValueError("saved cannot be given together with stats, which are constants")
+        arrays |= {"mean": saved.mean, "var": saved.var}
+        if find_framework(saved.count):
+            arrays["count"] = saved.count
+    return arrays
+
+
+def _check_saved(problem: Problem, saved: Stats[Any], framework: Framework) -> None:
+    problem.check_centering("saved", saved.centered)
+    if problem.counted:
+        if not (saved.count is None or isinstance(saved.count, Integral)):
+            framework.describe("count", saved.count)  # It refuses what is no array.
+    elif find_framework(saved.count) and not problem.constant:
+        raise ValueError(
+            "saved has a count for each statistic, so the forward's mask must be given"
+        )
+
+
+def _wanted(wrt: Any, operands: Arrays) -> tuple[str, ...]:
+    names = wrt if isinstance(wrt, tuple) else (wrt,)
+    for name in names:
+        if name not in _OPERAND_BY_FIELD:
+            raise ValueError(f"wrt has {name!r}, but may name only {', '.join(_OPERAND_BY_FIELD)}")
+        if name == "negative_slope" and "slope" not in operands:
+            raise ValueError("wrt has 'negative_slope', but that must then be given as an array")
+    return tuple(operand for name, operand in _OPERAND_BY_FIELD.items() if name in names)

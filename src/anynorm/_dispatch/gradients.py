@@ -1,0 +1,93 @@
+"""A call under PyTorch's autograd: what its forward pass records, and its backward pass."""
+
+from typing import Any
+
+import torch
+
+from .._frameworks.protocol import Arrays, Variables
+from .._frameworks.torch import autograd, tensors
+from .._frameworks.torch.decomposition import Decomposition
+from .._plan.problem import Problem
+from .._symbolic.sizes import Sizes, substitute
+from . import cache
+from .binding import Binding, fallback_reason
+from .call import Call
+from .functions import Values
+
+_SUMMANDS = ("x", "pre_add")
+
+
+def recorded_forward(binding: Binding, call: Call) -> Variables:
+    """Write `call.forward`, and then the step that attaches its outputs to autograd's graph."""
+    tensors.check_out(binding.examples)
+    problem, routine = call.problem, call.routine
+    arrays = call.forward(binding.arrays, binding.variables.get("momentum"), keep_stats=True)
+
+    # For each operand of the backward pass, the array of the forward pass that is kept for it.
+    saved = {name: arrays[name] for name in problem.needed_by_backward}
+    if problem.request.return_sum and "pre_add" in saved:
+        # The caller holds the sum anyway, and it is one array to read in place of two.
+        saved["x"] = arrays["sum"]
+        del saved["pre_add"]
+
+    # The guard makes sure that the same operands require a gradient in every call.
+    wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
+    record = (
+        arrays["y"],
+        arrays.get("sum"),
+        any(name in wanted for name in _SUMMANDS),
+        tuple(saved.values()),
+        _Backward(call, tuple(saved), wanted).run,
+        routine.trace.symbols,
+    )
+    routine.call(autograd.attach, record, *(arrays[name] for name in problem.differentiable))
+    return arrays
+
+
+class _Backward:
+    """It has cache entries of its own, since `dy` and the saved tensors may have any strides."""
+
+    def __init__(self, forward: Call, saved: tuple[str, ...], wanted: tuple[str, ...]) -> None:
+        self.problem, self.backend = forward.problem, forward.executor.name
+        self.static, self.quotients = forward.routine.trace.static, forward.routine.trace.quotients
+        self.keywords, self.wanted = (*saved, "dy", "dsum", "sizes"), wanted
+
+    def run(self, values: Values) -> tuple[Any, ...]:
+        return cache.try_run(self, values, {}) or self._first_call(values)
+
+    def _first_call(self, values: Values) -> tuple[Any, ...]:
+        *_, dy, dsum, sizes = values
+        if dy is None:
+            # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
+            return self._in_order({name: dsum for name in _SUMMANDS if name in self.wanted})
+
+        operands = zip(self.keywords[:-1], values, strict=False)
+        arrays = {name: tensor for name, tensor in operands if tensor is not None}
+        reason = fallback_reason(arrays, self.backend)
+        # Grad mode is on here only if the gradients are to be differentiated in turn.
+        if reason is None and torch.is_grad_enabled():
+            reason = "create_graph=True asks for a second one"
+        if reason is not None:
+            return self._in_order(self._fall_back(arrays, sizes, reason))
+
+        problem = self.problem
+        binding = Binding(self.keywords, values, {}, arrays, self.backend, self.static)
+        with binding.tracing():
+            shape = problem.norm.input_shape
+            binding.guard.inherit(binding.variables["sizes"], sizes, self.quotients, shape)
+            specs = binding.guard_operands()
+            gradients = binding.bind(problem).backward(binding.arrays, specs, self.wanted, True)
+        return binding.run(self, f"{problem.request.function}_backward", self._in_order(gradients))
+
+    def _fall_back(self, arrays: Arrays, sizes: Sizes, reason: str) -> Arrays:
+        if self.problem.group is not None:
+            raise RuntimeError(
+                f"a norm with process_group has only a plain first derivative, but {reason}"
+            )
+        specs = {name: substitute(spec, sizes) for name, spec in self.problem.specs.items()}
+        problem = Problem(substitute(self.problem.request, sizes), specs)
+        return Decomposition(problem, arrays, wide=arrays["x"].is_cpu).gradients(self.wanted)
+
+    def _in_order(self, gradients: dict[str, Any]) -> tuple[Any, ...]:
+        """One for each argument of `autograd.attach`."""
+        return None, *map(gradients.get, self.problem.differentiable)

@@ -1,0 +1,41 @@
+"""From the arrays that a forward pass has filled to what its function returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._plan.problem import Problem
+from .._stats import Stats
+
+# It applies a function to arguments: at once, or as `Routine.call`, when the routine runs.
+Apply = Callable[..., Any]
+
+
+def at_once(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def results(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: Apply = at_once) -> Any:
+    """`y`, or the tuple `(y, sum, stats)` as far as those are asked for."""
+    found = [arrays["y"]]
+    if problem.request.return_sum:
+        found.append(arrays["sum"])
+    if problem.request.return_stats:
+        found.append(statistics(problem, arrays, given, apply))
+    return tuple(found) if len(found) > 1 else found[0]
+
+
+def statistics(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: Apply) -> Any:
+    """The `Stats` among the arrays. `given` is the `stats` argument."""
+    if problem.given:
+        count = apply(getattr, given, "count")
+    elif problem.frozen:
+        count = None
+    elif problem.masked:
+        count = arrays["count"]
+    elif problem.group is not None:
+        from .._frameworks.torch.collectives import plain_count
+
+        count = apply(plain_count, arrays["count"])
+    else:
+        count = problem.norm.count
+    return apply(Stats, count, arrays["mean"], arrays["var"], problem.norm.center)

@@ -1,0 +1,138 @@
+"""What the rest of the package needs from an array library."""
+
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from .._plan.dtypes import FLOATS
+from .._plan.operands import OPERANDS, argument
+from .._plan.spec import TensorSpec
+from .._symbolic.routine import Routine, Variable
+
+Array = Any
+Arrays = dict[str, Array]  # By operand.
+Variables = dict[str, Variable]  # The same, in a routine that is being written.
+
+
+class AnyArray(Protocol):
+    """A NumPy array or a PyTorch tensor, for public signatures, which cannot import PyTorch."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=AnyArray)
+
+
+class Description(NamedTuple):
+    spec: TensorSpec
+    device: Any
+    # If false, a kernel cannot read the memory as it is, and `spec` describes a `plain` copy.
+    readable: bool
+
+
+class Framework(Protocol):
+    """A module with these names."""
+
+    NAME: str  # What error messages call its arrays.
+
+    # Checking a call.
+
+    def describe(self, operand: str, array: Any) -> Description:
+        """Raise `TypeError` if `array` cannot be that operand, whatever its shape."""
+
+    def dtype_name(self, dtype: Any) -> str | None:
+        """The name of a float dtype, and None for anything else."""
+
+    def fallback_reason(self, arrays: Arrays) -> str | None:
+        """Why no kernel may read these arrays, although the library's own operators can."""
+
+    def autocast(self, function: str, arrays: Arrays) -> str | None:
+        """The output dtype that the library asks for at present, if not the usual one."""
+
+    def check_writable(self, operand: str, array: Array) -> None:
+        """Refuse an array that cannot be written in place."""
+
+    def needs_gradient(self, arrays: Arrays) -> bool:
+        """Whether autograd must record a call on these arrays."""
+
+    # Writing a routine. The strings are formats for `Routine`, with a field for the array.
+
+    ADDRESS: str  # That of the first element.
+    LENGTH: str  # Of an array with one axis.
+    STRIDES: str
+
+    def stride_unit(self, dtype: str) -> int:
+        """What `STRIDES` gives for a stride of one element."""
+
+    def require_alike(self, routine: Routine, examples: dict[Variable, Array]) -> None:
+        """Require each variable to be like its example in all but type, sizes and strides.
+
+        Arrays that pass must get the examples' answers from `describe`, `fallback_reason`,
+        `autocast` and `needs_gradient`.
+        """
+
+    def is_fixed_vector(self, example: Array) -> bool:
+        """Whether `require_alike` also makes sure of one axis and a stride of 1."""
+
+    def allocate(self, routine: Routine, spec: TensorSpec, device: Any) -> Variable:
+        """`empty`, for a spec that may be symbolic."""
+
+    # Running a call.
+
+    def empty(self, spec: TensorSpec, device: Any) -> Array:
+        """An uninitialised array. `spec` has no gaps."""
+
+    def plain(self, array: Array) -> Array:
+        """A readable, contiguous copy."""
+
+    def view(self, array: Array, spec: TensorSpec) -> Array:
+        """The memory of `array`, from its first element, under another shape and strides."""
+
+    def assign(self, target: Array, source: Array) -> None:
+        """Copy, with broadcasting and one rounding."""
+
+    def mark_written(self, array: Array) -> None:
+        """Tell the library that a kernel has changed this array in place."""
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """The values in float64."""
+
+    def from_numpy(self, values: np.ndarray) -> Array: ...
+
+    def widen(self, array: Array) -> Array:
+        """A detached float64 copy."""
+
+    def threads(self) -> int | None:
+        """The thread count that the library is set to, if it has one."""
+
+    def is_profiling(self) -> bool: ...
+
+    def profile(self, label: str) -> AbstractContextManager[Any]:
+        """A range that the library's profiler shows under `label`."""
+
+
+def check_dtype(operand: str, dtype: Any, name: str | None) -> str:
+    """Return `name`, which is that of `dtype` if it has one, provided that it suits the operand."""
+    if OPERANDS[operand].is_boolean:
+        if name != "bool":
+            raise TypeError(
+                f"{argument(operand)} has dtype {dtype}, but must have dtype bool, and be true "
+                "where a value counts"
+            )
+    elif name not in FLOATS:
+        raise TypeError(
+            f"{argument(operand)} has dtype {dtype}, but must have one of {', '.join(FLOATS)}"
+        )
+    return str(name)
+
+
+def wrong_type(operand: str, value: Any, framework_name: str) -> TypeError:
+    return TypeError(
+        f"{argument(operand)} is a {type(value).__name__}, but must be a {framework_name}, as the "
+        "input is"
+    )

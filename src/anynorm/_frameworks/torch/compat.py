@@ -1,0 +1,343 @@
+"""Every private name of PyTorch that this package uses. No other file may name one.
+
+PyTorch may drop any of them, so each is looked up once, here, and its absence has one of three
+consequences:
+
+- If the name only buys speed, a public way takes its place.
+- If kernels cannot be called safely without it, it is listed in `MISSING_FOR_KERNELS`. Calls then
+  take stock operators, and warn once.
+- If only compiled graphs need it, it is listed in `MISSING_FOR_GRAPHS` or `MISSING_FOR_RANKS`.
+"""
+
+import pkgutil
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+
+MISSING_FOR_KERNELS: list[str] = []
+MISSING_FOR_GRAPHS: list[str] = []
+MISSING_FOR_RANKS: list[str] = []  # For norms across ranks, inside a compiled graph.
+
+
+def _find(path: str, missing: list[str] | None = None) -> Any:
+    """The object at "module:attribute", or None, in which case the path is added to `missing`."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        if missing is not None:
+            missing.append(path.replace(":", "."))
+        return None
+
+
+@cache
+def warn_once(missing: str, consequence: str) -> None:
+    warnings.warn(
+        f"anynorm relies on {missing}, which PyTorch {torch.__version__} lacks, so {consequence}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+# What is watching or transforming the operators, and which tensors have memory to read.
+
+_kernels_need = partial(_find, missing=MISSING_FOR_KERNELS)
+
+dispatch_modes = _kernels_need("torch._C:_len_torch_dispatch_stack")
+pre_dispatch_modes = _kernels_need("torch._ops:_len_torch_dispatch_stack_pre_dispatch")
+is_functorch_active = _kernels_need("torch._C:_are_functorch_transforms_active") or (lambda: False)
+_has_storage = _kernels_need("torch._C:_has_storage")
+_is_zero_tensor = _kernels_need("torch:Tensor._is_zerotensor")
+_is_functorch_wrapper = _kernels_need("torch._C:_functorch.is_functorch_wrapped_tensor")
+_is_functional_wrapper = _kernels_need("torch:_is_functional_tensor")
+_kernels_need("torch.autograd.forward_ad:_current_level")  # A variable, so it is read each time.
+_forward_ad = torch.autograd.forward_ad
+
+
+def is_forward_ad_active() -> bool:
+    return getattr(_forward_ad, "_current_level", -1) >= 0
+
+
+# The state of this thread that bears on a call, and that `tensor_guard` does not see. Each is an
+# expression for a guard, with the one value that it is about.
+MODES = (
+    ("{}()", torch.is_grad_enabled),
+    ("{}()", dispatch_modes),
+    ("{}._current_level", _forward_ad),
+)
+
+
+def modes() -> tuple[Any, ...]:
+    """The present values of `MODES`."""
+    return torch.is_grad_enabled(), dispatch_modes(), _forward_ad._current_level
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    is_wrapper = _is_functorch_wrapper(tensor) or _is_functional_wrapper(tensor)
+    return _has_storage(tensor) and not _is_zero_tensor(tensor) and not is_wrapper
+
+
+# Shortcuts, each with a slower public equivalent.
+
+_TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
+
+
+def tensor_guard(tensors: Sequence[Tensor], fixed_strides: Sequence[bool]) -> Any:
+    """A test that other tensors are like these in all but sizes and strides, or None without one.
+
+    One native call compares type, rank, dtype, device, requires_grad and dispatch keys, and the
+    strides of the tensors marked in `fixed_strides`. The keys include the thread's own, which tell
+    of autocast, inference mode, torch.func and the tracer. It refuses a tensor that is passed
+    twice, and aborts the process on a nested one.
+    """
+    if _TensorGuards is None:
+        return None
+    sizes = [[None] * tensor.ndim for tensor in tensors]
+    strides = [
+        list(tensor.stride()) if fixed else free
+        for tensor, fixed, free in zip(tensors, fixed_strides, sizes, strict=True)
+    ]
+    return _TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def _public_empty_strided_cpu(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# Inductor's own way to allocate skips the dispatcher, and takes half the time.
+empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu") or _public_empty_strided_cpu
+
+# A range costs little while no profiler runs, so it is safe to assume that one does.
+is_profiling = _find("torch._C:_autograd._profiler_enabled") or (lambda: True)
+# The public class is itself an operator, which dispatch modes and tracers would see.
+profiler_range = _find("torch._C:_profiler._RecordFunctionFast") or torch.profiler.record_function
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the Python wrappers of either direction, which double the cost.
+
+    They serve torch.func and `vjp` methods, which never come this way.
+    """
+    if node_class := getattr(function, "_backward_cls", None):
+        node_class.apply = function.backward
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+_is_torch_function_enabled = _find("torch._C:_is_torch_function_enabled")
+_disabled_torch_function = _find("torch._C:_disabled_torch_function_impl")
+
+
+def overrides_functions(cls: Any) -> bool:
+    """Whether instances of `cls` may want to see calls through `__torch_function__`."""
+    handler = getattr(cls, "__torch_function__", None)
+    return cls is not Tensor and handler is not None and handler is not _disabled_torch_function
+
+
+def awaits_torch_function(value: Any) -> bool:
+    """Whether the `__torch_function__` of `value` has yet to see the current call."""
+    if not overrides_functions(type(value)):
+        return False
+    if _is_torch_function_enabled is None or _disabled_torch_function is None:
+        return torch.overrides.has_torch_function((value,))  # Also true under a function mode.
+    return _is_torch_function_enabled()
+
+
+_dispatch_key = _find("torch._C:_dispatch_key_for_device")
+_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+# The other arguments of each norm, for an input of shape (2, 2, 2).
+_PROBE_ARGUMENTS = {
+    "batch_norm": (None, None, None, None, True),
+    "instance_norm": (),
+    "group_norm": (1,),
+    "layer_norm": ((2,),),
+    "rms_norm": ((2,),),
+}
+
+
+def autocast_widens(function: str, device: torch.device) -> bool:
+    """Whether autocast, which is on for `device`, runs PyTorch's norm `function` in float32."""
+    if _dispatch_key is not None and _has_kernel is not None:
+        return _has_kernel(f"aten::{function}", "Autocast" + _dispatch_key(device.type))
+    x = torch.zeros(2, 2, 2, dtype=torch.get_autocast_dtype(device.type), device=device)
+    return getattr(nn.functional, function)(x, *_PROBE_ARGUMENTS[function]).dtype == torch.float32
+
+
+# Sizes while a model is being traced.
+
+_get_tracing_state = _find("torch._C:_get_tracing_state")
+_set_tracing_state = _find("torch._C:_set_tracing_state")
+
+# It lets a tracer assume a condition on sizes, where `bool` would refuse a data-dependent one.
+assume = _find("torch:_check") or bool
+
+
+@contextmanager
+def tracer_paused() -> Iterator[None]:
+    """Under `torch.jit.trace`, sizes are tensors, and reading their values gives a warning."""
+    if _get_tracing_state is None or _set_tracing_state is None or not torch.jit.is_tracing():
+        yield
+        return
+    state = _get_tracing_state()
+    _set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _set_tracing_state(state)
+
+
+def example_size(size: Any) -> int:
+    """The value of a possibly symbolic size in the example, without specialising a graph on it."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    node = size.node
+    if node.hint is not None:
+        return node.hint
+    # It depends on the data. Any size serves but 0 and 1, which have rules of their own.
+    is_renamed = hasattr(node.shape_env, "backed_var_to_val")
+    known = node.shape_env.backed_var_to_val if is_renamed else node.shape_env.var_to_val
+    return int(node.expr.subs({s: known.get(s, 2) for s in node.expr.free_symbols}))
+
+
+def example_float(value: torch.SymFloat) -> float:
+    return value.node.hint
+
+
+# Compiled graphs.
+
+_graphs_need = partial(_find, missing=MISSING_FOR_GRAPHS)
+
+FakeTensor = _graphs_need("torch._subclasses.fake_tensor:FakeTensor")
+_FunctionalTensor = _graphs_need("torch._subclasses.functional_tensor:FunctionalTensor")
+# The classes of the tensors that Dynamo and AOTAutograd trace with.
+TRACING_TENSORS = tuple(cls for cls in (FakeTensor, _FunctionalTensor) if cls is not None)
+
+# The targets of the nodes that switch grad mode in Dynamo's graph.
+SET_GRAD_ENABLED = _graphs_need("torch._C:_set_grad_enabled")
+ENTER_INFERENCE_MODE = _graphs_need("torch.autograd.grad_mode:_enter_inference_mode")
+
+# Where the stock functions in such a graph are defined. One that is not found here is merely
+# assumed to have side effects.
+STOCK_MODULES = {
+    *("torch", "torch._tensor", "torch.functional", "torch.nn.functional"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special"),
+}
+
+INDUCTOR_MODE_OPTIONS = "torch._inductor.list_mode_options"  # For an error message.
+
+
+def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+    missing: list[str] = []
+    compile_fx = _find("torch._inductor.compile_fx:compile_fx", missing)  # It is slow to import.
+    if compile_fx is None:
+        warn_once(missing[0], "the graph runs without Inductor")
+        return module.forward
+    return compile_fx(module, inputs, config_patches=options)
+
+
+# Norms across ranks.
+
+_ranks_need = partial(_find, missing=MISSING_FOR_RANKS)
+
+_ORDERED = _ranks_need("torch._higher_order_ops.effects:_EffectType.ORDERED")
+_register_effect = _ranks_need("torch._higher_order_ops.effects:_register_effectful_op")
+WITH_EFFECTS = _ranks_need("torch._higher_order_ops.effects:with_effects")
+assert_in_graph = _ranks_need("torch:_assert_async")
+_resolve_group = _ranks_need("torch.distributed.distributed_c10d:_resolve_process_group")
+_groups: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def keep_in_order(operator: Any) -> None:
+    """Forbid compilers to drop or reorder calls of a custom operator."""
+    if not MISSING_FOR_RANKS:
+        _register_effect(operator, _ORDERED)
+
+
+def group_name(group: Any) -> str:
+    if _resolve_group is None:
+        _groups[group.group_name] = group
+    return group.group_name
+
+
+def find_group(name: Any) -> Any:
+    return _groups[name] if _resolve_group is None else _resolve_group(name)
+
+
+# Nested containers. The public way knows only tuples, lists and dictionaries.
+
+_tree_map = _find("torch.utils._pytree:tree_map")
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    return map_aggregate(tree, function) if _tree_map is None else _tree_map(function, tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree_map(lambda leaf: leaves.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
+    return leaves
+
+
+# Modules.
+
+_module_file = nn.modules.module
+BatchNormBase: Any = nn.SyncBatchNorm.__base__  # Tools find batch norms by this class.
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    try:
+        return bool(
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+            or _module_file._global_forward_hooks
+            or _module_file._global_forward_pre_hooks
+            or _module_file._global_backward_hooks
+            or _module_file._global_backward_pre_hooks
+        )
+    except AttributeError:
+        return True
+
+
+def check_batch_norm_input(module: Any, x: Tensor) -> None:
+    """The check of the input's rank that the module's class makes, and subclasses may replace."""
+    if (check := getattr(module, "_check_input_dim", None)) is not None:
+        check(x)
+
+
+class SyncBatchNormChecks:
+    """Lends PyTorch's checks of the input to a class that cannot inherit from its own."""
+
+    _check_input_dim = _find("torch.nn:SyncBatchNorm._check_input_dim")
+    _check_non_zero_input_channels = _find("torch.nn:SyncBatchNorm._check_non_zero_input_channels")
+
+
+class InstanceNormHook:
+    """PyTorch's instance norm checks its input, batches an unbatched one, and then calls this.
+
+    If it no longer does, it runs its stock operator.
+    """
+
+    def _apply_instance_norm(self: Any, input: Tensor) -> Tensor:
+        return self._normalize(input)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Unlike the public way, this and `own_buffers` list those that are registered as None."""
+    return vars(module).get("_parameters") or dict(module.named_parameters(recurse=False))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_buffers") or dict(module.named_buffers(recurse=False))
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """Unlike the public way, this lists a child under each of its names."""
+    return vars(module).get("_modules") or dict(module.named_children())

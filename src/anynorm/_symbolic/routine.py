@@ -1,0 +1,145 @@
+"""Writing one call as a straight-line Python function, as `dataclasses` writes its methods.
+
+A small call has only microseconds to spend, and the same work as layers of closures and loops over
+operands takes twice as long. The text holds nothing but this package's own fragments and integers.
+Every other value is bound to a name, and never written out.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+from .sizes import Size, SizeTrace, expression
+
+# What reading an argument of an unexpected kind may raise. The call then does not fit.
+MISFITS = (AttributeError, ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class Variable:
+    """A value that is known only when the routine runs, such as an array."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Routine:
+    """A function of `(values, options)` that is being written.
+
+    Its first part, the guard, returns None if the arguments do not fit. Its body does the work.
+
+    The methods take a format string and the values for its fields. A value may be a `Variable`, a
+    symbolic size, a tuple or dictionary with those inside, or any constant.
+    """
+
+    def __init__(self, static: bool) -> None:
+        """A `static` routine has no symbolic sizes."""
+        self._guard: list[str] = []
+        self._conditions: set[str] = set()
+        self._body: list[str] = []
+        self._read: dict[str, Variable] = {}
+        self._constants: dict[str, Any] = {}
+        self._variables = 0
+        self.trace = SizeTrace(self._guard.append, self._require, static)
+
+    def read(self, template: str, *values: Any) -> Variable:
+        """Evaluate an expression in the guard, unless it has been already."""
+        text = self._format(template, values)
+        if text not in self._read:
+            self._read[text] = self._variable()
+            self._guard.append(f"{self._read[text].name} = {text}")
+        return self._read[text]
+
+    def unpack(self, count: int, template: str, *values: Any) -> list[Variable]:
+        """Read a sequence of exactly `count` items in the guard."""
+        items = [self._variable() for _ in range(count)]
+        targets = ", ".join(item.name for item in items)
+        self._guard.append(f"[{targets}] = {self._format(template, values)}")
+        return items
+
+    def require(self, template: str, *values: Any) -> None:
+        """Add a condition to the guard."""
+        self._require(self._format(template, values))
+
+    def evaluate(self, template: str, *values: Any) -> Variable:
+        """Evaluate an expression in the body, or take its value from the guard if that has it."""
+        text = self._format(template, values)
+        if text in self._read:
+            return self._read[text]
+        variable = self._variable()
+        self._body.append(f"{variable.name} = {text}")
+        return variable
+
+    def call(self, function: Any, *arguments: Any) -> Variable:
+        """Call a function in the body."""
+        return self.evaluate("{}(" + ", ".join(["{}"] * len(arguments)) + ")", function, *arguments)
+
+    def do(self, template: str, *values: Any) -> None:
+        """Add a statement to the body."""
+        self._body.append(self._format(template, values))
+
+    def function(
+        self, result: Any, when: Callable[[], bool], context: Callable[[], Any], guarded: bool
+    ) -> Callable[..., Any]:
+        """The finished function. If `when()` is true, its body runs inside `with context()`."""
+        guard = [line for line in self._guard if guarded or line not in self._conditions]
+        body = [*self._body, self._format("return {}", [result])]
+        lines = [
+            "try:",
+            *_indented(guard, 1),
+            self._format("except {}: return None", [MISFITS]),
+            self._format("if {}():", [when]),
+            self._format("    with {}():", [context]),
+            *_indented(body, 2),
+            *body,
+        ]
+        scope = dict(self._constants)
+        exec(_compiled("\n".join(["def call(values, options):", *_indented(lines, 1)])), scope)
+        # A function that stayed among its own globals would wait for the garbage collector.
+        return scope.pop("call")
+
+    def _require(self, condition: str) -> None:
+        line = f"if not ({condition}): return None"
+        if line not in self._conditions:
+            self._conditions.add(line)
+            self._guard.append(line)
+
+    def _variable(self) -> Variable:
+        self._variables += 1
+        return Variable(f"v{self._variables}")
+
+    def _format(self, template: str, values: Iterable[Any]) -> str:
+        return template.format(*map(self._expression, values))
+
+    def _expression(self, value: Any) -> str:
+        if isinstance(value, Variable):
+            return value.name
+        if isinstance(value, Size):
+            return f"({expression(value)})"
+        if value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64):
+            return str(value)
+        if type(value) is dict:
+            items = (f"{self._expression(k)}: {self._expression(v)}" for k, v in value.items())
+            return "{" + ", ".join(items) + "}"
+        if _varies(value):
+            listed = "".join(self._expression(item) + ", " for item in value)
+            cls = "" if type(value) is tuple else self._expression(type(value))  # A named tuple.
+            return f"{cls}({listed})"
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+
+def _varies(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_varies, value))
+    return isinstance(value, Variable | Size | dict)
+
+
+def _indented(lines: Iterable[str], depth: int) -> list[str]:
+    return ["    " * depth + line for line in lines]
+
+
+@lru_cache(256)
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<anynorm>", "exec")
