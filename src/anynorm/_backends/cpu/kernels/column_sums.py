@@ -16,9 +16,12 @@ def add_block(
 ) -> None:
     """Add a block's terms to the float64 `totals`, which begin anew at the line `start`."""
     code = sweep.code
+    # Plain moments take so few registers that any processor can sum two vectors at once, and so
+    # need not wait for the latency of an addition.
+    is_light = sweep.formula.step != "backward" and not sweep.has_mask and not sweep.paired
     for group in line_groups(sweep, lanes, block):
         continues = group.top.run > start
-        for span in group.spans():
+        for span in group.spans(2 * sweep.width if is_light else None):
             sums = [
                 code.variable(0, Type(each.type.element, span.width))
                 for each in sweep.accumulators(len(totals), sweep.compute)

@@ -9,16 +9,19 @@ from .places import Block, Line, Position
 from .sweep import Sweep
 
 
-def line_spans(sweep: Sweep, lanes: Value, streaming: Value | None = None) -> Iterator[Span]:
-    """Cover a line with wide spans, and what is left with partial ones of a single vector.
+def line_spans(
+    sweep: Sweep, lanes: Value, streaming: Value | None = None, width: int | None = None
+) -> Iterator[Span]:
+    """Cover a line with spans of `width`, and what is left with partial ones of a single vector.
 
     With `streaming`, the main loop is written twice, and that value chooses between them.
     """
-    code, whole = sweep.code, lanes & -sweep.span_width
+    code, width = sweep.code, width or sweep.span_width
+    whole = lanes & -width
     for is_streaming in [False] if streaming is None else code.branch(streaming):
-        first = Span(code.constant(INDEX, 0), sweep.span_width)
-        for start in code.range(0, whole, sweep.span_width):
-            yield Span(start, sweep.span_width, None, sweep.paired, first, is_streaming)
+        first = Span(code.constant(INDEX, 0), width)
+        for start in code.range(0, whole, width):
+            yield Span(start, width, None, sweep.paired, first, is_streaming)
     for start in code.range(whole, lanes, sweep.width):
         yield Span(start, sweep.width, code.min(lanes - start, sweep.width), sweep.paired)
 
@@ -33,9 +36,9 @@ class LineGroup:
         self._sweep, self._lanes, self.count = sweep, lanes, count
         self.top = Line(sweep, first)
 
-    def spans(self) -> Iterator[Span]:
+    def spans(self, width: int | None = None) -> Iterator[Span]:
         """A second copy of the loop for `streaming` would save 2% at most, and compile longer."""
-        return line_spans(self._sweep, self._lanes)
+        return line_spans(self._sweep, self._lanes, width=width)
 
     def lines(self) -> Iterator[Line]:
         return self.top.onward(self.count, 1)
