@@ -35,14 +35,12 @@ TRANSPOSED_FROM = 1 / 8  # No hardware prefetcher follows the short lines of a t
 
 PREFETCH_BYTES = 4096  # The distance, which covers main memory's latency at one core's bandwidth.
 
-# The ends of a row that is not made of whole spans are stored in the ordinary way. So it has
+# The ends of a row that is not made of whole vectors are stored in the ordinary way. So it has
 # non-temporal stores only from this many values on, by itemsize. A vector of a half type can be
 # half a cache line, and a line that gets both kinds of store is very slow.
 NON_TEMPORAL_RAGGED = {2: 4096, 4: 128, 8: 64}
 # The same where a statistic has several rows, which are not written in the order of memory.
 NON_TEMPORAL_SCATTERED = {2: 4096, 4: 1024, 8: 512}
-# The same, in vectors, for a row that is a whole number of them: no cache line gets both kinds.
-NON_TEMPORAL_VECTORS = 16
 
 
 class Schedule:
@@ -86,7 +84,7 @@ class Schedule:
         self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal(reduces)
 
     def _suits_non_temporal(self, reduces: bool) -> bool:
-        """Whether nearly all stores are of whole spans, since only those can be non-temporal."""
+        """Whether nearly all stores are of whole vectors, since only those can be non-temporal."""
         tiling, plan = self.tiling, self.tiling.plan
         line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
         itemsize = min(ITEMSIZE[s.dtype] for s in tiling.streams if s.dtype != "bool")
@@ -97,8 +95,8 @@ class Schedule:
         shortest = NON_TEMPORAL_RAGGED[itemsize]
         if reduces:
             shortest = where(plan.run.size > 1, NON_TEMPORAL_SCATTERED[itemsize], shortest)
-        shortest = where(line % tiling.width == 0, NON_TEMPORAL_VECTORS * tiling.width, shortest)
-        return (line % (2 * tiling.width) == 0) | (line >= shortest)
+        # Rows of a single vector are a tenth faster with ordinary stores.
+        return line >= where(line % tiling.width == 0, 2 * tiling.width, shortest)
 
     def __str__(self) -> str:
         tiling, threads = self.tiling, self.shares[Step.MAIN]
