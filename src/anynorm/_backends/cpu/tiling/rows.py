@@ -1,5 +1,6 @@
 """The tiling of a row sweep."""
 
+from ...._plan.dtypes import HALVES
 from ...._plan.spec import round_up
 from ..jit.sizes import any_of, larger, smaller, where
 from .common import TALLY_ROWS, Tiling, even_step
@@ -7,11 +8,13 @@ from .loops import widened_parameters
 
 ROW_SEGMENT = 512  # Values summed before float64 takes over: 16 for each of 32 accumulators.
 ROW_CHUNK = 16384  # Values. If they must be summed again, they are still in the L2 cache.
-# A tile starts at the size of a common L1 cache. Larger ones are up to 10% faster, so it grows as
-# long as the call still has ROW_TILES of them to share among threads.
+# A tile starts at the size of a common L1 cache, and grows as long as the call has so many tiles.
+# Half types are bound by arithmetic, and gain up to 10% from larger tiles. Wider ones are bound by
+# the caches, and lose as much, until they come from main memory.
 ROW_TILE_BYTES = 32 << 10, 128 << 10
 ROW_TILES = 64
-# So does its number of statistics, since finishing a tile takes as long as several short rows do.
+WIDE_ROW_TILES = 1024
+# Its number of statistics grows too, since finishing a tile costs as much as several short rows.
 TILE_STATISTICS = 32, 128
 STRIDED_TILE_BYTES = 256 << 10  # For a tile whose lines lie far apart: half a common L2 cache.
 WIDENED_VALUES = 4096  # Of all parameters. As float32, they fill half a common L1 cache.
@@ -51,7 +54,9 @@ class RowTiling(Tiling):
         With the run outside, they also join their short lines into long stretches of memory.
         """
         plan, (smallest, largest) = self.plan, ROW_TILE_BYTES
-        tile_bytes = smaller(larger(smallest, plan.size * self.value_bytes // ROW_TILES), largest)
+        is_half = any(stream.name == "x" and stream.dtype in HALVES for stream in self.streams)
+        tiles = ROW_TILES if is_half else WIDE_ROW_TILES
+        tile_bytes = smaller(larger(smallest, plan.size * self.value_bytes // tiles), largest)
         tile_bytes = where(run_is_outside, STRIDED_TILE_BYTES, tile_bytes)
         return smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), most)
 
