@@ -115,6 +115,7 @@ FUSED = [
     ("layer", "bfloat16", "silu"),
     ("group", "bfloat16", "broadcast"),
     ("batch", "float16", "mask"),
+    ("group", "float16", "tanh"),
     ("group-last", "bfloat16", "mask"),
     pytest.param("channels-first", "bfloat16", "broadcast", marks=pytest.mark.slow),
     pytest.param("layer-transposed", "bfloat16", "relu", marks=pytest.mark.slow),
@@ -154,6 +155,29 @@ def test_the_lanes_past_a_rows_end_add_nothing_to_the_weights_gradient():
     x = np.full((2, 20_003), 1e30, np.float32)
 
     check(CPU, anynorm.layer_norm, x, x.shape[1], noise(x.shape[1]), eps=1e-18)
+
+
+@every_set
+def test_an_activations_long_spans_take_operands_of_any_dtype(use, instruction_set):
+    x, residual, weight = (
+        noise((9, 211)),
+        noise((9, 211), "bfloat16", seed=1),
+        noise(211, "float16"),
+    )
+    use(instruction_set)
+
+    check(
+        CPU,
+        anynorm.layer_norm,
+        x,
+        211,
+        weight,
+        residual=residual,
+        activation="silu",
+        out_dtype="bfloat16",
+        mask=random_mask(x, "full"),
+        gradients=False,
+    )
 
 
 @every_set

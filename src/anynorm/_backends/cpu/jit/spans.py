@@ -62,21 +62,21 @@ class Cover:
     """A range, cut into a loop over whole spans and then, if any elements are left, a partial one.
 
     The bounds and masks are computed where the cover is made, so that many lines can share them.
+    A `doubled` cover begins with spans of twice the width, whose halves hide each other's latency.
     """
 
     def __init__(
-        self, start: Value, stop: Value, width: int, paired: bool, streaming: bool = False
+        self, start: Value, stop: Value, width: int, paired: bool, streaming: bool, doubled: bool
     ) -> None:
         self._start, self._stop = start, stop
         self._width, self._paired, self._streaming = width, paired, streaming
+        self._doubled = doubled
         left = (stop - start) & (width - 1)
         self._has_tail = left > 0
         self._tail = Span(stop - left, width, left, paired)
 
     def whole(self) -> Iterator[Span]:
-        return _whole_spans(
-            self._start, self._tail.start, self._width, self._paired, self._streaming
-        )
+        return self._loops(self._start, self._tail.start)
 
     def tail(self) -> Iterator[Span]:
         with self._start.code.when(self._has_tail):
@@ -100,8 +100,15 @@ class Cover:
             first = position.value + count.value
             count.value = left = (stop - first) & (self._width - 1)
             position.value = end = stop - left
-            yield from _whole_spans(first, end, self._width, self._paired, self._streaming)
+            yield from self._loops(first, end)
             again.value = left > 0
+
+    def _loops(self, start: Value, stop: Value) -> Iterator[Span]:
+        if self._doubled:
+            middle = start + ((stop - start) & (-2 * self._width))
+            yield from _whole_spans(start, middle, 2 * self._width, self._paired, self._streaming)
+            start = middle
+        yield from _whole_spans(start, stop, self._width, self._paired, self._streaming)
 
     def _short_span(self, start: Value, count: Value, vector: int) -> Iterator[Span]:
         may_be_vector = vector < self._width

@@ -13,6 +13,7 @@ from ..jit.spans import Cover, Span
 from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
 from . import moments, row_sums
+from .elementary import is_costly
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position, Total
 from .row_sums import WIDE, ChunkSums, WideTable
@@ -120,11 +121,11 @@ class Rows(Sweep):
         """There is nothing to do, since a statistic has a single entry."""
 
     def apply(self, write: Write) -> None:
-        widened = widen_parameters(self)
+        widened, doubled = widen_parameters(self), self._doubles_spans()
         # The last chunk to be reduced is the likeliest to be in the cache still.
         for chunk in self.chunks(backwards=True):
             for streaming in self.code.branch(self.streaming):
-                cover = Cover(*chunk.inner, self.span_width, self.paired, streaming)
+                cover = Cover(*chunk.inner, self.span_width, self.paired, streaming, doubled)
                 for line in self._lines(chunk):
                     if streaming:
                         positions = self._streaming_positions(line, cover, chunk)
@@ -139,6 +140,13 @@ class Rows(Sweep):
         value = at.span.select(value, 0)
         for vector in [value] if at.span.width == self.width else value.halves():
             self._line_sums[name].value += row_sums.fold(self, vector)
+
+    def _doubles_spans(self) -> bool:
+        """Backward has its activation in the stash, and paired tables suit only one width."""
+        activation = self.formula.activation
+        if activation is None or self.formula.step != "forward" or self.paired:
+            return False
+        return self.frame.instruction_set.doubles_activations and is_costly(activation.value)
 
     def _cached_positions(
         self, line: Line, cover: Cover, widened: dict[str, Memory]

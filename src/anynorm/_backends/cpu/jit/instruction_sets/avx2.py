@@ -12,6 +12,7 @@ class Avx2(InstructionSet):
     name = "AVX2"
     register_bytes = 32
     pairs_bfloat16 = True
+    doubles_activations = True
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         if type.bits >= 32:

@@ -14,6 +14,8 @@ class InstructionSet:
     vectors_per_store = 1
     # Whether bfloat16 is fastest in `paired` spans.
     pairs_bfloat16 = False
+    # Whether a costly activation needs spans of twice the width to hide its latency.
+    doubles_activations = False
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         """The first `span.count` lanes, and zeros. No memory past those lanes is touched.
