@@ -1,6 +1,7 @@
 """Every instruction set that this machine can run gives the same bits, inside the same memory."""
 
 import ctypes
+import inspect
 import itertools
 from functools import cache
 
@@ -37,7 +38,7 @@ def kernels_of(instruction_set):
     """A cache of its own for each set's kernels."""
     if instruction_set is host().instruction_set:
         return _host_kernel
-    return once(_host_kernel.__wrapped__)
+    return once(inspect.unwrap(_host_kernel))
 
 
 @pytest.fixture
@@ -46,6 +47,8 @@ def use(monkeypatch, fresh_calls):
         processor = host()._replace(instruction_set=instruction_set)
         monkeypatch.setattr(compiled, "host", lambda: processor)
         monkeypatch.setattr(compiled, "kernel", kernels_of(instruction_set))
+        # A launcher lays out the geometry of one kernel, and each set asks for it in its own order.
+        monkeypatch.setattr(compiled, "launcher", once(inspect.unwrap(compiled.launcher)))
         fresh_calls()
 
     return switch

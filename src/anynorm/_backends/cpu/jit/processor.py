@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from .instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, NEON_BF16, InstructionSet
+from .instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, NEON_BF16, PORTABLE, InstructionSet
 
 # LLVM does not list a processor's features, so they are read from the code that it generates. It
 # answers an unknown name with a warning or by ending the process, so another process asks.
@@ -81,8 +81,11 @@ def choose_processor() -> Processor:
 def runnable_instruction_sets() -> list[InstructionSet]:
     """Those that this machine can run, best first."""
     features = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    if not _is_x86(llvm.get_process_triple()):
+    triple = llvm.get_process_triple()
+    if _is_arm(triple):
         return [NEON_BF16, NEON] if "bf16" in features else [NEON]
+    if not _is_x86(triple):
+        return [PORTABLE]
     return [each for each, needed in _X86_FEATURES.items() if needed <= features]
 
 
@@ -96,8 +99,10 @@ def probe(triple: str, cpu: str, setting: str) -> InstructionSet:
             f"{setting} must be LLVM's name of a processor for {triple}, "
             f"or native. LLVM says: {''.join(reason)}"
         )
-    if not _is_x86(triple):
+    if _is_arm(triple):
         return NEON_BF16 if "bfcvtn" in answer.stdout else NEON
+    if not _is_x86(triple):
+        return PORTABLE
     # The function `narrow` may call a library, since the kernels never ask LLVM for that rounding.
     required, _, optional = answer.stdout.partition("wide:")
     if "fmaf" in required or "call" in required:
@@ -105,6 +110,10 @@ def probe(triple: str, cpu: str, setting: str) -> InstructionSet:
     if not any("vpmullw" in line and "zmm" in line for line in optional.splitlines()):
         return AVX2
     return AVX512_BF16 if "vcvtneps2bf16" in optional else AVX512
+
+
+def _is_arm(triple: str) -> bool:
+    return llvm.get_triple_parts(triple).Arch == "aarch64"
 
 
 def _is_x86(triple: str) -> bool:
