@@ -29,7 +29,6 @@ import torch
 from torch import nn
 
 import anynorm
-from anynorm import _system
 from anynorm._bench.process import HAS_WARM, WARM_ALLOCATOR
 
 HERE = Path(__file__).resolve().parent
@@ -232,10 +231,11 @@ def verdict(case, results):
 
 def peak_megabytes(step):
     """From the system's count: PyTorch's profiler would not see a buffer that anynorm reuses."""
-    _system.trim_heap()
+    anynorm.empty_cache()  # It trims the C library's heap too.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
     before = peak_resident_bytes()
-    step()
+    for _ in range(2):  # The second step meets the buffers that the first has left idle.
+        step()
     return (peak_resident_bytes() - before) / 1e6
 
 

@@ -116,5 +116,6 @@ def test_the_public_names_are_those_of_the_interface():
     assert set(anynorm.__all__) == {fn.__name__ for fn in NORMS} | around | {
         "Stats",
         "Grads",
+        "empty_cache",
         "testing",
     }

@@ -16,6 +16,7 @@ from importlib.util import find_spec as _find_spec
 from . import testing
 from ._api import backward, explain, moments, prepare
 from ._backends.cpu.thread_count import get_num_threads, set_num_threads
+from ._frameworks.recycling import empty_cache
 from ._stats import Grads, Stats
 from .functional import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
 
@@ -27,6 +28,7 @@ __all__ = [
     "Stats",
     "backward",
     "batch_norm",
+    "empty_cache",
     "explain",
     "get_num_threads",
     "group_norm",

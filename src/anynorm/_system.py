@@ -93,8 +93,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def trim_heap() -> None:
-    """Return freed memory to the system. Only glibc has this."""
-    ctypes.CDLL(None).malloc_trim(0)
+    """Return freed memory to the system. Only glibc needs telling."""
+    if _LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def page_faults() -> int:

@@ -20,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from .._backends import missing_backend
 from .._frameworks.protocol import Arrays
 from .._frameworks.torch import compat, guards, tensors
+from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.decomposition import update_running
 from .._frameworks.torch.fallback import checked_momentum
 from .._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, STATISTICS, argument
@@ -86,6 +87,11 @@ def _exempt_from_checkpointing() -> None:
 
 
 def _forward(text: str, *operands: Any) -> Any:
+    # Grad mode is off inside every compiled graph, so nothing is recycled.
+    return run_in_model(_run_forward, text, operands)
+
+
+def _run_forward(text: str, operands: Values) -> Any:
     if (found := cache.try_run(text, operands, {})) is not None:
         return found
     binding = _bind(text, _OPERANDS, operands)
@@ -102,6 +108,10 @@ def _forward(text: str, *operands: Any) -> Any:
 
 
 def _backward(text: str, wanted: list[bool], *operands: Any) -> Any:
+    return run_in_model(_run_backward, text, wanted, operands)
+
+
+def _run_backward(text: str, wanted: list[bool], operands: Values) -> Any:
     owner = text, *wanted
     if (found := cache.try_run(owner, operands, {})) is not None:
         return found

@@ -1,6 +1,8 @@
 """NumPy arrays, as `Framework` describes."""
 
 import ctypes
+import sys
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,6 +13,7 @@ from .._plan.dtypes import FLOATS, ITEMSIZE
 from .._plan.operands import argument
 from .._plan.spec import Shape, TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
+from . import recycling
 from .protocol import Arrays, Description, check_dtype, wrong_type
 
 NAME = "NumPy array"
@@ -135,9 +138,32 @@ def _is_readable(array: np.ndarray) -> bool:
 def _empty(shape: Shape, strides: Shape, dtype: np.dtype, nbytes: int) -> np.ndarray:
     if nbytes < _ALIGN_FROM:
         return np.ndarray(shape, dtype, None, 0, strides if nbytes else None)
-    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    padded = nbytes + _CACHE_LINE
+    memory = recycling.take(_Base, padded) if nbytes >= recycling.RECYCLED_FROM else None
+    if memory is None:
+        memory = np.empty(padded, np.uint8)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Quicker than `address`.
     return np.ndarray(shape, dtype, memory, -start % _CACHE_LINE, strides)
+
+
+class _Base(recycling.Buffer):
+    """The `base` of a large result, and of every view of it."""
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__(nbytes)
+        self.memory = np.empty(nbytes, np.uint8)
+        self._own_references = sys.getrefcount(self.memory)
+
+    def is_idle(self) -> bool:
+        return sys.getrefcount(self.memory) == self._own_references
+
+    def is_intact(self) -> bool:
+        base = self.memory
+        return (
+            base.nbytes == self.nbytes
+            and base.flags.writeable
+            and not weakref.getweakrefcount(base)
+        )
 
 
 def _byte_strides(spec: TensorSpec) -> Shape:

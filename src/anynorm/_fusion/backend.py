@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from .. import functional
 from .._dispatch import dynamo
 from .._frameworks.torch import compat, meta
+from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.problem import Problem
 from .._plan.spec import Shape, TensorSpec
@@ -48,7 +50,7 @@ def compile_graph(
             rewrite(each.graph, direct=not inductor)
             each.recompile()
     if not inductor:
-        return module.forward
+        return partial(run_in_model, module.forward)
     return compat.compile_with_inductor(module, inputs, options)
 
 

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from .._dispatch.fallback import route
+from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.compat import is_functorch_active
 
 # By `id`: a look-up in a `WeakKeyDictionary` runs Python code, on every call of every norm.
@@ -21,8 +22,10 @@ _RUNS: dict[int, dict[Hashable, str]] = {}
 
 def normalize(module: Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`function(*args, **options)`, with a note of where it runs for `module`."""
+    if is_dynamo_compiling():
+        return function(*args, **options)
     note(module, args[0], options.get("activation"))
-    return function(*args, **options)
+    return run_in_model(function, *args, **options)
 
 
 def note(module: Module, x: Any, activation: str | None = None) -> None:

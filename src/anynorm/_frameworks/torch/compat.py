@@ -113,6 +113,16 @@ def _public_empty_strided_cpu(shape: Any, strides: Any, dtype: torch.dtype) -> T
 # Inductor's own way to allocate skips the dispatcher, and takes half the time.
 empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu") or _public_empty_strided_cpu
 
+# Without these, nothing tells that a storage is free, so none is recycled.
+_storage_use_count = _find("torch._C:_storage_Use_Count")
+CAN_COUNT_STORAGE_USERS = bool(_storage_use_count and _find("torch:UntypedStorage._cdata"))
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The number of tensors on a storage, plus one for its Python object."""
+    return _storage_use_count(storage._cdata)
+
+
 # A range costs little while no profiler runs, so it is safe to assume that one does.
 is_profiling = _find("torch._C:_autograd._profiler_enabled") or (lambda: True)
 # The public class is itself an operator, which dispatch modes and tracers would see.
@@ -315,8 +325,9 @@ def check_batch_norm_input(module: Any, x: Tensor) -> None:
 class SyncBatchNormChecks:
     """Lends PyTorch's checks of the input to a class that cannot inherit from its own."""
 
-    _check_input_dim = _find("torch.nn:SyncBatchNorm._check_input_dim")
-    _check_non_zero_input_channels = _find("torch.nn:SyncBatchNorm._check_non_zero_input_channels")
+    # PyTorch's own forward, which is borrowed for devices without a back end, calls both.
+    _check_input_dim = vars(nn.SyncBatchNorm).get("_check_input_dim")
+    _check_non_zero_input_channels = vars(nn.SyncBatchNorm).get("_check_non_zero_input_channels")
 
 
 class InstanceNormHook:

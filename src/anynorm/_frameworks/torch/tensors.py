@@ -1,19 +1,16 @@
 """PyTorch tensors, as `Framework` describes."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ... import _system
 from ..._plan.dtypes import FLOATS, ITEMSIZE
 from ..._plan.operands import DIFFERENTIABLE, argument
-from ..._plan.spec import Shape, TensorSpec, dense
-from ..._symbolic.routine import Routine, Variable
+from ..._plan.spec import TensorSpec, dense
 from ..protocol import Arrays, Description, check_dtype, wrong_type
-from . import compat, guards, meta
+from . import allocation, compat, guards, meta
 
 NAME = "PyTorch tensor"
 ADDRESS, LENGTH, STRIDES = guards.ADDRESS, "{}.numel()", "{}.stride()"
@@ -25,6 +22,7 @@ _SEEN_BY_AUTOGRAD = frozenset((*DIFFERENTIABLE, "y"))
 fallback_reason = guards.fallback_reason
 require_alike = guards.require_alike
 is_fixed_vector = guards.is_fixed_vector
+allocate, empty = allocation.allocate, allocation.empty
 mark_written = torch.autograd.graph.increment_version
 threads = torch.get_num_threads
 is_profiling = compat.is_profiling
@@ -84,22 +82,6 @@ def stride_unit(dtype: str) -> int:
     return 1
 
 
-def allocate(routine: Routine, spec: TensorSpec, device: torch.device) -> Variable:
-    function: Any
-    if device.type == "cpu":
-        function = routine.evaluate(
-            "{} if {} < {} else {}",
-            *(compat.empty_strided_cpu, spec.nbytes, _system.HUGE_PAGES_FROM, _large_empty),
-        )
-        return routine.call(function, spec.shape, spec.strides, DTYPES[spec.dtype])
-    function = partial(torch.empty_strided, dtype=DTYPES[spec.dtype], device=device)
-    return routine.call(function, spec.shape, spec.strides)
-
-
-def empty(spec: TensorSpec, device: torch.device) -> Tensor:
-    return torch.empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device)
-
-
 def plain(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
@@ -133,9 +115,3 @@ def _first_that_requires_grad(arrays: Arrays) -> str | None:
             if name in _SEEN_BY_AUTOGRAD and tensor.requires_grad:
                 return name
     return None
-
-
-def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
-    tensor = compat.empty_strided_cpu(shape, strides, dtype)
-    _system.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor

@@ -1,0 +1,119 @@
+"""Recycling the memory of large outputs.
+
+The system's allocator gives large blocks back when they are freed, so the next output starts on
+fresh pages, whose faults cost as much as the kernel that fills them.
+
+Neither framework tells when an array's memory is freed, short of making the array unlike others.
+So the pool keeps a reference to each buffer that it hands out, and finds out later that it holds
+the last one. Any of them may therefore be idle at any time, and two bounds apply to them all:
+
+- They add up to at most `ANYNORM_POOL_MB`.
+- They add up to hardly more than has ever been in use at once, which protects the peak of memory.
+"""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from contextvars import ContextVar
+from typing import Any
+
+from .. import _system
+
+# A smaller output comes out of the allocator's own free lists, and faster than out of this pool.
+RECYCLED_FROM = 1 << 20
+DEFAULT_POOL_MB = 1024
+# Without a little room above the most in use, a training step evicts what the next one needs.
+_HEADROOM = 1.03
+
+# True inside a model that records no gradients. Its outputs die young, and their buffers would then
+# lie idle during the convolutions or matrix products at which such a model's memory peaks.
+suspended = ContextVar("anynorm's recycling is suspended", default=False)
+
+
+class Buffer(ABC):
+    """A framework's object that owns memory, and that every array on that memory refers to."""
+
+    memory: Any
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+    @abstractmethod
+    def is_idle(self) -> bool:
+        """Whether nothing but this object refers to the memory."""
+
+    @abstractmethod
+    def is_intact(self) -> bool:
+        """Whether the memory is still as a fresh one would be: not resized or shared, for one."""
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []  # The one that was handed out longest ago is first.
+        self.most_in_use = 0
+
+    def take(self, kind: type[Buffer], nbytes: int, limit: int) -> Any:
+        # The latest is the likeliest to be in the processor's caches still.
+        for buffer in reversed(self.buffers):
+            fits = buffer.nbytes == nbytes and type(buffer) is kind
+            if fits and buffer.is_idle() and buffer.is_intact():
+                self.buffers.remove(buffer)
+                break
+        else:
+            self._make_room(nbytes, limit)
+            buffer = kind(nbytes)
+        self.buffers.append(buffer)
+        return buffer.memory
+
+    def _make_room(self, nbytes: int, limit: int) -> None:
+        """Let go of old buffers, before a new one of `nbytes` is allocated."""
+        idle = {id(buffer) for buffer in self.buffers if buffer.is_idle()}
+        in_use = sum(buffer.nbytes for buffer in self.buffers if id(buffer) not in idle)
+        self.most_in_use = max(self.most_in_use, in_use + nbytes)
+        total, kept = sum(buffer.nbytes for buffer in self.buffers) + nbytes, []
+        for buffer in self.buffers:
+            # One that is in use stays with its arrays, and is later freed with them.
+            is_surplus = id(buffer) in idle and total > _HEADROOM * self.most_in_use
+            if total > limit or is_surplus:
+                total -= buffer.nbytes
+            else:
+                kept.append(buffer)
+        self.buffers = kept
+
+
+_pool = _Pool()
+_lock = threading.RLock()
+_system.hold_across_fork(_lock)
+
+
+def take(kind: type[Buffer], nbytes: int) -> Any:
+    """The `memory` of an idle or a new buffer, or None if the caller is to allocate its own."""
+    limit = _limit()
+    if nbytes > limit or suspended.get():
+        return None
+    with _lock:
+        return _pool.take(kind, nbytes, limit)
+
+
+def empty_cache() -> None:
+    """Give the memory that is kept for recycling large outputs back to the system.
+
+    Arrays that are still in use are not affected. The environment variable `ANYNORM_POOL_MB` bounds
+    that memory, and 0 turns recycling off.
+
+    Example:
+        >>> import anynorm
+        >>> anynorm.empty_cache()
+    """
+    with _lock:
+        _pool.buffers, _pool.most_in_use = [], 0
+    _system.trim_heap()
+
+
+def _limit() -> int:
+    text = os.environ.get("ANYNORM_POOL_MB")
+    if not text:
+        return DEFAULT_POOL_MB << 20
+    if not text.isdecimal():
+        raise ValueError(f"ANYNORM_POOL_MB={text!r} must be a whole number of megabytes, or 0")
+    return int(text) << 20

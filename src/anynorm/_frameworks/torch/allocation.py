@@ -1,0 +1,86 @@
+"""Allocating tensors. Large ones on the CPU get recycled memory."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ... import _system
+from ..._plan.spec import Shape, TensorSpec
+from ..._symbolic.routine import Routine, Variable
+from .. import recycling
+from . import compat
+
+T = TypeVar("T")
+
+
+def allocate(routine: Routine, spec: TensorSpec, device: torch.device) -> Variable:
+    shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype)
+    if device.type != "cpu":
+        return routine.call(
+            partial(torch.empty_strided, dtype=dtype, device=device), shape, strides
+        )
+    return routine.evaluate(
+        "{0}({2}, {3}, {4}) if {5} < {6} else {1}({2}, {3}, {4}, {5})",
+        *(compat.empty_strided_cpu, _large_empty, shape, strides, dtype),
+        *(spec.nbytes, recycling.RECYCLED_FROM),
+    )
+
+
+def empty(spec: TensorSpec, device: torch.device) -> Tensor:
+    dtype = getattr(torch, spec.dtype)
+    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device)
+
+
+def run_in_model(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call a part of a model, whose outputs are recycled only while gradients are recorded."""
+    if torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    token = recycling.suspended.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        recycling.suspended.reset(token)
+
+
+def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:
+    storage = recycling.take(_Storage, nbytes) if compat.CAN_COUNT_STORAGE_USERS else None
+    if storage is None:
+        return _fresh(shape, strides, dtype)
+    # `data` has a version counter of its own, which starts at 0 as that of any new tensor does.
+    return compat.empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
+
+
+def _fresh(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    tensor = compat.empty_strided_cpu(shape, strides, dtype)
+    if tensor.nbytes >= _system.HUGE_PAGES_FROM:
+        _system.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+class _Storage(recycling.Buffer):
+    """An ordinary storage, which tensors can resize and share as they can any other."""
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__(nbytes)
+        self.memory = _fresh((nbytes,), (1,), torch.uint8).untyped_storage()
+        self._address = self.memory.data_ptr()
+        self._own_references = sys.getrefcount(self.memory)
+
+    def is_idle(self) -> bool:
+        # Tensors refer to the C++ object, and `untyped_storage()` gives out the Python one.
+        is_only_reference = sys.getrefcount(self.memory) == self._own_references
+        return is_only_reference and compat.storage_users(self.memory) == 1
+
+    def is_intact(self) -> bool:
+        storage = self.memory
+        return (
+            storage.nbytes() == self.nbytes
+            and storage.resizable()  # `numpy()` ends that for good.
+            and storage.data_ptr() == self._address  # Sharing it with a process moves it.
+            and not weakref.getweakrefcount(storage)
+        )
