@@ -178,8 +178,9 @@ def test_the_gaps_between_the_rows_of_out_are_not_written(sweep):
     [*((sweep_case, s) for s in SWEEPS), (broadcast_case, "group"), (broadcast_case, "group-last")],
 )
 def test_scratch_memory_is_under_five_percent_of_a_large_input(
-    set_threads, scratch_from, case, sweep
+    monkeypatch, set_threads, scratch_from, case, sweep
 ):
+    monkeypatch.setenv("ANYNORM_POOL_MB", "0")  # So that every result is a new allocation.
     set_threads(3)
     scratch_from(lambda nbytes: np.empty(nbytes + 64, np.uint8))
     fn, given = case(sweep, 512, 4096)
