@@ -9,8 +9,8 @@ import pytest
 
 llvm = pytest.importorskip("llvmlite.binding")
 
+from anynorm._backends.cpu.jit import instruction_sets as sets  # noqa: E402
 from anynorm._backends.cpu.jit import processor  # noqa: E402
-from anynorm._backends.cpu.jit.instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, NEON_BF16  # noqa: E402
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
@@ -18,13 +18,15 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 pr
 @pytest.mark.parametrize(
     ("triple", "cpu", "expected"),
     [
-        ("x86_64-linux-gnu", "haswell", AVX2),
-        ("x86_64-linux-gnu", "alderlake", AVX2),
-        ("x86_64-linux-gnu", "x86-64-v4", AVX512),
-        ("x86_64-pc-windows-msvc", "sapphirerapids", AVX512_BF16),
-        ("x86_64-apple-darwin", "znver4", AVX512_BF16),
-        ("aarch64-linux-gnu", "neoverse-n1", NEON),
-        ("aarch64-linux-gnu", "neoverse-v2", NEON_BF16),
+        ("x86_64-linux-gnu", "haswell", sets.AVX2),
+        ("x86_64-linux-gnu", "alderlake", sets.AVX2),
+        ("x86_64-linux-gnu", "x86-64-v4", sets.AVX512),
+        ("x86_64-linux-gnu", "cooperlake", sets.AVX512),
+        ("x86_64-linux-gnu", "icelake-server", sets.AVX512_VBMI),
+        ("x86_64-pc-windows-msvc", "sapphirerapids", sets.AVX512_BF16),
+        ("x86_64-apple-darwin", "znver4", sets.AVX512_BF16),
+        ("aarch64-linux-gnu", "neoverse-n1", sets.NEON),
+        ("aarch64-linux-gnu", "neoverse-v2", sets.NEON_BF16),
     ],
 )
 def test_a_name_gives_its_instruction_set(triple, cpu, expected):
@@ -44,7 +46,7 @@ def test_a_name_gives_its_instruction_set(triple, cpu, expected):
 )
 def test_a_processor_that_the_host_cannot_stand_in_for_is_refused(monkeypatch, name, message):
     monkeypatch.setenv("ANYNORM_CPU", name)
-    monkeypatch.setattr(processor, "runnable_instruction_sets", lambda: [AVX2])
+    monkeypatch.setattr(processor, "runnable_instruction_sets", lambda: [sets.AVX2])
 
     with pytest.raises(ValueError, match=f"ANYNORM_CPU={name} {message}"):
         processor.choose_processor()

@@ -45,7 +45,7 @@ def test_a_kernel_is_vector_code_that_calls_no_library(triple, cpu, registers, d
     [
         (X86, "haswell", ["vpblendw", "vpmaskmovd"], "zmm"),
         (X86, "skylake-avx512", [r"vpermw.*\{z\}", r"vmovdqu16\t%zmm.*\{%k"], "bf16"),
-        (X86, "sapphirerapids", ["vcvtne2ps2bf16", "vfpclassps"], "vpmaskmov"),
+        (X86, "sapphirerapids", [r"vpermb.*\{z\}", "vcvtne2ps2bf16", "vfpclassps"], "vpmaskmov"),
         (ARM, "neoverse-n1", ["shll2", "uzp2"], "bfcvt"),
         (ARM, "neoverse-v2", ["shll2", "bfcvtn2"], "uqsub"),
     ],

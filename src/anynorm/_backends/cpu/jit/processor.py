@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from .instruction_sets import AVX2, AVX512, AVX512_BF16, NEON, NEON_BF16, PORTABLE, InstructionSet
+from .instruction_sets import (
+    AVX2,
+    AVX512,
+    AVX512_BF16,
+    AVX512_VBMI,
+    NEON,
+    NEON_BF16,
+    PORTABLE,
+    InstructionSet,
+)
 
 # LLVM does not list a processor's features, so they are read from the code that it generates. It
 # answers an unknown name with a warning or by ending the process, so another process asks.
@@ -27,6 +36,12 @@ print(machine.emit_assembly(llvm.parse_assembly('''
         %z = mul <32 x i16> %x, %y
         ret <32 x i16> %z
     }
+    define <16 x i8> @bytes(<32 x i8> %x) {
+        %y = shufflevector <32 x i8> %x, <32 x i8> poison, <16 x i32> <
+            i32 31, i32 0, i32 29, i32 2, i32 27, i32 4, i32 25, i32 6,
+            i32 23, i32 8, i32 21, i32 10, i32 19, i32 12, i32 17, i32 14>
+        ret <16 x i8> %y
+    }
     define <8 x bfloat> @narrow(<8 x float> %x) {
         %y = fptrunc <8 x float> %x to <8 x bfloat>
         ret <8 x bfloat> %y
@@ -34,10 +49,13 @@ print(machine.emit_assembly(llvm.parse_assembly('''
 """
 
 # The features that the kernels of each x86 instruction set use, in LLVM's names, best first.
+_AVX2_FEATURES = {"fma", "f16c"}
+_AVX512_FEATURES = _AVX2_FEATURES | {"avx512bw", "avx512dq", "avx512vl"}
 _X86_FEATURES = {
-    AVX512_BF16: {"fma", "f16c", "avx512bw", "avx512dq", "avx512vl", "avx512bf16"},
-    AVX512: {"fma", "f16c", "avx512bw", "avx512dq", "avx512vl"},
-    AVX2: {"fma", "f16c"},
+    AVX512_BF16: _AVX512_FEATURES | {"avx512vbmi", "avx512bf16"},
+    AVX512_VBMI: _AVX512_FEATURES | {"avx512vbmi"},
+    AVX512: _AVX512_FEATURES,
+    AVX2: _AVX2_FEATURES,
 }
 
 
@@ -109,7 +127,9 @@ def probe(triple: str, cpu: str, setting: str) -> InstructionSet:
         raise ValueError(f"{setting} must have FMA and F16C, as x86-64-v3 has")
     if not any("vpmullw" in line and "zmm" in line for line in optional.splitlines()):
         return AVX2
-    return AVX512_BF16 if "vcvtneps2bf16" in optional else AVX512
+    if "vpermb" not in optional:
+        return AVX512
+    return AVX512_BF16 if "vcvtneps2bf16" in optional else AVX512_VBMI
 
 
 def _is_arm(triple: str) -> bool:

@@ -1,7 +1,7 @@
 """AVX-512: thirty-two 512-bit registers, mask registers, and shuffles of any 16-bit lanes."""
 
 from ..spans import Span
-from ..trace import BOOL, INT, Type, Value
+from ..trace import BOOL, INT, Code, Type, Value
 from .portable import InstructionSet, load_masked
 
 _FLOATS = 16  # In a register.
@@ -26,14 +26,15 @@ class Avx512(InstructionSet):
             return super().widen_bfloat16(raw, span)
         # One masked shuffle for each register puts the values in the high halves, and zeros in
         # the low ones. With a mask that it can see, LLVM takes two or three instructions.
-        code = span.code
-        is_high = code.entry.once("high halves", lambda: _alternate_lanes(span))
-        registers = []
-        for first in range(0, span.width, _FLOATS):
-            elements = span.elements[first : first + _FLOATS]
-            shuffled = raw.pick([element for element in elements for _ in range(2)])
-            registers.append(code.where(is_high, shuffled, 0).view("float32"))
+        registers = [
+            self._to_high_halves(raw, span.elements[first : first + _FLOATS]).view("float32")
+            for first in range(0, span.width, _FLOATS)
+        ]
         return registers[0] if len(registers) == 1 else registers[0].join(registers[1])
+
+    def _to_high_halves(self, raw: Value, elements: list[int]) -> Value:
+        words = raw.pick([element for element in elements for _ in range(2)])
+        return raw.code.where(_hidden_mask(raw.code, "10" * _FLOATS), words, 0)
 
     def _add_carry(self, high: Value, low: Value) -> Value:
         code = high.code
@@ -42,7 +43,20 @@ class Avx512(InstructionSet):
         return code.where(above_half, code.intrinsic("uadd.sat", high, 1), high)
 
 
-class Avx512Bf16(Avx512):
+class Avx512Vbmi(Avx512):
+    name = "AVX-512 with byte shuffles"
+
+    def _to_high_halves(self, raw: Value, elements: list[int]) -> Value:
+        """On Intel's processors a shuffle of bytes is one micro-operation, and one of words two.
+
+        The bytes that the mask clears form no word, or LLVM would shuffle words after all.
+        """
+        indices = [2 * element + byte for element in elements for byte in (0, 0, 0, 1)]
+        is_high = _hidden_mask(raw.code, "1100" * _FLOATS)
+        return raw.code.where(is_high, raw.view("i8").pick(indices), 0)
+
+
+class Avx512Bf16(Avx512Vbmi):
     name = "AVX-512 with bfloat16 instructions"
 
     def round_to_bfloat16(self, value: Value, span: Span) -> Value:
@@ -74,9 +88,10 @@ def _first_lanes(span: Span) -> Value:
     return span.scope.once("first lanes", from_bits)
 
 
-def _alternate_lanes(span: Span) -> Value:
-    """A mask of the odd lanes of 32, which LLVM cannot see through."""
-    return span.code.constant(INT, -0x55555556).opaque().view(BOOL.element, lanes=32)
+def _hidden_mask(code: Code, bits: str) -> Value:
+    """A mask register that LLVM cannot see through. The last of the `bits` is for lane 0."""
+    number = code.constant(Type(f"i{len(bits)}"), int(bits, 2))
+    return code.entry.once(bits, lambda: number.opaque().view(BOOL.element, lanes=len(bits)))
 
 
 def _is_subnormal_or_nan(register: Value) -> Value:
