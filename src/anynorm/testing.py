@@ -1,4 +1,4 @@
-"""Comparing results by the accuracy promise."""
+"""Comparing results with the tolerances that anynorm's accuracy promise gives."""
 
 from typing import Any
 
@@ -11,17 +11,36 @@ __all__ = ["assert_close"]
 
 
 def assert_close(actual: Any, expected: Any, *, scale: Any = None, gradient: bool = False) -> None:
-    """Raise `AssertionError` unless `actual` is as close to `expected` as its dtype promises.
+    """Check that `actual` is as close to `expected` as anynorm promises for its dtype.
 
-    An output may be off by 2e-6 (float64: 1e-13) times the larger of `|expected|` and `scale`.
-    Where the weight, bias, residual or `x_hat * weight` exceed 1, pass the largest of them as
-    `scale`, which broadcasts; for float64, multiply it by `|mean| / std` where that exceeds 1.
+    An output may be off by 2e-6 times the largest of `|expected|`, `scale` and 1. A gradient may be
+    off by 1e-5 times the larger of `scale` and the largest value of `|expected|`. If both arrays
+    are float64, those factors are 1e-13 and 1e-12.
 
-    With `gradient=True` the factor is 1e-5 (float64: 1e-12) and applies to the largest expected
-    value, or to `scale`, if one is passed, where that is larger: the size of the terms that cancel.
+    Each array that has a half type adds one rounding to the tolerance. NaNs and infinities must be
+    in the same places.
 
-    A half type adds one rounding for each of the two arrays that has it. NaNs and infinities must
-    be in the same places.
+    Args:
+        actual: A NumPy array or PyTorch tensor of a float dtype.
+        expected: Likewise, and of the same shape; ideally computed in float64.
+        scale: A number, or an array that broadcasts. For an output, pass the largest of the weight,
+            bias, residual and `x_hat * weight` if that exceeds 1; for float64, multiply it by
+            `|mean| / std` where that exceeds 1. For a gradient, pass the size of any terms that
+            cancel.
+        gradient: Whether to use the tolerance for gradients.
+
+    Raises:
+        AssertionError: If the shapes or values differ. It names the first and the worst value.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> x = np.array([[1.0, 2.0, 6.0]])
+        >>> exact = (x - x.mean()) / np.sqrt(x.var() + 1e-5)
+        >>> anynorm.testing.assert_close(anynorm.layer_norm(x.astype(np.float32), 3), exact)
+        >>> anynorm.testing.assert_close(exact + 1e-3, exact)
+        Traceback (most recent call last):
+        AssertionError: 3 of 3 float64 values are off
+          first at (0, 0): ...
     """
     (got, got_dtype), (want, want_dtype) = _read(actual, "actual"), _read(expected, "expected")
     if got.shape != want.shape:
@@ -56,6 +75,7 @@ def assert_close(actual: Any, expected: Any, *, scale: Any = None, gradient: boo
 
 
 def _read(array: Any, name: str) -> tuple[np.ndarray, str]:
+    """The array's values in NumPy, and the name of its own dtype."""
     array = np.asarray(array) if isinstance(array, np.generic) else array
     framework = _framework_of(array, f"assert_close: {name}")
     dtype = framework.dtype_name(array.dtype)

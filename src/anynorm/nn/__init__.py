@@ -31,6 +31,7 @@ __all__ = [
     "register",
 ]
 
-# Pickles name a class by its module, and must outlive any move among the private files.
+# Pickles name a class by its module. Naming the public one keeps them valid if a private file
+# moves.
 for _name in __all__:
     globals()[_name].__module__ = __name__

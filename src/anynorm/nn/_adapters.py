@@ -1,4 +1,4 @@
-"""The forward that `convert` gives to a class that is not PyTorch's own, and the registry."""
+"""Adapters: the forwards that `convert` gives to norm classes from outside PyTorch."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,13 +13,15 @@ from . import _fusing, _probe, _sync
 from ._recipes import Forward, Recipe
 from ._runs import note
 
-# Only these libraries' norms are run to find out what they are. Other code may do what no probe
-# sees, so it is left alone until it is registered.
+# Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
+# do things that a probe cannot see, so it is left alone until it is registered.
 _PROBED = ("transformers.models.", "diffusers.", "timm.", "torchvision.", "monai.")
 
 
 class Adapter(NamedTuple):
-    name: str  # What the class is taken for, in `report`.
+    """A replacement for the forward of a class."""
+
+    name: str  # What `report` calls the class.
     forward: Forward
 
 
@@ -27,21 +29,35 @@ _REGISTERED: dict[type, Adapter] = {}
 
 
 def register(cls: type[nn.Module], forward: Callable[..., Any]) -> None:
-    """Make `convert` run `forward(module, ...)` in place of the forward of modules of class `cls`.
+    """Teach `convert` a norm class of your own.
 
-    Only that exact class is meant, not its subclasses. `forward` is taken on trust, and comes
-    before what `convert` knows by itself; `verify` checks it.
+    A registration takes precedence over what `convert` knows by itself. It is not checked, so run
+    `verify` on a model that uses it.
+
+    Args:
+        cls: A subclass of `torch.nn.Module`. Only this exact class is converted, not its
+            subclasses.
+        forward: Converted modules call `forward(module, ...)` in place of their own forward.
+
+    Example:
+        >>> import anynorm, torch
+        >>> class UnitRMS(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+        >>> anynorm.nn.register(UnitRMS, lambda module, x: anynorm.rms_norm(x, 2, eps=1e-6))
+        >>> anynorm.convert(UnitRMS())(torch.tensor([[3.0, -3.0]]))
+        tensor([[ 1.0000, -1.0000]])
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register: cls={cls!r} must be a subclass of torch.nn.Module")
     if not callable(forward):
         raise TypeError(f"register: forward={forward!r} must be a function of (module, input)")
 
-    def noted(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def recording_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         note(self, (*args, *kwargs.values(), None)[0])
         return forward(self, *args, **kwargs)
 
-    _REGISTERED[cls] = Adapter("registered", noted)
+    _REGISTERED[cls] = Adapter("registered", recording_forward)
 
 
 def registered(cls: type) -> Adapter | None:
@@ -49,18 +65,24 @@ def registered(cls: type) -> Adapter | None:
 
 
 def looks_like_a_norm(module: nn.Module) -> bool:
-    """Whether to probe and report it. A block that holds a norm is neither: the norm itself is."""
+    """Whether `module` should be probed and reported.
+
+    A block that merely contains a norm is not, even if it has "norm" in its name.
+    """
     named = any("norm" in cls.__name__.lower() for cls in type(module).__mro__)
-    of_weights = type(module).__module__.startswith("torch.nn.utils.")
+    normalizes_weights = type(module).__module__.startswith("torch.nn.utils.")
     return (
         named
-        and not of_weights
+        and not normalizes_weights
         and set(own_children(module)) <= {"drop", "act", "parametrizations"}
     )
 
 
 def find(module: nn.Module) -> Adapter | str | None:
-    """The adapter for `module`; or why there is none, if it seems to be a norm."""
+    """The adapter for `module`.
+
+    If there is none, the result is the reason, or None if the module does not seem to be a norm.
+    """
     cls = type(module)
     if known := _KNOWN.get((cls.__module__.partition(".")[0], cls.__name__)):
         return known(cls) or "its forward is not the one that anynorm knows"
@@ -83,10 +105,12 @@ SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence)
 
 
 def _sequence(cls: Any) -> Adapter | None:
+    """The adapter for a block of layers, if it still has the forward of `Sequential`."""
     return SEQUENCE if cls.forward is nn.Sequential.forward else None
 
 
 def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Tensor:
+    """The forward of diffusers' `AdaGroupNorm`, whose scale and shift come from an embedding."""
     scale, shift = self.linear(self.act(emb) if self.act else emb).chunk(2, dim=1)
     scale, shift = (each.expand(x.shape[0], -1) for each in (scale, shift))
     note(self, x)
@@ -99,21 +123,23 @@ def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Ten
 
 @cache
 def _modulated(cls: Any) -> Adapter | None:
-    with _probe.undisturbed():
+    """The adapter for `AdaGroupNorm`, if it agrees with the installed version on an example."""
+    with _probe.isolated():
         try:
             example = cls(embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3).float()
             x, emb = torch.randn(3, 6, 4, 2).float(), torch.randn(3, 5).float()
             found = _modulated_forward(example, x, emb, backend="reference")
-            proven = _probe.agree([found], [example.forward(x, emb)])
+            agrees = _probe.agree([found], [example.forward(x, emb)])
         except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
             return None
-    return Adapter("modulated group norm", _modulated_forward) if proven else None
+    return Adapter("modulated group norm", _modulated_forward) if agrees else None
 
 
 def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
+    """The forward of timm's `SyncBatchNormAct`: the norm, then dropout, then an activation."""
     tail = [getattr(self, name, None) for name in ("drop", "act")]
-    is_idle = tail[0] is None or _fusing.is_idle(tail[0])
-    if is_idle and (fused := _fusing.keywords(tail[1], per_channel=True)):
+    is_no_op = tail[0] is None or _fusing.is_no_op(tail[0])
+    if is_no_op and (fused := _fusing.activation_options(tail[1], per_channel=True)):
         return _sync.normalize(self, x, **fused)
     x = _sync.normalize(self, x)
     for layer in tail:
@@ -123,15 +149,17 @@ def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
 
 @cache
 def _synchronized(cls: Any) -> Adapter | None:
-    with _probe.undisturbed():
+    """The adapter for `SyncBatchNormAct`, if it agrees with that class on an example."""
+    with _probe.isolated():
         # In eval mode, which needs no other rank.
         example, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
         example.drop, example.act = nn.Tanh(), nn.ReLU6()
-        proven = _probe.agree([_synchronized_forward(example, x)], [example.forward(x)])
-    return Adapter("synchronized batch norm", _synchronized_forward) if proven else None
+        agrees = _probe.agree([_synchronized_forward(example, x)], [example.forward(x)])
+    return Adapter("synchronized batch norm", _synchronized_forward) if agrees else None
 
 
-# By library and class name, so that no library is imported. Each entry checks the class.
+# Classes with an adapter of their own, by library and class name so that no library is imported.
+# Each function checks that the installed class behaves as expected.
 _KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
     ("monai", "ADN"): _sequence,
     ("torchvision", "Conv2dNormActivation"): _sequence,

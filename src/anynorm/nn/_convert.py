@@ -1,7 +1,7 @@
-"""Swapping the classes of a model's norms, in place.
+"""`convert` and `revert`, which swap the classes of a model's norms in place.
 
-Only `__class__` changes, so parameters, hooks and `state_dict` keys stay. It changes by exact type:
-a subclass may have a forward of its own.
+Only `__class__` changes, so parameters, hooks and `state_dict` keys stay as they are. Classes are
+matched exactly, because a subclass may have a forward of its own.
 """
 
 from functools import cache
@@ -17,13 +17,26 @@ M = TypeVar("M", bound=nn.Module)
 
 _REPLACEMENTS = _modules.REPLACEMENTS | {nn.SyncBatchNorm: SyncBatchNorm}
 _STOCK = {ours: stock for stock, ours in _REPLACEMENTS.items()}
-ADAPTERS: dict[type, Adapter] = {}
+ADAPTERS: dict[type, Adapter] = {}  # For each class that `_adapted` has created.
 
 
 def convert(model: M) -> M:
-    """Make the norms of `model` run anynorm's kernels, in place, and return it.
+    """Make the norms of a PyTorch model run anynorm's kernels, in place.
 
-    Whatever is not known to be such a norm is left alone; `report` says what, and why.
+    Parameters, buffers, hooks and `state_dict` keys stay as they are. A module that is not known to
+    be a norm is left alone: `report` says which, and why, and `anynorm.nn.register` adds a class.
+
+    Args:
+        model: Any `torch.nn.Module`, which may itself be a norm.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import anynorm, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
+        >>> type(anynorm.convert(model)[1])
+        <class 'anynorm.nn.LayerNorm'>
     """
     for module in checked("convert", model).modules():
         _swap(module)
@@ -31,7 +44,21 @@ def convert(model: M) -> M:
 
 
 def revert(model: M) -> M:
-    """Give every module of `model` its stock class back, in place, and return the model."""
+    """Undo `convert` in place, by giving every module its stock class back.
+
+    Args:
+        model: Any `torch.nn.Module`. Modules that were built from `anynorm.nn` become PyTorch's
+            too, except for `LayerNorm2d`, which PyTorch lacks.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import anynorm, torch
+        >>> norm = anynorm.convert(torch.nn.LayerNorm(8))
+        >>> type(anynorm.revert(norm)) is torch.nn.LayerNorm
+        True
+    """
     for module in checked("revert", model).modules():
         if stock := stock_class(module):
             module.__class__ = stock
@@ -40,6 +67,7 @@ def revert(model: M) -> M:
 
 
 def checked(function: str, model: M) -> M:
+    """Return `model`, or raise a `TypeError` that names `function` if it is not a module."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"{function}: model is a {type(model).__name__}, but must be a torch.nn.Module"
@@ -53,7 +81,11 @@ def stock_class(module: nn.Module) -> Any:
 
 
 def replacement(module: nn.Module) -> type | str | None:
-    """The class that `module` would get; or why it gets none, if it seems to be a norm."""
+    """The class that `convert` would give to `module`.
+
+    For a module that seems to be a norm but cannot be converted, the result is the reason. It is
+    None for any other module, and for one that is already converted.
+    """
     cls: type = type(module)
     if cls in _STOCK:
         return None
@@ -72,12 +104,15 @@ def _swap(module: nn.Module) -> None:
 
 @cache
 def _adapted(stock: Any, adapter: Adapter) -> type:
+    """Create the subclass of `stock` that has the adapter's forward."""
+
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is not cls:
             return object.__reduce_ex__(self, protocol)
         return _Unpickling, (stock,), self.__getstate__()
 
-    # A subclass of the same name: libraries test for both, as when they choose initial weights.
+    # Libraries test both `isinstance` and the class's name, for example to choose initial weights,
+    # so the new class is a subclass with the same name.
     members = {"forward": adapter.forward, "__reduce_ex__": reduce, "__module__": "anynorm.nn"}
     cls = type(stock)(stock.__name__, (stock,), members)
     _STOCK[cls], ADAPTERS[cls] = stock, adapter
@@ -87,7 +122,7 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
 class _Unpickling(nn.Module):
     """An adapted module is pickled as its stock class and state, and converted again on loading.
 
-    So a pickle holds nothing of anynorm's but this name, which must stay.
+    The name of this class is all that such a pickle holds of anynorm, so it must never change.
     """
 
     __module__ = "anynorm.nn"

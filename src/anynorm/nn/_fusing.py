@@ -1,6 +1,7 @@
-"""Folding an activation module into the norm before it, where a class fixes their order.
+"""Fusing an activation module into the norm before it, in classes that fix their order.
 
-This is decided on every call: hooks, children and training mode all change after `convert`.
+This is decided on every call, because hooks, children and training mode can all change after
+`convert`.
 """
 
 from typing import Any, cast
@@ -24,10 +25,13 @@ _ACTIVATIONS = {
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-def keywords(module: Any, per_channel: bool) -> dict[str, Any] | None:
-    """The keywords that make a norm do the work of `module` too, if there are any."""
+def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
+    """The options that make a norm apply the activation `module`, or None if it cannot.
+
+    `per_channel` tells whether the norm's parameters lie along axis 1, as PReLU's slopes do.
+    """
     cls = type(module)
-    if not (isinstance(module, nn.Module) and _may_be_bypassed(module)):
+    if not (isinstance(module, nn.Module) and _is_unmodified(module)):
         return None
     if cls in _ACTIVATIONS:
         return {"activation": _ACTIVATIONS[cls]}
@@ -41,29 +45,31 @@ def keywords(module: Any, per_channel: bool) -> dict[str, Any] | None:
     return None
 
 
-def is_idle(module: Any) -> bool:
+def is_no_op(module: Any) -> bool:
+    """Whether `module` would return its input unchanged, and so can be left out."""
     cls = type(module)
-    idle = cls is nn.Identity or (cls in DROPOUTS and not (module.training and module.p))
-    return idle and _may_be_bypassed(module)
+    no_op = cls is nn.Identity or (cls in DROPOUTS and not (module.training and module.p))
+    return no_op and _is_unmodified(module)
 
 
 def sequence(self: nn.Sequential, input: Any) -> Any:
-    """`Sequential.forward`, with each norm taking over the activation that follows it."""
-    layers, x, at = list(self), input, 0
-    while at < len(layers):
-        layer: Any = layers[at]
-        at += 1
-        if type(layer) in _NORMS and _may_be_bypassed(layer) and layer._fuses(x):
-            after = at
-            while after < len(layers) and is_idle(layers[after]):
+    """`Sequential.forward`, with each norm fused with the activation that follows it."""
+    layers, x, index = list(self), input, 0
+    while index < len(layers):
+        layer: Any = layers[index]
+        index += 1
+        if type(layer) in _NORMS and _is_unmodified(layer) and layer._can_fuse(x):
+            after = index
+            while after < len(layers) and is_no_op(layers[after]):
                 after += 1
-            if after < len(layers) and (options := keywords(layers[after], per_channel=True)):
-                x, at = layer._normalize(x, **options), after + 1
+            following = layers[after] if after < len(layers) else None
+            if options := activation_options(following, per_channel=True):
+                x, index = layer._normalize(x, **options), after + 1
                 continue
         x = layer(x)
     return x
 
 
-def _may_be_bypassed(module: nn.Module) -> bool:
-    """Whether calling it would do nothing but run its class's `forward`."""
+def _is_unmodified(module: nn.Module) -> bool:
+    """Whether a call of `module` runs only its class's `forward`, with no hook or override."""
     return not (compat.may_have_hooks(module) or "forward" in module.__dict__)

@@ -9,6 +9,7 @@ from .. import functional
 from .._frameworks.torch import compat
 from ._runs import normalize, note_words
 
+# What `report` says about a module that has had a nested input.
 NESTED = "its stock forward: the input is a nested tensor"
 
 
@@ -21,7 +22,8 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
     elif not module.track_running_stats:
         mean = var = None
     elif (counter := module.num_batches_tracked) is not None:
-        counter.add_(1)  # First: checkpointing may end a recomputation inside the norm.
+        # Count before the call, because checkpointing may stop a recomputation inside the norm.
+        counter.add_(1)
         if momentum is None:
             # Reading the counter would break a graph, and on the meta device it has no value.
             unreadable = torch.compiler.is_compiling() or counter.is_meta
@@ -33,24 +35,36 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
         return normalize(module, functional.batch_norm, *arguments, **options)
     except (RuntimeError, TypeError, ValueError):
         if counter is not None:
-            counter.sub_(1)  # A refused input or a lost rank has moved no statistic.
+            # The input was refused or a rank was lost, so the running statistics are unchanged.
+            counter.sub_(1)
         raise
 
 
 class _BatchNorm:
+    """The methods that all batch norm classes share."""
+
     def forward(self, input: Tensor) -> Tensor:
+        """Normalize `input`, shaped (N, C, ...), into a tensor of the same shape.
+
+        Example:
+            >>> import anynorm, torch
+            >>> anynorm.nn.BatchNorm1d(4)(torch.randn(8, 4)).shape
+            torch.Size([8, 4])
+        """
         return self._normalize(input)
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
         compat.check_batch_norm_input(self, x)
         return batch_norm(self, x, **options)
 
-    def _fuses(self, x: Tensor) -> bool:
+    def _can_fuse(self, x: Tensor) -> bool:
         return True
 
 
 class _InstanceNorm(compat.InstanceNormHook):
-    _RANK: int  # Of an input with a batch axis.
+    """The methods that all instance norm classes share. `forward` remains PyTorch's."""
+
+    _RANK: int  # The number of axes of a batched input.
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
         return normalize(
@@ -67,59 +81,148 @@ class _InstanceNorm(compat.InstanceNormHook):
             **options,
         )
 
-    def _fuses(self: Any, x: Tensor) -> bool:
+    def _can_fuse(self: Any, x: Tensor) -> bool:
         return x.dim() == self._RANK and x.shape[1] == self.num_features
 
 
 class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on anynorm's kernels."""
+    """`torch.nn.BatchNorm1d` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each channel of an input shaped (N, C) or (N, C, L) over all other axes.
+
+    Example:
+        >>> import anynorm, torch
+        >>> norm = anynorm.nn.BatchNorm1d(2, momentum=0.5)
+        >>> y = norm(torch.full((8, 2), 6.0))
+        >>> norm.running_mean
+        tensor([3., 3.])
+    """
 
 
 class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` on anynorm's kernels."""
+    """`torch.nn.BatchNorm2d` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each channel of an input shaped (N, C, H, W) over all other axes.
+
+    Example:
+        >>> import anynorm, torch
+        >>> norm = anynorm.nn.BatchNorm2d(2, momentum=0.5)
+        >>> y = norm(torch.full((8, 2, 3, 3), 6.0))
+        >>> norm.running_mean
+        tensor([3., 3.])
+    """
 
 
 class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on anynorm's kernels."""
+    """`torch.nn.BatchNorm3d` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each channel of an input shaped (N, C, D, H, W) over all other axes.
+
+    Example:
+        >>> import anynorm, torch
+        >>> norm = anynorm.nn.BatchNorm3d(2, momentum=0.5)
+        >>> y = norm(torch.full((8, 2, 3, 3, 3), 6.0))
+        >>> norm.running_mean
+        tensor([3., 3.])
+    """
 
 
 class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
-    """`torch.nn.InstanceNorm1d` on anynorm's kernels."""
+    """`torch.nn.InstanceNorm1d` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each channel of each sample of an input shaped (N, C, L) or (C, L).
+
+    Example:
+        >>> import anynorm, torch
+        >>> anynorm.nn.InstanceNorm1d(1)(torch.tensor([[[10.0, 30.0]]])).round().tolist()
+        [[[-1.0, 1.0]]]
+    """
 
     _RANK = 3
 
 
 class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
-    """`torch.nn.InstanceNorm2d` on anynorm's kernels. It keeps channels-last."""
+    """`torch.nn.InstanceNorm2d` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each channel of each sample of an input shaped (N, C, H, W) or (C, H, W). Unlike
+    PyTorch's, it gives a channels-last result for a channels-last input.
+
+    Example:
+        >>> import anynorm, torch
+        >>> x = torch.randn(2, 4, 3, 3).to(memory_format=torch.channels_last)
+        >>> anynorm.nn.InstanceNorm2d(4)(x).stride() == x.stride()
+        True
+    """
 
     _RANK = 4
 
 
 class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
-    """`torch.nn.InstanceNorm3d` on anynorm's kernels. It keeps channels-last."""
+    """`torch.nn.InstanceNorm3d` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each channel of each sample of an input shaped (N, C, D, H, W) or (C, D, H, W).
+    Unlike PyTorch's, it gives a channels-last result for a channels-last input.
+
+    Example:
+        >>> import anynorm, torch
+        >>> x = torch.randn(2, 4, 3, 3, 3).to(memory_format=torch.channels_last_3d)
+        >>> anynorm.nn.InstanceNorm3d(4)(x).stride() == x.stride()
+        True
+    """
 
     _RANK = 5
 
 
 class GroupNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm` on anynorm's kernels."""
+    """`torch.nn.GroupNorm` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes each group of channels of each sample.
+
+    Example:
+        >>> import anynorm, torch
+        >>> norm = anynorm.nn.GroupNorm(num_groups=2, num_channels=4)
+        >>> norm(torch.tensor([[1.0, 3.0, 30.0, 10.0]])).round().tolist()
+        [[-1.0, 1.0, 1.0, -1.0]]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalize `input`, shaped (N, C, ...), into a tensor of the same shape.
+
+        Example:
+            >>> import anynorm, torch
+            >>> anynorm.nn.GroupNorm(2, 4)(torch.randn(2, 4, 8)).shape
+            torch.Size([2, 4, 8])
+        """
         return self._normalize(input)
 
     def _normalize(self, x: Tensor, **options: Any) -> Tensor:
         arguments = x, self.num_groups, self.weight, self.bias, self.eps
         return normalize(self, functional.group_norm, *arguments, **options)
 
-    def _fuses(self, x: Tensor) -> bool:
+    def _can_fuse(self, x: Tensor) -> bool:
         return True
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm` on anynorm's kernels."""
+    """`torch.nn.LayerNorm` on anynorm's kernels, with the same arguments and state.
+
+    It normalizes over the last axes, whose sizes are `normalized_shape`.
+
+    Example:
+        >>> import anynorm, torch
+        >>> anynorm.nn.LayerNorm(2)(torch.tensor([[1.0, 3.0]])).round().tolist()
+        [[-1.0, 1.0]]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
-        # `TransformerEncoder` makes nested tensors of a padded batch, unasked.
+        """Normalize `input`, shaped (..., *normalized_shape), into a tensor of the same shape.
+
+        Example:
+            >>> import anynorm, torch
+            >>> anynorm.nn.LayerNorm(8)(torch.randn(2, 8)).shape
+            torch.Size([2, 8])
+        """
+        # `TransformerEncoder` may turn a padded batch into a nested tensor by itself.
         if getattr(input, "is_nested", False):
             note_words(self, NESTED)
             return super().forward(input)
@@ -128,9 +231,24 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm` on anynorm's kernels."""
+    """`torch.nn.RMSNorm` on anynorm's kernels, with the same arguments and state.
+
+    It divides by the root mean square over the last axes, whose sizes are `normalized_shape`.
+
+    Example:
+        >>> import anynorm, torch
+        >>> anynorm.nn.RMSNorm(2)(torch.tensor([[3.0, -3.0]])).round().tolist()
+        [[1.0, -1.0]]
+    """
 
     def forward(self, x: Tensor) -> Tensor:
+        """Normalize `x`, shaped (..., *normalized_shape), into a tensor of the same shape.
+
+        Example:
+            >>> import anynorm, torch
+            >>> anynorm.nn.RMSNorm(8)(torch.randn(2, 8)).shape
+            torch.Size([2, 8])
+        """
         if getattr(x, "is_nested", False):
             note_words(self, NESTED)
             return super().forward(x)
@@ -141,23 +259,38 @@ class LayerNorm2d(torch.nn.LayerNorm):
     """Layer norm over the channels of an (N, C, H, W) input, whose memory order it keeps.
 
     It takes the arguments of `torch.nn.LayerNorm`, with C as `normalized_shape`.
+
+    Example:
+        >>> import anynorm, torch
+        >>> pixel = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)
+        >>> anynorm.nn.LayerNorm2d(2)(pixel).flatten().round().tolist()
+        [-1.0, 1.0]
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        """Normalize `input`, shaped (N, C, H, W), into a tensor of the same shape.
+
+        Example:
+            >>> import anynorm, torch
+            >>> anynorm.nn.LayerNorm2d(4)(torch.randn(2, 4, 3, 3)).shape
+            torch.Size([2, 4, 3, 3])
+        """
         if input.dim() != 4 or input.shape[1:2] != self.normalized_shape:
             raise ValueError(
                 f"LayerNorm2d: input has shape {tuple(input.shape)}, but must have shape "
                 f"(N, C, H, W), with normalized_shape={self.normalized_shape} as (C,)"
             )
-        weight, bias = over_pixels(self.weight), over_pixels(self.bias)
+        weight, bias = as_nchw_parameter(self.weight), as_nchw_parameter(self.bias)
         return normalize(self, functional.standardize, input, 1, weight, bias, self.eps)
 
 
-def over_pixels(parameter: Tensor | None) -> Tensor | None:
+def as_nchw_parameter(parameter: Tensor | None) -> Tensor | None:
+    """View a parameter of shape (C,) so that it broadcasts against (N, C, H, W)."""
     return None if parameter is None else parameter.view(-1, 1, 1)
 
 
-# The norms over channels: `_normalize` takes an activation wherever `_fuses` says so.
+# The classes that can fuse an activation. Where `_can_fuse(x)` is true, `_normalize(x, **options)`
+# does all that `forward(x)` does, and takes the activation's options too.
 FUSING = (
     *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
     *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),

@@ -1,4 +1,4 @@
-"""The formulas that other libraries' norm classes turn out to have, and how to run one."""
+"""The formulas that other libraries' norm classes compute, and forwards that run them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import functional
 from . import _fusing
-from ._modules import batch_norm, over_pixels
+from ._modules import as_nchw_parameter, batch_norm
 from ._runs import normalize, note_words
 
 Forward = Callable[..., Any]
@@ -23,15 +23,19 @@ def _rms(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: An
 
 
 def _permuted(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
+    """Layer norm over the channels of an image, by permuting them to the last axis and back."""
     return _layer(module, x.permute(0, 2, 3, 1), *operands, **options).permute(0, 3, 1, 2)
 
 
 def _written_out(axis: int, center: bool) -> Forward:
-    """Elementwise operators keep the input's memory order, and so does `standardize`."""
+    """The form of a norm over `axis` that a class writes out in elementwise operators.
+
+    Such operators keep the input's memory order, and so does `standardize`.
+    """
 
     def run(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
         if axis == 1:
-            weight, bias = over_pixels(weight), over_pixels(bias)
+            weight, bias = as_nchw_parameter(weight), as_nchw_parameter(bias)
         return normalize(
             module, functional.standardize, x, axis, weight, bias, eps, center=center, **options
         )
@@ -48,6 +52,7 @@ def _batch(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
 
 
 def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
+    """Batch norm that always uses its running statistics, even in training."""
     mean, var = module.running_mean, module.running_var
     return normalize(
         module, functional.batch_norm, x, mean, var, weight, bias, False, 0.0, eps, **options
@@ -55,12 +60,15 @@ def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options:
 
 
 class Form(NamedTuple):
+    """One kind of norm that a class may turn out to compute."""
+
     name: str
-    run: Forward
-    axis: int  # Where the channels are.
-    rank: int | None = None  # The only one that it takes, if not all.
+    run: Forward  # Called as `run(module, x, weight, bias, eps, **options)`.
+    axis: int  # The axis of the channels.
+    rank: int | None = None  # The number of axes that the input must have; None allows any.
 
 
+# The probe takes the first that matches. Forms of one name differ in the result's memory order.
 FORMS = (
     Form("RMS norm", _written_out(-1, center=False), -1),
     Form("RMS norm", _rms, -1),
@@ -78,21 +86,27 @@ Dtypes = tuple[tuple[tuple[torch.dtype, torch.dtype | None], torch.dtype], ...]
 
 
 class Recipe(NamedTuple):
+    """All that the probe has found out about a class, from which its new forward is built."""
+
     form: Form
-    eps: str  # The attribute that holds it.
+    eps: str  # The name of the attribute that holds eps.
     has_weight: bool  # Whether the attribute exists; it may still be None.
     has_bias: bool
     has_tail: bool  # The children `drop` and `act` follow the norm, as in timm.
-    offset: float = 0.0
+    offset: float = 0.0  # Added to the weight.
     dtypes: Dtypes = ()  # The output's dtype for each pair of the input's and the weight's.
-    follows_autocast: bool = False  # Its dtype is that of one of PyTorch's norm functions.
+    # Whether the class returns whatever dtype PyTorch's norm function gives, without casting back.
+    follows_autocast: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.form.name} with 1 + weight" if self.offset else self.form.name
 
     def forward(self, stock: Forward, **fixed: Any) -> Forward:
-        """A replacement for `stock`, which still takes every input that the probe did not cover."""
+        """Build a forward that replaces `stock`, and passes the options `fixed` on every call.
+
+        It falls back to `stock` for any input that the probe did not cover.
+        """
         run, rank, eps = self.form.run, self.form.rank, self.eps
         has_weight, has_bias, has_tail = self.has_weight, self.has_bias, self.has_tail
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
@@ -112,8 +126,8 @@ class Recipe(NamedTuple):
             if not follows_autocast and not (dtype is x.dtype is torch.float32):
                 options["out_dtype"] = dtype
             fused = None
-            if has_tail and _fusing.is_idle(self.drop):
-                fused = _fusing.keywords(self.act, per_channel)
+            if has_tail and _fusing.is_no_op(self.drop):
+                fused = _fusing.activation_options(self.act, per_channel)
                 options.update(fused or {})
             y = run(self, x, weight, self.bias if has_bias else None, getattr(self, eps), **options)
             return self.act(self.drop(y)) if has_tail and not fused else y

@@ -19,21 +19,40 @@ from ._fusing import DROPOUTS
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
 
 _KINDS = ("output", "gradient", "buffer")
-# About a hundred float32 roundings: enough that the nudged run crosses a ReLU's kink wherever two
-# right implementations might.
-_NUDGE = 1e-5
-_MARGIN = 5
+# The relative size of the noise, about a hundred float32 roundings. That is enough to flip a ReLU
+# wherever two correct implementations might disagree about its input's sign.
+_NOISE = 1e-5
+_MARGIN = 5  # A difference may be this many times the one that the noise causes.
 
 
 def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
-    """Check that `model(*inputs, **keywords)` is the same with anynorm's norms as with stock ones.
+    """Check that a model gives the same results with anynorm's norms as with the stock ones.
 
-    Outputs, gradients and buffers (running statistics among them) are compared, on copies, in the
-    model's present mode. An input's gradient counts if it requires one. Returns a summary, or
-    raises `AssertionError` naming what differs.
+    Outputs, gradients and buffers (running statistics among them) are compared, on copies of the
+    model, in its present training or eval mode.
 
-    A deep model amplifies rounding, so no fixed tolerance serves. A difference is allowed if it is
-    comparable to what the stock model shows when its norms' inputs are nudged by rounding errors.
+    A deep model amplifies rounding errors, so no fixed tolerance would suit all models. Instead the
+    stock model runs once more, with noise of the size of rounding errors added to each norm's
+    input. A difference is allowed if it is comparable to the one that this noise causes.
+
+    Args:
+        model: Any `torch.nn.Module`, converted or not. It is left unchanged.
+        *inputs: Its positional arguments. A tensor's gradient is compared if it requires one.
+        **keywords: Its keyword arguments.
+
+    Returns:
+        A summary, with the relative difference of the outputs, gradients and buffers.
+
+    Raises:
+        AssertionError: If the models differ. The message names the tensors that do.
+
+    Example:
+        >>> import anynorm, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
+        >>> print(anynorm.verify(model, torch.randn(2, 4)))
+        1 converted modules agree with the stock model
+          outputs: 1, apart by ...
+          gradients: 4, apart by ...
     """
     ours = convert(copy.deepcopy(checked("verify", model)))
     norms = [
@@ -46,25 +65,26 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     stock = _run(revert(copy.deepcopy(model)), inputs, keywords)
     # A float32 gradient that has come through a half type is no more precise than that.
     precision = max(_precision(value) for (kind, _), value in stock.items() if kind != "buffer")
-    nudged = _run(_nudging(revert(copy.deepcopy(model)), norms, precision), inputs, keywords)
+    perturbed = _run(_with_noise(revert(copy.deepcopy(model)), norms, precision), inputs, keywords)
 
     faults = [f"{kind} {name} exists in one model only" for kind, name in set(found) ^ set(stock)]
     lines = [f"{len(norms)} converted modules agree with the stock model"]
     for kind in _KINDS:
         keys = [key for key in stock if key[0] == kind and key in found]
         sizes = {key: _distance(stock[key], torch.zeros_like(stock[key]), 0.0) for key in keys}
-        # A gradient that is truly zero, as of a bias before a norm, holds the others' rounding.
-        floor = max(sizes.values(), default=0.0) * (kind == "gradient")
+        # A gradient that is exactly zero in theory, such as that of a bias before a norm, consists
+        # of rounding errors whose size depends on the other gradients.
+        floor = max(sizes.values(), default=0.0) if kind == "gradient" else 0.0
         differences = []
         for key in keys:
             got, want = found[key], stock[key]
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 faults.append(
-                    f"{' '.join(key)} is {_form(got)}, but the stock one is {_form(want)}"
+                    f"{' '.join(key)} is {_describe(got)}, but the stock one is {_describe(want)}"
                 )
                 continue
-            difference, noise = _distance(got, want), _distance(nudged.get(key, want), want, 0.0)
-            allowed = _MARGIN * noise + precision * sizes[key] + _NUDGE / 10 * floor
+            difference, noise = _distance(got, want), _distance(perturbed.get(key, want), want, 0.0)
+            allowed = _MARGIN * noise + precision * sizes[key] + _NOISE / 10 * floor
             differences.append(difference)
             if not difference <= allowed:
                 faults.append(
@@ -80,6 +100,7 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
 
 
 def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
+    """Run forward and backward on copies of the inputs, and collect all that is compared."""
     for module in model.modules():
         if isinstance(module, DROPOUTS) and module.training and module.p:
             # A mask is drawn in memory order, which a converted instance norm may change.
@@ -113,7 +134,10 @@ def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
 
 @contextmanager
 def _same_random_numbers(model: nn.Module) -> Iterator[None]:
-    """Models draw from all three generators: wav2vec2 masks its input with NumPy's."""
+    """Restore Python's, NumPy's and PyTorch's generators, so that each run draws the same values.
+
+    Models use all three: wav2vec2, for example, masks its input with NumPy's.
+    """
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}):
@@ -123,8 +147,10 @@ def _same_random_numbers(model: nn.Module) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _nudging(model: nn.Module, norms: list[str], precision: float) -> nn.Module:
-    def nudge(module: nn.Module, args: Any) -> Any:
+def _with_noise(model: nn.Module, norms: list[str], precision: float) -> nn.Module:
+    """Add hooks to `model` that perturb the input of each of the named norms."""
+
+    def perturb(module: nn.Module, args: Any) -> Any:
         if not (args and isinstance(x := args[0], Tensor) and x.is_floating_point()):
             return args
         # The same noise on every call, as checkpointing needs.
@@ -132,7 +158,7 @@ def _nudging(model: nn.Module, norms: list[str], precision: float) -> nn.Module:
         return x + noise * (max(precision, _precision(x)) * x.detach().abs().mean()), *args[1:]
 
     for name in norms:
-        model.get_submodule(name).register_forward_pre_hook(nudge)
+        model.get_submodule(name).register_forward_pre_hook(perturb)
     return model
 
 
@@ -141,17 +167,21 @@ def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _precision(x: Tensor) -> float:
-    return max(_NUDGE, torch.finfo(x.dtype).eps) if x.is_floating_point() else 0.0
+    """The relative error to expect of a tensor of this dtype."""
+    return max(_NOISE, torch.finfo(x.dtype).eps) if x.is_floating_point() else 0.0
 
 
 def _distance(a: Tensor, b: Tensor, non_finite: float = math.inf) -> float:
-    """The Euclidean one, with NaNs and infinities equal to themselves and `non_finite` from all
-    else."""
+    """The Euclidean distance between two tensors.
+
+    Equal infinities, and two NaNs, are 0 apart. Any other pair with a NaN or an infinity is
+    `non_finite` apart.
+    """
     wide = torch.promote_types(a.dtype, torch.float64)
     a, b = a.cpu().to(wide), b.cpu().to(wide)
     apart = torch.where((a == b) | (a.isnan() & b.isnan()), 0, a - b).abs()
     return float(apart.nan_to_num(non_finite, non_finite).norm())
 
 
-def _form(x: Tensor) -> str:
+def _describe(x: Tensor) -> str:
     return f"{x.dtype} of shape {tuple(x.shape)}"
