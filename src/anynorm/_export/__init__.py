@@ -1,6 +1,7 @@
 """The C library: the CPU kernels, compiled ahead of time, behind functions that take sizes.
 
-A function (`interface`, `header`) checks its arguments (`entry`), looks up the planner's answer
-(`plans`), and takes the cuts and the schedule (`launcher`, `numbers`) before it runs a kernel.
-`library` compiles all that for a `target`, and packs it into an `archive`.
+`interface` lists the functions, and `header` declares them. At run time a function checks its
+arguments (`entry`), looks up its plan in a table (`plans`), and computes the tiling and the
+schedule (`launcher`) before it runs a kernel. `library` compiles all of that for a `target`, and
+packs it into an `archive`.
 """

@@ -12,13 +12,18 @@ _Symbols = list[tuple[str, int]]  # Each name, with the offset of the member tha
 
 
 class Member(NamedTuple):
+    """An object file, with the public symbols that it defines."""
+
     name: str  # At most 15 characters.
     data: bytes
     symbols: Sequence[str]
 
 
 def archive(members: Sequence[Member], apple: bool) -> bytes:
-    """No date or owner is stored, so equal members give equal bytes."""
+    """The bytes of a static library, in the BSD variant if `apple` and else in the GNU one.
+
+    No date or owner is stored, so equal members give equal bytes.
+    """
     pack, index = (_bsd_member, _bsd_index) if apple else (_gnu_member, _gnu_index)
     packed = [pack(member.name, member.data) for member in members]
     # The index comes first, and its size does not depend on the offsets in it.
@@ -48,7 +53,7 @@ def _gnu_index(symbols: _Symbols) -> bytes:
 
 
 def _bsd_member(name: str, data: bytes) -> bytes:
-    # The name follows the 60 bytes of the header, and its length aligns the data to 8.
+    # "#1/20" says that a name of 20 bytes follows the header of 60, which aligns the data to 8.
     return _member("#1/20", name.encode().ljust(20, b"\0") + _padded(data, 8))
 
 

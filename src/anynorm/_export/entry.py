@@ -15,16 +15,20 @@ from .launcher import OPERANDS
 
 _TYPES = {"int64_t": INDEX, "anynorm_layout": INT, "double": REAL}
 
-# Defines a global array of the templates' addresses, each a launcher's and then its numbers.
+# A function that defines a global array of pointers to templates. In memory, a template is the
+# address of its launcher, followed by its numbers.
 Table = Callable[[Code, list[plans.PlanTemplate | None]], Value]
 
 
 def trace_entry(function: Function, table: Table) -> str:
+    """The LLVM text of `function`."""
     entry = _Entry(function, table)
     return entry.code.finish(entry.run())
 
 
 class _Entry:
+    """Traces one C function. Its methods emit code, and run none."""
+
     def __init__(self, function: Function, table: Table) -> None:
         self.function, self.table = function, table
         types = {array.name: ADDRESS for array in function.arrays}
@@ -45,6 +49,7 @@ class _Entry:
         }
 
     def run(self) -> Value:
+        """Emit the function's body, and give the status that it returns if nothing has failed."""
         code, backward = self.code, self.function.mode == "backward"
         template = self._template("backward" if backward else "forward")
         self._refuse(Status.ERROR_SIZE, _is_null(template))
@@ -70,7 +75,7 @@ class _Entry:
         code, given = self.code, self.arguments
         layout, eps = given["layout"], given["eps"]
         self._refuse(Status.ERROR_LAYOUT, (layout < 0) | (layout >= len(LAYOUTS)))
-        elements = code.constant(REAL, 1)  # A float cannot wrap around.
+        elements = code.constant(REAL, 1)  # A float, so that the product cannot wrap around.
         for name in ("batch", "channels", "size"):
             self._refuse(Status.ERROR_SIZE, given[name] < 0)
             elements *= code.max(given[name], 1).to(REAL.element)
@@ -78,7 +83,7 @@ class _Entry:
         if "groups" in given:
             self._refuse(Status.ERROR_GROUPS, given["groups"] < 1)
             self._refuse(Status.ERROR_GROUPS, given["channels"] % given["groups"] > 0)
-            # Any count divides no channels, and each group still has its statistics.
+            # With 0 channels any number of groups passes that check, yet each has statistics.
             statistics = given["batch"].to(REAL.element) * given["groups"].to(REAL.element)
             self._refuse(Status.ERROR_GROUPS, statistics > MOST_ELEMENTS)
         self._refuse(Status.ERROR_EPS, ~((eps >= self.function.least_eps) & (eps < math.inf)))
@@ -99,16 +104,17 @@ class _Entry:
         self._refuse(Status.ERROR_OVERLAP, clash)
 
     def _overlap(self, first: Array, second: Array) -> Value:
+        """Whether two arrays share memory in a way that is not allowed."""
         code = self.code
         a, b = (self.arguments[array.name].to(INDEX.element) for array in (first, second))
         ends = a + self._bytes(first), b + self._bytes(second)
         shared = self._given(first.name) & self._given(second.name)
         shared &= code.min(*ends) > code.max(a, b)
-        # A kernel has read a position for the last time when it writes there.
+        # Working exactly in place is allowed, as no kernel reads a position after writing it.
         return shared & ~a.equals(b) if first.extent == second.extent == "input" else shared
 
     def _operands(self) -> tuple[dict[str, Value], Value]:
-        """What the kernels take, and the memory behind those that the caller does not bring."""
+        """The address of each operand, and the allocation that holds those the caller left out."""
         code, function, given = self.code, self.function, self.arguments
         operands = {name: given.get(name, self.null) for name in OPERANDS}
         if function.mode == "eval":
@@ -136,6 +142,7 @@ class _Entry:
         return operands, temporary
 
     def _backward(self, template: Value, operands: dict[str, Value]) -> Value:
+        """Recover the variance from rstd, or else recompute the statistics, and run backward."""
         code, failed = self.code, self.code.variable(0, INDEX)
 
         def variance(rstd: Value) -> Value:
@@ -153,16 +160,18 @@ class _Entry:
         return failed.value
 
     def _template(self, step: str) -> Value:
+        """The address of the template that suits the arguments, or null if they are refused."""
         code = self.code
         answers = {name: ~factor.equals(1) for name, factor in self.factors.items()}
         answers["last"] = self.arguments["layout"].equals(LAYOUTS.index("ANYNORM_CHANNELS_LAST"))
         case = code.constant(INDEX, 0)
-        for name in plans.questions(self.function, step):
+        for name in plans.conditions(self.function, step):
             case = case * 2 + (answers[name] if name in answers else self._given(name)).to("i64")
         table = self.table(code, plans.templates(self.function, step))
         return load(table.advance(case, 8), ADDRESS)
 
     def _launch(self, template: Value, operands: dict[str, Value]) -> Value:
+        """Call the template's launcher. The result is 0 unless it ran out of memory."""
         code = self.code
         products = row(code, [code.like(each, INDEX) for each in plans.products(self.factors)])
         slope = self.arguments.get("negative_slope", code.constant(REAL, 0))
@@ -178,11 +187,13 @@ class _Entry:
                     self.code.call(ADDRESS, "memset", address, zero, self._bytes(array))
 
     def _convert(self, source: Value, target: Value, formula: Callable[[Value], Value]) -> None:
+        """Store `formula` of each statistic at `source` in `target`, which may be the same."""
         for index in self.code.range(0, self.extents["statistics"]):
             span = Span(index)
             Memory(target, "float64").store(span, formula(Memory(source, "float64").load(span)))
 
     def _refuse(self, status: Status, condition: Value) -> None:
+        """Return `status` from the C function if `condition` holds."""
         with self.code.when(condition):
             self.code.do(f"ret {self.code.constant(INT, status)}")
 

@@ -11,6 +11,7 @@ from .target import Target
 
 _COLUMNS = 100
 
+# What each norm normalizes, for the comment above its declaration.
 _SUBJECTS = {
     "batch": "each channel over batch and size. Statistics: [channels]",
     "instance": "each channel of each sample over size. Statistics: [batch][channels]",

@@ -10,6 +10,8 @@ LAYOUTS = ("ANYNORM_CHANNELS_FIRST", "ANYNORM_CHANNELS_LAST")
 
 
 class CNames(NamedTuple):
+    """What the C library calls a dtype."""
+
     suffix: str  # The end of a function's name.
     element: str  # The C type of an array's element.
 
@@ -40,6 +42,8 @@ class Status(IntEnum):
 
 
 class Array(NamedTuple):
+    """A pointer parameter of a C function. It may be null unless it is `required`."""
+
     name: str
     extent: Literal["input", "channels", "statistics"]
     dtype: str
@@ -48,6 +52,8 @@ class Array(NamedTuple):
 
 
 class Function(NamedTuple):
+    """One C function. The mode "eval" is batch norm's forward with running statistics."""
+
     norm: str
     mode: Literal["forward", "backward", "eval"]
     dtype: str
@@ -65,7 +71,10 @@ class Function(NamedTuple):
 
     @property
     def least_eps(self) -> float:
-        """For a smaller eps the Python interface computes in float64, with other kernels."""
+        """The smallest eps that the function accepts.
+
+        Below it the Python interface computes in float64, with kernels that the library lacks.
+        """
         return 0 if self.dtype == "float64" else 1e-16
 
     @property
@@ -108,6 +117,7 @@ class Function(NamedTuple):
 def functions(
     norms: Iterable[str], dtypes: Iterable[str], activations: Iterable[str | None]
 ) -> list[Function]:
+    """The functions for every combination of these norms, dtypes and activations."""
     return [
         Function(norm, mode, dtype, activation)
         for dtype, activation, norm in dict.fromkeys(product(dtypes, activations, norms))

@@ -12,20 +12,24 @@ from .._plan.plan import Plan
 from .._system import COMMON_CACHE_BYTES
 from . import plans
 
-# The order of the addresses that a launcher is given.
+# The operands that the C functions have, in the order in which a launcher gets their addresses.
 OPERANDS = ("x", "weight", "bias", "mean", "var", "y", "dy", "dx", "dweight", "dbias")
 
 
 def trace_launcher(
     name: str, templates: Sequence[plans.PlanTemplate], kernel: str, frame: Frame, openmp: bool
 ) -> str:
-    """`name(numbers, products, operands, eps, slope)` runs the numbers of any of `templates`."""
+    """The LLVM text of `name(numbers, products, operands, eps, slope)`, which runs `kernel`.
+
+    `numbers` are those of any one of `templates`, `products` is the array that they index, and
+    `operands` holds the addresses. The function returns the driver's result.
+    """
     key = templates[0].key
     code = Code(name, [ADDRESS, ADDRESS, ADDRESS, REAL, REAL], INDEX)
     template, products, operands, *reals = code.arguments
 
     def number(position: int) -> Number | int:
-        # Most are 0 or 1 in every template, and knowing it halves the code.
+        # Most numbers are 0 or 1 in every template. Making those constants halves the code.
         if (known := {each.numbers[position] for each in templates}) in ({0}, {1}):
             return known.pop()
         return look_up(template, position, products)
@@ -45,5 +49,6 @@ def trace_launcher(
 
 
 def _address(code: Code, function: str) -> Number:
+    """The address of a function that is linked in later."""
     declared = code.define(function, lambda: f"declare void @{function}()")
     return Number(declared.to(INDEX.element))

@@ -31,7 +31,7 @@ def export(directory: Path, functions: Sequence[Function], target: Target, openm
 
 
 def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tuple[Any, Any]:
-    """One module in which only `functions` are public, and the machine that emits it."""
+    """An optimized module that exports only `functions`, and the target machine for it."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     linker = _Linker(target, openmp)
@@ -41,7 +41,8 @@ def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tup
     if target.object_format == "ELF":
         text = _in_sections(text)
     module, _ = optimize(text, target.triple, target.cpu, target.features)
-    # Not the machine for code in this process, which on Windows has another object format.
+    # The machine that `optimize` returns is meant for code in this process, which on Windows has
+    # another object format.
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, reloc="pic", codemodel="small"
     )
@@ -57,7 +58,7 @@ def _members(functions: Sequence[Function], target: Target, openmp: bool) -> Ite
 
 
 class _Linker:
-    """Gathers traced functions, and with them the kernels that their tables name."""
+    """Links traced functions into one module, with the kernels that their tables refer to."""
 
     def __init__(self, target: Target, openmp: bool) -> None:
         self.target, self.openmp = target, openmp
@@ -69,7 +70,7 @@ class _Linker:
             self.add(trace_openmp(lambda code, name: name), "openmp")
 
     def add(self, text: str, name: str, new_name: str | None = None) -> None:
-        """Link the function `name`. Its helpers stay private, for other texts have the same."""
+        """Link the function `name`. Its helpers become private, as their names recur."""
         part = llvm.parse_assembly(text)
         for function in part.functions:
             if function.name == name:
@@ -79,12 +80,14 @@ class _Linker:
         self.module.link_in(part)
 
     def table(self, code: Code, templates: list[PlanTemplate | None]) -> Value:
+        """Define a global array of pointers to `templates` (null for None) for `code`."""
         name = f"plans{len(self.data)}"
         rows = ", ".join(f"ptr {self._address(template)}" for template in templates)
         self.data.append(f"@{name} = constant [{len(templates)} x ptr] [{rows}]")
         return code.define(name, lambda: f"@{name} = external constant {ADDRESS}")
 
     def finish(self, public: Sequence[str]) -> str:
+        """Add the kernels and tables, hide every symbol but `public`, and return the LLVM text."""
         for index, key in enumerate(dict.fromkeys(template.key for template in self.templates)):
             self._add_kernel(f"{key.formula.step}_{key.sweep}{index}", key)
         self.module.link_in(llvm.parse_assembly("\n".join(self.data)))
@@ -101,6 +104,7 @@ class _Linker:
         )
 
     def _add_kernel(self, name: str, key: KernelKey) -> None:
+        """Add a kernel, its launcher, and the data of each template that uses it."""
         templates = [template for template in self.templates if template.key == key]
         launcher = f"launch_{name}"
         text, frame = trace_kernel(key, self.target.instruction_set)
@@ -115,6 +119,6 @@ class _Linker:
 
 
 def _in_sections(text: str) -> str:
-    """With a section for each function and table, `--gc-sections` drops what is not called."""
+    """Give each function and table its own section, so that `--gc-sections` drops unused ones."""
     text = re.sub(r"^(define .*?@([\w.]+)\(.*) \{$", r'\1 section ".text.\2" {', text, flags=re.M)
     return re.sub(r"^@(plans?\d+) = .*$", r'\g<0>, section ".data.rel.ro.\1"', text, flags=re.M)

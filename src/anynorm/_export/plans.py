@@ -1,8 +1,9 @@
-"""The planner's answers, in a form that holds for any sizes.
+"""Plans that are made at export time and hold for any sizes.
 
-A dense call's plan depends on its layout, on which operands it has and on which sizes are 1, and on
-nothing else. So each such case is planned once, with a prime for every other size. The sizes and
-strides of that plan then factor into the call's own.
+The plan of a dense call depends only on its layout, on which operands it has and on which sizes are
+1. So each such case is planned once, with a distinct prime for each size that is not 1. Every size
+and stride in that plan is then a product of some of the primes, and at run time the same product of
+the call's real sizes takes its place.
 """
 
 from collections.abc import Collection, Mapping
@@ -19,15 +20,18 @@ from .._plan.request import Request
 from .._plan.spec import dense
 from .interface import Function
 
-# The channels are `groups` times `members`, and only group norm has more than one member.
+# The prime that stands for each size. The number of channels is `groups` times `members`, and only
+# group norm has more than one member.
 FACTORS = {"batch": 101, "groups": 103, "members": 107, "size": 109}
 
-# What changes no bit of a gradient in place of an absent operand. With these, a backward that has
-# parameter gradients needs one kernel for all four cases.
+# Values that can replace an absent weight or bias without changing a bit of any gradient. With
+# them, one backward kernel with parameter gradients serves whether or not each parameter is given.
 NEUTRAL = {"weight": 1.0, "bias": -0.0}
 
 
 class PlanTemplate(NamedTuple):
+    """A plan whose sizes and strides are filled in at run time."""
+
     key: KernelKey
     numbers: bytes  # The plan's sizes and strides, each as an index into `products`.
 
@@ -38,8 +42,12 @@ def products(factors: Mapping[str, Any]) -> list[Any]:
     return [0, *map(prod, subsets)]
 
 
-def questions(function: Function, step: str) -> list[str]:
-    """What tells the cases apart: is the layout last, a factor over 1, an array given?"""
+def conditions(function: Function, step: str) -> list[str]:
+    """The names of the conditions that select a call's template.
+
+    "last" holds if the layout is channels-last, a factor's name if that factor is not 1, and an
+    array's name if that array is given.
+    """
     factors = [name for name in FACTORS if name != "members" or function.norm == "group"]
     arrays = [
         array.name
@@ -51,15 +59,19 @@ def questions(function: Function, step: str) -> list[str]:
 
 
 def templates(function: Function, step: str) -> list[PlanTemplate | None]:
-    """One for each case, whose answers are the binary digits of its index. None refuses it."""
-    asked = questions(function, step)
+    """A template for each case, or None where the call must be refused.
+
+    The binary digits of an index tell which `conditions` hold, with the first as the highest digit.
+    """
+    names = conditions(function, step)
     return [
-        _template(function, step, {name for name, yes in zip(asked, answers, strict=True) if yes})
-        for answers in product((False, True), repeat=len(asked))
+        _template(function, step, {name for name, yes in zip(names, answers, strict=True) if yes})
+        for answers in product((False, True), repeat=len(names))
     ]
 
 
 def _template(function: Function, step: str, case: set[str]) -> PlanTemplate | None:
+    """The template for the case in which exactly the conditions in `case` hold."""
     if case & {"dweight", "dbias"}:
         case = case | {array.name for array in function.arrays if array.name in NEUTRAL}
     elif step == "backward" and "dx" not in case:
@@ -78,7 +90,7 @@ def _problem(function: Function, case: Collection[str]) -> Problem:
     channels, last = groups * members, "last" in case
     shape, axis = ((batch, size, channels), -1) if last else ((batch, channels, size), 1)
     parameter_shape: tuple[int, ...] = (channels,)
-    # The real eps is a run-time word.
+    # Any eps will do here, because the real one is passed at run time.
     request = Request(f"{function.norm}_norm", 1.0, axis, activation=function.activation)
     if function.norm in ("layer", "rms"):
         request = request._replace(function="standardize", axes=(axis,), center=function.center)

@@ -1,5 +1,6 @@
 """The `torch.compile` back end, which fuses each norm in Dynamo's graph with its neighbours.
 
-`backend` finds the norms (`patterns`), grows each `match` over the operations around it (`rules`),
-and asks `effects` whether replacing them by one call could be noticed.
+`backend` finds each norm with `patterns`, and extends its `Match` over the operations around it
+with `rules`. It keeps an extension only if `effects` finds that replacing those nodes by one call
+leaves the program's behaviour unchanged. `graph` has the helpers that read nodes.
 """

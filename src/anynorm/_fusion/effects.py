@@ -1,4 +1,8 @@
-"""Whether replacing nodes by one call, where the last of them stood, could be noticed."""
+"""Checking that a fusion does not change what the program does.
+
+The fused call takes the place of a match's last node. So the earlier nodes run later than they did,
+their results vanish, and their in-place writes no longer happen.
+"""
 
 import inspect
 from collections.abc import Hashable, Iterable, Iterator
@@ -10,13 +14,14 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._frameworks.torch import compat
+from .._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, Saved, argument
 from . import patterns
-from .graph import bind, is_float, spelling, value
+from .graph import bind, is_float, stock_name, value
 from .match import Match
 
-Memory = frozenset[Hashable]
+Memory = frozenset[Hashable]  # A set of storages.
 
-# After one of these, the examples of earlier nodes no longer tell what their shapes were.
+# These change a tensor's shape in place, so the example values of earlier nodes become wrong.
 _RESHAPING = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
     *("resize_", "resize_as_", "as_strided_", "set_"),
@@ -24,11 +29,14 @@ _RESHAPING = {
 
 
 def reshapes_in_place(graph: Graph) -> bool:
-    return any(spelling(node) in _RESHAPING for node in graph.nodes)
+    return any(stock_name(node) in _RESHAPING for node in graph.nodes)
 
 
 def order_mutations(graph: Graph) -> None:
-    """After `y.relu_()`, let later nodes use that call's result, so that users tell the truth."""
+    """Make the nodes after `y.relu_()` use that call's result instead of `y`.
+
+    A node's users are then exactly the nodes that see its value.
+    """
     for node in graph.nodes:
         target = node.args[0] if _is_in_place(node) else None
         if isinstance(target, Node) and is_float(node) and value(node) is value(target):
@@ -36,9 +44,12 @@ def order_mutations(graph: Graph) -> None:
 
 
 class Effects:
+    """Which storages the nodes of a graph read and write, and so which fusions are safe."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.memory, self.writes = cache(self._memory), cache(self._writes)
+        # The dtype of each storage that comes from outside the graph.
         self.inputs = {
             storage: tensor.dtype
             for node in graph.nodes
@@ -47,22 +58,25 @@ class Effects:
         }
 
     def allow(self, match: Match) -> bool:
+        """Whether the nodes of `match` can safely be replaced by one call."""
         inside = set(match.nodes)
         return (
             inside.isdisjoint(match.operands())
-            and all(self._is_private(node, match) for node in inside - {match.result})
-            and all(self._can_wait(node, match) for node in inside)
-            and all(self._is_unseen(node) for node in inside if _is_in_place(node))
-            and self._stays_saved(match)
+            and all(self._has_no_outside_users(node, match) for node in inside - {match.result})
+            and all(self._can_be_delayed(node, match) for node in inside)
+            and all(self._can_drop_write(node) for node in inside if _is_in_place(node))
+            and self._saved_operands_survive(match)
             and not any(_keeps_old_history(node) for node in inside if _is_in_place(node))
             and not (match.sum and value(match.sum).requires_grad and _escapes(match.sum))
         )
 
-    def _is_private(self, node: Node, match: Match) -> bool:
+    def _has_no_outside_users(self, node: Node, match: Match) -> bool:
+        """Whether only the match uses `node`. A returned sum may have users after the match too."""
         others = set(node.users).difference(match.nodes)
         return all(node is match.sum and user > match.result for user in others)
 
-    def _can_wait(self, node: Node, match: Match) -> bool:
+    def _can_be_delayed(self, node: Node, match: Match) -> bool:
+        """Whether `node` can move down to the match's result, past the nodes in between."""
         reads, writes = self._reads(node), self.writes(node)
         dtypes = {self.inputs[storage] for storage in reads if storage in self.inputs}
         for other in _between(node, match.result):
@@ -72,30 +86,38 @@ class Effects:
             if _changes_modes(other) or changed & reads or writes & self._reads(other):
                 return False
             if _may_communicate(node) and _may_communicate(other):
-                return False  # A rank with other sizes may fuse less, and must keep the same order.
-            # Nothing guards against inputs that share memory in a later call. Only a norm's
-            # running statistics are taken not to, or no shortcut of a ResNet could be passed.
+                # Collectives must keep their order, because another rank may fuse differently.
+                return False
+            # Two inputs of the graph may share memory in a later call, and no guard checks that. So
+            # a write to one input counts as a write to all of its dtype. Running statistics are
+            # exempt, or no norm could move past the one in a ResNet's shortcut.
             if not patterns.called(other) and any(self.inputs.get(s) in dtypes for s in changed):
                 return False
         return True
 
-    def _is_unseen(self, mutation: Node) -> bool:
-        """The fused call leaves the target as it was, which nothing may be able to tell."""
+    def _can_drop_write(self, mutation: Node) -> bool:
+        """Whether nothing reads this in-place write later. The fused call does not make it."""
         target = self.writes(mutation)
         aliases = (n for n in self.graph.nodes if n < mutation and self.memory(n) & target)
         return target.isdisjoint(self.inputs) and not any(
             user > mutation for alias in aliases for user in alias.users
         )
 
-    def _stays_saved(self, match: Match) -> bool:
-        """Backward reads operands that the stock operators may not have kept."""
+    def _saved_operands_survive(self, match: Match) -> bool:
+        """Whether no later node overwrites an operand that the fused call saves for backward.
+
+        The stock operators may not have saved it, in which case the model is free to change it.
+        """
         if not value(match.result).requires_grad:
             return True
-        saved = [match.sum] if match.sum else match.operands("input", "pre_add")
-        saved += match.operands("weight", "negative_slope")
-        if match.has("activation"):
-            saved += match.operands("bias", "residual")
-        memory = self._union(saved)
+        saved = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if match.has("activation") else [Saved.ALWAYS]
+        # Fusion adds no mask and no statistics, so the original call has saved those too.
+        keywords = [argument(name) for name in DIFFERENTIABLE if OPERANDS[name].saved in saved]
+        if match.sum:  # It is saved in place of its two terms.
+            others = [keyword for keyword in keywords if keyword not in ("input", "pre_add")]
+            memory = self._union([match.sum, *match.operands(*others)])
+        else:
+            memory = self._union(match.operands(*keywords))
         return not any(self.writes(node) & memory for node in _between(match.result, None))
 
     def _reads(self, node: Node) -> Memory:
@@ -108,12 +130,13 @@ class Effects:
         return frozenset(storage for _, storage in _storages(node))
 
     def _writes(self, node: Node) -> Memory:
+        """The storages that `node` may write to."""
         if norm := patterns.called(node):
             given = norm.arguments
             updates = given.get("training", given.get("use_input_stats", True))
-            names = ("out", "running_mean", "running_var") if updates else ("out",)
+            names = ("out", *map(argument, RUNNING)) if updates else ("out",)
             return self._union(norm.operands(*names))
-        name = spelling(node)
+        name = stock_name(node)
         if name is None or "batch_norm" in name or "fake_quant" in name:
             # A custom operator or a subgraph may write to any of its arguments.
             return self._reads(node) if node.op != "output" else frozenset()
@@ -124,29 +147,34 @@ class Effects:
 
 
 def _may_communicate(node: Node) -> bool:
+    """Whether `node` may be a collective: a norm across ranks, or any unknown function."""
     if norm := patterns.called(node):
         return norm.has("process_group")
-    return node.op.startswith("call") and spelling(node) is None
+    return node.op.startswith("call") and stock_name(node) is None
 
 
 def _is_in_place(node: Node) -> bool:
-    name = spelling(node)
+    name = stock_name(node)
     if name is None or not node.args:
         return False
     if name.endswith("__"):
         return name == "__setitem__" or name.startswith("__i")
     if name.endswith("_") or name == "setitem":
-        return True  # Also for `operator.and_`, which at worst costs a fusion.
+        return True  # This includes `operator.and_`, which at worst prevents a fusion.
     return bool(_bound(node).get("inplace"))
 
 
 def _bound(node: Node) -> dict[str, Any]:
+    """The node's arguments by keyword. Positional ones are included only for a Python function."""
     names = inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
     return bind(node, *names)
 
 
 def _keeps_old_history(mutation: Node) -> bool:
-    """Changed under `no_grad`, a tensor still passes gradients to what made it; a new one won't."""
+    """Whether `mutation` changes a tensor that requires a gradient while autograd is off.
+
+    Such a tensor still passes gradients to what computed it, but the fused call's result would not.
+    """
     if not value(mutation).requires_grad:
         return False
     node = mutation
@@ -161,24 +189,29 @@ def _keeps_old_history(mutation: Node) -> bool:
 def _escapes(node: Node) -> bool:
     """Whether other code gets this very tensor, and so may ask for its gradient.
 
-    A returned sum is the sibling of the norm's result, so its gradient lacks the norm's share.
+    The fused call returns the sum beside the norm's result, instead of computing one from the
+    other. So the gradient seen at the sum lacks the part that comes through the norm.
     """
     return any(
-        spelling(user) in ("retain_grad", "register_hook")
-        or (spelling(user) is None and not patterns.called(user))
+        stock_name(user) in ("retain_grad", "register_hook")
+        or (stock_name(user) is None and not patterns.called(user))
         or (value(user) is value(node) and _escapes(user))
         for user in node.users
     )
 
 
 def _changes_modes(node: Node) -> bool:
-    """Entering `no_grad`, autocast or a stream neither takes nor gives a tensor."""
+    """Whether `node` may enter or leave `no_grad`, autocast or a stream.
+
+    Such calls are recognized by neither taking nor returning a tensor or a symbolic number.
+    """
     data = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
     involved = compat.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
     return node.op.startswith("call") and not any(isinstance(each, data) for each in involved)
 
 
 def _between(first: Node, last: Node | None) -> Iterator[Node]:
+    """The nodes strictly between two nodes, or all those after `first` if `last` is None."""
     node = first
     while node is not last and node.op != "output":
         node = node.next

@@ -1,4 +1,4 @@
-"""Reading the nodes of Dynamo's graph."""
+"""Helpers that read the nodes of Dynamo's graph."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from .._frameworks.torch import compat
 from .._frameworks.torch.tensors import DTYPES
 
-# Their functions change an argument only if their name or their keywords say so.
+# A function from these modules mutates an argument only if its name or its keywords say so.
 _STOCK = {"_operator", "builtins", "math", *compat.STOCK_MODULES}
 _AUGMENTED = {
     "i" + name: name + "_"
@@ -22,12 +22,15 @@ _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 
 
 def value(argument: Any) -> Any:
-    """What an argument was while tracing; for a tensor, a fake one."""
+    """The example value of a node, such as a fake tensor. Constants pass through."""
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
 
 
-def spelling(node: Any) -> str | None:
-    """The name of a stock function or method, with `+=` and its kin as `add_`."""
+def stock_name(node: Any) -> str | None:
+    """The name of the Python or PyTorch function or method that `node` calls, or else None.
+
+    Augmented assignments get PyTorch's in-place names, so `+=` is "add_".
+    """
     if not isinstance(node, Node):
         return None
     if node.op == "call_method":
@@ -39,17 +42,21 @@ def spelling(node: Any) -> str | None:
 
 
 def operation(node: Any) -> str | None:
-    """The same name for an operation in place and out of place; None if it has an `out`."""
-    name = spelling(node)
+    """Like `stock_name`, but without the in-place underscore, and None for a call with `out`."""
+    name = stock_name(node)
     return None if name is None or "out" in node.kwargs else name.removesuffix("_")
 
 
 def bind(node: Node, *names: str) -> dict[str, Any]:
+    """The node's arguments by keyword, given the `names` of the positional ones."""
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
-def pair(node: Any, *operations: str) -> list[tuple[Any, Any]]:
-    """The two operands of a plain binary operation, in both orders; for any other node, none."""
+def operand_pairs(node: Any, *operations: str) -> list[tuple[Any, Any]]:
+    """The two operands in both orders, if `node` is one of these binary operations.
+
+    The list is empty for any other node, and for a call with keywords such as `alpha`.
+    """
     if operation(node) not in operations or len(node.args) != 2 or node.kwargs:
         return []
     first, second = node.args
@@ -66,13 +73,13 @@ def is_number(argument: Any) -> bool:
 
 
 def same_shape(first: Any, second: Any) -> bool:
-    """For all sizes that the graph may meet."""
+    """Whether two nodes have equal shapes for all values of the graph's symbolic sizes."""
     return statically_known_true(sym_eq(tuple(value(first).shape), tuple(value(second).shape)))
 
 
 def cast_source(node: Any) -> Node | None:
     """What `node` converts to another float dtype, if that is all it does."""
-    if spelling(node) not in _CASTS or "memory_format" in node.kwargs:
+    if stock_name(node) not in _CASTS or "memory_format" in node.kwargs:
         return None
     source = node.args[0]
     if is_float(node) and is_float(source) and value(node).device == value(source).device:
@@ -80,11 +87,12 @@ def cast_source(node: Any) -> Node | None:
     return None
 
 
-def holds(wide: Any, narrow: Any) -> bool:
-    """Whether every value of the second tensor's dtype is one of the first's."""
+def dtype_holds(wide: Any, narrow: Any) -> bool:
+    """Whether the dtype of `wide` can represent every value of the dtype of `narrow`."""
     return torch.promote_types(value(wide).dtype, value(narrow).dtype) == value(wide).dtype
 
 
-def widened(node: Any) -> Node | None:
+def upcast_source(node: Any) -> Node | None:
+    """What `node` converts to another float dtype, if that conversion loses nothing."""
     source = cast_source(node)
-    return source if source is not None and holds(node, source) else None
+    return source if source is not None and dtype_holds(node, source) else None

@@ -18,7 +18,10 @@ from .graph import value
 
 
 class Derived:
-    """A small tensor that the graph does not have yet: a method's result."""
+    """A small tensor that the fused call needs but the graph lacks, such as a reshaped weight.
+
+    It stands for `args[0].method(*args[1:])`, and becomes a node only if the match is used.
+    """
 
     def __init__(self, method: str, *args: Any) -> None:
         self.method, self.args = method, args
@@ -33,20 +36,25 @@ class Derived:
 
 @dataclass(frozen=True)
 class Match:
+    """The nodes of a norm and its neighbours, and the one call that computes the same."""
+
     function: str
     arguments: dict[str, Any]  # By keyword; a tensor is a `Node` or `Derived`.
     nodes: tuple[Node, ...]
     result: Node  # The last of the nodes.
-    sum: Node | None = None  # The one that `return_sum` stands for.
+    sum: Node | None = None  # The addition whose result `return_sum` supplies.
 
     def before(self, *nodes: Node, **arguments: Any) -> "Match":
+        """This match with `nodes` added in front, and with `arguments` updated."""
         return replace(self, arguments=self.arguments | arguments, nodes=(*nodes, *self.nodes))
 
     def then(self, node: Node, **arguments: Any) -> "Match":
+        """This match with `node` as its new result, and with `arguments` updated."""
         nodes = (*self.nodes, node)
         return replace(self, arguments=self.arguments | arguments, nodes=nodes, result=node)
 
     def has(self, *names: str) -> bool:
+        """Whether any of the named arguments is given."""
         return any(self.arguments.get(name) is not None for name in names)
 
     def operands(self, *names: str) -> list[Node]:
@@ -54,7 +62,7 @@ class Match:
         return [n for name in names or self.arguments for n in _nodes(self.arguments.get(name))]
 
     def problem(self) -> Problem | None:
-        """None if the function would refuse these arguments, or have no kernel for them."""
+        """The validated call, or None if the function would refuse it or has no kernel for it."""
         try:
             given = restore({name: example(each) for name, each in self.arguments.items()})
             arguments = FUNCTIONS[self.function].arguments(**given)
@@ -70,6 +78,8 @@ class Match:
 
 
 def example(argument: Any) -> Any:
+    """The argument with each node and `Derived` replaced by its example value."""
+
     def each(leaf: Any) -> Any:
         found = leaf.value if isinstance(leaf, Derived) else value(leaf)
         # Taking a symbolic float's value any other way would specialise the graph on it.
@@ -79,6 +89,7 @@ def example(argument: Any) -> Any:
 
 
 def emitted(argument: Any, graph: Graph) -> Any:
+    """The argument as the graph can take it: a `Derived` is added to `graph` as a node."""
     return argument.emit(graph) if isinstance(argument, Derived) else argument
 
 

@@ -1,4 +1,4 @@
-"""Finding norms: PyTorch's functions, our own, and RMS norms that are written out."""
+"""Finding norms: calls of PyTorch's functions or ours, and RMS norms that are written out."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from .. import functional
 from .._dispatch import dynamo
 from .._dispatch.functions import FUNCTIONS
-from .graph import bind, is_float, is_number, operation, pair, value, widened
+from .graph import bind, is_float, is_number, operand_pairs, operation, upcast_source, value
 from .match import Match
 
 _PARAMETERS = {name: function.keywords for name, function in FUNCTIONS.items()}
@@ -29,7 +29,7 @@ _TARGETS: dict[Any, tuple[str, tuple[str, ...]]] = {
 
 
 def find(node: Node) -> Match | None:
-    """The norm whose result is `node`."""
+    """The norm that has `node` as its only result, if there is one."""
     found = called(node)
     if found is None:
         return _written_out(node)
@@ -37,6 +37,7 @@ def find(node: Node) -> Match | None:
 
 
 def called(node: Node) -> Match | None:
+    """The match for `node` alone, if it calls one of PyTorch's norm functions or one of ours."""
     if node.op != "call_function":
         return None
     if node.target is dynamo.norm:
@@ -53,19 +54,22 @@ def called(node: Node) -> Match | None:
 
 
 def _written_out(node: Node) -> Match | None:
-    """`x * rsqrt(mean(x ** 2) + eps)`, or `x / sqrt(...)`."""
-    for x, root in pair(node, "mul"):
+    """Match an RMS norm written as `x * rsqrt(mean(x ** 2) + eps)`, or as `x / sqrt(...)`."""
+    for x, root in operand_pairs(node, "mul"):
         if _power(root) == -0.5 and (found := _rms(node, x, root)):
             return found
-    for x, root in pair(node, "div", "truediv")[:1]:
+    for x, root in operand_pairs(node, "div", "truediv")[:1]:
         if _power(root) == 0.5:
             return _rms(node, x, root)
     return None
 
 
 def _rms(node: Node, x: Any, root: Node) -> Match | None:
+    """Match `node`, which scales `x` by `root`, if that is a root of `mean(x ** 2) + eps`."""
     total: Any = root.args[0]
-    terms = [t for t in pair(total, "add") if operation(t[0]) == "mean" and is_number(t[1])]
+    terms = [
+        t for t in operand_pairs(total, "add") if operation(t[0]) == "mean" and is_number(t[1])
+    ]
     if not terms:
         return None
     mean, eps = terms[0]
@@ -77,10 +81,10 @@ def _rms(node: Node, x: Any, root: Node) -> Match | None:
     axes = (axes,) if isinstance(axes, int) else axes
     if not isinstance(axes, tuple | list) or {type(axis) for axis in axes} != {int}:
         return None
-    # T5 widens only the copy that it squares.
+    # T5 upcasts only the copy of x that it squares.
     squared = square.args[0]
     cast = () if squared is x else (squared,)
-    if cast and widened(squared) is not x:
+    if cast and upcast_source(squared) is not x:
         return None
     # Unlike rms_norm, standardize keeps the memory order, as these operations do.
     arguments = {"input": x, "axes": tuple(axes), "eps": eps, "center": False}
@@ -92,8 +96,8 @@ def _power(node: Any) -> float | None:
     name = operation(node)
     if name is None or not node.args or not is_float(node.args[0]):
         return None
-    if pair(node, "pow"):
+    if operand_pairs(node, "pow"):
         return node.args[1] if type(value(node.args[1])) in (int, float) else None
-    if pair(node, "mul") and node.args[0] is node.args[1]:
+    if operand_pairs(node, "mul") and node.args[0] is node.args[1]:
         return 2
     return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(name)

@@ -1,6 +1,6 @@
-"""Growing a norm over the operations around it.
+"""The rules that extend a match over the operations before and after the norm.
 
-Each rule proposes a larger match from the formula alone; the back end checks that it can be run.
+A rule proposes a larger match from the formula alone. The back end then checks that it can be run.
 """
 
 from collections.abc import Iterator
@@ -11,7 +11,17 @@ import torch
 from torch.fx import Node
 
 from .._frameworks.torch.meta import layout
-from .graph import bind, cast_source, holds, is_float, operation, pair, same_shape, value, widened
+from .graph import (
+    bind,
+    cast_source,
+    dtype_holds,
+    is_float,
+    operand_pairs,
+    operation,
+    same_shape,
+    upcast_source,
+    value,
+)
 from .match import Derived, Match, example
 
 ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "sigmoid", "tanh")
@@ -20,68 +30,73 @@ _HAVE_CHANNELS = ("batch_norm", "instance_norm", "group_norm")
 
 
 def after(match: Match) -> Iterator[Match]:
-    """The ways to take in the one user of the match's result."""
+    """The matches that also cover the only user of this match's result, best first."""
     if len(match.result.users) != 1:
         return
     (node,) = match.result.users
     y = match.result
     if not is_float(node) or not same_shape(node, y):
         return
-    # A cast to less than the input's precision is there for its rounding, as is such an out_dtype.
+    # If the result is narrower than the input, by a cast or by `out_dtype`, the model may rely on
+    # that rounding. Fusing a later operation would skip it.
     x = _narrowest(match.arguments["input"])
-    if not holds(y, x):
+    if not dtype_holds(y, x):
         return
-    is_cast = cast_source(node) is y and holds(node, x)
-    if is_cast or _is_idle_dropout(node):
+    is_cast = cast_source(node) is y and dtype_holds(node, x)
+    if is_cast or _is_no_op_dropout(node):
         yield match.then(node)
     if match.has("activation"):
         return
-    # Masked positions are 0 after the fused call, so only what leaves 0 alone may join it.
+    # The fused call gives 0 at masked positions, so only operations that map 0 to 0 may be fused.
     if match.has("mask") and operation(node) == "sigmoid":
         return
     if node.args and node.args[0] is y and (activation := _activation(match, node)):
         yield match.then(node, **activation)
     if match.has("residual", "mask"):
         return
-    for first, factor in pair(node, "mul"):
+    for first, factor in operand_pairs(node, "mul"):
         if first is y and is_float(factor):
             yield from _scaled(match, node, factor)
-    for first, term in pair(node, "add"):
+    for first, term in operand_pairs(node, "add"):
         if first is y and is_float(term):
             yield from _shifted(match, node, term)
             yield match.then(node, residual=term)
 
 
 def before(match: Match) -> Iterator[Match]:
-    """The ways to take in what makes the match's input or weight."""
+    """The matches that also cover the node that computes this match's input or weight."""
     x: Node = match.arguments["input"]
     weight: Any = match.arguments.get("weight")
     if not match.has("weight_offset"):
-        for base, offset in pair(weight, "add"):
+        for base, offset in operand_pairs(weight, "add"):
             if is_float(base) and type(offset) in (int, float):
                 yield match.before(weight, weight=base, weight_offset=float(offset))
-    if (source := widened(weight)) is not None:
+    if (source := upcast_source(weight)) is not None:
         yield match.before(weight, weight=source)
     if match.has("pre_add"):
         return
     # RMS norm's default eps depends on the input's dtype.
-    if (source := widened(x)) is not None and (match.function != "rms_norm" or match.has("eps")):
+    if (source := upcast_source(x)) is not None and (
+        match.function != "rms_norm" or match.has("eps")
+    ):
         yield match.before(x, input=source)
-    for first, second in pair(x, "add"):
+    for first, second in operand_pairs(x, "add"):
         if is_float(first) and is_float(second) and same_shape(first, x):
             fused = match.before(x, input=first, pre_add=second)
-            # In training, the sum is one tensor to keep for backward in place of two.
+            # In training, prefer to return the sum. Backward then keeps that one tensor instead of
+            # both of its terms.
             if not (value(match.result).requires_grad and same_shape(second, x)):
                 yield fused
             yield replace(fused.before(return_sum=True), sum=x)
 
 
 def _narrowest(x: Node) -> Node:
-    source = widened(x)
+    """The tensor that `x` comes from through any number of upcasts."""
+    source = upcast_source(x)
     return x if source is None else _narrowest(source)
 
 
-def _is_idle_dropout(node: Node) -> bool:
+def _is_no_op_dropout(node: Node) -> bool:
     if operation(node) not in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
         return False
     given = bind(node, "input", "p", "training")
@@ -89,6 +104,7 @@ def _is_idle_dropout(node: Node) -> bool:
 
 
 def _activation(match: Match, node: Node) -> dict[str, Any] | None:
+    """The options that make the norm apply the activation `node`, or None if it cannot."""
     name = operation(node)
     if name in ACTIVATIONS:
         return {"activation": name}
@@ -104,7 +120,8 @@ def _activation(match: Match, node: Node) -> dict[str, Any] | None:
         return {"activation": name, "negative_slope": slope}
     if name == "prelu":
         slope = bind(node, "input", "weight")["weight"]
-        # PReLU's channels are on axis 1; a norm without channels takes them to be on the last.
+        # PReLU's slopes lie along axis 1. A norm without a channel axis lays them along its last
+        # axis, which is the same only for a matrix.
         on_axis_1 = _has_channels(match) or (
             match.function not in _HAVE_CHANNELS and value(node).ndim == 2
         )
@@ -114,14 +131,17 @@ def _activation(match: Match, node: Node) -> dict[str, Any] | None:
 
 
 def _scaled(match: Match, node: Node, factor: Node) -> Iterator[Match]:
+    """The matches in which `node`, a multiplication by `factor`, becomes part of the weight."""
     if not match.has("weight", "bias"):
-        for base, offset in pair(factor, "add") if match.function in _HAVE_CHANNELS else ():
-            # The weight will be a reshaped one, behind which `before` does not look.
+        for base, offset in (
+            operand_pairs(factor, "add") if match.function in _HAVE_CHANNELS else ()
+        ):
+            # `before` cannot find the `1 + scale` behind a reshaped weight, so match it here.
             if is_float(base) and type(offset) in (int, float) and (w := _parameter(match, base)):
                 yield match.then(node, weight=w).before(factor, weight_offset=float(offset))
     if match.has("weight_offset") or not (scale := _parameter(match, factor)):
         return
-    # Modulation after a norm's own weight and bias folds into them, on tensors that are small.
+    # If the norm has a weight or bias already, multiply those small tensors by the scale.
     folded = {
         name: _folded(node, "mul", match.arguments[name], scale)
         for name in ("weight", "bias")
@@ -131,13 +151,14 @@ def _scaled(match: Match, node: Node, factor: Node) -> Iterator[Match]:
 
 
 def _shifted(match: Match, node: Node, term: Node) -> Iterator[Match]:
+    """The match in which `node`, an addition of `term`, becomes part of the bias."""
     if match.function != "rms_norm" and (shift := _parameter(match, term)):
         bias = match.arguments.get("bias")
         yield match.then(node, bias=shift if bias is None else _folded(node, "add", bias, shift))
 
 
 def _folded(node: Node, method: str, *operands: Node | Derived) -> Derived:
-    """The model never rounded these to each other, so they meet in the kernel's precision."""
+    """Combine parameters in at least float32, as the model never rounded their combination."""
     dtype = torch.promote_types(value(node).dtype, torch.float32)
     wide = (
         each if example(each).dtype == dtype else Derived("to", each, dtype) for each in operands
@@ -146,11 +167,16 @@ def _folded(node: Node, method: str, *operands: Node | Derived) -> Derived:
 
 
 def _has_channels(match: Match) -> bool:
+    """Whether the norm has a channel axis, and it is axis 1."""
     return match.function in _HAVE_CHANNELS and match.arguments.get("channel_axis", 1) == 1
 
 
 def _parameter(match: Match, operand: Node) -> Node | Derived | None:
-    """A tensor that broadcasts against the result, as the function takes a weight or a bias."""
+    """`operand`, which broadcasts against the result, in the shape of a weight or a bias.
+
+    Returns None if `operand` is as large as the result, or varies along an axis where a weight
+    cannot.
+    """
     own, full = layout(value(operand)), layout(value(match.result))
     missing = len(full.shape) - len(own.shape)
     if own.size == full.size and not missing:

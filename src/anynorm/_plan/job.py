@@ -1,4 +1,4 @@
-"""One forward or backward computation, with no trace of which norm it came from.
+"""One forward, backward or moments computation, in a form that is the same for every norm.
 
     s = x + pre_add                                     rounded to `sum_dtype`; stored as `sum`
     x_hat = (s - mean) / sqrt(var + eps)
@@ -7,17 +7,21 @@
 Backward reads `mean`, `var`, `dy` and `dsum` (the gradient of `sum`), and writes the gradient of
 each operand under its name with a `d` in front. Any operand but `x` may be absent.
 
-Where `mask` is false, values count for nothing, even NaN: `y` and `dresidual` are 0, and `dx` and
-`dpre_add` are `dsum`. `sum` ignores the mask. With a mask, `count` is written whenever `mean` and
-`var` are, which are 0 where it is; a backward that takes its own means divides by it.
+With z as the activation's argument, and `mean_g` and `mean_gx` as the means of g and g * x_hat over
+the values behind each statistic:
 
     g = dy * activation'(z) * (weight + offset)
     dx = (g - mean_g - x_hat * mean_gx) / sqrt(var + eps) + dsum
 
-Where a statistic spans more than these arrays, backward runs in two halves, both with constant
-statistics. The first writes `sum_g` and `sum_gx`, the sums of g and g * x_hat, with the parameter
-gradients. The second reads `mean_g` and `mean_gx`, and writes the other gradients. Without centring
-there is no `sum_g` or `mean_g`.
+Where `mask` is false, values are ignored, even NaN. There `y` and `dresidual` are 0, and `dx` and
+`dpre_add` equal `dsum`. The mask has no effect on `sum`. A masked job that writes `mean` and `var`
+also writes `count`, the number of values behind each, and both are 0 where `count` is 0. A masked
+backward that computes `mean_g` and `mean_gx` itself divides by `count`.
+
+If a statistic also covers values on other ranks, backward runs as two jobs, both with constant
+statistics. The first writes the parameter gradients, and `sum_g` and `sum_gx`, the local sums of g
+and g * x_hat. The second reads `mean_g` and `mean_gx`, and writes the other gradients. Without
+centring there is no `sum_g` or `mean_g`.
 """
 
 from dataclasses import dataclass, field
@@ -29,9 +33,11 @@ from .spec import Shape, TensorSpec
 
 
 class Scalars(NamedTuple):
+    """The numbers of the formula. Kernels get them at run time, so none is compiled in."""
+
     eps: float = 0.0
-    slope: float = 0.0  # Stands in where there is no operand of that name.
-    offset: float = 0.0
+    slope: float = 0.0  # Leaky ReLU's slope, unless there is an operand of that name.
+    offset: float = 0.0  # Added to the weight.
 
 
 class Formula(NamedTuple):
@@ -43,7 +49,9 @@ class Formula(NamedTuple):
     activation: Activation | None
     has_offset: bool
     sum_dtype: str
-    compute: str  # float32 or float64. In float32, eps keeps rstd * weight from overflowing.
+    # The dtype of the arithmetic, float32 or float64. It is float32 only if eps is large enough to
+    # keep rstd * weight from overflowing.
+    compute: str
 
 
 @dataclass(frozen=True)
@@ -57,23 +65,25 @@ class Job:
     # Each operand over the axes of `shape`, with size 1 where it broadcasts.
     views: dict[str, TensorSpec]
     outputs: tuple[str, ...]
-    # The arrays behind those outputs that the caller does not bring, in their own shapes.
+    # The outputs that must be allocated, in the shapes that the caller gets them in.
     fresh: dict[str, TensorSpec] = field(default_factory=dict)
-    channel_axes: Shape = ()  # Where this kind of norm has its weights, given or not.
-    # The job that this one is a part of, such as the forward of these moments. The loops are
-    # chosen for that job, so that both sum in the same order.
+    channel_axes: Shape = ()  # The axes that a weight of this norm spans, even if none is given.
+    # The job that this one is a part of; for a moments job, the forward one. The loops are chosen
+    # for that job, so that both sum in the same order.
     whole: "Job | None" = None
 
 
 class Running(NamedTuple):
     """An update of running statistics from contiguous float64 `mean` and `var`.
 
-    Both are averaged over the instances, and `var` is multiplied by `correction`. Then
-    `running = (1 - momentum) * running + momentum * new`, in float64 and rounded once.
+    Both are averaged over the instances (the samples of an instance norm; batch norm has one), and
+    `var` is multiplied by `correction`. Then `running = (1 - momentum) * running + momentum * new`,
+    in float64 and rounded once.
 
-    If `counted`, there is a `count` like them, and each instance is corrected by its own in place
-    of `correction`. The mean's average leaves out instances with no value, and the variance's
-    those with fewer than two. A channel with no instance left keeps its value.
+    If `counted`, as under a mask, a `count` array gives each statistic its own Bessel's correction
+    in place of `correction`. The average of the means then leaves out instances with no value, and
+    that of the variances leaves out those with fewer than two. A channel with no instance left
+    keeps its value.
     """
 
     instances: int

@@ -18,7 +18,8 @@ class Norm:
     input_shape: Shape
     axes: Shape  # The reduced axes of `shape`.
     parameter_axes: Shape | None  # The input's axes that a weight spans; None if it broadcasts.
-    order: Literal["contiguous", "channels", "input"]  # The rule for the output's memory order.
+    # The output's memory order. "channels" is channels-last if the input is, and else contiguous.
+    order: Literal["contiguous", "channels", "input"]
     center: bool = True
     groups: int | None = None  # Splits the channel axis into (groups, channels per group).
     channel_axis: int | None = None
@@ -33,6 +34,7 @@ class Norm:
 
     @property
     def kept(self) -> Shape:
+        """The axes of `shape` that are not reduced."""
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
 
     @property
@@ -49,7 +51,7 @@ class Norm:
         return tuple(self.input_shape[axis] for axis in self.parameter_axes or ())
 
     def view(self, spec: TensorSpec) -> TensorSpec:
-        """An array that broadcasts against the input, over the axes of `shape`."""
+        """View an array that broadcasts against the input over the axes of `shape`."""
         rank = len(self.input_shape)
         shape, strides, dtype = spec.placed(range(rank - len(spec.shape), rank), rank)
         if self.groups is None or (axis := self.channel_axis) is None:
@@ -63,7 +65,7 @@ class Norm:
         )
 
     def parameter_view(self, argument: str, spec: TensorSpec) -> TensorSpec:
-        """A weight, bias or slope over the axes of `shape`."""
+        """Check the shape of a weight, bias or slope, and view it over the axes of `shape`."""
         rank, axes = len(self.input_shape), self.parameter_axes
         if axes is None:
             return self.broadcast_view(argument, spec)
@@ -80,6 +82,7 @@ class Norm:
         )
 
     def broadcast_view(self, argument: str, spec: TensorSpec) -> TensorSpec:
+        """Like `view`, but first check that the array broadcasts to the input's shape."""
         if not broadcasts(spec.shape, self.input_shape):
             raise ValueError(
                 f"{argument} has shape {spec.shape}, but must broadcast to the input's shape "
@@ -88,7 +91,7 @@ class Norm:
         return self.view(spec)
 
     def output(self, x: TensorSpec, dtype: str) -> TensorSpec:
-        """The layout of a fresh output."""
+        """The layout of a newly allocated output, for the input `x`."""
         rank = len(x.shape)
         if self.order == "input":
             return x.like(dtype)
@@ -108,6 +111,7 @@ class Norm:
 
 
 def define(request: Request, shape: Shape) -> Norm:
+    """The norm that `request` asks for on an input of `shape`."""
     return _DEFINITIONS[request.function](request, shape)
 
 
@@ -169,6 +173,7 @@ def _order(request: Request) -> Literal["channels", "input"]:
 
 
 def _channel_axis(request: Request, shape: Shape, first: int) -> int:
+    """The checked, non-negative channel axis. `first` is the lowest axis that it may be."""
     rank, axis = len(shape), request.channel_axis
     if rank < 2:
         raise ValueError(f"input has shape {shape}, but must have a batch and a channel axis")

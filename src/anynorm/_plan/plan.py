@@ -1,4 +1,8 @@
-"""The canonical form that every back end runs."""
+"""The `Plan`: a job as a fixed nest of loops, which is what every back end runs.
+
+A *stream* is an operand that may be as large as the input. A *line* is the innermost loop of a
+column sweep, at one step of its run. `Plan` defines the sweeps and the loops.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,15 +13,18 @@ from .job import Formula, Scalars
 from .operands import PARAMETER_GRADIENTS
 from .spec import TensorSpec
 
-# How an operand lies along the innermost loop: with stride 1, with stride 0, or with stride 1
-# along the run instead. "strided" is anything, and only for what is read once per statistic or
-# column: the statistics, and the parameters of a column sweep. A mask is never "transposed".
-# "summed" is the gradient of a broadcast add, summed along the lane in rows or the run in columns,
-# and dense along all the other loops.
+# How a kernel steps through an operand:
+#   - "vector": with stride 1 along the innermost loop.
+#   - "uniform": with stride 0 along the innermost loop.
+#   - "transposed": with stride 1 along the run instead. A mask is never transposed.
+#   - "strided": with any stride. This is only for operands that are read once per statistic or
+#     column: the statistics, and the parameters of a column sweep.
+#   - "summed": the gradient of a broadcast add. It is summed along the lane in a row sweep or along
+#     the run in a column sweep, and is dense along all the other loops.
 Access = Literal["vector", "uniform", "transposed", "strided", "summed"]
 
 OUTER_LOOPS = 3
-_LOOPS = OUTER_LOOPS + 3  # With the run, the lane and the fold.
+_LOOPS = OUTER_LOOPS + 3  # The outer loops, the run, the lane and the fold.
 
 
 class Loop(NamedTuple):
@@ -40,9 +47,9 @@ class KernelKey(NamedTuple):
     # columns. If they do not, their gradients are the very sums that dx needs.
     crosswise: bool
     operands: tuple[Operand, ...]
-    # Whether columns may take several lines as one: no stream has gaps between them, and nothing
-    # differs from line to line. It changes the order of additions, so a job that is part of
-    # another follows that one.
+    # Whether a column sweep may treat several consecutive lines as one longer line. That needs
+    # every stream to have no gap between lines, and no other operand to differ between them. It
+    # changes the order of additions, so a job that is part of another follows that one's choice.
     joins_lines: bool = False
 
     @property
@@ -64,23 +71,28 @@ class KernelKey(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """An operand that the loops cannot reach, and the dense stand-in that they see instead."""
+    """An operand whose strides do not suit the loops, and the dense copy that they use instead."""
 
     name: str
     spec: TensorSpec
-    home: str | None  # An output whose memory the stand-in borrows, to be overwritten in place.
+    # The output whose memory holds the copy until the kernel overwrites it, or None to allocate.
+    home: str | None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Loops, outermost first: `outer`, `run`, `lane`, `fold`.
+    """A nest of loops. From the outermost, they are `outer`, `run`, `lane` and `fold`.
 
-    Rows: a statistic spans run and lane, and the fold has size 1.
-    Columns: a statistic spans run and fold, and lane and fold together are the innermost loop.
-    With crosswise parameters, columns have no fold and the parameters are uniform along the lane.
+    In a row sweep, the innermost loop is reduced. A statistic spans the run and the lane, and the
+    fold has size 1. Layer norm of a contiguous input is an example.
 
-    All parameter gradients have the same strides, and fill `parameters` elements without gaps.
-    An output may share its memory with an input of the same strides.
+    In a column sweep, each step of the lane has its own statistic, which spans the run and the
+    fold. The lane and the fold together form the innermost loop. Channels-last group norm is an
+    example: the run is the pixels, the lane the groups, and the fold the channels of a group. If
+    the key is `crosswise`, there is no fold and the parameters are uniform along the lane.
+
+    All parameter gradients have the same strides, and fill `parameters` elements without gaps. An
+    output may share its memory with an input of the same strides.
     """
 
     key: KernelKey

@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 
 
 class TensorSpec(NamedTuple):
-    """Its sizes and strides may be symbolic; see `_symbolic`."""
+    """The layout and dtype of an array. Its sizes and strides may be symbolic; see `_symbolic`."""
 
     shape: Shape
     strides: Shape  # In elements.
@@ -26,7 +26,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def steps(self) -> Shape:
-        """The strides, with 0 on axes of size 1, for which frameworks report anything."""
+        """The strides, but with 0 on axes of size 1, whose reported stride is arbitrary."""
         return tuple(s if n > 1 else 0 for n, s in zip(self.shape, self.strides, strict=True))
 
     @property
@@ -37,10 +37,12 @@ class TensorSpec(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
+        """Whether the elements lie without gaps or overlaps, in some order of the axes."""
         return self.steps == dense(self.shape, self.dtype, self.order).steps
 
     @property
     def may_overlap_itself(self) -> bool:
+        """Whether two elements may have one address. Interleaved axes count as overlapping."""
         reach = 0
         for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and stride <= reach:
@@ -55,7 +57,7 @@ class TensorSpec(NamedTuple):
         return dense(self.shape, dtype, self.order)
 
     def placed(self, axes: Iterable[int], rank: int) -> "TensorSpec":
-        """This array with its axes at `axes` of `rank`, and size 1 elsewhere."""
+        """A view with `rank` axes: this array's at the positions `axes`, and size 1 elsewhere."""
         shape, strides = [1] * rank, [0] * rank
         for axis, size, stride in zip(axes, self.shape, self.steps, strict=True):
             shape[axis], strides[axis] = size, stride
@@ -72,6 +74,7 @@ def dense(shape: Shape, dtype: str, order: Sequence[int] | None = None) -> Tenso
 
 
 def broadcasts(shape: Shape, to: Shape) -> bool:
+    """Whether `shape` broadcasts to exactly the shape `to`."""
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
 

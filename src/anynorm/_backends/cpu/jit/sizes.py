@@ -1,9 +1,10 @@
-"""Decisions about sizes that may not be known yet.
+"""Conditionals that work on Python's integers and on traced sizes alike.
 
-`tiling.py` and `schedule.py` run on Python's integers for a call, and on traced ones for the C
-library, which so takes the very same decisions at run time. A traced size has the arithmetic and
-the comparisons of an `int`, but no truth value: use these functions in place of `if`, `and`, `min`
-and `max`, and `&` and `|` between conditions.
+The tiling and the schedule are traced into generated code, which makes their decisions at run time,
+both for calls from Python and in the C library. `explain` runs the same code on plain integers.
+
+A traced size has the arithmetic and the comparisons of an `int`, but no truth value. So use these
+functions in place of `if`, `any`, `min` and `max`, and `&` and `|` in place of `and` and `or`.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +27,7 @@ class Traced(ABC):
 
 
 def where(condition: Any, yes: T, no: T) -> T:
-    """Both alternatives are computed, so neither may divide by zero."""
+    """`yes if condition else no`. Both are computed, so neither may divide by zero."""
     if isinstance(condition, int):
         return yes if condition else no
     return condition.select(yes, no)

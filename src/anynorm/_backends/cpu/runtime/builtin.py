@@ -1,7 +1,8 @@
-"""Python's way into generated code: a built-in function, itself generated, on the stable C API.
+"""The entry from Python into generated code: a built-in function on the stable C API.
 
-Between two large operators everything is out of the caches, and a call costs what it touches.
-`ctypes` touches more than a small kernel does.
+The function is itself generated. It is used instead of `ctypes` because a large operator evicts
+everything from the caches, so the cost of the next call depends on how much code and data it
+touches. `ctypes` touches more than a small kernel does.
 """
 
 import ctypes
@@ -12,15 +13,19 @@ from typing import Any
 from ..jit.access import load, store
 from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 
-# `invoke(words, buffers)` calls the function that `words` begins with, and returns its result. That
-# function's one argument points to the words after `HEAD`, followed by the buffers' addresses.
+# `invoke(words, buffers)` takes bytes that hold 64-bit words, and a tuple of objects with the
+# buffer protocol. It calls the function whose address is the first word, and returns its result.
+# That function's one argument points to the words after `HEAD`, followed by the buffers' addresses.
 Invoke = Callable[[bytes, tuple[Any, ...]], int]
-HEAD = struct.Struct("Pq")  # The function, and whether other Python threads may run meanwhile.
+HEAD = struct.Struct("Pq")  # The function's address, and whether to release the GIL while it runs.
 
+# Two flags of the C API, and the size of its `Py_buffer` in words.
 _METH_FASTCALL, _PYBUF_STRIDES, _PY_BUFFER_WORDS = 0x80, 0x18, 10
 
 
 class _Definition(ctypes.Structure):
+    """The C API's `PyMethodDef`."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("function", ctypes.c_void_p),
@@ -30,7 +35,7 @@ class _Definition(ctypes.Structure):
 
 
 def wrap(address: int) -> Invoke:
-    """The built-in function for the compiled `trace_invoke`."""
+    """Make a built-in function from the address of the compiled `trace_invoke`."""
     definition = _Definition(b"invoke", address, _METH_FASTCALL)
     # The definition must outlive the function, so it is that function's `__self__` too.
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
@@ -40,6 +45,7 @@ def wrap(address: int) -> Invoke:
 
 
 def trace_invoke() -> str:
+    """The LLVM text of `invoke`, which has the signature of a `METH_FASTCALL` function."""
     code = Code("invoke", [ADDRESS, ADDRESS, INDEX], ADDRESS)
     words, buffers = (load(code.arguments[1].advance(i, 8), ADDRESS) for i in range(2))
     given = python(code, INDEX, "PyBytes_Size", words) // 8
@@ -57,26 +63,31 @@ def trace_invoke() -> str:
         store(head.advance(given + index, 8), load(view, ADDRESS))
         python(code, None, "PyBuffer_Release", view)
 
-    unlocks, thread = load(head.advance(8), INDEX) > 0, code.variable(at(code, 0))
-    with code.when(unlocks):
+    releases_gil, thread = load(head.advance(8), INDEX) > 0, code.variable(at(code, 0))
+    with code.when(releases_gil):
         thread.value = python(code, ADDRESS, "PyEval_SaveThread")
     result = code.call(INDEX, load(head, ADDRESS), head.advance(HEAD.size))
-    with code.when(unlocks):
+    with code.when(releases_gil):
         python(code, None, "PyEval_RestoreThread", thread.value)
     return code.finish(python(code, ADDRESS, "PyLong_FromLongLong", result))
 
 
 def python(code: Code, result: Type | None, name: str, *args: Value) -> Any:
-    """Call the C API, by address: llvmlite's allocator reserves no room to link a plain call."""
+    """Emit a call of the C API's function `name`.
+
+    The call goes by address, because llvmlite's allocator reserves no room for the stub that a call
+    by name may need.
+    """
     function = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p)
     return code.call(result, at(code, function.value or 0), *args)
 
 
 def at(code: Code, address: int) -> Value:
+    """A constant pointer to an address in this process."""
     return code.emit(ADDRESS, f"inttoptr i64 {address} to ptr")
 
 
 def _raise_if(failed: Value) -> None:
-    """Leave with the exception that the C API has set."""
+    """Return null if `failed`, so that Python raises the exception that the C API has set."""
     with failed.code.when(failed):
         failed.code.do("ret ptr null")

@@ -1,7 +1,8 @@
-"""The generated code that runs a kernel's steps, so that Python makes one foreign call.
+"""The generated code that runs all the steps of a kernel, so that Python makes one foreign call.
 
-Threads come from `parallel(work, state, team)`, which has each of up to `team` threads call
-`work(state, number, count)`. The caller is number 0.
+Each step is divided into shares, which are independent of each other. Threads come from a function
+`parallel(work, state, team)`, which is OpenMP's or that of `pool`. It makes `count` threads, at
+most `team`, call `work(state, number, count)`. The calling thread has number 0.
 """
 
 from collections.abc import Callable
@@ -11,17 +12,21 @@ from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES
 from ..kernels.frame import HEADER, Step
 
-# What the threads of a step share: the kernel's first three arguments.
+# The words of `state`, which are the kernel's first three arguments.
 _CALL, _SCRATCH, _STEP = range(3)
 
 
 def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -> Value:
+    """Load the word `name` of the call's header, or the one that is `plus` words after it."""
     return load(load(call, ADDRESS).advance(HEADER.index(name), 8).advance(plus, 8), type)
 
 
 def _work() -> str:
-    """A thread takes the share of its number, as in PyTorch's operators, and so finds in its own
-    caches what it has written in the last of those."""
+    """The LLVM text of `work`, which runs one thread's shares of a step.
+
+    Thread i takes share i, as in PyTorch's operators. So the part of the input that it reads is
+    likely to be the part that it wrote in the previous operator, and still in its own caches.
+    """
     code = Code("work", [ADDRESS, INDEX, INDEX])
     state, number, count = code.arguments
     call, scratch = (load(state.advance(word, 8), ADDRESS) for word in (_CALL, _SCRATCH))
@@ -32,7 +37,10 @@ def _work() -> str:
 
 
 def trace_driver() -> str:
-    """Returns 0, or 1 if there was no memory for the scratch."""
+    """The LLVM text of `run(call)`, which allocates the scratch memory and runs each step.
+
+    `run` returns 0, or 1 if the allocation failed.
+    """
     code = Code("run", [ADDRESS], INDEX)
     (call,) = code.arguments
     state, work = code.emit(ADDRESS, "alloca [3 x i64]"), code.define("work", _work)
@@ -45,7 +53,8 @@ def trace_driver() -> str:
             store(state.advance(_STEP, 8), step)
             for parallel in code.branch(_header(call, "shares.CLEAR", plus=step) > 1):
                 if parallel:
-                    # Always the whole team: GNU OpenMP ends the threads that a smaller one omits.
+                    # Always ask for the whole team, even for fewer shares, because GNU OpenMP ends
+                    # the threads that a smaller team leaves out.
                     team = _header(call, "team")
                     code.call(None, _header(call, "parallel", ADDRESS), work, state, team)
                 else:
@@ -55,7 +64,7 @@ def trace_driver() -> str:
 
 
 def trace_openmp(find: Callable[[Code, str], Value | str]) -> str:
-    """The `parallel` of an OpenMP runtime, whose functions `find` gives by name."""
+    """The LLVM text of `parallel` for OpenMP. `find` gives the runtime's functions by name."""
 
     def member() -> str:
         code = Code("member", [ADDRESS])

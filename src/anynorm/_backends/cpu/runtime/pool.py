@@ -9,17 +9,20 @@ from ..jit.trace import ADDRESS, INDEX, INT, Code, Value
 from .builtin import at, python
 
 _MOST_WORKERS = 1023
-# Tries before a thread sleeps: about 0.1 ms, which spans the Python between two calls. Waking a
-# thread takes as long as the share of a cache-sized call does.
+# How often a waiting thread tries its lock before it sleeps. This takes about 0.1 ms, which covers
+# the Python code between two calls. Spinning pays because waking a thread takes as long as its
+# share of a cache-sized call.
 _SPINS = 4000
 
-# A worker's words. The first two are locks, which are released only to send their signal.
+# The words of a worker. The first two are locks that serve as signals: they are normally held,
+# releasing one sends the signal, and acquiring it receives the signal.
 _WAKE, _DONE, _FUNCTION, _DATA, _NUMBER, _COUNT = _WORKER = range(6)
 # The pool's words, all zero at first: whether it is in use, its size, and then the workers.
 WORDS = 2 + _MOST_WORKERS * len(_WORKER)
 
 
 def trace_serve() -> str:
+    """The LLVM text of a worker thread's loop: wait for work, do it, and signal the end."""
     code = Code("serve", [ADDRESS])
     (worker,) = code.arguments
     for again in code.repeat():
@@ -31,7 +34,10 @@ def trace_serve() -> str:
 
 
 def trace_parallel(serve: int, memory: int) -> str:
-    """The driver's `parallel`."""
+    """The LLVM text of the driver's `parallel`, which starts workers as they are first needed.
+
+    `serve` is the address of the compiled `trace_serve`, and `memory` that of the pool's words.
+    """
     code = Code("parallel", [ADDRESS, ADDRESS, INDEX])
     function, data, team = code.arguments
     zero = code.constant(INDEX, 0)
@@ -41,7 +47,7 @@ def trace_parallel(serve: int, memory: int) -> str:
         return workers.advance(index, 8 * len(_WORKER))
 
     for taken in code.branch(code.emit(INDEX, f"atomicrmw xchg {busy}, i64 1 acquire") > 0):
-        if taken:  # Another Python thread has the pool, and so the cores.
+        if taken:  # Another Python thread is using the pool and its cores, so work alone.
             code.call(None, function, data, zero, zero + 1)
             continue
         wanted = code.min(team - 1, _MOST_WORKERS)
@@ -57,18 +63,22 @@ def trace_parallel(serve: int, memory: int) -> str:
         for each in map(worker, code.range(0, count)):
             # If a worker has yet to wake, take its signal back and do its work.
             for late in code.branch(_acquire(_word(each, _WAKE))):
-                _work(each) if late else _wait(_word(each, _DONE))
+                if late:
+                    _work(each)
+                else:
+                    _wait(_word(each, _DONE))
         code.do(f"store atomic i64 0, {busy} release, align 8")
     return code.finish()
 
 
 def _work(worker: Value) -> None:
+    """Call the function that `worker` has been given."""
     numbers = (load(worker.advance(word, 8), INDEX) for word in (_NUMBER, _COUNT))
     worker.code.call(None, _word(worker, _FUNCTION), _word(worker, _DATA), *numbers)
 
 
 def _start(serve: int, worker: Value) -> Value:
-    """1 if a thread now serves `worker`, or 0 if the system has none to give."""
+    """Start a thread for `worker`. The result is 1, or 0 if the system has no thread or lock."""
     code = worker.code
     for word in (_WAKE, _DONE):
         with code.when(_is_null(_word(worker, word))):
@@ -83,6 +93,7 @@ def _start(serve: int, worker: Value) -> Value:
 
 
 def _wait(lock: Value) -> None:
+    """Acquire `lock`, spinning at first and then sleeping."""
     code = lock.code
     tries = code.variable(0, INDEX)
     for again in code.repeat():
@@ -91,6 +102,7 @@ def _wait(lock: Value) -> None:
 
 
 def _acquire(lock: Value, sleep: Value | None = None) -> Value:
+    """Try to acquire `lock`, and tell whether that succeeded. It blocks only if `sleep`."""
     flag = lock.code.constant(INT, 0) if sleep is None else sleep.to("i32")
     return python(lock.code, INT, "PyThread_acquire_lock", lock, flag) > 0
 
