@@ -49,10 +49,11 @@ def steps(name, shape, backward):
 def repeated(name, backward):
     pair = steps(name, (1, 1, 576) if reduces_last_axis(name) else (2, 16, 4, 4), backward)
     torch.testing.assert_close(*(step() for step in pair), atol=1e-4, rtol=1e-4)
-    # The best of many short rounds is one that no other process interrupted.
     timers = [timeit.Timer(step) for step in pair]
     rounds = [[timer.timeit(CALLS_PER_ROUND) for timer in timers] for _ in range(ROUNDS)]
-    return [min(times) / CALLS_PER_ROUND for times in zip(*rounds, strict=True)]
+    # The machine's speed drifts, so both times are taken from the round with the median ratio.
+    rounds.sort(key=lambda times: times[0] / times[1])
+    return [seconds / CALLS_PER_ROUND for seconds in rounds[ROUNDS // 2]]
 
 
 def never_seen(name, backward):

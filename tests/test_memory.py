@@ -10,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from anynorm import Stats, backward, batch_norm, moments
+from anynorm import Stats, backward, batch_norm, empty_cache, moments
 from anynorm._frameworks import numpy as numpy_kind
 from support import SWEEPS, broadcast_case, contiguous, fortran, sweep_case
 from support.masks import MASKS, random_mask
@@ -181,6 +181,7 @@ def test_scratch_memory_is_under_five_percent_of_a_large_input(
     monkeypatch, set_threads, scratch_from, case, sweep
 ):
     monkeypatch.setenv("ANYNORM_POOL_MB", "0")  # So that every result is a new allocation.
+    empty_cache()
     set_threads(3)
     scratch_from(lambda nbytes: np.empty(nbytes + 64, np.uint8))
     fn, given = case(sweep, 512, 4096)

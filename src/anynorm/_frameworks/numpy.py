@@ -138,32 +138,37 @@ def _is_readable(array: np.ndarray) -> bool:
 def _empty(shape: Shape, strides: Shape, dtype: np.dtype, nbytes: int) -> np.ndarray:
     if nbytes < _ALIGN_FROM:
         return np.ndarray(shape, dtype, None, 0, strides if nbytes else None)
-    padded = nbytes + _CACHE_LINE
-    memory = recycling.take(_Base, padded) if nbytes >= recycling.RECYCLED_FROM else None
-    if memory is None:
-        memory = np.empty(padded, np.uint8)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Quicker than `address`.
-    return np.ndarray(shape, dtype, memory, -start % _CACHE_LINE, strides)
+    if nbytes >= recycling.RECYCLED_FROM:
+        array = recycling.take(_Base, shape, strides, dtype, nbytes)
+        if array is not None:
+            return array
+    return np.ndarray(shape, dtype, *_aligned(nbytes), strides)
+
+
+def _aligned(nbytes: int) -> tuple[np.ndarray, int]:
+    """New memory, and the offset in it at which `nbytes` begin on a cache line."""
+    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Quicker than `ctypes.data`.
+    return memory, -start % _CACHE_LINE
 
 
 class _Base(recycling.Buffer):
     """The `base` of a large result, and of every view of it."""
 
-    def __init__(self, nbytes: int) -> None:
-        super().__init__(nbytes)
-        self.memory = np.empty(nbytes, np.uint8)
-        self._own_references = sys.getrefcount(self.memory)
+    def __init__(self, dtype: np.dtype, nbytes: int) -> None:
+        super().__init__(dtype, nbytes)
+        self._base, self._offset = _aligned(nbytes)
+        self._own_references = sys.getrefcount(self._base)
 
     def is_idle(self) -> bool:
-        return sys.getrefcount(self.memory) == self._own_references
+        return sys.getrefcount(self._base) == self._own_references
 
-    def is_intact(self) -> bool:
-        base = self.memory
-        return (
-            base.nbytes == self.nbytes
-            and base.flags.writeable
-            and not weakref.getweakrefcount(base)
-        )
+    def reuse(self, shape: Shape, strides: Shape) -> np.ndarray | None:
+        if not self.is_idle() or weakref.getweakrefcount(self._base):
+            return None
+        if not self._base.flags.writeable or self._base.nbytes != self.nbytes + _CACHE_LINE:
+            return None
+        return np.ndarray(shape, self.dtype, self._base, self._offset, strides)
 
 
 def _byte_strides(spec: TensorSpec) -> Shape:

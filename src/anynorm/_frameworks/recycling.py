@@ -18,6 +18,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from .. import _system
+from .._plan.spec import Shape
+from .protocol import Array
 
 # A smaller output comes out of the allocator's own free lists, and faster than out of this pool.
 RECYCLED_FROM = 1 << 20
@@ -31,20 +33,18 @@ suspended = ContextVar("anynorm's recycling is suspended", default=False)
 
 
 class Buffer(ABC):
-    """A framework's object that owns memory, and that every array on that memory refers to."""
+    """Memory for arrays of one dtype and size, each of which refers to the object that owns it."""
 
-    memory: Any
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+    def __init__(self, dtype: Any, nbytes: int) -> None:
+        self.dtype, self.nbytes = dtype, nbytes
 
     @abstractmethod
     def is_idle(self) -> bool:
-        """Whether nothing but this object refers to the memory."""
+        """Whether nothing else refers to the memory."""
 
     @abstractmethod
-    def is_intact(self) -> bool:
-        """Whether the memory is still as a fresh one would be: not resized or shared, for one."""
+    def reuse(self, shape: Shape, strides: Shape) -> Array | None:
+        """A new array on the memory, if that is idle and as a fresh allocation would be."""
 
 
 class _Pool:
@@ -52,18 +52,13 @@ class _Pool:
         self.buffers: list[Buffer] = []  # The one that was handed out longest ago is first.
         self.most_in_use = 0
 
-    def take(self, kind: type[Buffer], nbytes: int, limit: int) -> Any:
-        # The latest is the likeliest to be in the processor's caches still.
-        for buffer in reversed(self.buffers):
-            fits = buffer.nbytes == nbytes and type(buffer) is kind
-            if fits and buffer.is_idle() and buffer.is_intact():
-                self.buffers.remove(buffer)
-                break
-        else:
-            self._make_room(nbytes, limit)
-            buffer = kind(nbytes)
-        self.buffers.append(buffer)
-        return buffer.memory
+    def add(self, kind: type[Buffer], dtype: Any, nbytes: int) -> Buffer | None:
+        limit = _limit()
+        if nbytes > limit:
+            return None
+        self._make_room(nbytes, limit)
+        self.buffers.append(kind(dtype, nbytes))
+        return self.buffers[-1]
 
     def _make_room(self, nbytes: int, limit: int) -> None:
         """Let go of old buffers, before a new one of `nbytes` is allocated."""
@@ -86,13 +81,21 @@ _lock = threading.RLock()
 _system.hold_across_fork(_lock)
 
 
-def take(kind: type[Buffer], nbytes: int) -> Any:
-    """The `memory` of an idle or a new buffer, or None if the caller is to allocate its own."""
-    limit = _limit()
-    if nbytes > limit or suspended.get():
+def take(kind: type[Buffer], shape: Shape, strides: Shape, dtype: Any, nbytes: int) -> Array | None:
+    """An array on an idle or a new buffer, or None if the caller is to allocate its own."""
+    if suspended.get():
         return None
     with _lock:
-        return _pool.take(kind, nbytes, limit)
+        buffers = _pool.buffers
+        # The latest is the likeliest to be in the processor's caches still.
+        for buffer in reversed(buffers):
+            fits = buffer.nbytes == nbytes and buffer.dtype is dtype
+            if fits and (array := buffer.reuse(shape, strides)) is not None:
+                buffers.remove(buffer)
+                buffers.append(buffer)
+                return array
+        new = _pool.add(kind, dtype, nbytes)
+        return new and new.reuse(shape, strides)
 
 
 def empty_cache() -> None:

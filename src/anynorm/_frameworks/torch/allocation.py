@@ -48,11 +48,11 @@ def run_in_model(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:
-    storage = recycling.take(_Storage, nbytes) if compat.CAN_COUNT_STORAGE_USERS else None
-    if storage is None:
-        return _fresh(shape, strides, dtype)
-    # `data` has a version counter of its own, which starts at 0 as that of any new tensor does.
-    return compat.empty_strided_cpu((0,), (1,), dtype).set_(storage, 0, shape, strides).data
+    if compat.CAN_COUNT_STORAGE_USERS:
+        tensor = recycling.take(_Storage, shape, strides, dtype, nbytes)
+        if tensor is not None:
+            return tensor
+    return _fresh(shape, strides, dtype)
 
 
 def _fresh(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
@@ -65,22 +65,29 @@ def _fresh(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
 class _Storage(recycling.Buffer):
     """An ordinary storage, which tensors can resize and share as they can any other."""
 
-    def __init__(self, nbytes: int) -> None:
-        super().__init__(nbytes)
-        self.memory = _fresh((nbytes,), (1,), torch.uint8).untyped_storage()
-        self._address = self.memory.data_ptr()
-        self._own_references = sys.getrefcount(self.memory)
+    def __init__(self, dtype: torch.dtype, nbytes: int) -> None:
+        super().__init__(dtype, nbytes)
+        self._tensor = _fresh((nbytes // dtype.itemsize,), (1,), dtype)
+        self._storage = self._tensor.untyped_storage()
+        self._address = self._storage.data_ptr()
+        self._own_references = sys.getrefcount(self._storage)
+        self._own_users = compat.storage_users(self._storage)
 
     def is_idle(self) -> bool:
         # Tensors refer to the C++ object, and `untyped_storage()` gives out the Python one.
-        is_only_reference = sys.getrefcount(self.memory) == self._own_references
-        return is_only_reference and compat.storage_users(self.memory) == 1
-
-    def is_intact(self) -> bool:
-        storage = self.memory
         return (
+            sys.getrefcount(self._storage) == self._own_references
+            and compat.storage_users(self._storage) == self._own_users
+        )
+
+    def reuse(self, shape: Shape, strides: Shape) -> Tensor | None:
+        if not self.is_idle():
+            return None
+        storage = self._storage
+        is_intact = (
             storage.nbytes() == self.nbytes
             and storage.resizable()  # `numpy()` ends that for good.
             and storage.data_ptr() == self._address  # Sharing it with a process moves it.
             and not weakref.getweakrefcount(storage)
         )
+        return compat.on_same_storage(self._tensor, shape, strides) if is_intact else None

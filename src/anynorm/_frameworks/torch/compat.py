@@ -113,6 +113,16 @@ def _public_empty_strided_cpu(shape: Any, strides: Any, dtype: torch.dtype) -> T
 # Inductor's own way to allocate skips the dispatcher, and takes half the time.
 empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu") or _public_empty_strided_cpu
 
+
+def _public_on_same_storage(tensor: Tensor, shape: Any, strides: Any) -> Tensor:
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    # `data` has a version counter of its own, which starts at 0 as that of any new tensor does.
+    return empty.set_(tensor.untyped_storage(), 0, shape, strides).data
+
+
+# A new tensor on another's storage, which autograd does not take for a view.
+on_same_storage = _find("torch._C._dynamo.guards:_reinterpret_tensor") or _public_on_same_storage
+
 # Without these, nothing tells that a storage is free, so none is recycled.
 _storage_use_count = _find("torch._C:_storage_Use_Count")
 CAN_COUNT_STORAGE_USERS = bool(_storage_use_count and _find("torch:UntypedStorage._cdata"))
