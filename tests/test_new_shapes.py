@@ -217,3 +217,30 @@ def test_the_profiler_shows_each_call_under_its_name(device):
     if device == "cpu":  # The fallback's backward is PyTorch's own.
         names += [f"{name}_backward" for name in names]
     assert counts == dict.fromkeys(names, 2)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("channels", [6, 1500], ids=["few statistics", "many"])
+@pytest.mark.parametrize("training", [True, False])
+def test_backward_uses_the_statistics_of_its_own_forward(training, channels, create_graph):
+    x, dy = noise((4, channels)), noise((4, channels), seed=1)
+    mean, var = noise(channels, seed=2), noise(channels, mean=9)
+    exact = anynorm.backward(batch_norm, dy, x, mean, var, training=training, backend="reference")
+    x, dy, mean, var = map(torch.tensor, (x, dy, mean, var))
+
+    y = batch_norm(x.requires_grad_(), mean, var, training=training)
+    batch_norm(x * 5 + 1, mean, var, training=True, momentum=0.9)
+
+    (found,) = torch.autograd.grad(y, x, dy, create_graph=create_graph)
+    assert_close(found, exact.input, gradient=True)
+
+
+def test_few_statistics_may_need_a_copy_under_autograd():
+    # The kept axes lie in another order than the statistics', and merge into one loop.
+    x = torch.from_numpy(noise((3, 4, 5, 6))).permute(2, 1, 0, 3).requires_grad_()
+    dy = torch.from_numpy(noise(x.shape, seed=1))
+
+    (found,) = torch.autograd.grad(standardize(x, 3), x, dy)
+
+    assert "mean, out of" in anynorm.explain(standardize, x, 3, return_stats=True)
+    assert_same_bits(found, anynorm.backward(standardize, dy, x, 3).input)

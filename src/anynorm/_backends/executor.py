@@ -1,5 +1,6 @@
 """Running a job on a back end: planning it, allocating its outputs, and making its copies."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from .._plan.job import Formula, Job, Running, Scalars
 from .._plan.operands import RUNNING, STATISTICS
 from .._plan.spec import TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
-from . import default_backend, load_backend, reference
+from . import default_backend, load_backend, raw, reference
 from .protocol import Backend
 
 
@@ -31,9 +32,12 @@ class Executor:
             self.backend.check(framework, device)
         self.routine = Routine(static or self.backend is None or not self.backend.SYMBOLIC_SIZES)
 
-    def run(self, job: Job, arrays: Variables) -> Variables:
-        """Compute `job` from `arrays`, and return its fresh outputs."""
-        fresh = {name: self.allocate(spec) for name, spec in job.fresh.items()}
+    def run(self, job: Job, arrays: Variables, as_raw: Collection[str] = ()) -> Variables:
+        """Compute `job` from `arrays`, and return its fresh outputs, some `as_raw` arrays."""
+        fresh: Variables = {
+            name: raw.allocate(self.routine, spec) if name in as_raw else self.allocate(spec)
+            for name, spec in job.fresh.items()
+        }
         available = arrays | fresh
         arrays = {name: available[name] for name in job.views}
         if 0 in job.shape:
@@ -64,6 +68,8 @@ class Executor:
         self.routine.call(self.framework.assign, target, source)
 
     def _view(self, array: Variable, spec: TensorSpec) -> Variable:
+        if isinstance(array, raw.RawArray):
+            array = self.routine.call(self.framework.from_buffer, array, array.spec)
         return self.routine.call(self.framework.view, array, spec)
 
     def _run_planned(self, job: Job, backend: Backend, arrays: Variables) -> None:

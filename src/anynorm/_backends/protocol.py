@@ -15,6 +15,8 @@ class Backend(Protocol):
     SUMS: bool
     # Whether it takes plans with symbolic sizes. If not, each size gets a cache entry of its own.
     SYMBOLIC_SIZES: bool
+    # Whether a `RawArray` may stand for an operand.
+    RAW_ARRAYS: bool
 
     def check(self, framework: Framework, device: Any) -> None:
         """Raise if this back end cannot run that framework's arrays on this device."""

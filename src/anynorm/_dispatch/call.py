@@ -1,7 +1,9 @@
 """A problem bound to a back end."""
 
 from collections.abc import Collection
+from math import prod
 
+from .._backends import raw
 from .._backends.executor import Executor
 from .._frameworks.protocol import Variables
 from .._plan.operands import RUNNING, STATISTICS
@@ -9,6 +11,10 @@ from .._plan.problem import Problem, Specs
 from .._plan.request import finite
 from .._symbolic.routine import Variable
 from .overlap import check_overlap
+
+# Up to this many statistics are kept in raw arrays. Unlike saved tensors, those escape a user's
+# hooks and stay until the graph is freed, which for a few kilobytes matters to nobody.
+_MOST_RAW_STATISTICS = 1024
 
 
 class Call:
@@ -42,7 +48,7 @@ class Call:
         if problem.running and momentum:
             self.executor.update(problem.running, arrays, momentum)
         if problem.constant and (keep_stats or problem.request.return_stats):
-            arrays |= self._copy_constants(arrays)
+            arrays |= self._keep_constants(arrays)
         return arrays
 
     def moments(self, arrays: Variables) -> Variables:
@@ -74,7 +80,8 @@ class Call:
         return None
 
     def _normalize(self, arrays: Variables, keep_stats: bool) -> Variables:
-        return self.executor.run(self.problem.forward(keep_stats=keep_stats), arrays)
+        as_raw = self.problem.statistics if keep_stats and self._may_keep_raw() else ()
+        return self.executor.run(self.problem.forward(keep_stats=keep_stats), arrays, as_raw)
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
         job = self.problem.backward(specs, wanted)  # Even with nothing wanted, it checks `specs`.
@@ -94,6 +101,30 @@ class Call:
         if "residual" in wanted and passes_dy_through and is_like("residual", specs, "dy"):
             shared["residual"] = "dy"
         return shared
+
+    def _may_keep_raw(self) -> bool:
+        """Whether the statistics are few, and only our own backward pass will see them."""
+        problem, backend = self.problem, self.executor.backend
+        return (
+            backend is not None
+            and backend.RAW_ARRAYS
+            and not problem.request.return_stats
+            and problem.specs["x"].size > 0
+            and prod(problem.norm.stats_shape) <= _MOST_RAW_STATISTICS
+        )
+
+    def _keep_constants(self, arrays: Variables) -> Variables:
+        """`_copy_constants`, but into raw arrays where a copy of the bytes will do."""
+        problem, routine = self.problem, self.routine
+        specs = [problem.specs[name] for name in (RUNNING if problem.frozen else STATISTICS)]
+        are_vectors = len(problem.norm.stats_shape) == 1 and all(s.strides == (1,) for s in specs)
+        if not (are_vectors and self._may_keep_raw()):
+            return self._copy_constants(arrays)
+        addresses = [routine.evaluate(self.framework.ADDRESS, arrays[name]) for name in STATISTICS]
+        return {
+            name: raw.copy_from(routine, address, spec)
+            for name, address, spec in zip(STATISTICS, addresses, specs, strict=True)
+        }
 
     def _copy_constants(self, arrays: Variables) -> Variables:
         """Copies of the given statistics, which their owner may change before backward runs."""

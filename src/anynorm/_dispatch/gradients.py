@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from .._backends.raw import RawArray
 from .._frameworks.protocol import Arrays, Variables
 from .._frameworks.torch import autograd, tensors
 from .._frameworks.torch.decomposition import Decomposition
-from .._plan.problem import Problem
+from .._plan.problem import Problem, Specs
 from .._symbolic.sizes import Sizes, substitute
 from . import cache
 from .binding import Binding, fallback_reason
@@ -30,6 +31,9 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
         saved["x"] = arrays["sum"]
         del saved["pre_add"]
 
+    raw = {name: array for name, array in saved.items() if isinstance(array, RawArray)}
+    saved = {name: array for name, array in saved.items() if name not in raw}
+
     # The guard makes sure that the same operands require a gradient in every call.
     wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
     record = (
@@ -37,8 +41,8 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
         arrays.get("sum"),
         any(name in wanted for name in _SUMMANDS),
         tuple(saved.values()),
-        _Backward(call, tuple(saved), wanted).run,
-        routine.trace.symbols,
+        _Backward(call, tuple(saved), {n: array.spec for n, array in raw.items()}, wanted).run,
+        (routine.trace.symbols, *raw.values()),
     )
     routine.call(autograd.attach, record, *(arrays[name] for name in problem.differentiable))
     return arrays
@@ -47,27 +51,38 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
 class _Backward:
     """It has cache entries of its own, since `dy` and the saved tensors may have any strides."""
 
-    def __init__(self, forward: Call, saved: tuple[str, ...], wanted: tuple[str, ...]) -> None:
+    def __init__(
+        self, forward: Call, saved: tuple[str, ...], raw: Specs, wanted: tuple[str, ...]
+    ) -> None:
+        """`saved` names the saved tensors, and `raw` describes the raw arrays that were kept."""
         self.problem, self.backend = forward.problem, forward.executor.name
         self.static, self.quotients = forward.routine.trace.static, forward.routine.trace.quotients
-        self.keywords, self.wanted = (*saved, "dy", "dsum", "sizes"), wanted
+        self.keywords = (*saved, "dy", "dsum", "sizes", *raw)
+        self.raw, self.wanted = raw, wanted
 
     def run(self, values: Values) -> tuple[Any, ...]:
         return cache.try_run(self, values, {}) or self._first_call(values)
 
     def _first_call(self, values: Values) -> tuple[Any, ...]:
-        *_, dy, dsum, sizes = values
-        if dy is None:
+        # From the end, because the saved tensors are left out if `dy` is None.
+        given = dict(zip(self.keywords[::-1], values[::-1], strict=False))
+        sizes, dsum = given.pop("sizes"), given["dsum"]
+        if given["dy"] is None:
             # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
             return self._in_order({name: dsum for name in _SUMMANDS if name in self.wanted})
 
-        operands = zip(self.keywords[:-1], values, strict=False)
-        arrays = {name: tensor for name, tensor in operands if tensor is not None}
+        arrays = {
+            name: given[name]
+            for name in self.keywords
+            if given.get(name) is not None and name not in self.raw
+        }
         reason = fallback_reason(arrays, self.backend)
         # Grad mode is on here only if the gradients are to be differentiated in turn.
         if reason is None and torch.is_grad_enabled():
             reason = "create_graph=True asks for a second one"
         if reason is not None:
+            for name, spec in self.raw.items():
+                arrays[name] = tensors.from_buffer(given[name], substitute(spec, sizes))
             return self._in_order(self._fall_back(arrays, sizes, reason))
 
         problem = self.problem
@@ -75,8 +90,10 @@ class _Backward:
         with binding.tracing():
             shape = problem.norm.input_shape
             binding.guard.inherit(binding.variables["sizes"], sizes, self.quotients, shape)
-            specs = binding.guard_operands()
-            gradients = binding.bind(problem).backward(binding.arrays, specs, self.wanted, True)
+            specs, variables = binding.guard_operands() | dict(self.raw), dict(binding.arrays)
+            for name, spec in self.raw.items():
+                variables[name] = RawArray(binding.routine, binding.variables[name], spec)
+            gradients = binding.bind(problem).backward(variables, specs, self.wanted, share=True)
         return binding.run(self, f"{problem.request.function}_backward", self._in_order(gradients))
 
     def _fall_back(self, arrays: Arrays, sizes: Sizes, reason: str) -> Arrays:

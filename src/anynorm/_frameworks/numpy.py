@@ -119,6 +119,10 @@ def from_numpy(values: np.ndarray) -> np.ndarray:
     return values
 
 
+def from_buffer(buffer: Any, spec: TensorSpec) -> np.ndarray:
+    return np.ndarray(spec.shape, _DTYPES[spec.dtype], buffer)
+
+
 def threads() -> None:
     return None
 

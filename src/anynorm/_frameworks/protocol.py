@@ -104,6 +104,9 @@ class Framework(Protocol):
 
     def from_numpy(self, values: np.ndarray) -> Array: ...
 
+    def from_buffer(self, buffer: Any, spec: TensorSpec) -> Array:
+        """A contiguous array on the memory of a Python buffer."""
+
     def widen(self, array: Array) -> Array:
         """A detached float64 copy."""
 

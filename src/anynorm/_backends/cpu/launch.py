@@ -11,6 +11,7 @@ from ..._plan.job import Running
 from ..._plan.plan import Plan
 from ..._symbolic.routine import Routine, Variable
 from ..._symbolic.sizes import Size, expression
+from ..raw import RawArray
 from . import compiled, threads
 from .runtime.builtin import HEAD
 from .runtime.launcher import fixed_words
@@ -19,6 +20,7 @@ from .tiling import choose_tiling
 
 SUMS = True
 SYMBOLIC_SIZES = True
+RAW_ARRAYS = True
 
 # A call of fewer values has no use for a second thread, so it does not ask how many there are. It
 # also keeps the GIL: getting that back can take far longer than such a kernel.
@@ -91,6 +93,12 @@ def _invoke(
         # NumPy takes longer to give an address than to give a buffer, which `invoke` asks for.
         addresses, buffers = [], tuple(arrays)
     else:
-        addresses, buffers = [routine.evaluate(framework.ADDRESS, each) for each in arrays], ()
+        addresses, buffers = [_address(routine, framework, each) for each in arrays], ()
     packed = routine.call(struct.Struct(f"{layout}{len(addresses)}Q").pack, *words, *addresses)
     return routine.call(compiled.invoke(), packed, buffers)
+
+
+def _address(routine: Routine, framework: Framework, array: Variable) -> Variable:
+    if isinstance(array, RawArray):
+        return array.address
+    return routine.evaluate(framework.ADDRESS, array)

@@ -12,6 +12,7 @@ from .sequence import Sequence, sequence
 
 SUMS = False
 SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.
+RAW_ARRAYS = False
 
 
 def check(framework: Framework, device: Any) -> None:

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..._symbolic.sizes import Sizes
 from . import compat
 
-# From the saved tensors, `dy`, `dsum` and the forward's sizes to what `_Norm.backward` returns.
+# From the saved tensors, `dy`, `dsum` and whatever else was kept, to what `_Norm.backward` returns.
 Differentiate = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 # What a call has computed, and how to go on. `_Norm.forward` has the names.
-Record = tuple[Tensor, Tensor | None, bool, tuple[Tensor, ...], Differentiate, Sizes]
+Record = tuple[Tensor, Tensor | None, bool, tuple[Tensor, ...], Differentiate, tuple[Any, ...]]
 
 
 class _Norm(torch.autograd.Function):
@@ -22,7 +21,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, record: Record, *operands: Tensor) -> Any:
-        y, total, total_has_gradient, saved, ctx.differentiate, ctx.sizes = record
+        y, total, total_has_gradient, saved, ctx.differentiate, ctx.kept = record
         ctx.save_for_backward(*saved)
         if total is None:
             return y
@@ -39,8 +38,8 @@ class _Norm(torch.autograd.Function):
 
             return untraced(_Norm.backward, ctx, dy, dsum)
         if dy is None:  # Only the sum was used, so nothing that was saved is needed.
-            return ctx.differentiate((dy, dsum, ctx.sizes))
-        return ctx.differentiate((*ctx.saved_tensors, dy, dsum, ctx.sizes))
+            return ctx.differentiate((dy, dsum, *ctx.kept))
+        return ctx.differentiate((*ctx.saved_tensors, dy, dsum, *ctx.kept))
 
 
 # `attach(record, *differentiable_operands)`.

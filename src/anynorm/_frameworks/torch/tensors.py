@@ -103,6 +103,10 @@ def from_numpy(values: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(values))
 
 
+def from_buffer(buffer: Any, spec: TensorSpec) -> Tensor:
+    return torch.frombuffer(buffer, dtype=DTYPES[spec.dtype]).view(spec.shape)
+
+
 def widen(tensor: Tensor) -> Tensor:
     if tensor.requires_grad or tensor.dtype is torch.float64:
         return tensor.detach().to(dtype=torch.float64, copy=True)
