@@ -82,11 +82,12 @@ class Cover:
         with self._start.code.when(self._has_tail):
             yield self._tail
 
-    def after(self, head: Value, vector: int) -> Iterator[Span]:
+    def after(self, head: Value, vector: int, splits_tail: Value) -> Iterator[Span]:
         """The whole range, beginning with a partial span of `head` elements.
 
-        The head and the tail share their code: two rounds each have a partial span and then a loop.
-        If either is exactly one `vector` long, it is a whole span, which can be non-temporal.
+        The head and the tail share their code: each round has a short span and then the loop. A
+        short span of exactly one `vector` is whole, and so can be non-temporal. With `splits_tail`,
+        a longer tail begins with such a span.
         """
         code, stop = self._start.code, self._stop
         position = code.variable(self._start)
@@ -98,7 +99,8 @@ class Cover:
             with code.when(count.value > 0):
                 yield from self._short_span(position.value, count.value, vector)
             first = position.value + count.value
-            count.value = left = (stop - first) & (self._width - 1)
+            left = (stop - first) & (self._width - 1)
+            count.value = code.where(splits_tail, code.min(left, vector), left)
             position.value = end = stop - left
             yield from self._loops(first, end)
             again.value = left > 0
@@ -116,7 +118,7 @@ class Cover:
             if is_vector:
                 yield Span(start, vector, None, self._paired, Span(start, vector), self._streaming)
             else:
-                yield Span(start, self._width, count, self._paired)
+                yield Span(start, self._width, count, self._paired, None, self._streaming)
 
 
 def spans(

@@ -60,11 +60,12 @@ class Memory(NamedTuple):
     ) -> None:
         """If `non_temporal` holds, which needs an `aligned` address, write past the caches.
 
+        A partial span is never written so, and `non_temporal` then tells that its neighbours are.
         An `exact` value needs no rounding.
         """
         address, raw = self.plus(span.start).address, self._encode(span, value, exact)
         if span.count is not None and not self.scratch:
-            self.instruction_set.store_partial(address, raw, span)
+            self.instruction_set.store_partial(address, raw, span, non_temporal)
         elif non_temporal is None:
             # Left alone, LLVM stores float16 in two halves, which is a tenth slower.
             store(address, raw, whole=self.dtype == "float16")

@@ -138,6 +138,8 @@ class Position:
                 ("non_temporal", name),
                 lambda: (frame["non_temporal"] > 0) & memory.plus(start).aligned(width),
             )
+        elif self.span.streaming and self.span.count is not None:
+            non_temporal = frame["non_temporal"] > 0
         self.memory(name).store(self.span, value, non_temporal, exact=name == "sum")
 
     def memory(self, name: str, ahead: Value | None = None) -> Memory:

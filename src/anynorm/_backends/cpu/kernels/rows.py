@@ -163,7 +163,8 @@ class Rows(Sweep):
         if self._line_sums or (self._tallies.names and self.paired) or not self._outputs:
             spans: Iterator[Span] = chain(cover.whole(), cover.tail())
         else:
-            spans = cover.after(self._head(line, chunk), self.width)
+            non_temporal = self.frame["non_temporal"] > 0
+            spans = cover.after(self._head(line, chunk), self.width, non_temporal)
         for span in spans:
             at = Position(line, span)
             self._prefetch(at)
@@ -181,7 +182,16 @@ class Rows(Sweep):
             at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
         with self.code.when(self.frame["non_temporal"].equals(0)):
             for name in self._outputs:
-                at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
+                ahead = self.tile.before.once(("ahead", name), partial(self._output_distance, name))
+                at.memory(name, ahead).prefetch(at.span)
+
+    def _output_distance(self, name: str) -> Value:
+        """A tile ahead if a tile's lines lie far apart, and else as near as the reduction looks."""
+        frame = self.frame
+        is_scattered = (frame["runs.outside"] > 0) & (frame["run.size"] > 1)
+        return self.code.where(
+            is_scattered, frame[f"{name}.ahead.apply"], frame[f"{name}.ahead.reduce"]
+        )
 
     def _head(self, line: Line, chunk: Chunk) -> Value:
         """Only aligned stores can be non-temporal, so a line may begin with a partial span."""

@@ -17,9 +17,16 @@ class Avx512(InstructionSet):
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         return load_masked(address, type, _first_lanes(span))
 
-    def store_partial(self, address: Value, value: Value, span: Span) -> None:
+    def store_partial(
+        self, address: Value, value: Value, span: Span, among_non_temporal: Value | None = None
+    ) -> None:
+        """A masked store is slow if its unused lanes lie where non-temporal stores go."""
         code, function = span.code, f"llvm.masked.store.{value.type.suffix}.p0"
-        code.call(None, function, value, address, code.constant(INT, 1), _first_lanes(span))
+        for in_pieces in [False] if among_non_temporal is None else code.branch(among_non_temporal):
+            if in_pieces:
+                super().store_partial(address, value, span)
+            else:
+                code.call(None, function, value, address, code.constant(INT, 1), _first_lanes(span))
 
     def widen_bfloat16(self, raw: Value, span: Span) -> Value:
         if span.width % _FLOATS or not span.width:

@@ -40,7 +40,9 @@ class InstructionSet:
             result.value = value
         return result.value
 
-    def store_partial(self, address: Value, value: Value, span: Span) -> None:
+    def store_partial(
+        self, address: Value, value: Value, span: Span, among_non_temporal: Value | None = None
+    ) -> None:
         """Store the first `span.count` lanes, which must be fewer than all.
 
         They go in pieces of halving size, one for each bit that is set in the count.
