@@ -93,3 +93,12 @@ def test_a_transposed_input_of_any_size_is_right(backend, dtype):
         for channels in (3, 5, 17, 35):
             fn, given = sweep_case("layer-transposed", pixels, channels, dtype)
             check(backend, fn, **given)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("pixels", [5, 67])
+def test_a_transposed_input_is_right_in_any_number_of_parts_and_blocks(backend, pixels, dtype):
+    # The backward keeps GELU's gradient between its passes, but only for a run of one block.
+    for channels in (32, 63, 64, 65, 1024, 1025):
+        fn, given = sweep_case("layer-transposed", pixels, channels, dtype)
+        check(backend, fn, **given, activation="gelu")

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 
 from ...._plan.operands import PER_STATISTIC
 from ..jit.spans import Span
-from ..jit.trace import Scope, Type, Value
+from ..jit.trace import INDEX, Scope, Type, Value
 from ..jit.vector import Memory
 from ..tiling.common import TALLY_ROWS
 from . import column_sums, column_tables, folding
@@ -21,6 +21,7 @@ from .line_groups import line_groups, line_spans
 from .line_sums import LineSums
 from .places import Block, Chunk, Entry, Line, Position, Total
 from .stages import Stages
+from .stash import STASH, Stash
 from .sweep import Scale, Source, Sweep, Terms, Write, add
 from .tiles import Tile
 
@@ -53,14 +54,18 @@ class Columns(Sweep):
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs
 
+    def stash(self, dtype: str) -> Stash:
+        return self._stages.stash(dtype)
+
     def locate(self, name: str, line: Line) -> Memory:
         if name in self._stages:
             return self._stages.line(name, line.run)
         return self.base(name).plus(line.run * self.stride(name, "run"))
 
     def stride(self, name: str, loop: str) -> Value:
-        staged = name in self._stages and loop == "run"
-        return self._stages.stride if staged else super().stride(name, loop)
+        if name in self._stages and loop == "run":
+            return self._stages.stride
+        return self.code.constant(INDEX, 0) if name == STASH else super().stride(name, loop)
 
     def lookup(self, name: str, at: Position) -> Value:
         """A reduction reorders what it looks up, once for a group of lines. `apply` would do so on
@@ -119,11 +124,11 @@ class Columns(Sweep):
         self._before_apply = Scope(self.code)
         for chunk in self.chunks(backwards=True):
             for block in self._blocks(chunk, "apply"):
-                if self.key.crosswise:
-                    self._apply_by_groups(chunk, block, write)
-                else:
-                    self._apply_by_lines(chunk, block, write)
-                self._stages.leave(self.lanes)
+                for part in self._stages.parts(block, self.lanes):
+                    if self.key.crosswise:
+                        self._apply_by_groups(chunk, part, write)
+                    else:
+                        self._apply_by_lines(chunk, part, write)
 
     def add_up(self, name: str, at: Position, value: Value) -> None:
         self.table(name).add(at.span, value)

@@ -1,22 +1,29 @@
 """How the column sweep reaches an operand whose stride of 1 is along the run.
 
 A block of such an operand is transposed into a *stage* in scratch memory, where its lines are
-contiguous. An output is written to its stage, and transposed out after each block.
+contiguous. An output is written to its stage, and transposed out after each *part* of a block.
 """
+
+from collections.abc import Iterator
 
 from ...._plan.operands import INPUT_STREAMS
 from ..jit.trace import INDEX, Value
 from ..jit.vector import Memory
 from .places import Block
+from .stash import STASH, Stash
 from .sweep import Sweep
 from .transpose import transpose
+
+# Outputs leave this many lines at a time. Their stages then stay in the first-level cache, and
+# their stores drain while the next part is computed. In half types it fills one cache line.
+PART_LINES = 32
 
 
 class Stages:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._tables = {
-            name: sweep.frame.table(f"stage.{name}", dtype)._replace(scratch=False)
+            name: self._table(name, dtype)
             for name, dtype, access in sweep.key.operands
             if access == "transposed"
         }
@@ -26,14 +33,24 @@ class Stages:
         )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tables
+        return name in self._tables or name == STASH
 
     @property
     def stride(self) -> Value:
         return self._sweep.frame["stage.stride"]
 
+    def stash(self, dtype: str) -> Stash:
+        """Staged tiles are narrow. One that is a single block has room for one more stage."""
+        sweep, frame = self._sweep, self._sweep.frame
+        # A sum in a half type is no quicker to fetch than to round again.
+        if not self._tables or dtype != sweep.compute:
+            return Stash()
+        return Stash((frame["run.size"] <= frame["block"]) & ~sweep.split)
+
     def line(self, name: str, run: Value) -> Memory:
-        return self._tables[name].plus((run - self._block[0]) * self.stride)
+        if name == STASH:
+            return self._table(STASH, self._sweep.compute).plus(run * self.stride)
+        return self._tables[name].plus((run - self._lines(name)[0]) * self.stride)
 
     def enter(self, block: Block, lanes: Value, phase: str) -> None:
         """Bring in the inputs that the pass reads."""
@@ -46,14 +63,31 @@ class Stages:
                     self._move(name, lanes)
                     held.value = number
 
-    def leave(self, lanes: Value) -> None:
-        """Write the block's outputs."""
-        for name in self._tables:
-            if name not in INPUT_STREAMS:
+    def parts(self, block: Block, lanes: Value) -> Iterator[Block]:
+        """Loop over a block in parts, and write the outputs of each afterwards."""
+        code, (start, stop) = self._sweep.code, block
+        outputs = [name for name in self._tables if name not in INPUT_STREAMS]
+        if not outputs:
+            yield block
+            return
+        # The last part takes the rest as well, which alone would be slow to transpose.
+        latest = code.max(stop - PART_LINES, start)
+        for first in code.range(start, latest + 1, PART_LINES, full=True):
+            last = code.where(first + 2 * PART_LINES > stop, stop, first + PART_LINES)
+            self._part = first, last
+            yield self._part
+            for name in outputs:
                 self._move(name, lanes)
 
+    def _table(self, name: str, dtype: str) -> Memory:
+        return self._sweep.frame.table(f"stage.{name}", dtype)._replace(scratch=False)
+
+    def _lines(self, name: str) -> Block:
+        """The lines that an operand's stage stands for."""
+        return self._block if name in INPUT_STREAMS else self._part
+
     def _move(self, name: str, lanes: Value) -> None:
-        frame, (first, last) = self._sweep.frame, self._block
+        frame, (first, last) = self._sweep.frame, self._lines(name)
         stage, operand = self._tables[name], self._sweep.base(name).plus(first)
         strides, non_temporal = (frame[f"{name}.across"], self.stride), frame["non_temporal"]
         lines = last - first
