@@ -5,7 +5,7 @@ That leaves a table with one entry for each statistic, at its start: see `column
 
 from collections.abc import Callable, Sequence
 
-from ..jit.spans import Span
+from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
 from ..jit.vector import Memory, halve
 from .column_tables import FLOAT64_SPAN, is_folded, lanes_of
@@ -80,9 +80,7 @@ def _add_up(
     sums = [code.variable(0, Type("float64", FLOAT64_SPAN)) for _ in range(count)]
     for start in code.range(first, lanes_of(sweep), sweep.statistics * frame["fold"], full=True):
         lines = frame["run.size"] + (start < lanes_of(sweep, "rest")).to("i64")
-        stop = start + frame["fold"]
-        for index in code.range(start, stop, FLOAT64_SPAN, full=True):
-            span = Span(index, FLOAT64_SPAN, code.min(stop - index, FLOAT64_SPAN))
+        for span in spans(code, start, start + frame["fold"], FLOAT64_SPAN, paired=False):
             for total, term in zip(sums, terms(span, lines), strict=True):
                 total.value += span.select(term, 0)
     return [halve(total.value, 0) for total in sums]

@@ -4,7 +4,6 @@ Values are summed as deviations from a *pivot*, a guess at their mean. The varia
 square of the deviations minus the square of their mean, which is accurate if the guess was close.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from .sweep import Factors, Source, Sweep
 
 # The mean of this many normal values misses by a whole deviation once in 16,000 times.
 SAMPLES = 16
-# Below this mean square, float32 squares that underflowed could matter.
+# Below this variance, float32 squares that underflowed could matter.
 _SMALLEST = 1e-30
 
 
@@ -49,16 +48,22 @@ def settle(sums: Sequence[Value], pivot: Value | None, count: Value, dtype: str)
     code, counted = count.code, list(sums[1 if pivot is None else 2 :])
     share = 1 / (at_least(counted[0], 1) if counted else count.to("float64"))
     var = sums[0] * share
-    mean, good = code.like(0, var.type), var <= sys.float_info.max
-    if dtype == "float32":
-        good &= var >= _SMALLEST
-    if pivot is not None:
+    smallest = _SMALLEST if dtype == "float32" else 0
+    # Each case takes a single comparison: without mask registers, combining several takes longer
+    # than all the arithmetic.
+    if pivot is None:
+        mean, good = code.like(0, var.type), _nan_if_infinite(var) >= smallest
+    else:
         miss = sums[1] * share
         mean, var = pivot.to("float64") + miss, at_least(code.fma(-miss, miss, var), 0)
         # A pivot within one deviation of the mean lets the subtraction cost one bit at most. The
         # float nearest to the mean is always that close, because every value is a float too.
-        good &= miss * miss < var
+        good = code.fma(miss, miss, smallest) < _nan_if_infinite(var)
     return Moments([mean, var, *counted], good | (counted[0] < 1) if counted else good)
+
+
+def _nan_if_infinite(value: Value) -> Value:
+    return value.code.fma(value, 0, value)
 
 
 def sample_step(count: Value) -> Value:

@@ -17,6 +17,9 @@ CHUNK_LINES = 256
 MOST_CHUNKS = 128  # Enough for many cores, and few enough that each of them can merge them all.
 
 TILE_LANES = 1024  # The tables that a pass reads then still fit the first-level cache.
+# A run of at most this many lines spends much of its time on the float64 tables. In a narrower
+# tile, those fit that cache as well.
+SHORT_RUN, SHORT_TILE_LANES = 64, 512
 STAGED_TILE_LANES = 64  # A transposed block of this width fits the second-level cache.
 NARROWEST_TILE_LANES = 64  # In half types, two cache lines: processors fetch them in pairs.
 
@@ -55,7 +58,9 @@ class ColumnTiling(Tiling):
         self._cut_run()
         self.steps["inner"] = self.words["fold"] = fold
         staged = [stream.name for stream in self.streams if stream.access == "transposed"]
-        most = STAGED_TILE_LANES if staged else TILE_LANES
+        most = where(plan.run.size > SHORT_RUN, TILE_LANES, SHORT_TILE_LANES)
+        if staged:
+            most = STAGED_TILE_LANES
         # A tile has a multiple of this many statistics, so that it ends with a whole vector.
         multiple = _pieces_to_fill(self.width, fold)
         self._multiple = where(multiple * fold <= most, multiple, 1)
@@ -82,8 +87,8 @@ class ColumnTiling(Tiling):
         chunks = smaller(ceil_div(run, CHUNK_LINES), MOST_CHUNKS)
         # An even number of chunks, once there is enough to share, keeps a pair of threads level.
         chunks += where(run > CHUNK_LINES // 2, chunks % 2, 0)
-        if plan.key.crosswise and plan.key.formula.step == "backward":
-            # This has many tiles, and if each is one block, it transposes dy once for both passes.
+        if plan.key.crosswise:
+            # This has many tiles. If each is one block, one transposition serves both passes.
             chunks = where(run <= BLOCK_LINES, 1, chunks)
         self.steps["run"] = ceil_div(run, chunks)
         block = even_step(self.steps["run"], BLOCK_LINES)
