@@ -34,6 +34,8 @@ NON_TEMPORAL_BACKWARD_FROM = 1 / 2  # The forward's output takes room in the cac
 TRANSPOSED_FROM = 1 / 8  # No hardware prefetcher follows the short lines of a transposed tile.
 
 PREFETCH_BYTES = 4096  # The distance, which covers main memory's latency at one core's bandwidth.
+# Hardware prefetchers read on to the end of a page, and would take another share's tables from it.
+SHARE_GAP_BYTES = 4096
 
 # The ends of a row that is not made of whole vectors are stored in the ordinary way. So it has
 # non-temporal stores only from this many values on, by itemsize. A vector of a half type can be
@@ -140,6 +142,7 @@ class Schedule:
             # The spare line keeps tables of a power of two bytes out of one cache set. Folding also
             # relies on it, for vectors that start at a table's last entries.
             private += where(name == "partial" and self.split, 0, size + VECTOR_BYTES)
+        private += where(self.shares[Step.MAIN] > 1, SHARE_GAP_BYTES, 0)
         end = private * self.shares[Step.MAIN]
         words |= {"private": private, "partials": tiling.tables["partial"], "offset.partials": end}
         partial_bytes = self._tiles() * tiling.tables["partial"] * ITEMSIZE["float64"]
