@@ -31,6 +31,8 @@ PREFETCH_ONE_PASS_FROM = 2 / 3  # So is a call that has no reduction.
 # memory. With that operator's read counted, this is where the two break even.
 NON_TEMPORAL_FROM = 0.8
 NON_TEMPORAL_BACKWARD_FROM = 1 / 2  # The forward's output takes room in the cache as well.
+# Rows that reduce gain a tenth or more from here on, though a reader that follows at once can lose.
+NON_TEMPORAL_ROWS_FROM = 1 / 3
 TRANSPOSED_FROM = 1 / 8  # No hardware prefetcher follows the short lines of a transposed tile.
 
 PREFETCH_BYTES = 4096  # The distance, which covers main memory's latency at one core's bandwidth.
@@ -41,8 +43,6 @@ SHARE_GAP_BYTES = 4096
 # non-temporal stores only from this many values on, by itemsize. A vector of a half type can be
 # half a cache line, and a line that gets both kinds of store is very slow.
 NON_TEMPORAL_RAGGED = {2: 4096, 4: 128, 8: 64}
-# The same where a statistic has several rows, which are not written in the order of memory.
-NON_TEMPORAL_SCATTERED = {2: 4096, 4: 1024, 8: 512}
 
 
 class Schedule:
@@ -79,13 +79,15 @@ class Schedule:
         self._transposes = any(stream.access == "transposed" for stream in tiling.streams)
         if self._transposes:
             prefetch_from = non_temporal_from = TRANSPOSED_FROM
+        elif tiling.rows and reduces:
+            prefetch_from, non_temporal_from = PREFETCH_FROM["rows"], NON_TEMPORAL_ROWS_FROM
         else:
             non_temporal_from = NON_TEMPORAL_BACKWARD_FROM if is_backward else NON_TEMPORAL_FROM
-            prefetch_from = PREFETCH_FROM[plan.key.sweep] if reduces else PREFETCH_ONE_PASS_FROM
+            prefetch_from = PREFETCH_FROM["columns"] if reduces else PREFETCH_ONE_PASS_FROM
         self.streaming = filled > prefetch_from
-        self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal(reduces)
+        self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal()
 
-    def _suits_non_temporal(self, reduces: bool) -> bool:
+    def _suits_non_temporal(self) -> bool:
         """Whether nearly all stores are of whole vectors, since only those can be non-temporal."""
         tiling, plan = self.tiling, self.tiling.plan
         line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
@@ -95,8 +97,6 @@ class Schedule:
         if not tiling.rows:
             return line * itemsize % CACHE_LINE == 0
         shortest = NON_TEMPORAL_RAGGED[itemsize]
-        if reduces:
-            shortest = where(plan.run.size > 1, NON_TEMPORAL_SCATTERED[itemsize], shortest)
         # Rows of a single vector are a tenth faster with ordinary stores.
         return line >= where(line % tiling.width == 0, 2 * tiling.width, shortest)
 
