@@ -50,6 +50,15 @@ def test_calls_of_every_form_are_checked_only_once(backend, checks):
     assert len(checks) == len(calls)
 
 
+def test_many_values_of_eps_are_each_checked_only_once(backend, checks):
+    x = backend.place(noise((4, 6)))
+
+    for step in range(200):
+        layer_norm(x, 6, eps=1 / (1 + step % 100))
+
+    assert len(checks) == 100
+
+
 def test_a_repeated_backward_is_checked_only_once(backend, checks):
     x, dy, weight = (backend.place(noise(s, seed=i)) for i, s in enumerate([(6, 6), (6, 6), (6,)]))
     stats = layer_norm(x, 6, return_stats=True)[1]

@@ -162,7 +162,7 @@ def test_a_zero_tensor_is_read_as_zeros():
 
 
 @pytest.mark.parametrize("offset", [0, 8], ids=["null", "view"])
-@pytest.mark.parametrize("when", ["forward", "autograd", "backward"])
+@pytest.mark.parametrize("when", ["forward", "watched", "autograd", "backward"])
 def test_freed_storage_is_refused(offset, when):
     x, flat = images().requires_grad_(), torch.ones(16)
     weight = flat[offset : offset + 5]
@@ -173,6 +173,9 @@ def test_freed_storage_is_refused(offset, when):
     with pytest.raises(ValueError, match=r"weight has shape \(5,\), but its storage has been"):
         if when == "forward":
             anynorm.layer_norm(x, 5, weight)
+        elif when == "watched":
+            with Operators():
+                anynorm.layer_norm(x, 5, weight)
         elif when == "autograd":
             y.backward(x)
         else:

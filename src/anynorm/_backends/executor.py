@@ -30,7 +30,8 @@ class Executor:
         self.backend = load_backend(self.name)
         if self.backend is not None:
             self.backend.check(framework, device)
-        self.routine = Routine(static or self.backend is None or not self.backend.SYMBOLIC_SIZES)
+        self.needs_static = self.backend is None or not self.backend.SYMBOLIC_SIZES
+        self.routine = Routine(static or self.needs_static)
 
     def run(self, job: Job, arrays: Variables, as_raw: Collection[str] = ()) -> Variables:
         """Compute `job` from `arrays`, and return its fresh outputs, some `as_raw` arrays."""

@@ -1,7 +1,7 @@
 """What happens on a miss of the cache: writing the routine for calls like this one."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from .._backends import missing_backend
 from .._backends.executor import Executor
 from .._frameworks import framework_of
 from .._frameworks.protocol import Arrays, Variables
+from .._plan import activations
 from .._plan.operands import argument
 from .._plan.problem import Problem, Specs
 from .._plan.request import Request
@@ -46,7 +47,7 @@ class Binding:
     """One example call on its way to becoming an entry of the cache.
 
     Inside `with binding.tracing()`, guard the arguments, make a `call`, and have that write its
-    passes. Then `run` finishes the routine, stores it, and runs it on the example.
+    passes. Then `run` finishes the routine, runs it on the example, and stores it.
     """
 
     def __init__(
@@ -70,10 +71,8 @@ class Binding:
         self.variables |= {keyword: routine.read("options[{}]", keyword) for keyword in options}
         self.arrays: Variables = {}
 
-    @contextmanager
-    def tracing(self) -> Iterator["Binding"]:
-        with self.routine.trace.active():
-            yield self
+    def tracing(self) -> AbstractContextManager[None]:
+        return self.routine.trace.active()
 
     def guard_arguments(self, request: Request) -> tuple[Request, dict[str, TensorSpec]]:
         """Guard the arguments of a public function. Give the request and specs, made symbolic."""
@@ -90,6 +89,9 @@ class Binding:
                 continue  # Each call reads and checks its own.
             elif is_plain(value) or keyword == "out_dtype":
                 guard.require_value(variable, value)
+            elif keyword == "activation":
+                # The variables that it closes over may change, so it is traced on every call.
+                self.routine.require("{}({}) == {}", _fingerprint, variable, _fingerprint(value))
             else:
                 # It may change in place, so it is read again on every call.
                 guard.require_type(variable, value)
@@ -131,13 +133,16 @@ class Binding:
     def run(self, owner: Hashable | None, label: str, result: Any) -> Any:
         """Run the routine, which returns `result`, on the example. Cache it for `owner`, if any."""
         profile = partial(self.framework.profile, f"anynorm.{label}")
-        finish = partial(self.routine.function, result, self.framework.is_profiling, profile)
+        is_profiling = self.framework.is_profiling(self.routine)
+        finish = partial(self.routine.function, result, is_profiling, profile)
         entry = finish(guarded=True)
-        if owner is not None:
-            cache.add(owner, self.values, self.options, entry, self.routine.trace.static)
         found = entry(self.values, self.options)
-        # Even the example fails the guard if its activation gives another formula each time.
-        return finish(guarded=False)(self.values, self.options) if found is None else found
+        if found is None:
+            # Even the example fails the guard if its activation gives another formula each time.
+            return finish(guarded=False)(self.values, self.options)
+        if owner is not None:
+            cache.add(owner, self.values, self.options, entry, self.executor.needs_static)
+        return found
 
     def _guard_arrays(self, variables: Variables) -> dict[str, TensorSpec]:
         specs = self.guard.arrays(self.framework, variables, self.examples, self.descriptions)
@@ -161,11 +166,17 @@ def check_now(function: str, arguments: Arguments) -> tuple[Binding, Call]:
     arrays = read_arrays(function, arguments)
     request = read_request(function, arguments, arrays)
     require_kernels(arrays, request.backend)
-    binding = Binding((*arguments,), (*arguments.values(),), {}, arrays, request.backend, True)
+    keywords, values = tuple(arguments), tuple(arguments.values())
+    binding = Binding(keywords, values, {}, arrays, request.backend, static=True)
     call = binding.call(*binding.guard_arguments(request))
     call.check_writes(binding.arrays)
     binding.run(None, f"{function}_check", result=True)
     return binding, call
+
+
+def _fingerprint(activation: Any) -> str:
+    """As text, in which NaN equals itself and -0.0 differs from 0.0."""
+    return repr(activations.record(activation))
 
 
 def _is_integers(value: Any) -> bool:

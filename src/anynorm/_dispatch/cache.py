@@ -16,7 +16,8 @@ from .functions import Arguments, Values
 
 # Enough for a large model on a GPU, where each size has an entry, at many batch sizes.
 CAPACITY = 2048
-ENTRIES_PER_KEY = 64
+# Each value of a number such as `eps` has an entry. Trying them all must cost less than making one.
+ENTRIES_PER_KEY = 512
 
 Entry = Callable[[Values, Arguments], Any]
 
@@ -30,7 +31,7 @@ def try_run(owner: Hashable, values: Values, options: Arguments) -> Any:
     """
     try:
         x = values[0]
-        key = (owner, x.dtype, x.ndim, *options) if options else (owner, x.dtype, x.ndim)
+        key = (owner, x.ndim, *options) if options else (owner, x.ndim)
         entries = _ENTRIES.get(key)
     except MISFITS:
         return None
@@ -38,18 +39,19 @@ def try_run(owner: Hashable, values: Values, options: Arguments) -> Any:
         return result
     if entries and (result := _try_each(key, 1, values, options)) is not None:
         return result
+    # On a back end that has an entry for each size, the key has the input's size in it as well.
     try:
-        static_key = key, x.nbytes
+        sized_key = key, x.nbytes
     except MISFITS:
         return None
-    return _try_each(static_key, 0, values, options)
+    return _try_each(sized_key, 0, values, options)
 
 
-def add(owner: Hashable, values: Values, options: Arguments, entry: Entry, static: bool) -> None:
-    """Keep `entry` for arguments like these. A `static` one fits only their very sizes."""
+def add(owner: Hashable, values: Values, options: Arguments, entry: Entry, by_size: bool) -> None:
+    """Keep `entry` for arguments like these. `by_size` tells that other sizes will follow."""
     x = values[0]
-    key: Hashable = (owner, x.dtype, x.ndim, *options)
-    if static:
+    key: Hashable = (owner, x.ndim, *options)
+    if by_size:
         key = key, x.nbytes
     _ENTRIES[key] = (entry, *_ENTRIES.pop(key, ()))[:ENTRIES_PER_KEY]
     # The keys that have gone longest without a new entry make room.

@@ -88,7 +88,7 @@ def _exempt_from_checkpointing() -> None:
 
 def _forward(text: str, *operands: Any) -> Any:
     # Grad mode is off inside every compiled graph, so nothing is recycled.
-    return run_in_model(_run_forward, text, operands)
+    return run_in_model(_run_forward, (text, operands), {})
 
 
 def _run_forward(text: str, operands: Values) -> Any:
@@ -108,7 +108,7 @@ def _run_forward(text: str, operands: Values) -> Any:
 
 
 def _backward(text: str, wanted: list[bool], *operands: Any) -> Any:
-    return run_in_model(_run_backward, text, wanted, operands)
+    return run_in_model(_run_backward, (text, wanted, operands), {})
 
 
 def _run_backward(text: str, wanted: list[bool], operands: Values) -> Any:

@@ -36,15 +36,17 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
 
     # The guard makes sure that the same operands require a gradient in every call.
     wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
-    record = (
-        arrays["y"],
-        arrays.get("sum"),
-        any(name in wanted for name in _SUMMANDS),
-        tuple(saved.values()),
-        _Backward(call, tuple(saved), {n: array.spec for n, array in raw.items()}, wanted).run,
-        (routine.trace.symbols, *raw.values()),
+    raw_specs = {name: array.spec for name, array in raw.items()}
+    autograd.attach(
+        routine,
+        [arrays[name] for name in problem.differentiable],
+        y=arrays["y"],
+        total=arrays.get("sum"),
+        total_has_gradient=any(name in wanted for name in _SUMMANDS),
+        saved=tuple(saved.values()),
+        kept=(routine.trace.symbols, *raw.values()),
+        differentiate=_Backward(call, tuple(saved), raw_specs, wanted).run,
     )
-    routine.call(autograd.attach, record, *(arrays[name] for name in problem.differentiable))
     return arrays
 
 
@@ -106,5 +108,5 @@ class _Backward:
         return Decomposition(problem, arrays, wide=arrays["x"].is_cpu).gradients(self.wanted)
 
     def _in_order(self, gradients: dict[str, Any]) -> tuple[Any, ...]:
-        """One for each argument of `autograd.attach`."""
+        """One for each argument of the autograd function, whose first is no tensor."""
         return None, *map(gradients.get, self.problem.differentiable)

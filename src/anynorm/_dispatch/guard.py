@@ -134,8 +134,8 @@ class Guard:
     def _matched(self, example: Shape) -> Shape:
         """The sizes, each replaced by that of an equal axis of the input if there is one.
 
-        The axis that broadcasting would pair it with comes first. A wrong guess does no harm: the
-        checks then add a condition that the two axes are equal.
+        The axis that broadcasting would pair it with comes first. After a wrong guess the checks
+        add a condition that the two axes are equal, so other sizes get a second entry.
         """
         own, sizes = self._input_shape or (), []
         for axis, size in enumerate(example, start=len(own) - len(example)):

@@ -54,8 +54,12 @@ def prepared_function(
     in_order = dict.fromkeys((*keywords, *given_by_keyword))
     array_keywords = [keyword for keyword in in_order if find_framework(prepared[keyword])]
     kept = {keyword: value for keyword, value in prepared.items() if keyword != "input"}
+    other_values = tuple(kept[keyword] for keyword in keywords[1:])
+    kept_options = {keyword: value for keyword, value in kept.items() if keyword not in keywords}
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:  # Only the input is new, as is usual.
+            return dispatch(name, args + other_values, kept_options, check)
         names = array_keywords if all(map(find_framework, args)) else keywords
         if len(args) > len(names):
             raise TypeError(f"{name}: was prepared for the arrays {', '.join(array_keywords)} only")

@@ -8,17 +8,20 @@ import numpy as np
 from . import numpy as ndarrays
 from .protocol import Framework
 
+_BY_TYPE: dict[type, Framework] = {}
+
 
 def find_framework(value: Any) -> Framework | None:
     """The framework of an array, and None for anything else. This never imports PyTorch."""
-    if isinstance(value, np.ndarray):
-        return cast(Framework, ndarrays)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        from .torch import tensors
+    if type(value) not in _BY_TYPE:
+        torch = sys.modules.get("torch")
+        if isinstance(value, np.ndarray):
+            _BY_TYPE[type(value)] = cast(Framework, ndarrays)
+        elif torch is not None and isinstance(value, torch.Tensor):
+            from .torch import tensors
 
-        return cast(Framework, tensors)
-    return None
+            _BY_TYPE[type(value)] = cast(Framework, tensors)
+    return _BY_TYPE.get(type(value))
 
 
 def framework_of(value: Any, name: str) -> Framework:

@@ -127,7 +127,7 @@ def threads() -> None:
     return None
 
 
-def is_profiling() -> bool:
+def is_profiling(routine: Routine) -> bool:
     return False
 
 

@@ -79,6 +79,9 @@ class Framework(Protocol):
     def is_fixed_vector(self, example: Array) -> bool:
         """Whether `require_alike` also makes sure of one axis and a stride of 1."""
 
+    def is_profiling(self, routine: Routine) -> Variable | bool:
+        """Whether the library's profiler may be running."""
+
     def allocate(self, routine: Routine, spec: TensorSpec, device: Any) -> Variable:
         """`empty`, for a spec that may be symbolic."""
 
@@ -112,8 +115,6 @@ class Framework(Protocol):
 
     def threads(self) -> int | None:
         """The thread count that the library is set to, if it has one."""
-
-    def is_profiling(self) -> bool: ...
 
     def profile(self, label: str) -> AbstractContextManager[Any]:
         """A range that the library's profiler shows under `label`."""

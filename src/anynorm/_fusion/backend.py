@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +49,7 @@ def compile_graph(
             rewrite(each.graph, direct=not inductor)
             each.recompile()
     if not inductor:
-        return partial(run_in_model, module.forward)
+        return lambda *inputs: run_in_model(module.forward, inputs, {})
     return compat.compile_with_inductor(module, inputs, options)
 
 

@@ -6,8 +6,6 @@ Every other value is bound to a name, and never written out.
 """
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache
-from types import CodeType
 from typing import Any
 
 from .sizes import Size, SizeTrace, expression
@@ -79,22 +77,24 @@ class Routine:
         self._body.append(self._format(template, values))
 
     def function(
-        self, result: Any, when: Callable[[], bool], context: Callable[[], Any], guarded: bool
+        self, result: Any, when: Any, context: Callable[[], Any], guarded: bool
     ) -> Callable[..., Any]:
-        """The finished function. If `when()` is true, its body runs inside `with context()`."""
+        """The finished function. If `when` is true, its body runs inside `with context()`."""
         guard = [line for line in self._guard if guarded or line not in self._conditions]
         body = [*self._body, self._format("return {}", [result])]
         lines = [
             "try:",
             *_indented(guard, 1),
             self._format("except {}: return None", [MISFITS]),
-            self._format("if {}():", [when]),
+            self._format("if {}:", [when]),
             self._format("    with {}():", [context]),
             *_indented(body, 2),
             *body,
         ]
         scope = dict(self._constants)
-        exec(_compiled("\n".join(["def call(values, options):", *_indented(lines, 1)])), scope)
+        # Equal texts share no code object, since the interpreter specialises each to its globals.
+        text = "\n".join(["def call(values, options):", *_indented(lines, 1)])
+        exec(compile(text, "<anynorm>", "exec"), scope)
         # A function that stayed among its own globals would wait for the garbage collector.
         return scope.pop("call")
 
@@ -138,8 +138,3 @@ def _varies(value: Any) -> bool:
 
 def _indented(lines: Iterable[str], depth: int) -> list[str]:
     return ["    " * depth + line for line in lines]
-
-
-@lru_cache(256)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<anynorm>", "exec")

@@ -25,7 +25,7 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     if is_dynamo_compiling():
         return function(*args, **options)
     note(module, args[0], options.get("activation"))
-    return run_in_model(function, *args, **options)
+    return run_in_model(function, args, options)
 
 
 def note(module: Module, x: Any, activation: str | None = None) -> None:

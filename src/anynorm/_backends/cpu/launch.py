@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._frameworks import numpy as ndarrays
 from ..._frameworks.protocol import Framework, Variables
-from ..._plan.job import Running
+from ..._plan.job import Running, bessel_correction
 from ..._plan.plan import Plan
 from ..._symbolic.routine import Routine, Variable
 from ..._symbolic.sizes import Size, expression
@@ -76,7 +76,7 @@ def update(
     function = compiled.update((running.mean.dtype, running.var.dtype), running.counted)
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     releases_gil = routine.evaluate("{} >= {}", sizes[0] * sizes[1], SMALL_CALL_VALUES)
-    correction = 1.0 if running.counted else routine.evaluate("{0} / ({0} - 1)", running.values)
+    correction = 1.0 if running.counted else routine.call(bessel_correction, running.values)
     words = [function, releases_gil, *sizes, correction, momentum]
     _invoke(routine, HEAD.format + "4q2d", words, [arrays[n] for n in running.operands], framework)
 

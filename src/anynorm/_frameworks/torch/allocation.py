@@ -36,11 +36,9 @@ def empty(spec: TensorSpec, device: torch.device) -> Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device)
 
 
-def run_in_model(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def run_in_model(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     """Call a part of a model, whose outputs are recycled only while gradients are recorded."""
-    if torch.is_grad_enabled():
-        return function(*args, **kwargs)
-    token = recycling.suspended.set(True)
+    token = recycling.suspended.set(not torch.is_grad_enabled())
     try:
         return function(*args, **kwargs)
     finally:

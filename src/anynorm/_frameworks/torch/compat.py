@@ -5,7 +5,8 @@ consequences:
 
 - If the name only buys speed, a public way takes its place.
 - If kernels cannot be called safely without it, it is listed in `MISSING_FOR_KERNELS`. Calls then
-  take stock operators, and warn once.
+  take stock operators, and warn once. `backward`, `moments` and `prepare`, which have no such
+  fallback, raise an error that names it.
 - If only compiled graphs need it, it is listed in `MISSING_FOR_GRAPHS` or `MISSING_FOR_RANKS`.
 """
 
@@ -133,8 +134,17 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return _storage_use_count(storage._cdata)
 
 
-# A range costs little while no profiler runs, so it is safe to assume that one does.
-is_profiling = _find("torch._C:_autograd._profiler_enabled") or (lambda: True)
+# A variable that says whether a profiler is running, as an expression for a guard. A range costs
+# little while none is, so without the variable it is safe to assume that one does.
+PROFILING = "True"
+if _find("torch.autograd.profiler:_is_profiler_enabled") is not None:
+    PROFILING = "{}._is_profiler_enabled"
+
+
+def is_profiling() -> bool:
+    return getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+
+
 # The public class is itself an operator, which dispatch modes and tracers would see.
 profiler_range = _find("torch._C:_profiler._RecordFunctionFast") or torch.profiler.record_function
 

@@ -20,14 +20,15 @@ _SURELY_ALLOCATED = 1 << 40
 
 def fallback_reason(arrays: Arrays) -> str | None:
     """Why these tensors need stock operators. What is no dense tensor is left to be refused."""
+    if compat.MISSING_FOR_KERNELS:
+        return transformation()
+    # First, and for every tensor: freed memory is refused even where stock operators would run.
+    lacks = [_lack_of_memory(name, t) for name, t in arrays.items() if isinstance(t, Tensor)]
     if reason := transformation():
         return reason
     if compat.dispatch_modes() or compat.pre_dispatch_modes():
         return "a dispatch mode is watching the operators"
-    for name, tensor in arrays.items():
-        if isinstance(tensor, Tensor) and (reason := _lack_of_memory(name, tensor)):
-            return reason
-    return None
+    return next(filter(None, lacks), None)
 
 
 def transformation() -> str | None:

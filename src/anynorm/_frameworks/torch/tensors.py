@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._plan.dtypes import FLOATS, ITEMSIZE
 from ..._plan.operands import DIFFERENTIABLE, argument
 from ..._plan.spec import TensorSpec, dense
+from ..._symbolic.routine import Routine, Variable
 from ..protocol import Arrays, Description, check_dtype, wrong_type
 from . import allocation, compat, guards, meta
 
@@ -25,7 +26,6 @@ is_fixed_vector = guards.is_fixed_vector
 allocate, empty = allocation.allocate, allocation.empty
 mark_written = torch.autograd.graph.increment_version
 threads = torch.get_num_threads
-is_profiling = compat.is_profiling
 profile = compat.profiler_range
 
 
@@ -80,6 +80,10 @@ def check_out(arrays: Arrays) -> None:
 
 def stride_unit(dtype: str) -> int:
     return 1
+
+
+def is_profiling(routine: Routine) -> Variable:
+    return routine.read(compat.PROFILING, torch.autograd.profiler)
 
 
 def plain(tensor: Tensor) -> Tensor:
