@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import functional
 from .._frameworks.torch import compat
+from .._frameworks.torch.compat import parameter
 from ._runs import normalize, note_words
 
 # What `report` says about a module that has had a nested input.
@@ -30,7 +31,8 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
             momentum = 1 / (counter.double() if unreadable else int(counter))
     if momentum is None:
         momentum = 0.0
-    arguments = x, mean, var, module.weight, module.bias, training, momentum, module.eps
+    weight, bias = parameter(module, "weight"), parameter(module, "bias")
+    arguments = x, mean, var, weight, bias, training, momentum, module.eps
     try:
         return normalize(module, functional.batch_norm, *arguments, **options)
     except (RuntimeError, TypeError, ValueError):
@@ -73,8 +75,8 @@ class _InstanceNorm(compat.InstanceNormHook):
             x,
             self.running_mean,
             self.running_var,
-            self.weight,
-            self.bias,
+            parameter(self, "weight"),
+            parameter(self, "bias"),
             self.training or not self.track_running_stats,
             0.0 if self.momentum is None else self.momentum,
             self.eps,
@@ -196,7 +198,7 @@ class GroupNorm(torch.nn.GroupNorm):
         return self._normalize(input)
 
     def _normalize(self, x: Tensor, **options: Any) -> Tensor:
-        arguments = x, self.num_groups, self.weight, self.bias, self.eps
+        arguments = x, self.num_groups, parameter(self, "weight"), parameter(self, "bias"), self.eps
         return normalize(self, functional.group_norm, *arguments, **options)
 
     def _can_fuse(self, x: Tensor) -> bool:
@@ -226,7 +228,8 @@ class LayerNorm(torch.nn.LayerNorm):
         if getattr(input, "is_nested", False):
             note_words(self, NESTED)
             return super().forward(input)
-        shape, weight, bias = self.normalized_shape, self.weight, self.bias
+        shape = self.normalized_shape
+        weight, bias = parameter(self, "weight"), parameter(self, "bias")
         return normalize(self, functional.layer_norm, input, shape, weight, bias, self.eps)
 
 
@@ -252,7 +255,9 @@ class RMSNorm(torch.nn.RMSNorm):
         if getattr(x, "is_nested", False):
             note_words(self, NESTED)
             return super().forward(x)
-        return normalize(self, functional.rms_norm, x, self.normalized_shape, self.weight, self.eps)
+        return normalize(
+            self, functional.rms_norm, x, self.normalized_shape, parameter(self, "weight"), self.eps
+        )
 
 
 class LayerNorm2d(torch.nn.LayerNorm):
@@ -284,9 +289,9 @@ class LayerNorm2d(torch.nn.LayerNorm):
         return normalize(self, functional.standardize, input, 1, weight, bias, self.eps)
 
 
-def as_nchw_parameter(parameter: Tensor | None) -> Tensor | None:
+def as_nchw_parameter(vector: Tensor | None) -> Tensor | None:
     """View a parameter of shape (C,) so that it broadcasts against (N, C, H, W)."""
-    return None if parameter is None else parameter.view(-1, 1, 1)
+    return None if vector is None else vector.view(-1, 1, 1)
 
 
 # The classes that can fuse an activation. Where `_can_fuse(x)` is true, `_normalize(x, **options)`

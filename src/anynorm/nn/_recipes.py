@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
+from .._frameworks.torch.compat import parameter
 from . import _fusing
 from ._modules import as_nchw_parameter, batch_norm
 from ._runs import normalize, note_words
@@ -117,7 +118,7 @@ class Recipe(NamedTuple):
         def forward(self: Any, x: Any = None, /, **by_name: Any) -> Any:
             if x is None and len(by_name) == 1:
                 (x,) = by_name.values()
-            weight = self.weight if has_weight else None
+            weight = parameter(self, "weight") if has_weight else None
             dtype = dtypes.get((x.dtype, None if weight is None else weight.dtype))
             if dtype is None or x.is_nested or (rank is not None and x.dim() != rank):
                 note_words(self, "its stock forward: the probe covered no such input")
@@ -129,7 +130,14 @@ class Recipe(NamedTuple):
             if has_tail and _fusing.is_no_op(self.drop):
                 fused = _fusing.activation_options(self.act, per_channel)
                 options.update(fused or {})
-            y = run(self, x, weight, self.bias if has_bias else None, getattr(self, eps), **options)
+            y = run(
+                self,
+                x,
+                weight,
+                parameter(self, "bias") if has_bias else None,
+                getattr(self, eps),
+                **options,
+            )
             return self.act(self.drop(y)) if has_tail and not fused else y
 
         return forward

@@ -360,6 +360,16 @@ class InstanceNormHook:
         return self._normalize(input)
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name)`, without the failed look-up that is its way to a parameter."""
+    if not torch.compiler.is_dynamo_compiling():
+        attributes = module.__dict__
+        parameters = attributes.get("_parameters", ())
+        if name in parameters and name not in attributes:
+            return parameters[name]
+    return getattr(module, name)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Unlike the public way, this and `own_buffers` list those that are registered as None."""
     return vars(module).get("_parameters") or dict(module.named_parameters(recurse=False))
