@@ -7,7 +7,7 @@ import numpy as np
 
 from .._frameworks.protocol import Framework, Variables
 from .._plan.dtypes import ITEMSIZE
-from .._plan.operands import argument
+from .._plan.operands import OPERANDS, argument
 from .._plan.problem import Specs
 from .._plan.spec import TensorSpec
 from .._symbolic.routine import Routine
@@ -39,7 +39,7 @@ def _check_elements(
     """`first` and `second` are the address and the spec of the operands `target` and `other`."""
     places = [(address, spec.steps, spec.size, spec.nbytes) for address, spec in (first, second)]
     # A kernel has read a position for the last time when it writes there.
-    if places[0] == places[1] and target == "y" and other in ("x", "residual"):
+    if places[0] == places[1] and target == "y" and OPERANDS[other].may_be_out:
         return
     if np.shares_memory(_phantom(*first), _phantom(*second)):
         allowed = ", unless it is exactly the input or the residual" if target == "y" else ""

@@ -37,6 +37,7 @@ class Role(NamedTuple):
     saved: Saved = Saved.NEVER
     has_gradient: bool = False  # The gradient is an output named with a "d" in front.
     is_boolean: bool = False
+    may_be_out: bool = False  # Whether `out` may be this very array.
 
 
 _EVERY_PASS: tuple[Pass, ...] = ("moments", "forward", "backward")
@@ -44,13 +45,18 @@ _AFTER_MOMENTS: tuple[Pass, ...] = ("forward", "backward")
 _BACKWARD: tuple[Pass, ...] = ("backward",)
 
 OPERANDS = {
-    "x": Role("input", Extent.INPUT, _EVERY_PASS, Saved.ALWAYS, has_gradient=True),
+    "x": Role("input", Extent.INPUT, _EVERY_PASS, Saved.ALWAYS, has_gradient=True, may_be_out=True),
     "weight": Role("weight", Extent.PARAMETER, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True),
     "bias": Role(
         "bias", Extent.PARAMETER, _AFTER_MOMENTS, Saved.WITH_ACTIVATION, has_gradient=True
     ),
     "residual": Role(
-        "residual", Extent.BROADCAST, _AFTER_MOMENTS, Saved.WITH_ACTIVATION, has_gradient=True
+        "residual",
+        Extent.BROADCAST,
+        _AFTER_MOMENTS,
+        Saved.WITH_ACTIVATION,
+        has_gradient=True,
+        may_be_out=True,
     ),
     "pre_add": Role("pre_add", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, has_gradient=True),
     "slope": Role(
