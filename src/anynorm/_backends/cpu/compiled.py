@@ -12,7 +12,7 @@ from .jit.trace import Type
 from .kernels.backward import backward, clear_and_collect
 from .kernels.columns import Columns
 from .kernels.forward import forward
-from .kernels.frame import Frame, Step
+from .kernels.frame import Frame, Step, Table
 from .kernels.rows import Rows
 from .kernels.running import trace_update
 from .kernels.tiles import tiles
@@ -27,7 +27,7 @@ _pool_states: dict[int, Any] = {}  # Generated code holds their addresses, so th
 class Kernel(NamedTuple):
     address: int
     words: dict[str, Type]  # The geometry that it reads, in order.
-    tables: dict[str, int]
+    tables: dict[str, Table]
 
 
 def trace_kernel(key: KernelKey, instruction_set: InstructionSet) -> tuple[str, Frame]:

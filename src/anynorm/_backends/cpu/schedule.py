@@ -12,7 +12,7 @@ from ..._system import cache_bytes
 from .jit.access import CACHE_LINE
 from .jit.sizes import larger, smaller, where
 from .jit.vector import VECTOR_BYTES
-from .kernels.frame import Step
+from .kernels.frame import Step, Table
 from .tiling.columns import GROUP_LINES
 from .tiling.common import Tiling
 from .tiling.loops import KEPT
@@ -107,8 +107,8 @@ class Schedule:
             text += ", stores past the cache"
         return f"split: {text}" if self.split else f"whole: {text}"
 
-    def words(self, tables: Mapping[str, int]) -> dict[str, float]:
-        """The geometry of a kernel that has `tables`, by name and itemsize."""
+    def words(self, tables: Mapping[str, Table]) -> dict[str, float]:
+        """The geometry of a kernel that has `tables`."""
         tiling, plan = self.tiling, self.tiling.plan
         words = tiling.words | plan.scalars._asdict() | self._scratch(tables) | self._prefetches()
         words |= {f"shares.{step.name}": count for step, count in self.shares.items()}
@@ -132,20 +132,20 @@ class Schedule:
             "non_temporal": self.non_temporal,
         }
 
-    def _scratch(self, tables: Mapping[str, int]) -> dict[str, float]:
+    def _scratch(self, tables: Mapping[str, Table]) -> dict[str, float]:
         """The layout of scratch memory: each share's own tables, and then what all shares see."""
         tiling, words = self.tiling, dict[str, float]()
         private = 0  # The bytes of one share's tables.
-        for name, itemsize in tables.items():
+        for name, (kind, itemsize) in tables.items():
             words[f"offset.{name}"] = private
-            size = round_up(tiling.tables[name.partition(".")[0]] * itemsize, VECTOR_BYTES)
+            size = round_up(tiling.lengths[kind] * itemsize, VECTOR_BYTES)
             # The spare line keeps tables of a power of two bytes out of one cache set. Folding also
             # relies on it, for vectors that start at a table's last entries.
-            private += where(name == "partial" and self.split, 0, size + VECTOR_BYTES)
+            private += where(kind == "partial" and self.split, 0, size + VECTOR_BYTES)
         private += where(self.shares[Step.MAIN] > 1, SHARE_GAP_BYTES, 0)
         end = private * self.shares[Step.MAIN]
-        words |= {"private": private, "partials": tiling.tables["partial"], "offset.partials": end}
-        partial_bytes = self._tiles() * tiling.tables["partial"] * ITEMSIZE["float64"]
+        words |= {"private": private, "partials": tiling.lengths["partial"], "offset.partials": end}
+        partial_bytes = self._tiles() * tiling.lengths["partial"] * ITEMSIZE["float64"]
         end += where(self.shares[Step.REDUCE] > 0, partial_bytes, 0)
         # Partial sums are cleared in whole vectors of float64.
         for kind, size in (

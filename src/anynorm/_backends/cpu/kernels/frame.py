@@ -30,6 +30,13 @@ class Step(IntEnum):
 HEADER = ("kernel", "parallel", "team", "scratch", *(f"shares.{step.name}" for step in Step))
 
 
+class Table(NamedTuple):
+    """What the schedule needs to know of a table. The tiling has a length for each `kind`."""
+
+    kind: str
+    itemsize: int
+
+
 class PartialSums(NamedTuple):
     """Partial sums of gradients of one shape, laid out as (copy, gradient, element).
 
@@ -58,7 +65,7 @@ class Frame:
         self.key, self.instruction_set = key, instruction_set
         self.operands = {operand.name: operand for operand in key.operands}
         self.words = dict.fromkeys(HEADER, INDEX)
-        self.tables: dict[str, int] = {}  # Those that each share has, with their itemsizes.
+        self.tables: dict[str, Table] = {}  # Those that each share has, by name.
 
     def __getitem__(self, name: str) -> Value:
         return self._word(name, INDEX)
@@ -89,9 +96,9 @@ class Frame:
             names, self.shared(kind, dtype), self[f"{kind}.size"], self[f"{kind}.copies"]
         )
 
-    def table(self, name: str, dtype: str) -> Memory:
-        """Scratch of this share's own. The schedule sizes it by the part of `name` before a dot."""
-        self.tables[name] = ITEMSIZE[dtype]
+    def table(self, name: str, dtype: str, *, kind: str) -> Memory:
+        """Scratch of this share's own, of `Tiling.lengths[kind]` elements."""
+        self.tables[name] = Table(kind, ITEMSIZE[dtype])
 
         def address() -> Value:
             return self._scratch.advance(self.share * self["private"] + self[f"offset.{name}"])

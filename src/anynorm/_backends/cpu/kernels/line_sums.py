@@ -18,7 +18,9 @@ class LineSums:
 
     def __init__(self, sweep: Sweep, group: LineGroup, names: Sequence[str]) -> None:
         self._sweep, self._group = sweep, group
-        self._tables = {name: sweep.frame.table(f"line.{name}", sweep.compute) for name in names}
+        self._tables = {
+            name: sweep.frame.table(f"line.{name}", sweep.compute, kind="line") for name in names
+        }
         for table in self._tables.values():
             for line in sweep.code.range(0, GROUP_LINES, full=True):
                 table.store(self._vector(line), sweep.code.constant(sweep.vector, 0))

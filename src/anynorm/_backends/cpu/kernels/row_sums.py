@@ -28,7 +28,7 @@ class WideTable:
 
     def __init__(self, sweep: Sweep, number: int) -> None:
         self._code = sweep.code
-        self._memory = sweep.frame.table(f"wide.{number}", WIDE.element)
+        self._memory = sweep.frame.table(f"wide.{number}", WIDE.element, kind="wide")
 
     def add(self, statistic: Value, vector: Value) -> None:
         self._memory.add(Span(statistic * WIDE.lanes, WIDE.lanes), vector)

@@ -50,7 +50,10 @@ class Rows(Sweep):
 
     def locate(self, name: str, line: Line) -> Memory:
         assert line.statistic is not None
-        base = self.frame.table(STASH, self._stash_dtype) if name == STASH else self.base(name)
+        if name == STASH:
+            base = self.frame.table(STASH, self._stash_dtype, kind="stash")
+        else:
+            base = self.base(name)
         offset = line.statistic * self.stride(name, "tile") + line.run * self.stride(name, "run")
         return base.plus(offset)
 

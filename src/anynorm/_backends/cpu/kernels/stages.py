@@ -80,7 +80,8 @@ class Stages:
                 self._move(name, lanes)
 
     def _table(self, name: str, dtype: str) -> Memory:
-        return self._sweep.frame.table(f"stage.{name}", dtype)._replace(scratch=False)
+        table = self._sweep.frame.table(f"stage.{name}", dtype, kind="stage")
+        return table._replace(scratch=False)
 
     def _lines(self, name: str) -> Block:
         """The lines that an operand's stage stands for."""

@@ -81,7 +81,7 @@ class Sweep(ABC):
 
         def start() -> Memory:
             shared = frame.shared("partials", "float64").plus(self.tile.number * frame["partials"])
-            private = frame.table("partial", "float64")
+            private = frame.table("partial", "float64", kind="partial")
             address = self.code.where(self.split, shared.address, private.address)
             return private._replace(address=address)
 
@@ -109,8 +109,8 @@ class Sweep(ABC):
     def table(self, name: str | Total) -> Memory:
         """A `Total` is a table of float64, and any other has the compute dtype."""
         if isinstance(name, Total):
-            return self.frame.table(f"entry.total.{name.name}", "float64")
-        return self.frame.table(f"entry.{name}", self.compute)
+            return self.frame.table(f"entry.total.{name.name}", "float64", kind="entry")
+        return self.frame.table(f"entry.{name}", self.compute, kind="entry")
 
     def base(self, name: str) -> Memory:
         """An operand at the start of the tile; for a gradient, its first copy of partial sums."""

@@ -63,4 +63,4 @@ class Tallies:
         return self._table(name).plus(offset)
 
     def _table(self, name: str) -> Memory:
-        return self._sweep.frame.table(f"tally.{name}", self._sweep.compute)
+        return self._sweep.frame.table(f"tally.{name}", self._sweep.compute, kind="tally")

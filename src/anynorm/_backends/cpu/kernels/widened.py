@@ -14,7 +14,7 @@ def widen_parameters(sweep: Sweep) -> dict[str, Memory]:
     """
     code, length, tables = sweep.code, sweep.frame["widened"], {}
     for name in widened_parameters(sweep.key):
-        tables[name] = table = sweep.frame.table(f"widened.{name}", sweep.compute)
+        tables[name] = table = sweep.frame.table(f"widened.{name}", sweep.compute, kind="widened")
         # A table is only filled again when a tile has other parameters than the one before.
         source = sweep.base(name)
         held = sweep.tile.before.once(("widened", name), lambda: code.variable(0, INDEX))

@@ -15,6 +15,7 @@ from ...._plan.spec import round_up
 from ..jit.access import load, row
 from ..jit.numbers import REAL, Number, traced
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
+from ..kernels.frame import Table
 from ..schedule import Schedule
 from ..tiling import choose_tiling
 
@@ -39,7 +40,7 @@ def fixed_words(
     return struct.pack(layout, *code, team, *scalars, distinct, positions)
 
 
-def trace_launcher(key: KernelKey, words: Mapping[str, Type], tables: Mapping[str, int]) -> str:
+def trace_launcher(key: KernelKey, words: Mapping[str, Type], tables: Mapping[str, Table]) -> str:
     """`launch(row)`, for a kernel that reads `words` and has `tables`. It returns the driver's."""
     code = Code("launch", [ADDRESS], INDEX)
     (given,) = code.arguments
@@ -70,7 +71,7 @@ def kernel_call(
     code: Code,
     plan: Plan,
     words: Mapping[str, Type],
-    tables: Mapping[str, int],
+    tables: Mapping[str, Table],
     header: Mapping[str, Any],
     cache_bytes: Callable[[int], int],
     addresses: Sequence[Value],

@@ -50,7 +50,7 @@ class ColumnTiling(Tiling):
         tiling.tiles = ceil_div(self.plan.lane.size, tiling.statistics)
         tiling.entries = self._entries(tiling.statistics)
         partials = self.chunks * self.terms * tiling.entries
-        tiling.tables = self.tables | {"entry": tiling.entries, "partial": partials}
+        tiling.lengths = self.lengths | {"entry": tiling.entries, "partial": partials}
         return tiling
 
     def _cut_tiles(self) -> tuple[int, int]:
@@ -73,8 +73,8 @@ class ColumnTiling(Tiling):
         # Padding lines that are shorter than a vector would multiply the size of a staged block.
         lanes = statistics * fold
         self.words["stage.stride"] = stride = where(lanes < self.width, lanes, entries)
-        self.tables["stage"] = smaller(self.steps["run"], BLOCK_LINES) * stride
-        self.tables["line"] = GROUP_LINES * self.width
+        self.lengths["stage"] = smaller(self.steps["run"], BLOCK_LINES) * stride
+        self.lengths["line"] = GROUP_LINES * self.width
         return statistics, entries
 
     def _cut_run(self) -> None:

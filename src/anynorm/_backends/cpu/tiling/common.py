@@ -43,14 +43,14 @@ class Tiling(ABC):
         self.loops = dict(zip((*KEPT, *REDUCED), loops, strict=True))
         self.steps = dict.fromkeys(self.loops, 1)
         self.words: dict[str, float] = {}
-        self.tables: dict[str, int] = {}  # The number of elements in each sort of table.
+        self.lengths: dict[str, int] = {}  # The number of elements in each kind of table.
         self.statistics, self.entries = self._cut_tiles()
         self._cut_tasks()
         self.tasks = prod(self.pieces(loop) for loop in KEPT)
         self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.words.get("rest", 0) > 0)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
         self.terms = 2 + (counts(key) or "dslope" in self.gradients)
-        self.tables |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
+        self.lengths |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
 
     def for_shares(self, shares: int) -> "Tiling":
         """A tiling with the same results that has work for `shares` threads, if it can."""

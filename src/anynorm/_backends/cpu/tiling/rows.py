@@ -44,7 +44,7 @@ class RowTiling(Tiling):
         self.words["together"] = where(plan.lane.size <= ROW_SEGMENT, statistics, 1)
         self._size_stash(statistics)
         self._size_widened()
-        self.tables["wide"] = 4 * round_up(statistics, 8)
+        self.lengths["wide"] = 4 * round_up(statistics, 8)
         self.words["group"] = group
         return statistics, round_up(statistics, 8)
 
@@ -67,7 +67,7 @@ class RowTiling(Tiling):
         # Tallies are flushed after so many rows, or as soon as other parameters may follow.
         self.words["flush"] = where(has_own_parameters | is_chunked, 1, TALLY_ROWS)
         self.words["tally"] = tally = self.steps["run"] * self.steps["inner"]
-        self.tables["tally"] = tally + 2 * self.width  # The last span may start near the end.
+        self.lengths["tally"] = tally + 2 * self.width  # The last span may start near the end.
         self.words["tally.run"] = self.steps["inner"]
         return where(has_own_parameters, 1, where(is_chunked, TALLY_ROWS // 4, statistics))
 
@@ -79,7 +79,7 @@ class RowTiling(Tiling):
         pays &= len(names) * plan.lane.size <= WIDENED_VALUES
         for name in names:
             pays &= rows.strides[name] == 0
-        self.words["widened"] = self.tables["widened"] = where(pays, plan.lane.size, 0)
+        self.words["widened"] = self.lengths["widened"] = where(pays, plan.lane.size, 0)
 
     def _size_stash(self, statistics: int) -> None:
         """The stash has a place for each value of a tile, unless the tile is too large."""
@@ -88,4 +88,4 @@ class RowTiling(Tiling):
         statistic = self.plan.run.size * line
         size = where(statistics * statistic <= STASH_VALUES, statistics * statistic, 0)
         self.words |= {"stash": size, "stash.inner": 1, "stash.run": line, "stash.tile": statistic}
-        self.tables["stash"] = size + widest_span
+        self.lengths["stash"] = size + widest_span
