@@ -14,7 +14,6 @@ from ...._plan.dtypes import HALVES
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
-from ..tiling.rows import ROW_SEGMENT
 from .places import Chunk, Line, Position
 from .sweep import Factors, Sweep, Terms
 
@@ -51,6 +50,8 @@ class ChunkSums:
 
     def __init__(self, sweep: Sweep, chunk: Chunk) -> None:
         self._sweep, self.chunk = sweep, chunk
+        self._length = sweep.frame["segment"]  # Of all but a line's last segment.
+        self._whole_segments = sweep.code.max((chunk.inner[1] - chunk.inner[0]) // self._length, 1)
 
     def batches(self) -> Iterator[Range]:
         """Loop over the ranges of statistics that are summed together."""
@@ -74,17 +75,17 @@ class ChunkSums:
 
         def steps() -> tuple[Value, Value, Value]:
             is_alone = sweep.frame["together"].equals(1)
-            return is_alone, (~is_alone).to("i64"), code.where(is_alone, ROW_SEGMENT, 0)
+            return is_alone, (~is_alone).to("i64"), code.where(is_alone, self._length, 0)
 
         is_alone, statistic_step, element_step = before.once("segment steps", steps)
         corner, position = Line(sweep, runs[0], statistics[0]), code.variable(first)
-        in_line = code.variable(code.where(is_alone, code.max((end - first) // ROW_SEGMENT, 1), 1))
+        in_line = code.variable(code.where(is_alone, self._whole_segments, 1))
         for again in code.repeat():
-            segment = _Segment(sweep, position.value, code.min(position.value + ROW_SEGMENT, end))
+            segment = _Segment(sweep, position.value, code.min(position.value + self._length, end))
             count = in_line.value * (statistics[1] - statistics[0])
             for top in corner.onward(count, 0, statistic_step, element_step, before):
                 segment.add(tables, terms, top, runs[1] - runs[0])
-            position.value += in_line.value * ROW_SEGMENT
+            position.value += in_line.value * self._length
             in_line.value = 1
             again.value = position.value < end
 
@@ -97,7 +98,7 @@ class ChunkSums:
             table.clear(Span(statistic))
         for first, last in self.groups():
             top = Line(sweep, first, statistic)
-            for start, stop in _pieces(self.chunk.inner, sweep.code.constant(INDEX, ROW_SEGMENT)):
+            for start, stop in _pieces(self.chunk.inner, self._length):
                 _Segment(sweep, start, stop, retry_in=dtype).add(tables, terms, top, last - first)
 
 

@@ -40,13 +40,16 @@ class RowTiling(Tiling):
         else:
             many = smaller(plan.size // (plan.count * ROW_TILES) & -8, TILE_STATISTICS[1])
             statistics = self._statistics(run_is_outside, larger(TILE_STATISTICS[0], many))
-        # Long lines are summed one statistic at a time, which keeps to the order of memory.
-        self.words["together"] = where(plan.lane.size <= ROW_SEGMENT, statistics, 1)
+        self._cut_segments(statistics)
         self._size_stash(statistics)
         self._size_widened()
         self.lengths["wide"] = 4 * round_up(statistics, 8)
         self.words["group"] = group
         return statistics, round_up(statistics, 8)
+
+    @property
+    def _is_half(self) -> bool:
+        return any(stream.name == "x" and stream.dtype in HALVES for stream in self.streams)
 
     def _statistics(self, run_is_outside: bool, most: int) -> int:
         """Several short rows make a tile, so that their square roots do not wait for each other.
@@ -54,11 +57,22 @@ class RowTiling(Tiling):
         With the run outside, they also join their short lines into long stretches of memory.
         """
         plan, (smallest, largest) = self.plan, ROW_TILE_BYTES
-        is_half = any(stream.name == "x" and stream.dtype in HALVES for stream in self.streams)
-        tiles = ROW_TILES if is_half else WIDE_ROW_TILES
+        tiles = ROW_TILES if self._is_half else WIDE_ROW_TILES
         tile_bytes = smaller(larger(smallest, plan.size * self.value_bytes // tiles), largest)
         tile_bytes = where(run_is_outside, STRIDED_TILE_BYTES, tile_bytes)
         return smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), most)
+
+    def _cut_segments(self, statistics: int) -> None:
+        """Segments are as equal as can be, since those of one length share a loop."""
+        plan, formula = self.plan, self.plan.key.formula
+        # Gradients have a looser bound than outputs, so an accumulator may take twice as many
+        # values. With an activation it already does, because there are half as many accumulators.
+        is_plain_backward = formula.step == "backward" and not formula.activation
+        most = 2 * ROW_SEGMENT if is_plain_backward else ROW_SEGMENT
+        self.words["segment"] = even_step(self.steps["inner"], most, 2 * self.width)
+        # Long lines are summed one statistic at a time, which keeps to the order of memory.
+        longest = 2 * ROW_SEGMENT if is_plain_backward or self._is_half else ROW_SEGMENT
+        self.words["together"] = where(plan.lane.size <= longest, statistics, 1)
 
     def _fit_tallies(self, statistics: int) -> int:
         """Size the tallies, and return how many statistics a tile may have with them."""
