@@ -7,6 +7,7 @@ from .._backends.cpu.jit.numbers import REAL, Number
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code
 from .._backends.cpu.kernels.frame import Frame
 from .._backends.cpu.runtime.launcher import kernel_call, look_up
+from .._backends.cpu.tiling import choose_tiling
 from .._plan.job import Scalars
 from .._plan.plan import Plan
 from .._system import COMMON_CACHE_BYTES
@@ -44,7 +45,8 @@ def trace_launcher(
     addresses = [load(operands.advance(OPERANDS.index(n), 8), ADDRESS) for n in key.names]
     # The exporting machine's caches say nothing of those that the library will meet.
     caches = COMMON_CACHE_BYTES.__getitem__
-    call = kernel_call(code, plan, frame.words, frame.tables, header, caches, addresses)
+    tiling = choose_tiling(plan, frame.instruction_set)
+    call = kernel_call(code, tiling, frame.words, frame.tables, header, caches, addresses)
     return code.finish(code.call(INDEX, "run", call))
 
 

@@ -53,7 +53,8 @@ def kernel(key: KernelKey) -> Kernel:
 @once
 def launcher(key: KernelKey) -> int:
     _, words, tables = kernel(key)
-    return load_function(trace_launcher(key, words, tables), "launch", quick=True)
+    text = trace_launcher(key, host().instruction_set, words, tables)
+    return load_function(text, "launch", quick=True)
 
 
 @once

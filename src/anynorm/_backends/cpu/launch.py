@@ -13,6 +13,7 @@ from ..._symbolic.routine import Routine, Variable
 from ..._symbolic.sizes import Size, expression
 from ..raw import RawArray
 from . import compiled, threads
+from .jit.compile import host
 from .runtime.builtin import HEAD
 from .runtime.launcher import fixed_words
 from .schedule import Schedule
@@ -33,7 +34,8 @@ def check(framework: Framework, device: Any) -> None:
 
 
 def schedule(plan: Plan, framework: Framework, device: Any) -> str:
-    return str(Schedule(choose_tiling(plan), threads.count(framework)))
+    tiling = choose_tiling(plan, host().instruction_set)
+    return str(Schedule(tiling, threads.count(framework)))
 
 
 def launch(

@@ -13,11 +13,13 @@ from ...._plan.job import Scalars
 from ...._plan.plan import KernelKey, Plan
 from ...._plan.spec import round_up
 from ..jit.access import load, row
+from ..jit.instruction_sets import InstructionSet
 from ..jit.numbers import REAL, Number, traced
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..kernels.frame import Table
 from ..schedule import Schedule
 from ..tiling import choose_tiling
+from ..tiling.common import Tiling
 
 # A launcher's one argument is a row of words:
 #   - the addresses of the kernel, the driver and `parallel`, and the thread count
@@ -40,7 +42,12 @@ def fixed_words(
     return struct.pack(layout, *code, team, *scalars, distinct, positions)
 
 
-def trace_launcher(key: KernelKey, words: Mapping[str, Type], tables: Mapping[str, Table]) -> str:
+def trace_launcher(
+    key: KernelKey,
+    instruction_set: InstructionSet,
+    words: Mapping[str, Type],
+    tables: Mapping[str, Table],
+) -> str:
     """`launch(row)`, for a kernel that reads `words` and has `tables`. It returns the driver's."""
     code = Code("launch", [ADDRESS], INDEX)
     (given,) = code.arguments
@@ -57,7 +64,8 @@ def trace_launcher(key: KernelKey, words: Mapping[str, Type], tables: Mapping[st
     header = {name: Number(word(index)) for name, index in names.items()}
     operands = distinct.advance(word(_DISTINCT), 8)
     addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.names))]
-    call = kernel_call(code, plan, words, tables, header, _system.cache_bytes, addresses)
+    tiling = choose_tiling(plan, instruction_set)
+    call = kernel_call(code, tiling, words, tables, header, _system.cache_bytes, addresses)
     return code.finish(code.call(INDEX, word(_DRIVER, ADDRESS), call))
 
 
@@ -69,7 +77,7 @@ def look_up(positions: Value, index: int, numbers: Value) -> Number:
 
 def kernel_call(
     code: Code,
-    plan: Plan,
+    tiling: Tiling,
     words: Mapping[str, Type],
     tables: Mapping[str, Table],
     header: Mapping[str, Any],
@@ -77,7 +85,7 @@ def kernel_call(
     addresses: Sequence[Value],
 ) -> Value:
     """The driver's argument, on the stack. `header` has the kernel, `parallel` and the team."""
-    schedule = Schedule(choose_tiling(plan), header["team"], cache_bytes)
+    schedule = Schedule(tiling, header["team"], cache_bytes)
     values = {**schedule.words(tables), **header}
     geometry = [traced(code, values[name]).to(type.element) for name, type in words.items()]
     return row(code, [row(code, geometry), *addresses])

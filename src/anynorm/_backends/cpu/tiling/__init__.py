@@ -5,10 +5,12 @@ depend on their extent alone. The sizes and strides may be traced: see `sizes.py
 """
 
 from ...._plan.plan import Plan
+from ..jit.instruction_sets import PORTABLE, InstructionSet
 from .columns import ColumnTiling
 from .common import Tiling
 from .rows import RowTiling
 
 
-def choose_tiling(plan: Plan) -> Tiling:
-    return RowTiling(plan) if plan.key.sweep == "rows" else ColumnTiling(plan)
+def choose_tiling(plan: Plan, instruction_set: InstructionSet = PORTABLE) -> Tiling:
+    """The instruction set only sizes tiles whose size changes no result."""
+    return RowTiling(plan, instruction_set) if plan.key.sweep == "rows" else ColumnTiling(plan)

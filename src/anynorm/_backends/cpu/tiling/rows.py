@@ -1,7 +1,9 @@
 """The tiling of a row sweep."""
 
 from ...._plan.dtypes import HALVES
+from ...._plan.plan import Plan
 from ...._plan.spec import round_up
+from ..jit.instruction_sets import InstructionSet
 from ..jit.sizes import any_of, larger, smaller, where
 from .common import TALLY_ROWS, Tiling, even_step
 from .loops import widened_parameters
@@ -9,11 +11,11 @@ from .loops import widened_parameters
 ROW_SEGMENT = 512  # Values summed before float64 takes over: 16 for each of 32 accumulators.
 ROW_CHUNK = 16384  # Values. If they must be summed again, they are still in the L2 cache.
 # A tile starts at the size of a common L1 cache, and grows as long as the call has so many tiles.
-# Half types are bound by arithmetic, and gain up to 10% from larger tiles. Wider ones are bound by
-# the caches, and lose as much, until they come from main memory.
+# A kernel that is bound by arithmetic, as those of half types are, gains up to 10% from larger
+# tiles. One that is bound by the caches loses as much, until its data comes from main memory.
 ROW_TILE_BYTES = 32 << 10, 128 << 10
 ROW_TILES = 64
-WIDE_ROW_TILES = 1024
+CACHE_BOUND_ROW_TILES = 1024
 # Its number of statistics grows too, since finishing a tile costs as much as several short rows.
 TILE_STATISTICS = 32, 128
 STRIDED_TILE_BYTES = 256 << 10  # For a tile whose lines lie far apart: half a common L2 cache.
@@ -23,6 +25,11 @@ STASH_VALUES = 65536  # As float32, they fill half a common L2 cache.
 
 
 class RowTiling(Tiling):
+    def __init__(self, plan: Plan, instruction_set: InstructionSet) -> None:
+        self._is_half = any(o.name == "x" and o.dtype in HALVES for o in plan.key.operands)
+        self._instruction_set = instruction_set
+        super().__init__(plan)
+
     def _cut_tiles(self) -> tuple[int, int]:
         plan, steps = self.plan, self.steps
         steps["inner"] = even_step(plan.lane.size, ROW_CHUNK, 2 * self.width)
@@ -47,20 +54,27 @@ class RowTiling(Tiling):
         self.words["group"] = group
         return statistics, round_up(statistics, 8)
 
-    @property
-    def _is_half(self) -> bool:
-        return any(stream.name == "x" and stream.dtype in HALVES for stream in self.streams)
-
     def _statistics(self, run_is_outside: bool, most: int) -> int:
         """Several short rows make a tile, so that their square roots do not wait for each other.
 
         With the run outside, they also join their short lines into long stretches of memory.
         """
         plan, (smallest, largest) = self.plan, ROW_TILE_BYTES
-        tiles = ROW_TILES if self._is_half else WIDE_ROW_TILES
+        tiles = CACHE_BOUND_ROW_TILES if self._is_bound_by_cache() else ROW_TILES
         tile_bytes = smaller(larger(smallest, plan.size * self.value_bytes // tiles), largest)
         tile_bytes = where(run_is_outside, STRIDED_TILE_BYTES, tile_bytes)
         return smaller(larger(1, tile_bytes // (plan.count * self.value_bytes)), most)
+
+    def _is_bound_by_cache(self) -> bool:
+        """Whether the L2 cache would limit the speed, rather than arithmetic."""
+        formula = self.plan.key.formula
+        if self._is_half:
+            return False
+        # A centred norm of one input has the most arithmetic for each byte. Backward must not
+        # depend on the processor, because its tiles order the sums of gradients.
+        if formula.step == "forward" and formula.center and len(self.streams) == 2:
+            return self._instruction_set.outruns_cache
+        return True
 
     def _cut_segments(self, statistics: int) -> None:
         """Segments are as equal as can be, since those of one length share a loop."""
@@ -71,6 +85,7 @@ class RowTiling(Tiling):
         most = 2 * ROW_SEGMENT if is_plain_backward else ROW_SEGMENT
         self.words["segment"] = even_step(self.steps["inner"], most, 2 * self.width)
         # Long lines are summed one statistic at a time, which keeps to the order of memory.
+        # For half types, fewer loops to set up matter more, up to the same length in bytes.
         longest = 2 * ROW_SEGMENT if is_plain_backward or self._is_half else ROW_SEGMENT
         self.words["together"] = where(plan.lane.size <= longest, statistics, 1)
 

@@ -13,6 +13,7 @@ class Avx512(InstructionSet):
     register_bytes = 64
     # Two vectors of a half type fill one register, and one cache line.
     vectors_per_store = 2
+    outruns_cache = True
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         return load_masked(address, type, _first_lanes(span))

@@ -16,6 +16,8 @@ class InstructionSet:
     pairs_bfloat16 = False
     # Whether a costly activation needs spans of twice the width to hide its latency.
     doubles_activations = False
+    # Whether a float32 layer norm computes faster than the L2 cache delivers its values.
+    outruns_cache = False
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         """The first `span.count` lanes, and zeros. No memory past those lanes is touched.
