@@ -185,6 +185,15 @@ def test_values_that_all_round_one_way_cost_no_accuracy(backend, fn, layout, pat
     check(backend, fn, **arguments(fn, layout(pattern(noise((2, 4, 1, length))))))
 
 
+@on_kernels
+@pytest.mark.parametrize("fn", NORMS)
+@pytest.mark.parametrize("pattern", [two_values, two_values_and_a_spike])
+def test_gradients_that_all_round_one_way_cost_no_accuracy(backend, fn, pattern):
+    x, dy = (pattern(noise((2, 4, 1, 4096), seed=seed)) for seed in range(2))
+
+    check(backend, fn, **arguments(fn, x), dy=dy)
+
+
 @pytest.mark.interpreter
 @pytest.mark.parametrize("layout", [contiguous, np.asfortranarray])
 @pytest.mark.parametrize("eps", [1e-16, 1e-70])

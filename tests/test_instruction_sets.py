@@ -144,6 +144,18 @@ def test_every_set_gives_the_same_bits(use, request, sweep, dtype, fusion):
                 assert_same_bits(array, arrays[name], f"{name} with {instruction_set.name}")
 
 
+@every_set
+def test_a_sets_own_tile_size_changes_no_bit(use, instruction_set):
+    # The call is large enough for its tiles to grow past their smallest size.
+    x = noise((1000, 768))
+    given = {"input": x, "normalized_shape": 768, "weight": noise(768), "dy": np.flip(x).copy()}
+    expected = evaluate(CPU, anynorm.layer_norm, **given).arrays()
+    use(instruction_set)
+
+    for name, array in evaluate(CPU, anynorm.layer_norm, **given).arrays().items():
+        assert_same_bits(array, expected[name], name)
+
+
 @pytest.mark.parametrize(("sweep", "dtype", "fusion"), FUSED)
 @every_set
 def test_no_set_reaches_past_an_array(use, guard, instruction_set, sweep, dtype, fusion):  # noqa: F811
