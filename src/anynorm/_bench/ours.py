@@ -49,14 +49,19 @@ def numpy_step(case: Case, arrays: Arrays, **options: Any) -> TimedCall:
     saves = case.backward and case.op != "batch eval"
     first = forward(case, arrays, **options, **{"return_stats": True} if saves else {})
 
-    norm: tuple[Any, ...] = arrays.get("dy"), arrays["x"], *arguments
     keywords = case.fusions(arrays) | options
-    second = partial(anynorm.backward, function, *norm, grad_sum=arrays.get("dsum"), **keywords)
     fields = [argument(name) for name in case.leaves]
+    if case.returns_sum:
+        # As in autograd and in the peers: the sum is the norm's input, and its gradient is that of
+        # both summands.
+        del keywords["pre_add"], keywords["return_sum"]
+        fields = ["input" if field == "pre_add" else field for field in fields]
+    second = partial(anynorm.backward, function, grad_sum=arrays.get("dsum"), **keywords)
 
     def both() -> tuple[Any, ...]:
         results = first()
         *outputs, saved = results if saves else (*as_tuple(results), None)
-        return *outputs, *map(vars(second(saved=saved)).get, fields)
+        x = outputs[1] if case.returns_sum else arrays["x"]
+        return *outputs, *map(vars(second(arrays["dy"], x, *arguments, saved=saved)).get, fields)
 
     return TimedCall(both if case.backward else first, partial(name_results, case, arrays))
