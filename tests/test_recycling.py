@@ -1,6 +1,7 @@
 """Large outputs get recycled memory, and nothing but their speed may tell."""
 
 import os
+import sys
 import threading
 import weakref
 
@@ -110,6 +111,38 @@ def test_a_tensor_may_be_changed_as_any_other_and_the_next_shows_no_trace(change
     assert (storage.nbytes(), storage.resizable(), y.is_shared()) == (MB, True, False)
     assert (y._version, y._base, y.storage_offset()) == (0, None, 0)
     assert_same_bits(y, expected)
+
+
+def test_changed_buffers_leave_the_pool():
+    x = tensor()
+    results = [layer_norm(x, 256).share_memory_() for _ in range(5)]
+    results.append(layer_norm(x, 256).resize_(4096, 256))
+
+    layer_norm(x, 256)
+
+    assert pooled_megabytes() == 1
+
+
+@pytest.mark.parametrize("moment", range(12))
+def test_a_tensor_may_be_traded_for_its_storage_at_any_moment(moment):
+    x, other = tensor(), tensor(seed=1)
+    held, events = [layer_norm(x, 256)], []
+    expected = held[0].clone()
+
+    def trade(frame, event, argument):
+        # As another thread could, at one of the pool's steps.
+        if frame.f_code.co_filename.endswith(("recycling.py", "allocation.py", "compat.py")):
+            events.append(event)
+            if len(events) == moment + 1:
+                held[0] = held[0].untyped_storage()
+
+    sys.setprofile(trade)
+    try:
+        layer_norm(other, 256)
+    finally:
+        sys.setprofile(None)
+
+    assert_same_bits(torch.empty(0).set_(held[0]).view_as(expected), expected)
 
 
 def test_a_weak_reference_never_sees_another_result():

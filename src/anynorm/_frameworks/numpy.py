@@ -167,11 +167,12 @@ class _Base(recycling.Buffer):
     def is_idle(self) -> bool:
         return sys.getrefcount(self._base) == self._own_references
 
-    def reuse(self, shape: Shape, strides: Shape) -> np.ndarray | None:
-        if not self.is_idle() or weakref.getweakrefcount(self._base):
-            return None
-        if not self._base.flags.writeable or self._base.nbytes != self.nbytes + _CACHE_LINE:
-            return None
+    def is_intact(self) -> bool:
+        base = self._base
+        is_unchanged = base.flags.writeable and base.nbytes == self.nbytes + _CACHE_LINE
+        return is_unchanged and not weakref.getweakrefcount(base)
+
+    def array(self, shape: Shape, strides: Shape) -> np.ndarray:
         return np.ndarray(shape, self.dtype, self._base, self._offset, strides)
 
 

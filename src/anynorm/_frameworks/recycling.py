@@ -43,8 +43,12 @@ class Buffer(ABC):
         """Whether nothing else refers to the memory."""
 
     @abstractmethod
-    def reuse(self, shape: Shape, strides: Shape) -> Array | None:
-        """A new array on the memory, if that is idle and as a fresh allocation would be."""
+    def is_intact(self) -> bool:
+        """Whether the memory is still as a fresh allocation would be: not resized or shared."""
+
+    @abstractmethod
+    def array(self, shape: Shape, strides: Shape) -> Array:
+        """A new array on the memory."""
 
 
 class _Pool:
@@ -62,6 +66,7 @@ class _Pool:
 
     def _make_room(self, nbytes: int, limit: int) -> None:
         """Let go of old buffers, before a new one of `nbytes` is allocated."""
+        self.buffers = [buffer for buffer in self.buffers if buffer.is_intact()]
         idle = {id(buffer) for buffer in self.buffers if buffer.is_idle()}
         in_use = sum(buffer.nbytes for buffer in self.buffers if id(buffer) not in idle)
         self.most_in_use = max(self.most_in_use, in_use + nbytes)
@@ -90,12 +95,14 @@ def take(kind: type[Buffer], shape: Shape, strides: Shape, dtype: Any, nbytes: i
         # The latest is the likeliest to be in the processor's caches still.
         for buffer in reversed(buffers):
             fits = buffer.nbytes == nbytes and buffer.dtype is dtype
-            if fits and (array := buffer.reuse(shape, strides)) is not None:
+            if fits and buffer.is_idle():
                 buffers.remove(buffer)
+                if not buffer.is_intact():
+                    break
                 buffers.append(buffer)
-                return array
+                return buffer.array(shape, strides)
         new = _pool.add(kind, dtype, nbytes)
-        return new and new.reuse(shape, strides)
+        return new and new.array(shape, strides)
 
 
 def empty_cache() -> None:

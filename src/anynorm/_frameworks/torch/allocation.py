@@ -1,5 +1,6 @@
 """Allocating tensors. Large ones on the CPU get recycled memory."""
 
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -67,25 +68,26 @@ class _Storage(recycling.Buffer):
         super().__init__(dtype, nbytes)
         self._tensor = _fresh((nbytes // dtype.itemsize,), (1,), dtype)
         self._storage = self._tensor.untyped_storage()
-        self._address = self._storage.data_ptr()
-        self._own_references = sys.getrefcount(self._storage)
-        self._own_users = compat.storage_users(self._storage)
+        # Tensors refer to the C++ object, and `untyped_storage()` gives out the Python one.
+        self._counters = partial(sys.getrefcount, self._storage), compat.use_counter(self._storage)
+        self._own_counts = self._counts()
 
     def is_idle(self) -> bool:
-        # Tensors refer to the C++ object, and `untyped_storage()` gives out the Python one.
-        return (
-            sys.getrefcount(self._storage) == self._own_references
-            and compat.storage_users(self._storage) == self._own_users
-        )
+        return self._counts() == self._own_counts
 
-    def reuse(self, shape: Shape, strides: Shape) -> Tensor | None:
-        if not self.is_idle():
-            return None
+    def is_intact(self) -> bool:
         storage = self._storage
-        is_intact = (
+        return (
             storage.nbytes() == self.nbytes
             and storage.resizable()  # `numpy()` ends that for good.
-            and storage.data_ptr() == self._address  # Sharing it with a process moves it.
+            and not storage.is_shared()
             and not weakref.getweakrefcount(storage)
         )
-        return compat.on_same_storage(self._tensor, shape, strides) if is_intact else None
+
+    def array(self, shape: Shape, strides: Shape) -> Tensor:
+        return compat.on_same_storage(self._tensor, shape, strides)
+
+    def _counts(self) -> tuple[int, ...]:
+        # No Python code runs between the two counts, so no other thread can meanwhile trade one
+        # kind of reference for the other.
+        return tuple(map(operator.call, self._counters))

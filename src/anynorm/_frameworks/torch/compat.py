@@ -129,9 +129,9 @@ _storage_use_count = _find("torch._C:_storage_Use_Count")
 CAN_COUNT_STORAGE_USERS = bool(_storage_use_count and _find("torch:UntypedStorage._cdata"))
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """The number of tensors on a storage, plus one for its Python object."""
-    return _storage_use_count(storage._cdata)
+def use_counter(storage: torch.UntypedStorage) -> Callable[[], int]:
+    """A native function that counts the tensors on `storage`, plus one for its Python object."""
+    return partial(_storage_use_count, storage._cdata)
 
 
 # A variable that says whether a profiler is running, as an expression for a guard. A range costs
