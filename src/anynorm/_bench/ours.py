@@ -56,12 +56,13 @@ def numpy_step(case: Case, arrays: Arrays, **options: Any) -> TimedCall:
         # both summands.
         del keywords["pre_add"], keywords["return_sum"]
         fields = ["input" if field == "pre_add" else field for field in fields]
-    second = partial(anynorm.backward, function, grad_sum=arrays.get("dsum"), **keywords)
+    keywords["grad_sum"] = arrays.get("dsum")
 
     def both() -> tuple[Any, ...]:
         results = first()
         *outputs, saved = results if saves else (*as_tuple(results), None)
         x = outputs[1] if case.returns_sum else arrays["x"]
-        return *outputs, *map(vars(second(arrays["dy"], x, *arguments, saved=saved)).get, fields)
+        grads = anynorm.backward(function, arrays["dy"], x, *arguments, saved=saved, **keywords)
+        return *outputs, *map(vars(grads).get, fields)
 
     return TimedCall(both if case.backward else first, partial(name_results, case, arrays))

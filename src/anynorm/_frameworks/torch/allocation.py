@@ -69,7 +69,10 @@ class _Storage(recycling.Buffer):
         self._tensor = _fresh((nbytes // dtype.itemsize,), (1,), dtype)
         self._storage = self._tensor.untyped_storage()
         # Tensors refer to the C++ object, and `untyped_storage()` gives out the Python one.
-        self._counters = partial(sys.getrefcount, self._storage), compat.use_counter(self._storage)
+        self._counters: list[Any] = [
+            partial(sys.getrefcount, self._storage),
+            compat.use_counter(self._storage),
+        ]
         self._own_counts = self._counts()
 
     def is_idle(self) -> bool:
