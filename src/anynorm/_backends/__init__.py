@@ -1,6 +1,7 @@
 """The back ends, which run plans, and the executor, which runs jobs on them."""
 
 import importlib
+from functools import cache
 from typing import Any, cast
 
 from .protocol import Backend
@@ -22,6 +23,14 @@ def missing_backend(device: Any, name: str | None) -> str | None:
     if device_type == "meta" or (name is None and default_backend(device) is None):
         return f"device {device_type} has no back end"
     return None
+
+
+@cache
+def why_no_cpu_kernels() -> str | None:
+    """Why the CPU kernels cannot run on this machine, or None if they can. It compiles nothing."""
+    from .cpu.jit.processor import unsupported_reason
+
+    return unsupported_reason()
 
 
 def load_backend(name: str) -> Backend | None:

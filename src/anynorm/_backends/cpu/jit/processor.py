@@ -69,13 +69,25 @@ class Processor(NamedTuple):
         return 8 * self.instruction_set.register_bytes
 
 
+def unsupported_reason() -> str | None:
+    """Why no generated code can run in this process, or None if it can."""
+    triple = llvm.get_process_triple()
+    if not runnable_instruction_sets():
+        # LLVM would call into a compiler's support library, which the process may not have.
+        return f"this processor ({llvm.get_host_cpu_name()}) lacks FMA or F16C"
+    if is_windows(triple) and not _is_x86(triple):
+        return "on Windows, the CPU kernels need an x64 build of Python"
+    return None
+
+
 def choose_processor() -> Processor:
     """The processor that this process runs on, or the one that `ANYNORM_CPU` names."""
+    if reason := unsupported_reason():
+        raise RuntimeError(
+            f"anynorm's CPU kernels cannot run, since {reason}; backend='reference' needs none"
+        )
     features = llvm.get_host_cpu_features()
     runnable = runnable_instruction_sets()
-    if not runnable:
-        # LLVM would call into a compiler's support library, which the process may not have.
-        raise RuntimeError("anynorm's CPU kernels need an x86 processor with FMA and F16C")
     name = os.environ.get("ANYNORM_CPU") or "native"
     # A fast path around each 64-bit division would take a tenth of a kernel's compile time.
     tuning = ",-idivq-to-divl" if _is_x86(llvm.get_process_triple()) else ""
@@ -130,6 +142,10 @@ def probe(triple: str, cpu: str, setting: str) -> InstructionSet:
     if "vpermb" not in optional:
         return AVX512
     return AVX512_BF16 if "vcvtneps2bf16" in optional else AVX512_VBMI
+
+
+def is_windows(triple: str) -> bool:
+    return llvm.get_triple_parts(triple).OS == "windows"
 
 
 def _is_arm(triple: str) -> bool:
