@@ -1,6 +1,7 @@
 """One suite for every back end: a test that takes `backend` runs on each of them."""
 
 import os
+import tempfile
 
 import pytest
 
@@ -20,9 +21,19 @@ def pytest_addoption(parser):
         default="cpu",
         help="with 'cuda', the shared suite runs on the GPU's kernels, and on no others",
     )
+    parser.addoption(
+        "--kernel-cache",
+        metavar="DIR",
+        help="keep compiled kernels here from run to run, and not in a temporary folder",
+    )
 
 
 def pytest_configure(config):
+    # The suite has a kernel cache of its own, which its workers and their children inherit.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="anynorm-tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["ANYNORM_CACHE_DIR"] = config.getoption("kernel_cache") or folder.name
     if config.getoption("device") == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
 

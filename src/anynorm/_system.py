@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import stat
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -73,6 +74,16 @@ def _openmp_of_pytorch() -> OpenMP | None:
     if not hasattr(runtime, "GOMP_parallel"):
         return None
     return OpenMP(runtime, runtime.omp_get_num_procs() if runtime.omp_get_proc_bind() else 0)
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether nobody but this user may write to a file or a folder.
+
+    Windows says that in access lists instead, by which a user's own folders are private.
+    """
+    if sys.platform == "win32":
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def hold_across_fork(lock: Any) -> None:

@@ -4,13 +4,12 @@ import ctypes
 import operator
 import random
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
 from anynorm._backends.cpu.compiled import trace_kernel
 from anynorm._backends.cpu.jit.access import load, store
-from anynorm._backends.cpu.jit.compile import host, optimize
+from anynorm._backends.cpu.jit.compile import host, load_function
 from anynorm._backends.cpu.jit.numbers import Number, traced
 from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
 from anynorm._backends.cpu.schedule import Schedule
@@ -25,19 +24,17 @@ SIZES = [2, 3, 4, 7, 16, 24, 32, 49, 64, 196, 320, 768, 1000, 4096, 12544, 50176
 
 def compiled(function, count):
     """`function`, from `count` integers to a list of numbers, as machine code."""
-    code, machine = Code("words", [ADDRESS, ADDRESS]), host()
+    code = Code("words", [ADDRESS, ADDRESS])
     source, target = code.arguments
     results = function([Number(load(source.advance(i, 8), INDEX)) for i in range(count)])
     for index, result in enumerate(results):
         store(target.advance(index, 8), traced(code, result).to("float64"))
-    parts = optimize(code.finish(), llvm.get_process_triple(), machine.cpu, machine.features)
-    engine = llvm.create_mcjit_compiler(*parts)
-    engine.finalize_object()
+    address = load_function(code.finish(), "words")
 
     def run(integers):
         given, found = np.array(integers, np.int64), np.empty(len(results))
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        prototype(engine.get_function_address("words"))(given.ctypes.data, found.ctypes.data)
+        prototype(address)(given.ctypes.data, found.ctypes.data)
         return found.tolist()
 
     return run

@@ -84,7 +84,8 @@ def small_machine(monkeypatch, set_threads, fresh_calls):
     monkeypatch.setattr(launcher, "Schedule", tiny)
     monkeypatch.setattr(schedule, "SHARE_VALUES", 8)
     monkeypatch.setattr(launch, "SMALL_CALL_VALUES", 8)
-    # A launcher has the schedule compiled in, so the small machine needs its own.
+    # A launcher has the schedule compiled in, so the small machine needs its own, and stores none.
+    monkeypatch.setenv("ANYNORM_CACHE_DIR", "")
     monkeypatch.setattr(compiled, "launcher", _own_cache(inspect.unwrap(compiled.launcher)))
     set_threads(3)
 

@@ -1,12 +1,9 @@
 """anynorm's time and scratch memory at a case's size, and at ten times its batch."""
 
-import ctypes
 import tracemalloc
 from dataclasses import replace
 from statistics import median
 from typing import Any
-
-import llvmlite.binding as llvm
 
 from .cases import Case
 from .contender import TimedCall, turn
@@ -22,13 +19,10 @@ def grown(case: Case) -> Case:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    """Run on NumPy arrays, whose memory `tracemalloc` sees.
+    """Run on NumPy arrays, whose memory `tracemalloc` sees, as it does the kernels' scratch.
 
-    The process must have compiled no kernel yet, and must not recycle outputs.
+    The process must not recycle outputs.
     """
-    # Kernels compiled from now on allocate through Python, so their scratch memory is traced too.
-    for name, traced in {"malloc": "PyMem_RawMalloc", "free": "PyMem_RawFree"}.items():
-        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[traced], ctypes.c_void_p).value)
     steps = [numpy_step(each, inputs(each)) for each in (case, grown(case))]
     for step in steps:
         step.run()

@@ -3,13 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from . import bench, export, info
+from . import bench, cache, export, info
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="anynorm", description="Normalization kernels.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in {"info": info, "bench": bench, "export": export}.items():
+    modules = {"info": info, "bench": bench, "export": export, "cache": cache}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         if hasattr(module, "add_arguments"):

@@ -1,11 +1,13 @@
-"""Show the CPU, vector width, threads, GPU and versions that the kernels would use."""
+"""Show the CPU, vector width, threads, cache, GPU and versions that the kernels would use."""
 
 import argparse
 import platform
 from importlib import metadata
 
 from .. import __version__, get_num_threads
+from .._backends import why_no_cpu_kernels
 from .._backends.cpu.jit.compile import host
+from . import cache
 
 _PACKAGES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton")
 _ABSENT = "not installed"
@@ -13,17 +15,29 @@ _ABSENT = "not installed"
 
 def run(arguments: argparse.Namespace) -> None:
     versions = {package: _version(package) for package in _PACKAGES}
-    machine = host()
     lines = {
         "anynorm": __version__,
-        "CPU": f"{machine.cpu} ({platform.machine()})",
-        "vector width": f"{machine.vector_bits} bits",
+        **_processor(),
         "threads": get_num_threads(),
+        "cache": cache.describe(),
         "GPU": "unknown without PyTorch" if versions["torch"] == _ABSENT else _gpus(),
         "Python": platform.python_version(),
     }
     for label, text in (lines | versions).items():
         print(f"{label:14}{text}")
+
+
+def _processor() -> dict[str, str]:
+    if reason := why_no_cpu_kernels():
+        return {"CPU": f"no kernel can run, since {reason}"}
+    try:
+        machine = host()
+    except ValueError as error:
+        raise SystemExit(f"anynorm info: {error}") from None
+    return {
+        "CPU": f"{machine.cpu} ({platform.machine()})",
+        "vector width": f"{machine.vector_bits} bits",
+    }
 
 
 def _version(package: str) -> str:

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 from .._backends.cpu.compiled import trace_kernel
 from .._backends.cpu.jit.compile import optimize
 from .._backends.cpu.jit.trace import ADDRESS, Code, Value
-from .._backends.cpu.runtime.driver import trace_driver, trace_openmp
+from .._backends.cpu.runtime.driver import by_name, trace_driver, trace_openmp
 from .._plan.plan import KernelKey
 from .archive import Member, archive
 from .entry import trace_entry
@@ -41,8 +41,7 @@ def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tup
     if target.object_format == "ELF":
         text = _in_sections(text)
     module, _ = optimize(text, target.triple, target.cpu, target.features)
-    # The machine that `optimize` returns is meant for code in this process, which on Windows has
-    # another object format.
+    # The machine that `optimize` returns is meant for code in this process, not for a linker.
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         target.cpu, target.features, reloc="pic", codemodel="small"
     )
@@ -65,9 +64,9 @@ class _Linker:
         self.module = llvm.parse_assembly("")
         self.templates: dict[PlanTemplate, str] = {}
         self.data: list[str] = []
-        self.add(trace_driver(), "run")
+        self.add(trace_driver(by_name), "run")
         if openmp:
-            self.add(trace_openmp(lambda code, name: name), "openmp")
+            self.add(trace_openmp(by_name), "openmp")
 
     def add(self, text: str, name: str, new_name: str | None = None) -> None:
         """Link the function `name`. Its helpers become private, as their names recur."""

@@ -1,12 +1,32 @@
-"""The kernels and the runtime as machine code. Each is compiled on first use."""
+"""The kernels and the runtime as machine code. Each is compiled on first use.
+
+Kernels, launchers and updates hold no address, and are kept on disk. The runtime is small, and has
+this process's addresses compiled in, so it is never kept.
+"""
 
 import ctypes
+import json
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import llvmlite
+import llvmlite.binding as llvm
+
 from ... import _system
+from ..._fingerprint import fingerprint
 from ..._plan.plan import KernelKey
+from . import disk_cache
 from .jit.access import fence
-from .jit.compile import host, load_function, once
+from .jit.compile import (
+    ObjectCode,
+    compile_function,
+    host,
+    load_function,
+    load_object,
+    loadable_triple,
+    once,
+)
 from .jit.instruction_sets import InstructionSet
 from .jit.trace import Type
 from .kernels.backward import backward, clear_and_collect
@@ -46,15 +66,29 @@ def trace_kernel(key: KernelKey, instruction_set: InstructionSet) -> tuple[str, 
 
 @once
 def kernel(key: KernelKey) -> Kernel:
-    text, frame = trace_kernel(key, host().instruction_set)
-    return Kernel(load_function(text, "kernel"), frame.words, frame.tables)
+    def build() -> tuple[ObjectCode, Any]:
+        text, frame = trace_kernel(key, host().instruction_set)
+        return compile_function(text, "kernel"), (frame.words, frame.tables)
+
+    address, (words, tables) = _load_or_build(("kernel", key), build)
+    return Kernel(
+        address,
+        {name: Type(*fields) for name, fields in words.items()},
+        {name: Table(*fields) for name, fields in tables.items()},
+    )
 
 
 @once
 def launcher(key: KernelKey) -> int:
     _, words, tables = kernel(key)
-    text = trace_launcher(key, host().instruction_set, words, tables)
-    return load_function(text, "launch", quick=True)
+
+    def build() -> tuple[ObjectCode, None]:
+        text = trace_launcher(key, host().instruction_set, words, tables)
+        return compile_function(text, "launch", quick=True), None
+
+    caches = [_system.cache_bytes(level) for level in _system.COMMON_CACHE_BYTES]
+    address, _ = _load_or_build(("launcher", key, words, tables, caches), build)
+    return address
 
 
 @once
@@ -64,7 +98,7 @@ def invoke() -> builtin.Invoke:
 
 @once
 def driver() -> int:
-    return load_function(trace_driver(), "run")
+    return load_function(trace_driver(builtin.find_allocator), "run")
 
 
 @once
@@ -84,4 +118,31 @@ def pool(generation: int) -> int:
 
 @once
 def update(dtypes: tuple[str, str], counted: bool) -> int:
-    return load_function(trace_update(dtypes, counted), "update")
+    def build() -> tuple[ObjectCode, None]:
+        return compile_function(trace_update(dtypes, counted), "update"), None
+
+    address, _ = _load_or_build(("update", dtypes, counted), build)
+    return address
+
+
+def _load_or_build(
+    inputs: tuple[Any, ...], build: Callable[[], tuple[ObjectCode, Any]]
+) -> tuple[int, Any]:
+    """Load the code that `build` compiles, from disk if an earlier process has left it there.
+
+    The `repr` of `inputs` must hold all that the code depends on, apart from our source, Python,
+    LLVM and the processor. `build` also gives facts about the code, which are stored as JSON. The
+    result is the code's address, and those facts.
+    """
+    source, (cpu, features, instruction_set) = fingerprint(), host()
+    compiler = sys.version_info[:2], llvmlite.__version__, llvm.llvm_version_info
+    target = loadable_triple(), cpu, features, type(instruction_set).__name__
+    key = repr((source, compiler, target, inputs))
+    if source and (entry := disk_cache.read(key)):
+        header, _, data = entry.partition(b"\n")
+        symbol, facts = json.loads(header)
+        return load_object(ObjectCode(symbol, data)), facts
+    code, facts = build()
+    if source:
+        disk_cache.write(key, json.dumps([code.symbol, facts]).encode() + b"\n" + code.data)
+    return load_object(code), facts

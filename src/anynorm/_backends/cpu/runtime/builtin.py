@@ -73,13 +73,19 @@ def trace_invoke() -> str:
 
 
 def python(code: Code, result: Type | None, name: str, *args: Value) -> Any:
-    """Emit a call of the C API's function `name`.
+    """Emit a call of the C API's function `name`."""
+    return code.call(result, find_in(ctypes.pythonapi, code, name), *args)
 
-    The call goes by address, because llvmlite's allocator reserves no room for the stub that a call
-    by name may need.
-    """
-    function = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p)
-    return code.call(result, at(code, function.value or 0), *args)
+
+def find_allocator(code: Code, name: str) -> Value:
+    """Python's `malloc` or `free`. They need no GIL, and `tracemalloc` sees what they allocate."""
+    function = {"malloc": "PyMem_RawMalloc", "free": "PyMem_RawFree"}[name]
+    return find_in(ctypes.pythonapi, code, function)
+
+
+def find_in(library: "ctypes.CDLL", code: Code, name: str) -> Value:
+    """A constant pointer to a function of a loaded library."""
+    return at(code, ctypes.cast(library[name], ctypes.c_void_p).value or 0)
 
 
 def at(code: Code, address: int) -> Value:

@@ -12,6 +12,10 @@ from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES
 from ..kernels.frame import HEADER, Step
 
+# How generated code reaches a function of the C library or of OpenMP, given its name. Code that a
+# linker will see uses the name itself, and code for this process an address.
+Find = Callable[[Code, str], Value | str]
+
 # The words of `state`, which are the kernel's first three arguments.
 _CALL, _SCRATCH, _STEP = range(3)
 
@@ -36,15 +40,19 @@ def _work() -> str:
     return code.finish()
 
 
-def trace_driver() -> str:
+def by_name(code: Code, name: str) -> str:
+    return name
+
+
+def trace_driver(find: Find) -> str:
     """The LLVM text of `run(call)`, which allocates the scratch memory and runs each step.
 
-    `run` returns 0, or 1 if the allocation failed.
+    `run` returns 0, or 1 if the allocation failed. `find` gives `malloc` and `free`.
     """
     code = Code("run", [ADDRESS], INDEX)
     (call,) = code.arguments
     state, work = code.emit(ADDRESS, "alloca [3 x i64]"), code.define("work", _work)
-    memory = code.call(ADDRESS, "malloc", _header(call, "scratch") + VECTOR_BYTES)
+    memory = code.call(ADDRESS, find(code, "malloc"), _header(call, "scratch") + VECTOR_BYTES)
     failed = memory.to("i64").equals(0)
     with code.when(~failed):
         store(state.advance(_CALL, 8), call)
@@ -59,11 +67,11 @@ def trace_driver() -> str:
                     code.call(None, _header(call, "parallel", ADDRESS), work, state, team)
                 else:
                     code.call(None, work, state, code.constant(INDEX, 0), code.constant(INDEX, 1))
-        code.call(None, "free", memory)
+        code.call(None, find(code, "free"), memory)
     return code.finish(failed.to("i64"))
 
 
-def trace_openmp(find: Callable[[Code, str], Value | str]) -> str:
+def trace_openmp(find: Find) -> str:
     """The LLVM text of `parallel` for OpenMP. `find` gives the runtime's functions by name."""
 
     def member() -> str:
