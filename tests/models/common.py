@@ -26,7 +26,8 @@ def converted(model):
 
 
 def classes(model):
-    return [type(module) for module in model.modules()]
+    """With their identities, since a converted class equals its stock one."""
+    return [(type(module), id(type(module))) for module in model.modules()]
 
 
 def step(model, x):

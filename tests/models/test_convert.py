@@ -55,8 +55,8 @@ def test_convert_changes_classes_and_nothing_else_and_revert_is_exact():
     pickled = pickle.dumps(copy.deepcopy(model[4]))
 
     assert anynorm.convert(anynorm.convert(model)) is model
-    assert [cls.__module__ for cls in classes(model)].count("anynorm.nn") == 5
-    assert [cls.__name__ for cls in classes(model)] == [cls.__name__ for cls in before]
+    assert [cls.__module__ for cls, _ in classes(model)].count("anynorm.nn") == 5
+    assert [cls.__name__ for cls, _ in classes(model)] == [cls.__name__ for cls, _ in before]
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(state) and all(after[key] is state[key] for key in state)
     model(X)
@@ -72,7 +72,7 @@ def test_hooks_stay():
 
     anynorm.convert(model)(X)
 
-    assert seen == [anynorm.nn.BatchNorm2d]
+    assert len(seen) == 1 and seen[0] is anynorm.nn.BatchNorm2d
 
 
 def test_a_subclass_is_left_alone_and_reported():
@@ -189,23 +189,6 @@ def test_the_nested_tensors_that_an_encoder_makes_still_work():
 
     assert torch.equal(*(model(x, src_key_padding_mask=padding) for model in (ours, stock)))
     assert "nested tensor" in anynorm.report(ours)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tools_that_need_the_stock_classes_work_after_revert():
-    model = converted(network()).eval()
-    y = model(X)
-    with pytest.raises(AssertionError, match="fuser method"):
-        torch.ao.quantization.fuse_modules(model, ["0", "1"])
-
-    anynorm.revert(model)
-
-    for tool in (
-        lambda model: torch.ao.quantization.fuse_modules(model, ["0", "1"]),
-        torch.jit.script,
-        torch.fx.symbolic_trace,
-    ):
-        torch.testing.assert_close(tool(model)(X), y)
 
 
 @pytest.mark.parametrize("name", ["convert", "revert", "report", "verify"])
@@ -363,3 +346,43 @@ def test_the_counter_moves_exactly_when_the_running_statistics_do():
             torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=False).sum().backward()
 
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def converted_names(model):
+    return [name for name, m in model.named_modules() if type(m).__module__ == "anynorm.nn"]
+
+
+@pytest.mark.parametrize(
+    ("exclude", "expected"),
+    [
+        (lambda model: [], ["a.1", "a.4", "a.5", "a.6", "a.7", "b"]),
+        (lambda model: [nn.LayerNorm, anynorm.nn.GroupNorm], ["a.1", "a.4", "a.7"]),
+        (lambda model: nn.modules.batchnorm._NormBase, ["a.5", "a.6", "a.7", "b"]),
+        (lambda model: model["a"], ["b"]),
+        (lambda model: iter([model["b"], "a.[4-6]"]), ["a.1", "a.7"]),
+        (lambda model: "*.7", ["a.1", "a.4", "a.5", "a.6", "b"]),
+        (lambda model: ["a"], ["b"]),
+        (lambda model: ["second name"], ["a.1", "a.4", "a.5", "a.6", "a.7"]),
+    ],
+)
+def test_exclude_takes_classes_modules_and_patterns(exclude, expected):
+    model = nn.ModuleDict({"a": network(), "b": nn.LayerNorm(7)})
+    model["second name"] = model["b"]
+
+    anynorm.convert(model, exclude=exclude(model))
+
+    assert converted_names(model) == expected
+    assert f"skipped: {6 - len(expected)}" in anynorm.report(model)
+    assert ("it is excluded" in anynorm.report(model)) == (len(expected) < 6)
+
+
+def test_a_wrong_exclusion_is_refused_before_anything_is_converted():
+    model = network()
+    with pytest.raises(TypeError, match="takes module classes, modules and name patterns"):
+        anynorm.convert(model, exclude=["1", 4])
+    with pytest.raises(ValueError, match="LayerNorm that is not a part of the model"):
+        anynorm.convert(model, exclude=[nn.LayerNorm(7)])
+    assert not converted_names(model)
+
+    with pytest.warns(UserWarning, match="'norm', which matches no whole name"):
+        anynorm.convert(model, exclude=["norm"])

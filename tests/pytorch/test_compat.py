@@ -17,8 +17,6 @@ from anynorm._frameworks.torch import compat
 
 SOURCE = Path(compat.__file__).read_text()
 NAMES = re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCE)
-# Read from the class's own dictionary.
-NAMES += [f"torch.nn:SyncBatchNorm.{name}" for name in re.findall(r'Norm\).get\("(\w+)', SOURCE)]
 
 
 def use_of(path):

@@ -9,7 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import anynorm
 from anynorm import _backends
-from anynorm._dispatch.fallback import route
+from anynorm._dispatch.binding import fallback_reason
 from anynorm.testing import assert_close
 from support import check, noise
 
@@ -25,6 +25,10 @@ def watched(fn):
 
     run.__name__ = fn.__name__
     return run
+
+
+def reason(x):
+    return fallback_reason({"x": x}, None)
 
 
 def to_meta(arguments):
@@ -130,15 +134,15 @@ def test_a_device_without_a_back_end_takes_the_composite(monkeypatch, fresh_call
     monkeypatch.delitem(_backends._DEFAULTS, "cpu")
     x = images(3, 4, 11, 2)
 
-    assert route(x) == "composite: device cpu has no back end"
+    assert reason(x) == "device cpu has no back end"
     assert_close(anynorm.group_norm(x, 2), anynorm.group_norm(x, 2, backend="reference"))
 
 
-def test_route_names_the_back_end_or_the_reason():
+def test_the_reason_for_the_composite_is_named():
     x = images()
-    assert route(x) == route(torch.nn.Parameter(x)) == "cpu"
-    assert route(x.to("meta")) == "composite: device meta has no back end"
-    assert route(TwoTensor(x, x + 1)).startswith("composite: input is a TwoTensor")
+    assert reason(x) is reason(torch.nn.Parameter(x)) is None
+    assert reason(x.to("meta")) == "device meta has no back end"
+    assert reason(TwoTensor(x, x + 1)).startswith("input is a TwoTensor")
 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])

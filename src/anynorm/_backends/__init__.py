@@ -22,6 +22,9 @@ def missing_backend(device: Any, name: str | None) -> str | None:
     device_type = getattr(device, "type", device)
     if device_type == "meta" or (name is None and default_backend(device) is None):
         return f"device {device_type} has no back end"
+    # Only PyTorch's devices have a type, and only its tensors have stock operators to fall back on.
+    if name is None and getattr(device, "type", None) == "cpu":
+        return why_no_cpu_kernels()
     return None
 
 

@@ -4,13 +4,10 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._backends import default_backend
 from .._frameworks.protocol import Arrays
 from .._frameworks.torch import compat, guards
 from .._frameworks.torch import fallback as stock_operators
-from .binding import fallback_reason
 from .functions import FUNCTIONS, Arguments
 from .request import read_request
 from .results import results
@@ -44,9 +41,3 @@ def run(function: str, arguments: Arguments, arrays: Arrays) -> Any:
                 )
             custom_ops.run(problem, arrays)
     return results(problem, arrays, arguments.get("stats"))
-
-
-def route(x: Tensor) -> str:
-    """The back end that a norm of `x` would run on here and now, or "composite: <reason>"."""
-    reason = fallback_reason({"x": x}, None)
-    return f"composite: {reason}" if reason else str(default_backend(x.device))

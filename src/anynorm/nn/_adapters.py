@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from .. import functional
 from .._frameworks.torch.compat import own_children
 from . import _fusing, _probe, _sync
-from ._recipes import Forward, Recipe
+from ._classes import Converted, EqualToStock, Forward, core_class
+from ._recipes import Recipe
 from ._runs import note
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
@@ -23,6 +24,7 @@ class Adapter(NamedTuple):
 
     name: str  # What `report` calls the class.
     forward: Forward
+    base: type[Converted] = Converted  # The first base of the converted class.
 
 
 _REGISTERED: dict[type, Adapter] = {}
@@ -83,17 +85,23 @@ def find(module: nn.Module) -> Adapter | str | None:
 
     If there is none, the result is the reason, or None if the module does not seem to be a norm.
     """
-    cls = type(module)
+    cls = core_class(type(module))
     if known := _KNOWN.get((cls.__module__.partition(".")[0], cls.__name__)):
         return known(cls) or "its forward is not the one that anynorm knows"
     if not looks_like_a_norm(module):
         return None
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        return "it is lazy; run the model once, then convert it"
+        return _lazy_reason(module)
     if not cls.__module__.startswith(_PROBED):
         return "its class is unknown; anynorm.nn.register can add it"
     recipe = _probe.identify(module)
     return recipe if isinstance(recipe, str) else _from_recipe(recipe, cls.forward)
+
+
+def _lazy_reason(module: Any) -> str:
+    if isinstance(module.cls_to_become, EqualToStock):
+        return "it is lazy, and will be converted by its first call"
+    return "it is lazy; run the model once, then convert it"
 
 
 @cache
@@ -101,7 +109,7 @@ def _from_recipe(recipe: Recipe, stock: Forward) -> Adapter:
     return Adapter(recipe.name, recipe.forward(stock))
 
 
-SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence)
+SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence, _fusing.Block)
 
 
 def _sequence(cls: Any) -> Adapter | None:
@@ -155,7 +163,8 @@ def _synchronized(cls: Any) -> Adapter | None:
         example, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
         example.drop, example.act = nn.Tanh(), nn.ReLU6()
         agrees = _probe.agree([_synchronized_forward(example, x)], [example.forward(x)])
-    return Adapter("synchronized batch norm", _synchronized_forward) if agrees else None
+    adapter = Adapter("synchronized batch norm", _synchronized_forward, _sync.Synchronized)
+    return adapter if agrees else None
 
 
 # Classes with an adapter of their own, by library and class name so that no library is imported.

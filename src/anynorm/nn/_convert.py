@@ -4,23 +4,26 @@ Only `__class__` changes, so parameters, hooks and `state_dict` keys stay as the
 matched exactly, because a subclass may have a forward of its own.
 """
 
+import types
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from . import _adapters, _modules, _runs
 from ._adapters import Adapter
+from ._classes import EqualToStock, core_class, saved_forwards, set_class, stock_class
+from ._exclusion import Exclusion, excluded
 from ._sync import SyncBatchNorm
 
 M = TypeVar("M", bound=nn.Module)
 
 _REPLACEMENTS = _modules.REPLACEMENTS | {nn.SyncBatchNorm: SyncBatchNorm}
-_STOCK = {ours: stock for stock, ours in _REPLACEMENTS.items()}
-ADAPTERS: dict[type, Adapter] = {}  # For each class that `_adapted` has created.
 
 
-def convert(model: M) -> M:
+def convert(model: M, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M:
     """Make the norms of a PyTorch model run anynorm's kernels, in place.
 
     Parameters, buffers, hooks and `state_dict` keys stay as they are. A module that is not known to
@@ -28,18 +31,28 @@ def convert(model: M) -> M:
 
     Args:
         model: Any `torch.nn.Module`, which may itself be a norm.
+        exclude: The modules to leave as they are, with all that they contain. Each item is a class
+            (with its subclasses), a module, or a pattern such as "encoder.*.norm1" for the names
+            that `model.named_modules()` gives.
 
     Returns:
         The same model.
 
     Example:
         >>> import anynorm, torch
-        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8))
-        >>> type(anynorm.convert(model)[1])
-        <class 'anynorm.nn.LayerNorm'>
+        >>> model = torch.nn.Sequential(torch.nn.GroupNorm(2, 8), torch.nn.LayerNorm(8))
+        >>> [type(norm) for norm in anynorm.convert(model, exclude=[torch.nn.GroupNorm])]
+        [<class 'torch.nn.modules.normalization.GroupNorm'>, <class 'anynorm.nn.LayerNorm'>]
     """
-    for module in checked("convert", model).modules():
-        _swap(module)
+    left = dict.fromkeys(excluded(checked("convert", model), exclude), "it is excluded")
+    left = _blocks_to_quantize(model) | left
+    for module in model.modules():
+        if module in left:
+            _runs.note_left(module, left[module])
+        elif isinstance(cls := replacement(module), type):
+            set_class(module, cls)
+        elif (final := _final_class(module)) is not None:
+            vars(module)["cls_to_become"] = final
     return model
 
 
@@ -61,8 +74,10 @@ def revert(model: M) -> M:
     """
     for module in checked("revert", model).modules():
         if stock := stock_class(module):
-            module.__class__ = stock
-            _runs.forget(module)
+            set_class(module, stock)
+        if isinstance(vars(module).get("cls_to_become"), EqualToStock):
+            del module.cls_to_become
+        _runs.forget(module)
     return model
 
 
@@ -75,9 +90,9 @@ def checked(function: str, model: M) -> M:
     return model
 
 
-def stock_class(module: nn.Module) -> Any:
-    """The class that a converted module had, and None for any other."""
-    return _STOCK.get(type(module))
+def adapter_of(module: nn.Module) -> Adapter | None:
+    """The adapter that a converted module runs. The classes of `anynorm.nn` have none."""
+    return getattr(type(module), "_adapter", None) if stock_class(module) else None
 
 
 def replacement(module: nn.Module) -> type | str | None:
@@ -86,20 +101,36 @@ def replacement(module: nn.Module) -> type | str | None:
     For a module that seems to be a norm but cannot be converted, the result is the reason. It is
     None for any other module, and for one that is already converted.
     """
-    cls: type = type(module)
-    if cls in _STOCK:
+    found = _converted_class(module)
+    if isinstance(found, type) and "forward" in vars(module) and not saved_forwards(module):
+        return "its forward was replaced on the instance; convert the model before that"
+    return found
+
+
+def _converted_class(module: nn.Module) -> type | str | None:
+    if stock_class(module):
         return None
+    cls = core_class(type(module))
     found = _adapters.registered(cls) or _REPLACEMENTS.get(cls) or _adapters.find(module)
-    if found is None or isinstance(found, str):
-        return found
-    if "forward" in vars(module):
-        return "its forward was replaced on the instance"
     return _adapted(cls, found) if isinstance(found, Adapter) else found
 
 
-def _swap(module: nn.Module) -> None:
-    if isinstance(cls := replacement(module), type):
-        module.__class__ = cls
+def _final_class(module: nn.Module) -> type | None:
+    """The converted class that a lazy norm is to take on its first call."""
+    if isinstance(module, LazyModuleMixin) and type(module).__module__.startswith("torch.nn."):
+        return _REPLACEMENTS.get(module.cls_to_become)  # type: ignore[arg-type]
+    return None
+
+
+def _blocks_to_quantize(model: nn.Module) -> dict[nn.Module, str]:
+    """The `fuse_model` of torchvision's quantizable models finds its blocks with `is`."""
+    return {
+        block: "the model's fuse_model needs its stock class"
+        for part in model.modules()
+        if hasattr(type(part), "fuse_model")
+        for block in part.modules()
+        if isinstance(block, nn.Sequential)
+    }
 
 
 @cache
@@ -111,11 +142,14 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
             return object.__reduce_ex__(self, protocol)
         return _Unpickling, (stock,), self.__getstate__()
 
-    # Libraries test both `isinstance` and the class's name, for example to choose initial weights,
-    # so the new class is a subclass with the same name.
-    members = {"forward": adapter.forward, "__reduce_ex__": reduce, "__module__": "anynorm.nn"}
-    cls = type(stock)(stock.__name__, (stock,), members)
-    _STOCK[cls], ADAPTERS[cls] = stock, adapter
+    members = {"forward": adapter.forward, "__reduce_ex__": reduce, "_adapter": adapter}
+    members["__module__"] = "anynorm.nn"
+    keywords = {"stock": stock}
+    if not issubclass(EqualToStock, type(stock)):
+        keywords["metaclass"] = type(EqualToStock.__name__, (EqualToStock, type(stock)), {})
+    bases = (stock,) if issubclass(stock, adapter.base) else (adapter.base, stock)
+    # Libraries also test the class's name, for example to choose initial weights.
+    cls = types.new_class(stock.__name__, bases, keywords, lambda body: body.update(members))
     return cls
 
 
@@ -127,10 +161,13 @@ class _Unpickling(nn.Module):
 
     __module__ = "anynorm.nn"
 
-    def __init__(self, stock: type) -> None:
-        vars(self)["stock"] = stock
+    def __init__(self, stock: type[nn.Module]) -> None:
+        # If the state holds a saved forward, unpickling looks that up before it sets the state.
+        vars(self).update(stock=stock, forward=types.MethodType(stock.forward, self))
 
     def __setstate__(self, state: Any) -> None:
-        self.__class__ = vars(self).pop("stock")
+        stock = self.__class__ = vars(self).pop("stock")
+        del vars(self)["forward"]
         self.__setstate__(state)
-        _swap(self)
+        found = _converted_class(self)
+        set_class(self, found if isinstance(found, type) else stock)

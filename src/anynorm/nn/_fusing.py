@@ -10,6 +10,7 @@ from torch import nn
 
 from .._frameworks.torch import compat
 from .._frameworks.torch.guards import is_autocast_on
+from ._classes import Converted
 from ._modules import FUSING
 from ._sync import SyncBatchNorm
 
@@ -58,16 +59,30 @@ def sequence(self: nn.Sequential, input: Any) -> Any:
     while index < len(layers):
         layer: Any = layers[index]
         index += 1
-        if type(layer) in _NORMS and _is_unmodified(layer) and layer._can_fuse(x):
+        if _is_ours(layer) and _is_unmodified(layer):
             after = index
             while after < len(layers) and is_no_op(layers[after]):
                 after += 1
             following = layers[after] if after < len(layers) else None
-            if options := activation_options(following, per_channel=True):
+            options = activation_options(following, per_channel=True)
+            if options and layer._takes_kernels(x) and layer._can_fuse(x):
                 x, index = layer._normalize(x, **options), after + 1
                 continue
         x = layer(x)
     return x
+
+
+class Block(Converted):
+    """The first base of a converted block of layers, whose norms each choose their own route."""
+
+    def _takes_kernels(self, x: Any) -> bool:
+        return True
+
+
+def _is_ours(layer: Any) -> bool:
+    """Whether `layer` has exactly one of the classes that can fuse an activation."""
+    cls = type(layer)
+    return isinstance(layer, _NORMS) and "_stock" in cls.__dict__
 
 
 def _is_unmodified(module: nn.Module) -> bool:

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .. import functional
 from .._frameworks.torch import compat
 from .._frameworks.torch.compat import parameter
-from ._runs import normalize, note_words
-
-# What `report` says about a module that has had a nested input.
-NESTED = "its stock forward: the input is a nested tensor"
+from ._classes import Converted, unconverted
+from ._routing import takes_kernels
+from ._runs import normalize
 
 
 def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
@@ -42,7 +42,7 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
         raise
 
 
-class _BatchNorm:
+class _BatchNorm(Converted):
     """The methods that all batch norm classes share."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -63,10 +63,24 @@ class _BatchNorm:
         return True
 
 
-class _InstanceNorm(compat.InstanceNormHook):
-    """The methods that all instance norm classes share. `forward` remains PyTorch's."""
+class _InstanceNorm(Converted):
+    """The methods that all instance norm classes share."""
 
-    _RANK: int  # The number of axes of a batched input.
+    _RANK = 0  # The number of axes of a batched input.
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        """Normalize `input`, shaped (N, C, ...) or (C, ...), into a tensor of the same shape.
+
+        Example:
+            >>> import anynorm, torch
+            >>> anynorm.nn.InstanceNorm1d(4)(torch.randn(2, 4, 8)).shape
+            torch.Size([2, 4, 8])
+        """
+        if self._can_fuse(input):
+            return self._normalize(input)
+        if input.dim() == self._RANK - 1 and input.shape[0] == self.num_features:
+            return self._normalize(input.unsqueeze(0)).squeeze(0)
+        return self._stock.forward(self, input)  # It raises, or warns of the number of channels.
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
         return normalize(
@@ -87,7 +101,7 @@ class _InstanceNorm(compat.InstanceNormHook):
         return x.dim() == self._RANK and x.shape[1] == self.num_features
 
 
-class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
+class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d, stock=torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each channel of an input shaped (N, C) or (N, C, L) over all other axes.
@@ -101,7 +115,7 @@ class BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
     """
 
 
-class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
+class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d, stock=torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each channel of an input shaped (N, C, H, W) over all other axes.
@@ -115,7 +129,7 @@ class BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
     """
 
 
-class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
+class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d, stock=torch.nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each channel of an input shaped (N, C, D, H, W) over all other axes.
@@ -129,7 +143,7 @@ class BatchNorm3d(_BatchNorm, torch.nn.BatchNorm3d):
     """
 
 
-class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d, stock=torch.nn.InstanceNorm1d):
     """`torch.nn.InstanceNorm1d` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each channel of each sample of an input shaped (N, C, L) or (C, L).
@@ -143,7 +157,7 @@ class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
     _RANK = 3
 
 
-class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d, stock=torch.nn.InstanceNorm2d):
     """`torch.nn.InstanceNorm2d` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each channel of each sample of an input shaped (N, C, H, W) or (C, H, W). Unlike
@@ -159,7 +173,7 @@ class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
     _RANK = 4
 
 
-class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d, stock=torch.nn.InstanceNorm3d):
     """`torch.nn.InstanceNorm3d` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each channel of each sample of an input shaped (N, C, D, H, W) or (C, D, H, W).
@@ -175,7 +189,7 @@ class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
     _RANK = 5
 
 
-class GroupNorm(torch.nn.GroupNorm):
+class GroupNorm(Converted, torch.nn.GroupNorm, stock=torch.nn.GroupNorm):
     """`torch.nn.GroupNorm` on anynorm's kernels, with the same arguments and state.
 
     It normalizes each group of channels of each sample.
@@ -205,7 +219,7 @@ class GroupNorm(torch.nn.GroupNorm):
         return True
 
 
-class LayerNorm(torch.nn.LayerNorm):
+class LayerNorm(Converted, torch.nn.LayerNorm, stock=torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on anynorm's kernels, with the same arguments and state.
 
     It normalizes over the last axes, whose sizes are `normalized_shape`.
@@ -224,16 +238,12 @@ class LayerNorm(torch.nn.LayerNorm):
             >>> anynorm.nn.LayerNorm(8)(torch.randn(2, 8)).shape
             torch.Size([2, 8])
         """
-        # `TransformerEncoder` may turn a padded batch into a nested tensor by itself.
-        if getattr(input, "is_nested", False):
-            note_words(self, NESTED)
-            return super().forward(input)
         shape = self.normalized_shape
         weight, bias = parameter(self, "weight"), parameter(self, "bias")
         return normalize(self, functional.layer_norm, input, shape, weight, bias, self.eps)
 
 
-class RMSNorm(torch.nn.RMSNorm):
+class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on anynorm's kernels, with the same arguments and state.
 
     It divides by the root mean square over the last axes, whose sizes are `normalized_shape`.
@@ -252,9 +262,6 @@ class RMSNorm(torch.nn.RMSNorm):
             >>> anynorm.nn.RMSNorm(8)(torch.randn(2, 8)).shape
             torch.Size([2, 8])
         """
-        if getattr(x, "is_nested", False):
-            note_words(self, NESTED)
-            return super().forward(x)
         return normalize(
             self, functional.rms_norm, x, self.normalized_shape, parameter(self, "weight"), self.eps
         )
@@ -280,13 +287,23 @@ class LayerNorm2d(torch.nn.LayerNorm):
             >>> anynorm.nn.LayerNorm2d(4)(torch.randn(2, 4, 3, 3)).shape
             torch.Size([2, 4, 3, 3])
         """
-        if input.dim() != 4 or input.shape[1:2] != self.normalized_shape:
+        # TorchScript leaves out a branch only if this is its whole condition.
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if takes_kernels(self, input):
+                return self._normalize(input)
+        channels_last = input.permute(0, 2, 3, 1)
+        y = F.layer_norm(channels_last, self.normalized_shape, self.weight, self.bias, self.eps)
+        # `empty_like` keeps the input's memory order, without a test that FX could not trace.
+        return torch.empty_like(input, dtype=y.dtype).copy_(y.permute(0, 3, 1, 2))
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        if x.dim() != 4 or x.shape[1:2] != self.normalized_shape:
             raise ValueError(
-                f"LayerNorm2d: input has shape {tuple(input.shape)}, but must have shape "
+                f"LayerNorm2d: input has shape {tuple(x.shape)}, but must have shape "
                 f"(N, C, H, W), with normalized_shape={self.normalized_shape} as (C,)"
             )
         weight, bias = as_nchw_parameter(self.weight), as_nchw_parameter(self.bias)
-        return normalize(self, functional.standardize, input, 1, weight, bias, self.eps)
+        return normalize(self, functional.standardize, x, 1, weight, bias, self.eps)
 
 
 def as_nchw_parameter(vector: Tensor | None) -> Tensor | None:
@@ -301,6 +318,4 @@ FUSING = (
     *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
     GroupNorm,
 )
-REPLACEMENTS: dict[type, type] = {
-    getattr(torch.nn, cls.__name__): cls for cls in (*FUSING, LayerNorm, RMSNorm)
-}
+REPLACEMENTS: dict[type, type] = {unconverted(cls): cls for cls in (*FUSING, LayerNorm, RMSNorm)}

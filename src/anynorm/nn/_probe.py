@@ -19,7 +19,8 @@ from torch.nn import functional as F
 from .._frameworks.torch.compat import own_buffers, own_children, own_parameters
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.dtypes import FLOATS
-from ._recipes import FORMS, Dtypes, Form, Forward, Recipe
+from ._classes import Forward
+from ._recipes import FORMS, Dtypes, Form, Recipe
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
 # The parameters and buffers that a plain norm may have, by their names in PyTorch's modules.

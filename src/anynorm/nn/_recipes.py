@@ -1,6 +1,5 @@
 """The formulas that other libraries' norm classes compute, and forwards that run them."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +8,9 @@ from torch import Tensor
 from .. import functional
 from .._frameworks.torch.compat import parameter
 from . import _fusing
+from ._classes import Forward
 from ._modules import as_nchw_parameter, batch_norm
 from ._runs import normalize, note_words
-
-Forward = Callable[..., Any]
 
 
 def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
@@ -120,7 +118,7 @@ class Recipe(NamedTuple):
                 (x,) = by_name.values()
             weight = parameter(self, "weight") if has_weight else None
             dtype = dtypes.get((x.dtype, None if weight is None else weight.dtype))
-            if dtype is None or x.is_nested or (rank is not None and x.dim() != rank):
+            if dtype is None or (rank is not None and x.dim() != rank):
                 note_words(self, "its stock forward: the probe covered no such input")
                 return stock(self, x)
             options = dict(fixed)

@@ -5,9 +5,10 @@ from collections import defaultdict
 from torch import nn
 
 from . import _adapters
-from ._convert import ADAPTERS, checked, replacement, stock_class
+from ._classes import stock_class
+from ._convert import adapter_of, checked, replacement
 from ._modules import LayerNorm2d
-from ._runs import runs
+from ._runs import left_because, runs
 
 
 def report(model: nn.Module) -> str:
@@ -40,6 +41,7 @@ def report(model: nn.Module) -> str:
             groups[True, cls.__name__, _describe_converted(module, parent)].append(name)
         elif found := replacement(module):
             why = found if isinstance(found, str) else "convert has not been called on it"
+            why = left_because(module) or why
             groups[False, cls.__name__, why].append(name)
     lines = []
     for converted, title in ((True, "converted"), (False, "skipped")):
@@ -55,7 +57,7 @@ def report(model: nn.Module) -> str:
 
 def _describe_converted(module: nn.Module, parent: nn.Module | None) -> str:
     """What the report says about a converted module."""
-    adapter = ADAPTERS.get(type(module))
+    adapter = adapter_of(module)
     if adapter is _adapters.SEQUENCE:
         return adapter.name
     if ran := runs(module):

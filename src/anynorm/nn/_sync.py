@@ -1,55 +1,59 @@
 """Batch norm over the batches of all ranks."""
 
+from functools import wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends import default_backend
+from .._backends import missing_backend
 from .._frameworks.torch import compat
+from ._classes import Converted
 from ._modules import _BatchNorm
-from ._runs import note_words
+from ._routing import takes_kernels
 
 
 def normalize(module: Any, x: Tensor, **options: Any) -> Tensor:
     """The forward of any module with the attributes of PyTorch's synchronized batch norm."""
-    if module.training and dist.is_available() and dist.is_initialized():
-        group = dist.group.WORLD if module.process_group is None else module.process_group
-        if dist.get_world_size(group) != 1:
-            if not options and _lacks_kernels(x):
-                note_words(module, f"its stock forward: device {x.device.type} has no back end")
-                return torch.nn.SyncBatchNorm.forward(module, x)
-            options["process_group"] = group
+    if (group := _group(module)) is not None:
+        options["process_group"] = group
     return _BatchNorm._normalize(module, x, **options)
 
 
-def _lacks_kernels(x: Tensor) -> bool:
-    """Whether no back end serves this device, so that PyTorch's own module must synchronize.
+def _group(module: Any) -> Any:
+    """The process group that `module` has to communicate with on this call, if any."""
+    if not (module.training and dist.is_available() and dist.is_initialized()):
+        return None
+    group = dist.group.WORLD if module.process_group is None else module.process_group
+    return None if dist.get_world_size(group) == 1 else group
 
-    The fallback to stock operators cannot combine statistics across ranks.
-    """
-    return not x.is_meta and default_backend(x.device) is None
+
+class Synchronized(Converted):
+    """The first base of converted subclasses of `torch.nn.SyncBatchNorm`, which refuses the CPU."""
+
+    def _takes_kernels(self: Any, x: Any) -> bool:
+        if takes_kernels(self, x):
+            return True
+        # Where a kernel cannot be called directly, its custom operator may still be.
+        if not isinstance(x, Tensor) or _group(self) is None:
+            return False
+        return x.is_meta or missing_backend(x.device, None) is None
+
+    @wraps(torch.nn.Module.named_modules)
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        modules = super().named_modules(*args, **kwargs)  # type: ignore[misc]
+        # `DistributedDataParallel` looks for PyTorch's class only to refuse it on the CPU.
+        if not torch.compiler.is_dynamo_compiling() and compat.is_ddp_refusing_sync_norms():
+            return ((name, module) for name, module in modules if module is not self)
+        return modules
 
 
-class SyncBatchNorm(_BatchNorm, compat.SyncBatchNormChecks, compat.BatchNormBase):
-    """`torch.nn.SyncBatchNorm` on anynorm's kernels, on the CPU too.
+class SyncBatchNorm(Synchronized, _BatchNorm, torch.nn.SyncBatchNorm, stock=torch.nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm` on anynorm's kernels, with the same arguments and state.
 
-    In training it takes statistics over the batches of all ranks. In eval mode, or without
-    `torch.distributed`, it is a plain batch norm. It has the state of PyTorch's class but is not a
-    subclass of it, because `DistributedDataParallel` refuses those on the CPU.
-
-    Args:
-        num_features: The number of channels C of an input shaped (N, C, ...).
-        eps: Added to the variance.
-        momentum: The share of a batch's statistics in the new running ones. None gives a
-            cumulative average.
-        affine: Whether there are a weight and a bias to learn.
-        track_running_stats: Whether to keep running statistics, and use them in eval mode.
-        process_group: The ranks that share statistics; by default, all.
-        device: The device of the parameters and buffers.
-        dtype: Their dtype.
-        **options: `bias`, in the versions of PyTorch whose batch norm takes it.
+    In training it takes statistics over the batches of all ranks, on the CPU too. In eval mode, or
+    without `torch.distributed`, it is a plain batch norm.
 
     Example:
         >>> import anynorm, torch
@@ -58,27 +62,7 @@ class SyncBatchNorm(_BatchNorm, compat.SyncBatchNormChecks, compat.BatchNormBase
         [[-1.0], [1.0]]
     """
 
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
-        dtype: Any = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            num_features, eps, momentum, affine, track_running_stats, device, dtype, **options
-        )
-        self.process_group = process_group
-
     _normalize = normalize
-
-    def _can_fuse(self, x: Tensor) -> bool:
-        return not _lacks_kernels(x)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: Any, process_group: Any = None) -> Any:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from .._frameworks.torch.compat import tree_leaves, tree_map
 from . import _adapters
-from ._convert import ADAPTERS, checked, convert, revert, stock_class
+from ._classes import stock_class
+from ._convert import adapter_of, checked, convert, revert
 from ._fusing import DROPOUTS
 
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
@@ -58,7 +59,7 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     norms = [
         name
         for name, module in ours.named_modules()
-        if stock_class(module) and ADAPTERS.get(type(module)) is not _adapters.SEQUENCE
+        if stock_class(module) and adapter_of(module) is not _adapters.SEQUENCE
     ]
     found = _run(ours, inputs, keywords)
     del ours

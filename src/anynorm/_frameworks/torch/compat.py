@@ -10,6 +10,7 @@ consequences:
 - If only compiled graphs need it, it is listed in `MISSING_FOR_GRAPHS` or `MISSING_FOR_RANKS`.
 """
 
+import inspect
 import pkgutil
 import warnings
 import weakref
@@ -59,6 +60,7 @@ _is_functorch_wrapper = _kernels_need("torch._C:_functorch.is_functorch_wrapped_
 _is_functional_wrapper = _kernels_need("torch:_is_functional_tensor")
 _kernels_need("torch.autograd.forward_ad:_current_level")  # A variable, so it is read each time.
 _forward_ad = torch.autograd.forward_ad
+_is_jit_tracing = _find("torch._C:_is_tracing") or torch.jit.is_tracing
 
 
 def is_forward_ad_active() -> bool:
@@ -77,6 +79,13 @@ MODES = (
 def modes() -> tuple[Any, ...]:
     """The present values of `MODES`."""
     return torch.is_grad_enabled(), dispatch_modes(), _forward_ad._current_level
+
+
+def watchers() -> Any:
+    """A value that changes whenever a transform, a tracer or a dispatch mode begins or ends."""
+    if MISSING_FOR_KERNELS:
+        return None
+    return dispatch_modes(), is_functorch_active(), _forward_ad._current_level, _is_jit_tracing()
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -176,6 +185,15 @@ def awaits_torch_function(value: Any) -> bool:
     if _is_torch_function_enabled is None or _disabled_torch_function is None:
         return torch.overrides.has_torch_function((value,))  # Also true under a function mode.
     return _is_torch_function_enabled()
+
+
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack") or list
+_DeviceMode = _find("torch.utils._device:DeviceContext")
+
+
+def has_function_mode() -> bool:
+    """Whether a mode sees the calls of PyTorch's functions, other than to set a default device."""
+    return any(type(mode) is not _DeviceMode for mode in _function_modes())
 
 
 _dispatch_key = _find("torch._C:_dispatch_key_for_device")
@@ -317,7 +335,13 @@ def tree_leaves(tree: Any) -> list[Any]:
 # Modules.
 
 _module_file = nn.modules.module
-BatchNormBase: Any = nn.SyncBatchNorm.__base__  # Tools find batch norms by this class.
+
+# The second is the older name. Without either, FX traces through a module's stock forward.
+is_fx_tracing = (
+    _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+    or _find("torch.fx._symbolic_trace:is_fx_tracing")
+    or (lambda: False)
+)
 
 
 def may_have_hooks(module: nn.Module) -> bool:
@@ -342,22 +366,15 @@ def check_batch_norm_input(module: Any, x: Tensor) -> None:
         check(x)
 
 
-class SyncBatchNormChecks:
-    """Lends PyTorch's checks of the input to a class that cannot inherit from its own."""
+def is_ddp_refusing_sync_norms() -> bool:
+    """Whether the caller is the check with which `DistributedDataParallel` refuses them on a CPU.
 
-    # PyTorch's own forward, which is borrowed for devices without a back end, calls both.
-    _check_input_dim = vars(nn.SyncBatchNorm).get("_check_input_dim")
-    _check_non_zero_input_channels = vars(nn.SyncBatchNorm).get("_check_non_zero_input_channels")
-
-
-class InstanceNormHook:
-    """PyTorch's instance norm checks its input, batches an unbatched one, and then calls this.
-
-    If it no longer does, it runs its stock operator.
+    If PyTorch renames it, DDP raises its own error.
     """
-
-    def _apply_instance_norm(self: Any, input: Tensor) -> Tensor:
-        return self._normalize(input)
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_passing_sync_batchnorm_handle":
+        frame = frame.f_back
+    return frame is not None
 
 
 def parameter(module: nn.Module, name: str) -> Any:
@@ -372,7 +389,8 @@ def parameter(module: nn.Module, name: str) -> Any:
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Unlike the public way, this and `own_buffers` list those that are registered as None."""
-    return vars(module).get("_parameters") or dict(module.named_parameters(recurse=False))
+    found = vars(module).get("_parameters")
+    return dict(module.named_parameters(recurse=False)) if found is None else found
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,153 @@
+"""The classes of converted modules, which other tools take for the stock ones.
+
+Tools find norms with `isinstance`, or by looking `type(module)` up in a table. So a converted class
+is a subclass of its stock class, has the same name, and compares and hashes equal to it. Only `is`
+tells them apart: in this package, never use `==`, `in` or a dictionary for that.
+"""
+
+import functools
+from abc import ABCMeta
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from . import _routing, _tracing
+
+Forward = Callable[..., Any]
+
+_UNPATCHED_CALL = nn.Module.__call__
+# Parametrizations, `fully_shard` and `replicate` give a module a new subclass of its class, named
+# with one of these prefixes.
+_WRAPPER_PREFIXES = ("Parametrized", "FSDP", "Replicate")
+
+
+class _Bases(tuple[type, ...]):
+    """A method resolution order. Dynamo resolves `super()` with `index`, so that must use `is`."""
+
+    def index(self, cls: Any, *bounds: Any) -> int:
+        return [id(base) for base in self].index(id(cls), *bounds)
+
+
+class EqualToStock(ABCMeta):
+    """The metaclass of converted classes."""
+
+    # It derives from `ABCMeta` only so that a class can inherit from both kinds. That one's caches
+    # would mix equal classes up.
+    __new__ = type.__new__
+    __instancecheck__ = type.__instancecheck__
+    __subclasscheck__ = type.__subclasscheck__
+
+    def __eq__(cls, other: object) -> bool:
+        return isinstance(other, type) and unconverted(cls) is unconverted(other)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(unconverted(cls))
+
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
+        return _Bases(vars(type)["__mro__"].__get__(cls))
+
+
+# TorchScript takes the annotations of the first base that has any, so these classes declare none.
+class Converted(metaclass=EqualToStock):
+    """The first base of a converted class, which names its stock class with the keyword `stock`.
+
+    The class's `forward` need handle only what kernels can run. All else gets the stock one.
+    """
+
+    def __init_subclass__(cls, stock: Any = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if stock is not None:
+            converted: Any = cls
+            converted._stock = stock
+            converted.forward = _either(converted.forward, stock.forward, cls._takes_kernels)
+
+    _takes_kernels = _routing.takes_kernels
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Tracers patch this method of `Module`, and decide there by the class what to record.
+        if nn.Module.__call__ is not _UNPATCHED_CALL and _tracing.is_active():
+            converted = core_class(type(self))
+            if stock := stock_class(self):
+                _tracing.keep_stock_modules((*args, *kwargs.values()), stock_class)
+                set_class(self, stock)
+                try:
+                    return self(*args, **kwargs)
+                finally:
+                    set_class(self, converted)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+
+def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:
+    """A forward that runs `ours` where kernels can run, and otherwise `stock`."""
+    base = Converted  # The function below cannot see this file's globals.
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may have kept this method since before `revert`.
+        if isinstance(self, base):
+            x = args[0] if args else next(iter(kwargs.values()), None)
+            if takes_kernels(self, x):
+                return ours(self, *args, **kwargs)
+        return stock(self, *args, **kwargs)
+
+    # TorchScript compiles the source of `__wrapped__`, but takes its names from this function's
+    # globals. Dynamo limits the compilations of a code object, so each class gets its own.
+    scope = getattr(stock, "__globals__", globals())
+    either: Any = FunctionType(forward.__code__.replace(), scope, closure=forward.__closure__)
+    functools.update_wrapper(either, stock, assigned=())
+    either.__doc__, either.__module__ = ours.__doc__, "anynorm.nn"
+    either.is_converted = True
+    return either
+
+
+def unconverted(cls: type) -> type:
+    """The stock class of a converted class. Any other class, a subclass too, is its own."""
+    return vars(cls).get("_stock", cls)
+
+
+def core_class(cls: type) -> Any:
+    """`cls`, without the subclasses that PyTorch has wrapped around it."""
+    inner = cls.__bases__[-1]
+    is_wrapper = any(cls.__name__ == prefix + inner.__name__ for prefix in _WRAPPER_PREFIXES)
+    return core_class(inner) if is_wrapper and "forward" not in vars(cls) else cls
+
+
+def stock_class(module: nn.Module) -> Any:
+    """The class that a converted module had, and None for any other."""
+    if not isinstance(module, Converted):
+        return None
+    return vars(core_class(type(module))).get("_stock")
+
+
+def set_class(module: nn.Module, cls: Any) -> None:
+    """Give `module` another core class, and point its saved methods at that class's forward."""
+    saved = saved_forwards(module)
+    module.__class__ = _with_core(type(module), cls)
+    for name in saved:
+        vars(module)[name] = MethodType(cls.forward, module)
+
+
+def saved_forwards(module: nn.Module) -> list[str]:
+    """The attributes that hold the class's forward, as Accelerate saves it before wrapping it."""
+    forward = _stock_forward(type(module).forward)
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, MethodType)
+        and value.__self__ is module
+        and _stock_forward(value.__func__) is forward
+    ]
+
+
+def _stock_forward(forward: Any) -> Forward:
+    return forward.__wrapped__ if getattr(forward, "is_converted", False) else forward
+
+
+def _with_core(cls: type, core: type) -> type:
+    """`core`, inside copies of the wrappers that `cls` has. Other modules may share those."""
+    if core_class(cls) is cls:
+        return core
+    *mixins, inner = cls.__bases__
+    return type(cls.__name__, (*mixins, _with_core(inner, core)), dict(vars(cls)))

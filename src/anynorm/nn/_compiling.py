@@ -1,0 +1,11 @@
+"""Asking, under Dynamo, whether kernels can run. Importing this loads Dynamo."""
+
+import torch
+
+from .._backends import missing_backend
+
+
+@torch.compiler.assume_constant_result
+def has_kernels(device: torch.device) -> bool:
+    """An exported graph has none, since it must run without anynorm."""
+    return not torch.compiler.is_exporting() and missing_backend(device, None) is None
