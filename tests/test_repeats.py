@@ -237,3 +237,18 @@ assert torch.equal(*results)
 
     environment = os.environ | {"OMP_THREAD_LIMIT": "2"}
     assert subprocess.run([sys.executable, "-c", source], env=environment).returncode == 0
+
+
+def test_a_call_that_fails_while_it_runs_is_planned_only_once(monkeypatch):
+    x, running = np.ones((4, 3), np.float32), np.ones((2, 3), np.float32)
+
+    def call(momentum):
+        return anynorm.batch_norm(x, *running, training=True, momentum=momentum, eps=0.375)
+
+    with pytest.raises(ValueError, match="momentum"):
+        call(np.nan)
+    monkeypatch.setattr("anynorm._dispatch.entry.Binding", None)
+    with pytest.raises(ValueError, match="momentum"):
+        call(np.nan)
+
+    assert not call(0.5).any()

@@ -61,7 +61,6 @@ def _forward(job: Job, inputs: Values) -> Values:
         s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
     if formula.constant:
         mean, var = inputs["mean"] if formula.center else np.zeros(()), inputs["var"]
-        centered = s - mean
     else:
         mean = _mean(s, job, mask) if formula.center else np.zeros(())
         centered = s - mean
@@ -71,7 +70,7 @@ def _forward(job: Job, inputs: Values) -> Values:
             mean, centered = mean + rest, centered - rest
         var = _mean(centered * centered, job, mask)
     rstd = 1 / np.sqrt(var + scalars.eps)
-    x_hat = centered * rstd
+    x_hat = (s - mean) * rstd
     scale = inputs["weight"] + scalars.offset if "weight" in inputs else np.ones(())
     y = z = x_hat * scale + inputs.get("bias", 0) + inputs.get("residual", 0)
     slope = inputs.get("slope", np.asarray(scalars.slope))
@@ -96,7 +95,7 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
     dz, dslope = inputs["dy"], np.zeros(())
     if formula.activation is not None:
         dz, dslope = formula.activation.gradient.run(
-            OPERATIONS, z=forward["z"], slope=forward["slope"], dy=dz
+            OPERATIONS, z=inputs.get("output", forward["z"]), slope=forward["slope"], dy=dz
         )
     dx = g = dz * forward["scale"]
     if not formula.constant:

@@ -37,10 +37,15 @@ def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     return reason or missing_backend(getattr(x, "device", "cpu"), backend)
 
 
-def require_kernels(arrays: Arrays, backend: str | None) -> None:
-    """For the functions that have no fallback."""
-    if reason := fallback_reason(arrays, backend):
+def read_for_kernels(
+    function: str, arguments: Arguments, more: Arrays | None = None
+) -> tuple[Request, Arrays]:
+    """The request and arrays of a call that has no fallback. It may read `more` arrays too."""
+    arrays = read_arrays(function, arguments)
+    request = read_request(function, arguments, arrays)
+    if reason := fallback_reason(arrays | (more or {}), request.backend):
         raise ValueError(f"no kernel can run, since {reason}; the plain call uses stock operators")
+    return request, arrays
 
 
 class Binding:
@@ -136,13 +141,16 @@ class Binding:
         is_profiling = self.framework.is_profiling(self.routine)
         finish = partial(self.routine.function, result, is_profiling, profile)
         entry = finish(guarded=True)
-        found = entry(self.values, self.options)
-        if found is None:
-            # Even the example fails the guard if its activation gives another formula each time.
-            return finish(guarded=False)(self.values, self.options)
-        if owner is not None:
-            cache.add(owner, self.values, self.options, entry, self.executor.needs_static)
-        return found
+        fits = True
+        try:
+            found = entry(self.values, self.options)
+            fits = found is not None
+        finally:
+            # A guard raises nothing, so an example whose routine fails has passed it.
+            if fits and owner is not None:
+                cache.add(owner, self.values, self.options, entry, self.executor.needs_static)
+        # Even the example fails the guard if its activation gives another formula each time.
+        return found if fits else finish(guarded=False)(self.values, self.options)
 
     def _guard_arrays(self, variables: Variables) -> dict[str, TensorSpec]:
         specs = self.guard.arrays(self.framework, variables, self.examples, self.descriptions)
@@ -163,9 +171,7 @@ class Binding:
 
 def check_now(function: str, arguments: Arguments) -> tuple[Binding, Call]:
     """Run every check of a call, for the very sizes of its arrays, and nothing else of it."""
-    arrays = read_arrays(function, arguments)
-    request = read_request(function, arguments, arrays)
-    require_kernels(arrays, request.backend)
+    request, arrays = read_for_kernels(function, arguments)
     keywords, values = tuple(arguments), tuple(arguments.values())
     binding = Binding(keywords, values, {}, arrays, request.backend, static=True)
     call = binding.call(*binding.guard_arguments(request))

@@ -37,7 +37,7 @@ ORDINARY = (Tensor, torch.nn.Parameter, *compat.TRACING_TENSORS)
 
 # In the forward, `mean` and `var` are the given or frozen statistics, if there are any.
 _OPERANDS = tuple(name for name, role in OPERANDS.items() if "forward" in role.read_by)
-_BACKWARD_OPERANDS = (*_OPERANDS, "dy", "dsum", "count")
+_BACKWARD_OPERANDS = (*_OPERANDS, "dy", "dsum", "count", "output")
 _RESULTS = ("y", "sum", *STATISTICS, "count")
 
 
@@ -168,7 +168,7 @@ def _empty(like: Tensor, spec: TensorSpec) -> Tensor:
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.text, *operands = inputs
-    _, total, mean, var, *counts = output
+    y, total, mean, var, *counts = output
     saved = dict(zip(_OPERANDS, operands, strict=True)) | {"mean": mean, "var": var}
     request = _from_json(ctx.text)
     summands = saved["x"], saved["pre_add"]
@@ -179,8 +179,18 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     # Across ranks, backward must run even if only the residual has a gradient here.
     if request.activation is None and saved["mask"] is None and request.process_group is None:
         saved["residual"], ctx.sources["residual"] = None, "dy"
+    # Of an operand that is not kept, backward needs only the shape and dtype, so another stands in.
+    problem = _traced_problem(ctx.text, operands)
+    wanted = [n for n, tensor in _present(_OPERANDS, operands).items() if tensor.requires_grad]
+    kept = problem.kept_for_backward(wanted)
+    if "output" in kept and saved["residual"] is not None:
+        saved["residual"] = y
+    if "x" not in kept:
+        saved["x"], saved["pre_add"], ctx.sources["pre_add"] = None, None, "x"
+    ctx.sum_dtype = tensors.DTYPES[problem.sum_dtype]
     ctx.operator = _operators(request.process_group, bool(counts)).backward
-    ctx.save_for_backward(*saved.values(), counts[0] if counts else None)
+    count = counts[0] if counts else None
+    ctx.save_for_backward(*saved.values(), count, y if "output" in kept else None)
     ctx.has_dsum = request.return_sum and any(t is not None and t.requires_grad for t in summands)
     ctx.mark_non_differentiable(mean, var, *counts, *([] if ctx.has_dsum else [total]))
 
@@ -191,9 +201,11 @@ def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
     wanted = [name in sources.values() for name in DIFFERENTIABLE]
     found = {"dy": dy}
     if any(wanted):
-        *saved, count = ctx.saved_tensors
+        x, *saved, count, output = ctx.saved_tensors
+        if x is None:
+            x = (dy if output is None else output).to(ctx.sum_dtype)
         dsum_or_none = dsum if ctx.has_dsum else None
-        gradients = ctx.operator(ctx.text, wanted, *saved, dy, dsum_or_none, count)
+        gradients = ctx.operator(ctx.text, wanted, x, *saved, dy, dsum_or_none, count, output)
         found |= zip(_names(wanted), gradients, strict=True)
     # Autograd fits a shared gradient to each operand's shape and dtype.
     return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)

@@ -9,10 +9,10 @@ from .._frameworks import find_framework
 from .._frameworks.protocol import Arrays, Framework, Variables
 from .._plan.problem import Problem
 from .._stats import Grads, Stats
-from .binding import Binding, require_kernels
+from .binding import Binding, read_for_kernels
 from .call import Call
 from .functions import Arguments, Function, Values
-from .request import OPERAND_BY_KEYWORD, check_stats, read_arrays, read_request
+from .request import OPERAND_BY_KEYWORD, check_stats
 from .results import statistics
 
 # What `backward` passes after the function's own positional arguments.
@@ -22,10 +22,8 @@ _OPERAND_BY_FIELD = {field.name: OPERAND_BY_KEYWORD[field.name] for field in fie
 
 
 def moments(owner: Hashable, function: Function, args: Values, options: Arguments) -> Stats[Any]:
-    arguments = function.arguments(*args, **options)
-    arrays = read_arrays(function.name, arguments)
-    request = read_request(function.name, arguments, arrays)._replace(is_tile=True)
-    require_kernels(arrays, request.backend)
+    request, arrays = read_for_kernels(function.name, function.arguments(*args, **options))
+    request = request._replace(is_tile=True)
     binding = Binding(function.keywords[: len(args)], args, options, arrays, request.backend)
     with binding.tracing():
         call = binding.call(*binding.guard_arguments(request))
@@ -37,11 +35,9 @@ def moments(owner: Hashable, function: Function, args: Values, options: Argument
 def backward(owner: Hashable, function: Function, values: Values, options: Arguments) -> Grads[Any]:
     *args, grad_output, saved, grad_sum, wrt = values
     arguments = function.arguments(*args, **options)
-    operands = read_arrays(function.name, arguments)
-    request = read_request(function.name, arguments, operands)
+    given = _backward_arrays(grad_output, grad_sum, saved, arguments.get("stats"))
+    request, operands = read_for_kernels(function.name, arguments, given)
     wanted = None if wrt is None else _wanted(wrt, operands)
-    given = _backward_arrays(grad_output, grad_sum, saved, operands)
-    require_kernels(operands | given, request.backend)
 
     keywords = (*function.keywords[: len(args)], *_BACKWARD_KEYWORDS)
     binding = Binding(keywords, values, options, operands | given, request.backend)
@@ -76,13 +72,13 @@ def _missing_statistics(binding: Binding, call: Call, saved: Stats[Any] | None) 
     return {"count": counts}
 
 
-def _backward_arrays(grad_output: Any, grad_sum: Any, saved: Any, operands: Arrays) -> Arrays:
+def _backward_arrays(grad_output: Any, grad_sum: Any, saved: Any, stats: Any) -> Arrays:
     arrays = {"dy": grad_output}
     if grad_sum is not None:
         arrays["dsum"] = grad_sum
     if saved is not None:
         check_stats("saved", saved)
-        if "mean" in operands:
+        if stats is not None:
             raise ValueError("saved cannot be given together with stats, which are constants")
         arrays |= {"mean": saved.mean, "var": saved.var}
         if find_framework(saved.count):

@@ -43,15 +43,19 @@ class AllOptions(Options, total=False):
 
 OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
 
+# The keyword for `Request.keeps_output`, which only this package passes.
+KEEPS_OUTPUT = "_keeps_output"
+_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT}
+
 # The request's field for each argument that has another name.
-_FIELDS = {"use_input_stats": "training", "stats": "stats_centered"}
+_FIELDS = {"use_input_stats": "training", "stats": "stats_centered", KEEPS_OUTPUT: "keeps_output"}
 
 
 def read_arrays(function: str, arguments: Arguments) -> Arrays:
     """The arguments that should be arrays, by operand, in the order of `OPERANDS`."""
     arrays = {"x": arguments["input"]}
     for keyword, value in arguments.items():
-        if keyword not in AllOptions.__optional_keys__ | set(FUNCTIONS[function].keywords):
+        if keyword not in _OPTIONS | set(FUNCTIONS[function].keywords):
             raise TypeError(f"got an unexpected keyword argument {keyword!r}")
         if is_operand(keyword, value):
             arrays[OPERAND_BY_KEYWORD[keyword]] = value
@@ -192,4 +196,5 @@ _READERS: Mapping[str, Reader] = {
     "return_sum": _flag,
     "return_stats": _flag,
     "backend": _name,
+    "keeps_output": _flag,
 }

@@ -13,10 +13,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .._dispatch.request import KEEPS_OUTPUT
 from .._frameworks.torch import compat
 from .._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, Saved, argument
 from . import patterns
-from .graph import bind, is_float, stock_name, value
+from .graph import bind, cast_source, is_float, stock_name, value
 from .match import Match
 
 Memory = frozenset[Hashable]  # A set of storages.
@@ -38,7 +39,7 @@ def order_mutations(graph: Graph) -> None:
     A node's users are then exactly the nodes that see its value.
     """
     for node in graph.nodes:
-        target = node.args[0] if _is_in_place(node) else None
+        target = node.args[0] if is_in_place(node) else None
         if isinstance(target, Node) and is_float(node) and value(node) is value(target):
             target.replace_all_uses_with(node, node.__lt__)
 
@@ -64,9 +65,9 @@ class Effects:
             inside.isdisjoint(match.operands())
             and all(self._has_no_outside_users(node, match) for node in inside - {match.result})
             and all(self._can_be_delayed(node, match) for node in inside)
-            and all(self._can_drop_write(node) for node in inside if _is_in_place(node))
+            and all(self._can_drop_write(node) for node in inside if is_in_place(node))
             and self._saved_operands_survive(match)
-            and not any(_keeps_old_history(node) for node in inside if _is_in_place(node))
+            and not any(_keeps_old_history(node) for node in inside if is_in_place(node))
             and not (match.sum and value(match.sum).requires_grad and _escapes(match.sum))
         )
 
@@ -118,6 +119,8 @@ class Effects:
             memory = self._union([match.sum, *match.operands(*others)])
         else:
             memory = self._union(match.operands(*keywords))
+        if match.has(KEEPS_OUTPUT) and cast_source(match.result) is not None:
+            memory |= self.memory(match.result)  # The stock ReLU saves its result before the cast.
         return not any(self.writes(node) & memory for node in _between(match.result, None))
 
     def _reads(self, node: Node) -> Memory:
@@ -140,7 +143,7 @@ class Effects:
         if name is None or "batch_norm" in name or "fake_quant" in name:
             # A custom operator or a subgraph may write to any of its arguments.
             return self._reads(node) if node.op != "output" else frozenset()
-        written = [node.args[0] if _is_in_place(node) else None, node.kwargs.get("out")]
+        written = [node.args[0] if is_in_place(node) else None, node.kwargs.get("out")]
         if name in ("embedding", "embedding_bag") and (given := _bound(node)).get("max_norm"):
             written.append(given["weight"])
         return self._union(compat.tree_leaves(written))
@@ -153,7 +156,7 @@ def _may_communicate(node: Node) -> bool:
     return node.op.startswith("call") and stock_name(node) is None
 
 
-def _is_in_place(node: Node) -> bool:
+def is_in_place(node: Node) -> bool:
     name = stock_name(node)
     if name is None or not node.args:
         return False

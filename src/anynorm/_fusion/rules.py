@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._dispatch.request import KEEPS_OUTPUT
 from .._frameworks.torch.meta import layout
+from .effects import is_in_place
 from .graph import (
     bind,
     cast_source,
@@ -51,7 +53,7 @@ def after(match: Match) -> Iterator[Match]:
     if match.has("mask") and operation(node) == "sigmoid":
         return
     if node.args and node.args[0] is y and (activation := _activation(match, node)):
-        yield match.then(node, **activation)
+        yield from _activated(match, node, activation)
     if match.has("residual", "mask"):
         return
     for first, factor in operand_pairs(node, "mul"):
@@ -128,6 +130,30 @@ def _activation(match: Match, node: Node) -> dict[str, Any] | None:
         if on_axis_1 or layout(value(slope)).size == 1:
             return {"activation": "leaky_relu", "negative_slope": slope}
     return None
+
+
+def _activated(match: Match, node: Node, options: dict[str, Any]) -> Iterator[Match]:
+    """The match that applies the activation `node`, unless it would keep more for backward.
+
+    Some activations keep their output alone. A fused call that computes their argument again needs
+    the residual for that, and even a frozen norm's input. For ReLUs the output's sign will do.
+    """
+    name, slope = operation(node), options.get("negative_slope", 0)
+    is_leaky_in_place = name == "leaky_relu" and is_in_place(node)
+    keeps_output = name in ("relu", "sigmoid", "tanh") or is_leaky_in_place
+    if not (keeps_output and value(node).requires_grad and _needs_more_for_argument(match)):
+        yield match.then(node, **options)
+    elif name in ("relu", "leaky_relu") and isinstance(slope, int | float) and slope >= 0:
+        yield match.then(node, **options, **{KEEPS_OUTPUT: True})
+
+
+def _needs_more_for_argument(match: Match) -> bool:
+    """Whether backward needs a further large tensor if it is to compute this match's result."""
+    given = match.arguments
+    if match.has("residual") and same_shape(given["residual"], match.result):
+        return True
+    trains_weight = match.has("weight") and example(given["weight"]).requires_grad
+    return match.function == "batch_norm" and not given.get("training") and not trains_weight
 
 
 def _scaled(match: Match, node: Node, factor: Node) -> Iterator[Match]:

@@ -13,6 +13,10 @@ the values behind each statistic:
     g = dy * activation'(z) * (weight + offset)
     dx = (g - mean_g - x_hat * mean_gx) / sqrt(var + eps) + dsum
 
+The output of ReLU, leaky or not, has the sign of its argument. So a backward job that has the
+operand `output`, which is the forward's `y`, takes that for z. With constant statistics, no
+`dweight` and no z to compute, the values of `x` do not matter, and any array may stand in for it.
+
 Where `mask` is false, values are ignored, even NaN. There `y` and `dresidual` are 0, and `dx` and
 `dpre_add` equal `dsum`. The mask has no effect on `sum`. A masked job that writes `mean` and `var`
 also writes `count`, the number of values behind each, and both are 0 where `count` is 0. A masked

@@ -65,6 +65,8 @@ OPERANDS = {
     "mask": Role("mask", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, is_boolean=True),
     "y": Role("out", Extent.INPUT),
     "sum": Role(None, Extent.INPUT),
+    # The forward's `y`, where backward reads it: `Problem.kept_for_backward` says when.
+    "output": Role("output", Extent.INPUT, _BACKWARD),
     "dy": Role("grad_output", Extent.INPUT, _BACKWARD),
     "dsum": Role("grad_sum", Extent.INPUT, _BACKWARD),
     "running_mean": Role("running_mean", Extent.CHANNEL),
@@ -102,6 +104,7 @@ STREAMS = (*_LARGE, *_gradients_of(_LARGE))
 INPUT_STREAMS = tuple(name for name in _LARGE if OPERANDS[name].read_by)
 
 # Pairs that always go together.
+SUMMANDS = ("x", "pre_add")
 STATISTICS = ("mean", "var")
 SUMS = ("sum_g", "sum_gx")
 MEANS = ("mean_g", "mean_gx")

@@ -15,6 +15,7 @@ from .operands import (
     PARAMETERS,
     RUNNING,
     STATISTICS,
+    SUMMANDS,
     SUMS,
     Extent,
     Pass,
@@ -84,6 +85,23 @@ class Problem:
         rules = [Saved.ALWAYS] if self.activation is None else [Saved.ALWAYS, Saved.WITH_ACTIVATION]
         return tuple(n for n, role in OPERANDS.items() if n in present and role.saved in rules)
 
+    def kept_for_backward(self, wanted: Collection[str]) -> tuple[str, ...]:
+        """The least that autograd must keep for the gradients of the `wanted` operands.
+
+        If the request allows it, the "output" is kept wherever that spares a large operand.
+        Whatever reads the output keeps it too, as a rule.
+        """
+        kept, residual = list(self.needed_by_backward), self.specs.get("residual")
+        is_relu = self.request.activation in ("relu", "leaky_relu") and "slope" not in self.specs
+        may_keep_output = self.request.keeps_output and is_relu and self.scalars.slope >= 0
+        needs_x_hat = not self.constant or "weight" in wanted
+        has_large_residual = residual is not None and residual.shape == self.norm.input_shape
+        if may_keep_output and (has_large_residual or not needs_x_hat):
+            kept = [name for name in kept if OPERANDS[name].saved is Saved.ALWAYS] + ["output"]
+        if not needs_x_hat and (may_keep_output or self.activation is None):
+            kept = [name for name in kept if name not in SUMMANDS]
+        return tuple(kept)
+
     def forward(self, *, keep_stats: bool = False) -> Job:
         """If the input is `partial`, this job reads the statistics of the whole."""
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
@@ -111,6 +129,8 @@ class Problem:
         views = self._views(specs)
         if self.partial or "count" not in self.statistics:
             views.pop("count", None)
+        if "output" in views:
+            views = {n: v for n, v in views.items() if OPERANDS[n].saved != Saved.WITH_ACTIVATION}
         fresh = {"d" + name: self._gradient(name) for name in DIFFERENTIABLE if name in wanted}
         views |= {name: self._view(name[1:], spec) for name, spec in fresh.items()}
         return self._job("backward", views, tuple(fresh), fresh)

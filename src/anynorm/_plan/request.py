@@ -42,6 +42,10 @@ class Request(NamedTuple):
     return_stats: bool = False
     backend: str | None = None
 
+    # The activation replaces a stock one that keeps its output for backward, so nobody will write
+    # to that. It matters for ReLU, and for leaky ReLU with a number of at least 0 as its slope.
+    keeps_output: bool = False
+
 
 def finite(keyword: str, value: Any) -> float:
     """The argument `keyword` as a float. It must be a finite number."""

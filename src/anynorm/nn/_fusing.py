@@ -6,8 +6,10 @@ This is decided on every call, because hooks, children and training mode can all
 
 from typing import Any, cast
 
+import torch
 from torch import nn
 
+from .._dispatch.request import KEEPS_OUTPUT
 from .._frameworks.torch import compat
 from .._frameworks.torch.guards import is_autocast_on
 from ._classes import Converted
@@ -44,6 +46,20 @@ def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
     if cls is nn.PReLU and per_channel and not is_autocast_on(cast(nn.PReLU, module).weight.device):
         return {"activation": "leaky_relu", "negative_slope": module.weight}
     return None
+
+
+def without_more_memory(module: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+    """The `options` of the activation `module`, for a frozen norm, whose stock form keeps no input.
+
+    Some activations keep their output alone. The fused call does so too for ReLUs. For the others
+    it would keep the input, so the result is None.
+    """
+    cls = type(module)
+    if not torch.is_grad_enabled():
+        return options
+    if cls is nn.ReLU or (cls is nn.LeakyReLU and module.inplace):
+        return options | {KEEPS_OUTPUT: True}
+    return None if cls in (nn.Sigmoid, nn.Tanh) else options
 
 
 def is_no_op(module: Any) -> bool:

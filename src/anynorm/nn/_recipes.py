@@ -127,6 +127,8 @@ class Recipe(NamedTuple):
             fused = None
             if has_tail and _fusing.is_no_op(self.drop):
                 fused = _fusing.activation_options(self.act, per_channel)
+                if fused and run is _frozen:
+                    fused = _fusing.without_more_memory(self.act, fused)
                 options.update(fused or {})
             y = run(
                 self,

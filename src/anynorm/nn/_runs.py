@@ -9,18 +9,20 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from .._backends import default_backend
 from .._frameworks.torch.allocation import run_in_model
+from . import _inputs
 
 
 @dataclass(slots=True)
 class _Record:
     ran: dict[Hashable, str] = field(default_factory=dict)  # What `report` prints.
     verdicts: dict[Hashable, bool] = field(default_factory=dict)  # Whether kernels can run.
+    copies: _inputs.Copies = field(default_factory=dict)
     left_because: str | None = None
 
 
@@ -34,6 +36,8 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     if is_dynamo_compiling():
         return function(*args, **options)
     note(module, args[0], options.get("activation"))
+    if is_grad_enabled() and isinstance(args[0], Tensor):
+        return _inputs.run_in_training(module, _record(module).copies, function, args, options)
     return run_in_model(function, args, options)
 
 
@@ -84,4 +88,5 @@ def forget(module: Module) -> None:
 def _record(module: Module) -> _Record:
     if id(module) not in _RECORDS:
         weakref.finalize(module, _RECORDS.pop, id(module), None)
-    return _RECORDS.setdefault(id(module), _Record())
+        _RECORDS[id(module)] = _Record()
+    return _RECORDS[id(module)]

@@ -59,7 +59,8 @@ def _terms(builder: KernelBuilder, at: Tile) -> Terms:
     x_hat, dz, dslope = builder.x_hat(at, builder.stored_moments(at)), at["dy"], None
     if builder.formula.activation:
         program = builder.formula.activation.gradient
-        dz, dslope = evaluate(program, builder.z(at, x_hat), slope=builder.slope(at), dy=dz)
+        z = at["output"] if "output" in builder.names else builder.z(at, x_hat)
+        dz, dslope = evaluate(program, z, slope=builder.slope(at), dy=dz)
     dz, weight = builder.valid_only(at, dz), builder.weight(at)
     g = builder.masked(at, dz * weight) if weight else dz
     return Terms(builder.valid_only(at, x_hat), dz, dslope and builder.valid_only(at, dslope), g)

@@ -1,7 +1,7 @@
 """The node that a call leaves in PyTorch's autograd graph."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,8 +10,19 @@ from torch.compiler import is_dynamo_compiling
 from ..._symbolic.routine import Routine, Variable
 from . import compat
 
-# From the saved tensors, `dy`, `dsum` and whatever else was kept, to what `_Norm.backward` returns.
-Differentiate = Callable[[tuple[Any, ...]], tuple[Any, ...]]
+# How autograd's error begins if a saved tensor has changed.
+MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
+
+
+class Backward(Protocol):
+    """The backward pass of one kind of call."""
+
+    function: str  # The name of the norm.
+
+    def run(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """From the saved tensors, `dy`, `dsum` and whatever else was kept, to the gradients."""
 
 
 def attach(
@@ -23,13 +34,13 @@ def attach(
     total_has_gradient: bool,
     saved: tuple[Variable, ...],
     kept: tuple[Any, ...],
-    differentiate: Differentiate,
+    backward: Backward,
 ) -> None:
     """Write the step that makes `y`, and any returned sum `total`, results of the `operands`.
 
     Autograd saves the tensors `saved`. The other values in `kept` are merely held for backward.
     """
-    routine.call(_apply, (y, total, total_has_gradient, saved, kept, differentiate), *operands)
+    routine.call(_apply, (y, total, total_has_gradient, saved, kept, backward), *operands)
 
 
 class _Norm(torch.autograd.Function):
@@ -37,7 +48,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, record: tuple[Any, ...], *operands: Tensor) -> Any:
-        y, total, total_has_gradient, saved, ctx.kept, ctx.differentiate = record
+        y, total, total_has_gradient, saved, ctx.kept, ctx.backward_pass = record
         ctx.save_for_backward(*saved)
         if total is None:
             return y
@@ -54,8 +65,22 @@ class _Norm(torch.autograd.Function):
 
             return untraced(_Norm.backward, ctx, dy, dsum)
         if dy is None:  # Only the sum was used, so nothing that was saved is needed.
-            return ctx.differentiate((dy, dsum, *ctx.kept))
-        return ctx.differentiate((*ctx.saved_tensors, dy, dsum, *ctx.kept))
+            return ctx.backward_pass.run((dy, dsum, *ctx.kept))
+        try:
+            saved = ctx.saved_tensors
+        except RuntimeError as error:
+            if str(error).startswith(MODIFIED):
+                error.args = (f"{error}\n{_advice(ctx.backward_pass.function)}",)
+            raise
+        return ctx.backward_pass.run((*saved, dy, dsum, *ctx.kept))
+
+
+def _advice(function: str) -> str:
+    """A stock module may have kept a copy of what we keep, and so have allowed the write."""
+    return (
+        f"anynorm.{function} kept that tensor. Write to a new one instead, as in h = h + norm(h). "
+        "If the stock model allowed the write, convert(model, exclude=...) leaves a norm stock."
+    )
 
 
 _apply = compat.direct_apply(_Norm)

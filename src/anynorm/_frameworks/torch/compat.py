@@ -217,6 +217,21 @@ def autocast_widens(function: str, device: torch.device) -> bool:
     return getattr(nn.functional, function)(x, *_PROBE_ARGUMENTS[function]).dtype == torch.float32
 
 
+# Writes to a tensor.
+
+
+def version(tensor: Tensor) -> int:
+    """Autograd's count of the writes to a tensor and its views."""
+    return tensor._version
+
+
+def version_watcher(tensor: Tensor) -> Tensor:
+    """A tensor that always has the `version` of this one, but keeps none of its memory alive."""
+    watcher = tensor.detach()
+    watcher.data = watcher.new_empty(0)
+    return watcher
+
+
 # Sizes while a model is being traced.
 
 _get_tracing_state = _find("torch._C:_get_tracing_state")

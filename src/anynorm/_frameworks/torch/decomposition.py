@@ -68,7 +68,8 @@ class Decomposition:
         problem, arrays = self.problem, self.arrays
         dz, dslope = self._masked(arrays["dy"].to(self.dtype)), None
         if problem.activation is not None:
-            program, z = problem.activation.gradient, self.z
+            program = problem.activation.gradient
+            z = arrays["output"].to(self.dtype) if "output" in arrays else self.z
             dz, dslope = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z), dy=dz)
             dz, dslope = (self._masked(each.expand_as(z)) for each in (dz, dslope))
         found: Arrays = {"residual": dz, "bias": dz, "slope": dslope}

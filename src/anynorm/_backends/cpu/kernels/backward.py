@@ -80,8 +80,11 @@ def _activation_gradient(sweep: Sweep, at: Position, of: Literal["z", "slope"]) 
     """The gradient of one of the activation's two arguments."""
     if sweep.formula.activation is None:
         return at["dy"]
-    x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
-    z = formula.before_activation(sweep, at, x_hat)
+    if "output" in at:
+        z = at["output"]
+    else:
+        x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
+        z = formula.before_activation(sweep, at, x_hat)
     dz, dslope = formula.evaluate(sweep, at, sweep.formula.activation.gradient, z=z, dy=at["dy"])
     return dz if of == "z" else dslope
 

@@ -1,0 +1,76 @@
+"""Letting a model write to a norm's input after the call, where the stock module allows that.
+
+Our backward pass reads the input itself. Some stock modules keep a copy instead, in float32 or in
+another layout, so `h += norm(h)` trains with them. To copy in every step would slow all other
+models. So such a module copies its input until a backward pass has shown whether the model writes
+to it, and from then on only if it does.
+"""
+
+from collections.abc import Callable, Hashable
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import functional
+from .._frameworks.torch import compat, meta
+from .._frameworks.torch.allocation import run_in_model
+
+_PYTORCH_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class _Need(Enum):
+    """Whether a module must copy its input."""
+
+    NO = auto()
+    PERHAPS = auto()
+    YES = auto()
+
+
+Copies = dict[Hashable, _Need]  # For one module, by the input's dtype and contiguity.
+
+
+def run_in_training(
+    module: nn.Module,
+    copies: Copies,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    options: dict[str, Any],
+) -> Any:
+    """`function(*args, **options)`, on a copy of the input if the model may write to that."""
+    x = args[0]
+    situation = x.dtype, x.is_contiguous()
+    if situation not in copies:
+        copies[situation] = _Need.PERHAPS if _stock_keeps_a_copy(module, function, x) else _Need.NO
+    # The copy of a tensor with gaps would have other strides, and so give other bits.
+    if copies[situation] is _Need.NO or x.is_inference() or not meta.layout(x).is_dense:
+        return run_in_model(function, args, options)
+    y = run_in_model(function, (x.clone(), *args[1:]), options)
+    if y.grad_fn is not None:
+        watcher, version = compat.version_watcher(x), compat.version(x)
+        y.grad_fn.register_prehook(partial(_decide, copies, situation, watcher, version))
+    return y
+
+
+def _decide(copies: Copies, situation: Hashable, watcher: Tensor, version: int, _: Any) -> None:
+    if compat.version(watcher) != version:
+        copies[situation] = _Need.YES
+    elif copies[situation] is _Need.PERHAPS:
+        copies[situation] = _Need.NO
+
+
+def _stock_keeps_a_copy(module: nn.Module, function: Callable[..., Any], x: Tensor) -> bool:
+    if function is functional.batch_norm:
+        # Only a frozen one is written out, and we keep its input only for an activation.
+        return hasattr(module, "act") and not hasattr(module, "track_running_stats")
+    is_foreign = hasattr(module, "_adapter")
+    if is_foreign and not isinstance(module, _PYTORCH_NORMS):
+        return True  # The formula is written out, and its operators keep what they have computed.
+    if (is_foreign or isinstance(module, nn.RMSNorm)) and x.element_size() < 4:
+        return True
+    if function is functional.group_norm and x.is_cpu and x.ndim in _CHANNELS_LAST:
+        return not (x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim]))
+    return function in (functional.instance_norm, functional.group_norm) and not x.is_contiguous()
