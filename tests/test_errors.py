@@ -36,7 +36,7 @@ MISTAKES = [
     (batch_norm, {"input": noise((1, 6)), "out": noise((1, 6))}, ValueError, "more than 1 value"),
     (batch_norm, {"weight": noise(5)}, ValueError, r"weight has shape \(5,\).*\(6,\)"),
     (batch_norm, {"weight": 2.0}, TypeError, "weight is a float"),
-    (batch_norm, {"bias": noise((6, 1))}, ValueError, r"bias has shape \(6, 1\)"),
+    (batch_norm, {"bias": noise((3, 2))}, ValueError, r"bias has shape \(3, 2\)"),
     (batch_norm, {"running_var": noise(7)}, ValueError, r"running_var has shape \(7,\)"),
     (batch_norm, {"running_var": None}, ValueError, "must come together"),
     (batch_norm, {"running_mean": expanded(noise(6))}, ValueError, "running_mean .*not overlap"),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._backends import missing_backend
 from .._frameworks.protocol import Arrays
 from .._frameworks.torch import compat, guards
 from .._frameworks.torch import fallback as stock_operators
@@ -29,7 +30,8 @@ def run(function: str, arguments: Arguments, arrays: Arrays) -> Any:
     problem = check_traced(read_request(function, arguments, arrays), arrays)
     with compat.profiler_range(f"anynorm.{function}") if compat.is_profiling() else nullcontext():
         if problem.group is None:
-            stock_operators.run(problem, arrays)
+            lack = missing_backend(arrays["x"].device, problem.request.backend)
+            stock_operators.run(problem, arrays, has_backend=lack is None)
         else:
             # Stock operators would use this rank's values alone. A dispatch mode can see ours.
             from . import custom_ops

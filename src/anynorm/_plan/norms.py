@@ -23,6 +23,8 @@ class Norm:
     center: bool = True
     groups: int | None = None  # Splits the channel axis into (groups, channels per group).
     channel_axis: int | None = None
+    # Whether a parameter may have further axes of size 1, as PyTorch's batch norm allows.
+    takes_unit_axes: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -71,6 +73,11 @@ class Norm:
             return self.broadcast_view(argument, spec)
         if spec.shape == self.parameter_shape:
             return self.view(spec.placed(axes, rank))
+        if self.takes_unit_axes and spec.shape and (spec.size,) == self.parameter_shape:
+            steps = [step for size, step in zip(spec.shape, spec.strides, strict=True) if size != 1]
+            if len(steps) <= 1:
+                vector = TensorSpec(self.parameter_shape, tuple(steps or [1]), spec.dtype)
+                return self.view(vector.placed(axes, rank))
         if self.channel_axis is None:
             if len(spec.shape) == rank and spec.shape[-len(axes) :] == self.parameter_shape:
                 return self.broadcast_view(argument, spec)
@@ -118,7 +125,7 @@ def define(request: Request, shape: Shape) -> Norm:
 def _batch(request: Request, shape: Shape) -> Norm:
     axis = _channel_axis(request, shape, first=0)
     axes = tuple(a for a in range(len(shape)) if a != axis)
-    return Norm(shape, axes, (axis,), _order(request), channel_axis=axis)
+    return Norm(shape, axes, (axis,), _order(request), channel_axis=axis, takes_unit_axes=True)
 
 
 def _instance(request: Request, shape: Shape) -> Norm:

@@ -71,8 +71,9 @@ def looks_like_a_norm(module: nn.Module) -> bool:
 
     A block that merely contains a norm is not, even if it has "norm" in its name.
     """
-    named = any("norm" in cls.__name__.lower() for cls in type(module).__mro__)
-    normalizes_weights = type(module).__module__.startswith("torch.nn.utils.")
+    cls = core_class(type(module))
+    named = any("norm" in base.__name__.lower() for base in cls.__mro__)
+    normalizes_weights = cls.__module__.startswith("torch.nn.utils.")
     return (
         named
         and not normalizes_weights

@@ -262,9 +262,21 @@ class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
             >>> anynorm.nn.RMSNorm(8)(torch.randn(2, 8)).shape
             torch.Size([2, 8])
         """
-        return normalize(
-            self, functional.rms_norm, x, self.normalized_shape, parameter(self, "weight"), self.eps
-        )
+        shape, weight = self.normalized_shape, parameter(self, "weight")
+        if _is_channels_last(x) and x.shape[-len(shape) :] == shape:
+            # PyTorch's module keeps this order, and so does `standardize`.
+            axes = tuple(range(-len(shape), 0))
+            return normalize(
+                self, functional.standardize, x, axes, weight, None, self.eps, center=False
+            )
+        return normalize(self, functional.rms_norm, x, shape, weight, self.eps)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    if x.dim() not in (4, 5) or x.is_contiguous():
+        return False
+    order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return x.is_contiguous(memory_format=order)
 
 
 class LayerNorm2d(torch.nn.LayerNorm):

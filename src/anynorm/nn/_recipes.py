@@ -58,6 +58,11 @@ def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options:
     )
 
 
+def _has_trained_statistics(module: Any) -> bool:
+    """Written-out frozen batch norms give their statistics a gradient, which kernels do not."""
+    return module.running_mean.requires_grad or module.running_var.requires_grad
+
+
 class Form(NamedTuple):
     """One kind of norm that a class may turn out to compute."""
 
@@ -93,6 +98,9 @@ class Recipe(NamedTuple):
     has_bias: bool
     has_tail: bool  # The children `drop` and `act` follow the norm, as in timm.
     offset: float = 0.0  # Added to the weight.
+    weight_rank: int = (
+        1  # That of the probe's weight, which is a guess if the module's was sharded.
+    )
     dtypes: Dtypes = ()  # The output's dtype for each pair of the input's and the weight's.
     # Whether the class returns whatever dtype PyTorch's norm function gives, without casting back.
     follows_autocast: bool = False
@@ -110,6 +118,7 @@ class Recipe(NamedTuple):
         has_weight, has_bias, has_tail = self.has_weight, self.has_bias, self.has_tail
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
         per_channel = self.form.run in (_group, _batch, _frozen)
+        weight_rank, is_frozen = self.weight_rank, self.form.run is _frozen
         if self.offset:
             fixed["weight_offset"] = self.offset
 
@@ -118,7 +127,12 @@ class Recipe(NamedTuple):
                 (x,) = by_name.values()
             weight = parameter(self, "weight") if has_weight else None
             dtype = dtypes.get((x.dtype, None if weight is None else weight.dtype))
-            if dtype is None or (rank is not None and x.dim() != rank):
+            if (
+                dtype is None
+                or (rank is not None and x.dim() != rank)
+                or (weight is not None and weight.dim() != weight_rank)
+                or (is_frozen and _has_trained_statistics(self))
+            ):
                 note_words(self, "its stock forward: the probe covered no such input")
                 return stock(self, x)
             options = dict(fixed)

@@ -11,6 +11,7 @@ from .._dispatch.binding import fallback_reason
 from .._frameworks.torch import compat
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.dtypes import FLOATS
+from .._plan.operands import RUNNING
 from . import _runs
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
@@ -62,6 +63,9 @@ def _unusual_input(x: Tensor) -> str | None:
 def _unusual_module(module: nn.Module) -> str | None:
     if isinstance(vars(module).get("eps"), Tensor):
         return "eps is a tensor"
+    for name, buffer in compat.own_buffers(module).items():
+        if name in RUNNING and buffer is not None and buffer.dim() != 1:
+            return f"{name} has shape {tuple(buffer.shape)}"
     # Such a weight, as for per-sample gradients, expects to meet PyTorch's own functions.
     for name, parameter in compat.own_parameters(module).items():
         if compat.overrides_functions(type(parameter)):

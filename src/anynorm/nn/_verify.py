@@ -4,7 +4,7 @@ import copy
 import math
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from .._frameworks.torch.compat import tree_leaves, tree_map
-from . import _adapters
-from ._classes import stock_class
-from ._convert import adapter_of, checked, convert, revert
-from ._fusing import DROPOUTS
+from ._classes import core_class, set_class, stock_class, unconverted
+from ._convert import checked, replacement
+from ._fusing import DROPOUTS, Block
+from ._runs import left_because
 
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
+Classes = dict[str, type]  # By the module's name.
 
 _KINDS = ("output", "gradient", "buffer")
 # The relative size of the noise, about a hundred float32 roundings. That is enough to flip a ReLU
@@ -30,7 +31,8 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     """Check that a model gives the same results with anynorm's norms as with the stock ones.
 
     Outputs, gradients and buffers (running statistics among them) are compared, on copies of the
-    model, in its present training or eval mode.
+    model, in its present training or eval mode. A model that cannot be copied, such as a sharded
+    one, runs itself, and gets its buffers and gradients back. Excluded modules stay stock.
 
     A deep model amplifies rounding errors, so no fixed tolerance would suit all models. Instead the
     stock model runs once more, with noise of the size of rounding errors added to each norm's
@@ -55,18 +57,16 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
           outputs: 1, apart by ...
           gradients: 4, apart by ...
     """
-    ours = convert(copy.deepcopy(checked("verify", model)))
-    norms = [
-        name
-        for name, module in ours.named_modules()
-        if stock_class(module) and adapter_of(module) is not _adapters.SEQUENCE
-    ]
-    found = _run(ours, inputs, keywords)
-    del ours
-    stock = _run(revert(copy.deepcopy(model)), inputs, keywords)
+    stock_classes, our_classes = _classes(checked("verify", model))
+    norms = [name for name, cls in our_classes.items() if not issubclass(cls, Block)]
+    with _trial(model, our_classes) as trial:
+        found = _run(trial, inputs, keywords)
+    with _trial(model, stock_classes) as trial:
+        stock = _run(trial, inputs, keywords)
     # A float32 gradient that has come through a half type is no more precise than that.
     precision = max(_precision(value) for (kind, _), value in stock.items() if kind != "buffer")
-    perturbed = _run(_with_noise(revert(copy.deepcopy(model)), norms, precision), inputs, keywords)
+    with _trial(model, stock_classes) as trial, _noise_before(trial, norms, precision):
+        perturbed = _run(trial, inputs, keywords)
 
     faults = [f"{kind} {name} exists in one model only" for kind, name in set(found) ^ set(stock)]
     lines = [f"{len(norms)} converted modules agree with the stock model"]
@@ -100,12 +100,66 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     return "\n".join(lines)
 
 
+def _classes(model: nn.Module) -> tuple[Classes, Classes]:
+    """The stock and the converted class of each module that is converted, or could be."""
+    ours = {}
+    for name, module in model.named_modules():
+        if stock_class(module):
+            ours[name] = core_class(type(module))
+        elif not left_because(module) and isinstance(cls := replacement(module), type):
+            ours[name] = cls
+    return {name: unconverted(cls) for name, cls in ours.items()}, ours
+
+
+@contextmanager
+def _trial(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
+    """A copy of the model with these classes. A model that refuses to be copied is lent instead."""
+    with ExitStack() as undo:
+        try:
+            with torch.inference_mode(False):
+                model = copy.deepcopy(model)
+        except (AssertionError, RuntimeError, TypeError):  # As sharded and pruned models raise.
+            undo.enter_context(_restoring(model))
+        for name, cls in classes.items():
+            set_class(model.get_submodule(name), cls)
+        for parameter in model.parameters():
+            parameter.grad = None
+        for module in model.modules():
+            if isinstance(module, DROPOUTS) and module.training and module.p:
+                # A mask is drawn in memory order, which a converted instance norm may change.
+                undo.enter_context(module.register_forward_pre_hook(_make_contiguous))
+        yield model
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Afterwards, give the model its present classes, gradients and buffers back."""
+    classes = [(module, core_class(type(module))) for module in model.modules()]
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer, buffer.detach().clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for module, cls in classes:
+            if core_class(type(module)) is not cls:
+                set_class(module, cls)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for module, name, buffer, values in buffers:
+            buffer.data.copy_(values)
+            setattr(module, name, buffer)
+
+
+def _make_contiguous(module: nn.Module, args: Any) -> Any:
+    return args[0].contiguous(), *args[1:]
+
+
 def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
     """Run forward and backward on copies of the inputs, and collect all that is compared."""
-    for module in model.modules():
-        if isinstance(module, DROPOUTS) and module.training and module.p:
-            # A mask is drawn in memory order, which a converted instance norm may change.
-            module.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
     leaves: dict[str, Tensor] = {}
 
     def duplicate(value: Any) -> Any:
@@ -126,11 +180,18 @@ def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
         generator = torch.Generator().manual_seed(0)
         if tracked := [y for y in outputs if y.requires_grad]:
             dys = [_noise_like(y, generator) for y in tracked]
-            gradients = torch.autograd.grad(tracked, [*leaves.values()], dys, allow_unused=True)
-            pairs = zip(leaves, gradients, strict=True)
-            results |= {("gradient", f"of {name}"): g for name, g in pairs if g is not None}
-    results |= {("buffer", name): buffer for name, buffer in model.named_buffers()}
-    return {key: tensor.to_dense() for key, tensor in results.items()}
+            # Unlike `grad`, this works with sharded parameters and with reentrant checkpoints.
+            torch.autograd.backward(tracked, dys)
+            gradients = {name: leaf.grad for name, leaf in leaves.items()}
+            results |= {("gradient", f"of {n}"): g for n, g in gradients.items() if g is not None}
+    results |= {("buffer", name): buffer.clone() for name, buffer in model.named_buffers()}
+    # An offloaded tensor has no values between calls.
+    return {key: _local(tensor).to_dense() for key, tensor in results.items() if not tensor.is_meta}
+
+
+def _local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor that is spread over ranks."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 @contextmanager
@@ -148,8 +209,9 @@ def _same_random_numbers(model: nn.Module) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _with_noise(model: nn.Module, norms: list[str], precision: float) -> nn.Module:
-    """Add hooks to `model` that perturb the input of each of the named norms."""
+@contextmanager
+def _noise_before(model: nn.Module, norms: list[str], precision: float) -> Iterator[None]:
+    """Perturb the input of each of the named norms."""
 
     def perturb(module: nn.Module, args: Any) -> Any:
         if not (args and isinstance(x := args[0], Tensor) and x.is_floating_point()):
@@ -158,9 +220,10 @@ def _with_noise(model: nn.Module, norms: list[str], precision: float) -> nn.Modu
         noise = _noise_like(x, torch.Generator().manual_seed(1))
         return x + noise * (max(precision, _precision(x)) * x.detach().abs().mean()), *args[1:]
 
-    for name in norms:
-        model.get_submodule(name).register_forward_pre_hook(perturb)
-    return model
+    with ExitStack() as hooks:
+        for name in norms:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(perturb))
+        yield
 
 
 def _noise_like(x: Tensor, generator: torch.Generator) -> Tensor:

@@ -95,11 +95,11 @@ class Decomposition:
 
     def _summed_to_operand(self, name: str, gradient: Tensor) -> Tensor:
         shape, _, dtype = self.problem.specs[name]
-        placed = _placed(self.problem, name, torch.empty(shape, device="meta")).shape
-        return gradient.sum_to_size(placed).reshape(shape).to(getattr(torch, dtype))
+        broadcast = placed(self.problem, name, torch.empty(shape, device="meta")).shape
+        return gradient.sum_to_size(broadcast).reshape(shape).to(getattr(torch, dtype))
 
     def _operand(self, name: str) -> Tensor:
-        return _placed(self.problem, name, self.arrays[name]).to(self.dtype)
+        return placed(self.problem, name, self.arrays[name]).to(self.dtype)
 
     def _scale(self) -> Tensor:
         weight, offset = self._operand("weight"), self.problem.scalars.offset
@@ -180,16 +180,18 @@ def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
 def _slope(problem: Problem, arrays: Arrays, z: Tensor) -> Any:
     if "slope" not in arrays:
         return problem.scalars.slope
-    return _placed(problem, "slope", arrays["slope"]).to(z.dtype)
+    return placed(problem, "slope", arrays["slope"]).to(z.dtype)
 
 
-def _placed(problem: Problem, name: str, operand: Tensor) -> Tensor:
+def placed(problem: Problem, name: str, operand: Tensor) -> Tensor:
     """The operand in the shape in which it broadcasts against the input."""
     axis = problem.norm.channel_axis
     if name == "slope" and problem.specs[name].size == 1:
         return operand.reshape(())
     if axis is None or name in ("x", "residual", "pre_add"):
         return operand
+    if problem.norm.takes_unit_axes and operand.ndim != 1:
+        operand = operand.reshape(-1)
     return _at(operand, (0, axis)[-operand.ndim :], len(problem.norm.input_shape))
 
 

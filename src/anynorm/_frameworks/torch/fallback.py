@@ -11,29 +11,35 @@ from ..._plan.operands import RUNNING
 from ..._plan.problem import Problem
 from ..._plan.request import finite
 from ..protocol import Arrays
-from .decomposition import Decomposition, activate, masked, summed, update_running
+from . import compat
+from .decomposition import Decomposition, activate, masked, placed, summed, update_running
 from .guards import is_exporting
 from .meta import arrange, layout
 from .tensors import DTYPES, check_out
 
 
-def run(problem: Problem, arrays: Arrays) -> None:
-    """Add to `arrays` what a kernel would, and move any running statistics."""
+def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
+    """Add to `arrays` what a kernel would, and move any running statistics.
+
+    Where a back end exists, results should not depend on whether it can be reached, so the formula
+    is written out with its accuracy. But a device that has none should run at its usual speed, and
+    an exported model should name its norms, so those take PyTorch's own.
+    """
     check_out(arrays)
-    momentum, exporting = checked_momentum(problem), is_exporting()
-    if exporting and _has_stock_norm(problem, momentum):
+    momentum, is_stock = checked_momentum(problem), is_exporting() or not has_backend
+    if is_stock and _has_stock_norm(problem, momentum):
         s = summed(problem, arrays)
         z = _stock_norm(problem, s, arrays, momentum)
         z = z + arrays["residual"] if "residual" in arrays else z
     else:
         # Float64 keeps the kernels' range and accuracy, but is slow or absent on other devices.
-        formula = Decomposition(problem, arrays, wide=arrays["x"].is_cpu and not exporting)
+        formula = Decomposition(problem, arrays, wide=arrays["x"].is_cpu and not is_stock)
         s, z = formula.sum, formula.z
         if problem.request.return_stats or problem.running:
             arrays |= formula.statistics()
         if problem.running:
             update_running(problem, arrays, momentum)
-    y = _stock_activation(problem, arrays, z) if exporting else None
+    y = _stock_activation(problem, arrays, z) if is_stock else None
     y = masked(arrays, activate(problem, arrays, z) if y is None else y)
     y = y.to(DTYPES[problem.y.dtype])
     if problem.request.return_sum:
@@ -59,33 +65,75 @@ def _like_output(problem: Problem, tensor: Tensor) -> Tensor:
 
 
 def _has_stock_norm(problem: Problem, momentum: Any) -> bool:
-    """An exported model should name its norms, so that a runtime can fold or fuse them."""
-    request, norm = problem.request, problem.norm
-    parameters = [problem.specs.get(name) for name in ("weight", "bias", *RUNNING)]
-    usual = (norm.parameter_shape, problem.sum_dtype)
+    running = [problem.specs[name].dtype for name in RUNNING if name in problem.specs]
     return (
-        request.function != "standardize"
-        and norm.channel_axis in (None, 1)
-        and not (request.return_stats or problem.given or problem.masked)
+        bool(problem.norm.axes)
+        and problem.norm.channel_axis != 0
+        and problem.specs["x"].size > 0
+        and not (problem.request.return_stats or problem.given or problem.masked)
         and not isinstance(momentum, Tensor)
-        and all((spec.shape, spec.dtype) == usual for spec in parameters if spec)
+        and (not running or running[0] == running[1] == _parameter_dtype(problem))
     )
 
 
+def _parameter_dtype(problem: Problem) -> str:
+    """The dtype of the parameters that PyTorch's norm takes with this input and its statistics."""
+    running = problem.specs.get("running_mean")
+    is_half = problem.sum_dtype in ("float16", "bfloat16")
+    is_mixed = is_half and running is not None and running.dtype == "float32"
+    return "float32" if is_mixed else problem.sum_dtype
+
+
 def _stock_norm(problem: Problem, s: Tensor, arrays: Arrays, momentum: float) -> Tensor:
-    request, norm, (eps, _, offset) = problem.request, problem.norm, problem.scalars
-    weight, bias, mean, var = map(arrays.get, ("weight", "bias", *RUNNING))
-    if offset:
-        weight = arrays["weight"] + offset
+    """PyTorch's norm. A weight or a bias that it does not take is applied after it."""
+    operands = {name: arrays[name] for name in ("weight", "bias") if name in arrays}
+    if problem.scalars.offset:
+        operands["weight"] = operands["weight"] + problem.scalars.offset
+    usual = (problem.norm.parameter_shape, _parameter_dtype(problem))
+    specs = [problem.specs[name] for name in operands]
+    is_usual = problem.norm.parameter_axes and all((p.shape, p.dtype) == usual for p in specs)
+    weight = operands.pop("weight", None) if is_usual else None
+    bias = operands.pop("bias", None) if is_usual and problem.norm.center else None
+
+    if problem.norm.channel_axis is None:
+        z = _norm_over_axes(problem, s, weight, bias)
+    else:
+        z = _norm_of_channels(problem, s, weight, bias, arrays, momentum)
+    if "weight" in operands:
+        z = z * placed(problem, "weight", operands["weight"])
+    if "bias" in operands:
+        z = z + placed(problem, "bias", operands["bias"])
+    return z
+
+
+def _norm_over_axes(problem: Problem, s: Tensor, weight: Any, bias: Any) -> Tensor:
+    axes, eps = problem.norm.axes, problem.scalars.eps
+    last = tuple(range(s.ndim - len(axes), s.ndim))
+    s = _moved(s, axes, last)
+    # Under the tracer the sizes would be tensors, and ONNX takes only constants here.
+    with compat.tracer_paused():
+        shape = list(s.shape[last[0] :])
+    if problem.norm.center:
+        return _moved(F.layer_norm(s, shape, weight, bias, eps), last, axes)
+    return _moved(F.rms_norm(s, shape, weight, eps), last, axes)
+
+
+def _norm_of_channels(
+    problem: Problem, s: Tensor, weight: Any, bias: Any, arrays: Arrays, momentum: float
+) -> Tensor:
+    request, norm, eps = problem.request, problem.norm, problem.scalars.eps
+    s = _moved(s, norm.channel_axis, 1)
     if norm.groups is not None:
-        return F.group_norm(s, norm.groups, weight, bias, eps)
-    if norm.channel_axis is not None:
+        z = torch.group_norm(s, norm.groups, weight, bias, eps)  # `F` refuses a lone value.
+    else:
+        mean, var = map(arrays.get, RUNNING)
         function = getattr(F, request.function)
-        return function(s, mean, var, weight, bias, request.training, momentum, eps)
-    shape = list(s.shape[norm.axes[0] :])
-    if norm.center:
-        return F.layer_norm(s, shape, weight, bias, eps)
-    return F.rms_norm(s, shape, weight, eps)
+        z = function(s, mean, var, weight, bias, request.training, momentum, eps)
+    return _moved(z, 1, norm.channel_axis)
+
+
+def _moved(tensor: Tensor, source: Any, destination: Any) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination)
 
 
 def _stock_activation(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor | None:
