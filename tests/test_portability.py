@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import anynorm
 from support import assert_same_bits, noise
@@ -16,7 +17,7 @@ ELSEWHERE = """
 import ctypes, mmap, os, pathlib, sys, llvmlite.binding, numpy as np
 import concurrent.futures.thread, random, subprocess, tempfile  # They ask for the real system.
 
-sys.platform = "win32"
+sys.platform = "freebsd14"
 del os.sched_getaffinity, os.fork, os.register_at_fork, mmap.MADV_HUGEPAGE, ctypes.CDLL
 pathlib.Path.glob = lambda *arguments: []
 
@@ -29,11 +30,13 @@ np.save(sys.argv[1], anynorm.layer_norm(np.load(sys.argv[1]), 1024))
 
 def test_they_are_all_in_one_file():
     package = Path(anynorm.__file__).parent
-    users = [path for path in package.rglob("*.py") if re.search(LINUX_ONLY, path.read_text())]
+    sources = {path: path.read_text("utf-8") for path in package.rglob("*.py")}
+    users = [path for path, source in sources.items() if re.search(LINUX_ONLY, source)]
 
     assert users == [package / "_system.py"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="takes them from Linux")
 def test_a_large_threaded_call_gives_the_same_bits_without_them(tmp_path):
     np.save(path := tmp_path / "x.npy", x := noise((2048, 1024)))
 

@@ -70,6 +70,63 @@ def test_running_out_of_memory_is_an_ordinary_error_and_spoils_nothing():
     assert right_at_last == "True"
 
 
+def test_a_process_ends_only_once_a_daemon_thread_has_left_the_compiler():
+    output = script("""
+        import atexit, os, threading, time
+
+        # This runs after the handlers that are registered later, and needs the thread to go on.
+        atexit.register(lambda: [entered.acquire() for _ in range(3)])
+        os.environ["ANYNORM_CACHE_DIR"] = ""
+        import llvmlite.binding as llvm, numpy as np, anynorm
+
+        x, entered = np.ones((2, 8), np.float32), threading.Semaphore(0)
+        anynorm.layer_norm(x, 8)
+        emit = llvm.TargetMachine.emit_object
+
+        def emit_slowly(machine, module):
+            os.write(1, b"(")
+            entered.release()
+            time.sleep(0.2)
+            data = emit(machine, module)
+            os.write(1, b")")
+            return data
+
+        def compile_for_ever():
+            for gain in range(1000):
+                anynorm.layer_norm(x, 8, activation=lambda z, m: z * gain)
+
+        llvm.TargetMachine.emit_object = emit_slowly
+        threading.Thread(target=compile_for_ever, daemon=True).start()
+    """)
+
+    assert output.startswith("()()()")
+    assert output.endswith(")")
+
+
+@linux
+def test_a_loaded_kernel_keeps_less_than_200_kb():
+    kept = script("""
+        import gc, os, numpy as np, anynorm
+
+        def resident_after(gains):
+            for gain in gains:  # One kernel and one launcher each.
+                x = np.ones((2, 8, 8, 8), np.float32)
+                options = {"channel_axis": (1, -1)[gain % 2], "activation": lambda z, m: z * gain}
+                anynorm.group_norm(x, 2, **options)
+            gc.collect()
+            anynorm.empty_cache()
+            _, resident, of_files = map(int, open("/proc/self/statm").read().split()[:3])
+            return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+
+        os.environ["ANYNORM_CACHE_DIR"] = ""
+        # The median leaves out what the compiler takes once.
+        readings = [resident_after(range(gain, gain + 4)) for gain in range(2, 26, 4)]
+        print(int(np.median(np.diff(readings)) / 4))
+    """)
+
+    assert int(kept) < 200_000
+
+
 @pytest.mark.only("cpu")
 def test_an_output_too_large_to_allocate_raises_its_librarys_error(backend):
     x = backend.array(noise((1, 64)))
@@ -97,4 +154,6 @@ def test_info_tells_the_machine_and_the_versions():
 
     assert lines["vector width"] in ("128 bits", "256 bits", "512 bits")
     assert int(lines["threads"]) >= 1
-    assert all(lines[label] for label in ("anynorm", "CPU", "GPU", "numpy", "llvmlite", "torch"))
+    assert all(
+        lines[label] for label in ("anynorm", "CPU", "cache", "GPU", "numpy", "llvmlite", "torch")
+    )

@@ -1,16 +1,15 @@
-"""The calls that only Linux has. Elsewhere their speed-ups are lost, and nothing else."""
+"""The calls that differ among systems. Where one is missing, only its speed-up is lost."""
 
 import ctypes
 import mmap
 import os
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
-
-_LINUX = sys.platform == "linux"
+from typing import Any
 
 # NumPy's threshold too. Page faults on a fresh output cost more than the kernel that fills it.
 HUGE_PAGES_FROM = 4 << 20
@@ -21,14 +20,6 @@ COMMON_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}  # By level.
 forks = 0
 
 
-class OpenMP(NamedTuple):
-    library: "ctypes.CDLL"
-    bound_cores: int  # The cores that it binds its threads to, or 0 if it binds none.
-
-    def address(self, function: str) -> int:
-        return ctypes.cast(self.library[function], ctypes.c_void_p).value or 0
-
-
 @cache
 def _madvise() -> Callable[[int, int, int], int]:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -37,16 +28,43 @@ def _madvise() -> Callable[[int, int, int], int]:
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
     # Fresh pages read as zero. Memory in use before has had its faults, and is spared the call.
-    if _LINUX and not ctypes.c_int64.from_address(address + nbytes - 64).value:
+    if sys.platform == "linux" and not ctypes.c_int64.from_address(address + nbytes - 64).value:
         skip = -address % mmap.PAGESIZE
         _madvise()(address + skip, nbytes - skip, mmap.MADV_HUGEPAGE)
 
 
-def usable_cores() -> int:
-    # With OMP_PROC_BIND, importing PyTorch leaves the main thread itself only one core.
-    if (runtime := openmp()) and runtime.bound_cores:
-        return runtime.bound_cores
-    return len(os.sched_getaffinity(0)) if _LINUX else os.cpu_count() or 1
+def allowed_cores() -> int:
+    """How many cores the calling thread may run on, or 0 where the system is silent."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+
+
+@contextmanager
+def on_any_core() -> Iterator[None]:
+    """Let the calling thread run on all the cores that its container has, for a while."""
+    if sys.platform != "linux":
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def performance_cores() -> int:
+    """How many of a Mac's cores are of its fastest kind, or 0 where the system is silent."""
+    return int.from_bytes(_sysctl("hw.perflevel0.logicalcpu"), sys.byteorder)
+
+
+def _sysctl(name: str) -> bytes:
+    """One of a Mac's facts about itself. It is empty on other systems, or if there is none."""
+    if sys.platform != "darwin":
+        return b""
+    value = ctypes.create_string_buffer(256)
+    size, no_new_value = ctypes.c_size_t(len(value)), (None, ctypes.c_size_t(0))
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), *no_new_value)
+    return b"" if failed else value.raw[: size.value]
 
 
 @cache
@@ -59,21 +77,26 @@ def cache_bytes(level: int) -> int:
     return COMMON_CACHE_BYTES[level]
 
 
-def openmp() -> OpenMP | None:
-    """The runtime that PyTorch has loaded, if this process may use it."""
-    is_loaded = hasattr(sys.modules.get("torch"), "get_num_threads")
-    return _openmp_of_pytorch() if is_loaded and _LINUX and not forks else None
+def openmp_libraries(folder: Path) -> Iterator["ctypes.CDLL"]:
+    """Where the PyTorch whose libraries are in `folder` looks for OpenMP's functions, in order.
 
-
-@cache
-def _openmp_of_pytorch() -> OpenMP | None:
-    try:
-        runtime = ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD)
-    except OSError:  # A build of PyTorch with other libraries.
-        return None
-    if not hasattr(runtime, "GOMP_parallel"):
-        return None
-    return OpenMP(runtime, runtime.omp_get_num_procs() if runtime.omp_get_proc_bind() else 0)
+    Nothing is loaded: a second runtime would fight the first for the cores, or abort.
+    """
+    if sys.platform == "win32":
+        # Here a library's handle does not reach those that it depends on.
+        find = ctypes.WinDLL("kernel32").GetModuleHandleW
+        find.restype = ctypes.c_void_p
+        for name in ("libiomp5md.dll", "libomp.dll", "libomp140.x86_64.dll"):
+            if handle := find(name):
+                yield ctypes.CDLL(name, handle=handle)
+        return
+    if sys.platform == "darwin":
+        library = str(folder / "libtorch_cpu.dylib")
+    else:
+        yield ctypes.CDLL(None)  # A preloaded runtime takes the place of PyTorch's own.
+        library = "libtorch_cpu.so"
+    with suppress(OSError):  # A build of PyTorch with other libraries.
+        yield ctypes.CDLL(library, os.RTLD_NOLOAD)
 
 
 def is_private(status: os.stat_result) -> bool:
@@ -105,7 +128,7 @@ if hasattr(os, "register_at_fork"):
 
 def trim_heap() -> None:
     """Return freed memory to the system. Only glibc needs telling."""
-    if _LINUX and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
 
@@ -117,11 +140,18 @@ def page_faults() -> int:
 
 
 def memory_bytes() -> int:
-    """0 where the system is silent."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if _LINUX else 0
+    """The machine's physical memory."""
+    if sys.platform == "win32":
+        # MEMORYSTATUSEX starts with its own size, and has the total in its second 64-bit word.
+        status = (ctypes.c_uint64 * 8)(64)
+        ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status)
+        return status[1]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def cpu_model() -> str:
     """Empty where the system is silent."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if _LINUX else []
+    if sys.platform != "linux":
+        return _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), "")

@@ -89,7 +89,7 @@ def differentiable(name):
     names = [n for n, v in arguments.items() if torch.is_tensor(v) and n in oracle.OPERANDS]
 
     def function(*leaves):
-        found = fn(**arguments | dict(zip(names, leaves, strict=True)))
+        found = fn(**{**arguments, **dict(zip(names, leaves, strict=True))})
         return found[0] + found[1].sin() if arguments.get("return_sum") else found
 
     return function, tuple(arguments[n].requires_grad_() for n in names)

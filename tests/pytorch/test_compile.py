@@ -145,8 +145,14 @@ def test_a_prepared_call_compiles():
     prepared = anynorm.prepare(anynorm.layer_norm, images(), 5, images(5))
 
     assert torch.equal(compiled(lambda x: prepared(x))(images()), prepared(images()))
+    for call in (lambda x, w: prepared(x, w), lambda x, w: prepared(x, weight=w)):
+        assert torch.equal(compiled(call)(images(), -images(5)), prepared(images(), -images(5)))
 
 
+traces_subclasses = pytest.mark.skipif(torch.__version__ < "2.8", reason="its Dynamo traces none")
+
+
+@traces_subclasses
 def test_transforms_and_subclasses_compile():
     def function(x):
         return anynorm.layer_norm(x, 5).sin()
@@ -158,6 +164,7 @@ def test_transforms_and_subclasses_compile():
     assert type(compiled(function, "anynorm")(x.as_subclass(Tagged))) is Tagged
 
 
+@traces_subclasses
 def test_a_subclass_survives_a_graph_that_has_already_asked_it_something():
     def function(x):
         return anynorm.instance_norm(x) if x.dim() == 4 else x

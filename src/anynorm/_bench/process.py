@@ -53,13 +53,14 @@ class Process:
             # In a group of its own it does not get Ctrl-C. If this process dies while it is
             # paused, the system sends it SIGHUP.
             process_group=0,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # On Windows.
         )
         self.send("start", self._name, self._settings, self._allocator == "warm")
 
     def send(self, method: str, *arguments: Any) -> None:
         assert self._child.stdin
         self._signal("SIGCONT")
-        with suppress(BrokenPipeError):  # `receive` reports it.
+        with suppress(OSError):  # The pipe is broken, which `receive` reports.
             pickle.dump((method, arguments), self._child.stdin)
             self._child.stdin.flush()
 
@@ -85,7 +86,7 @@ class Process:
             self.receive()
 
     def close(self) -> None:
-        with suppress(BrokenPipeError), self._child:
+        with suppress(OSError), self._child:
             self._child.kill()
 
     def _signal(self, name: str) -> None:

@@ -8,6 +8,7 @@ from statistics import median_low
 from typing import Any
 
 from .. import _system
+from .._backends.cpu.thread_count import usable_cores
 from . import growth
 from .cases import Case
 from .contender import OURS, PEERS, Settings
@@ -94,7 +95,7 @@ def _measure(
         best = min(own, key=lambda entry: median_low(times.get(entry, [inf])))
         timed = {"form": best[1], allocator: times[best]} if best in times else {}
         found[name] = found.get(name, {}) | verdicts[best] | timed
-    scales = first and settings.checks_scaling and _system.usable_cores() > 1
+    scales = first and settings.checks_scaling and usable_cores() > 1
     for name, key in THREADS.items():
         if scales and case.size == "cache" and "failure" not in found[name]:
             row[key] = _one_and_two(team[name], found[name]["form"], settings)

@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import _system
 from .._backends.cpu.jit.compile import host
+from .._backends.cpu.thread_count import usable_cores
 from . import schema
 from .cases import Case
 from .contender import PEERS, WITH_AUTOGRAD, Settings
@@ -40,7 +41,7 @@ def new(settings: Settings) -> Results:
             "cpu": _system.cpu_model() or platform.processor(),
             "target": host().cpu,
             "vector_bits": host().vector_bits,
-            "cores": _system.usable_cores(),
+            "cores": usable_cores(),
             "cache_bytes": [_system.cache_bytes(level) for level in (1, 2, 3)],
             "memory_bytes": _system.memory_bytes(),
             "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),

@@ -1,6 +1,8 @@
 """The command line. Each subcommand is a module with `run`, and `add_arguments` if it has any."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 
 from . import bench, cache, export, info
@@ -16,4 +18,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # On Windows, a pipe's own encoding lacks "≥".
     arguments.run(arguments)

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"any of {', '.join(PEERS)} (default: all that are installed)",
     )
     add("--onednn", metavar="LIBRARY", help="the path of libdnnl, if the loader does not find it")
-    add("--threads", type=_threads, metavar="N", help="for every contender (default: all cores)")
+    add("--threads", type=_threads, metavar="N", help="for every contender (default: as in info)")
     add("--rounds", type=_positive, default=9, metavar="N", help="turns of each (default: 9)")
     add("--quick", action="store_true", help="skip the default allocator and the scaling checks")
     add("--no-scaling", dest="scaling", action="store_false", help="skip the scaling checks only")

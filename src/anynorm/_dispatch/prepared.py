@@ -63,7 +63,9 @@ def prepared_function(
         names = array_keywords if all(map(find_framework, args)) else keywords
         if len(args) > len(names):
             raise TypeError(f"{name}: was prepared for the arrays {', '.join(array_keywords)} only")
-        options = {**kept, **dict(zip(names, args, strict=False)), **kwargs}
+        # PyTorch 2.7's Dynamo cannot trace a `zip` of unequal lengths.
+        by_position = {names[index]: value for index, value in enumerate(args)}
+        options = {**kept, **by_position, **kwargs}
         if "input" not in options:
             raise TypeError(f"{name}: missing a required argument: 'input'")
         values = tuple([options.pop(keyword) for keyword in keywords])

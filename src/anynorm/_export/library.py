@@ -11,7 +11,8 @@ import llvmlite.binding as llvm
 from .._backends.cpu.compiled import trace_kernel
 from .._backends.cpu.jit.compile import optimize
 from .._backends.cpu.jit.trace import ADDRESS, Code, Value
-from .._backends.cpu.runtime.driver import by_name, trace_driver, trace_openmp
+from .._backends.cpu.runtime.driver import by_name, trace_driver
+from .._backends.cpu.runtime.teams import trace_gnu
 from .._plan.plan import KernelKey
 from .archive import Member, archive
 from .entry import trace_entry
@@ -66,7 +67,7 @@ class _Linker:
         self.data: list[str] = []
         self.add(trace_driver(by_name), "run")
         if openmp:
-            self.add(trace_openmp(by_name), "openmp")
+            self.add(trace_gnu(by_name), "openmp")
 
     def add(self, text: str, name: str, new_name: str | None = None) -> None:
         """Link the function `name`. Its helpers become private, as their names recur."""

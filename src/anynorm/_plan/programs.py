@@ -151,7 +151,8 @@ class Node:
         return self.tape.apply("neg", self)
 
     def __abs__(self) -> "Node":
-        return self.tape.apply("where", self < 0, -self, self)
+        # PyTorch 2.7's Dynamo cannot trace `-self`.
+        return self.tape.apply("where", self < 0, self.__neg__(), self)
 
     def __pow__(self, power: int) -> "Node":
         if not isinstance(power, Real) or power not in range(1, 17):

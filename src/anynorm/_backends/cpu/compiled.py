@@ -8,6 +8,7 @@ import ctypes
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -36,8 +37,9 @@ from .kernels.frame import Frame, Step, Table
 from .kernels.rows import Rows
 from .kernels.running import trace_update
 from .kernels.tiles import tiles
-from .runtime import builtin
-from .runtime.driver import trace_driver, trace_openmp
+from .openmp import Runtime
+from .runtime import builtin, teams
+from .runtime.driver import trace_driver
 from .runtime.launcher import trace_launcher
 from .runtime.pool import WORDS, trace_parallel, trace_serve
 
@@ -102,10 +104,9 @@ def driver() -> int:
 
 
 @once
-def openmp(runtime: _system.OpenMP) -> int:
-    return load_function(
-        trace_openmp(lambda code, name: builtin.at(code, runtime.address(name))), "openmp"
-    )
+def openmp(runtime: Runtime) -> int:
+    trace = teams.trace_gnu if runtime.has_gnu_interface else teams.trace_intel
+    return load_function(trace(partial(builtin.find_in, runtime.library)), "openmp")
 
 
 @once

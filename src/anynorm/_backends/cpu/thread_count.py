@@ -1,10 +1,16 @@
 """How many threads the CPU back end uses."""
 
 import operator
+import os
+from contextlib import nullcontext
+from functools import cache
 
 from ... import _system
+from . import openmp
 
 MAX_THREADS = 1024  # The calling thread, and the most workers that the native pool holds.
+
+_VARIABLES = ("OMP_NUM_THREADS", "PYTHON_CPU_COUNT")
 
 chosen: int | None = None  # What `set_num_threads` was last given.
 
@@ -12,11 +18,11 @@ chosen: int | None = None  # What `set_num_threads` was last given.
 def set_num_threads(n: int | None) -> None:
     """Set the number of threads for calls on the CPU. Results do not depend on it.
 
-    By default PyTorch tensors follow `torch.get_num_threads()`, and NumPy arrays use every core
-    that the process may run on.
+    By default PyTorch tensors follow `torch.get_num_threads()`, and NumPy arrays follow
+    `get_num_threads()`.
 
     Args:
-        n: From 1 to 1024. None restores the default.
+        n: From 1 to 1024. None restores the default, and reads its variables again.
 
     Example:
         >>> import anynorm
@@ -28,6 +34,7 @@ def set_num_threads(n: int | None) -> None:
     global chosen
     if n is None:
         chosen = None
+        _default.cache_clear()
         return
     try:
         count = operator.index(n)
@@ -44,12 +51,42 @@ def get_num_threads() -> int:
     """Tell how many threads a call on NumPy arrays may use.
 
     Returns:
-        The count given to `set_num_threads`, which then holds for PyTorch tensors too; or else the
-        number of cores that the process may run on.
+        The count given to `set_num_threads`, which then holds for PyTorch tensors too; or else
+        that of `OMP_NUM_THREADS` or `PYTHON_CPU_COUNT`; or else the number of cores that the
+        process may use, within a container's CPU quota and without a Mac's efficiency cores.
 
     Example:
         >>> import anynorm
         >>> anynorm.get_num_threads() >= 1
         True
     """
-    return chosen or _system.usable_cores()
+    return chosen or _default(_system.allowed_cores(), openmp.pytorch_threads(), _system.forks)
+
+
+def usable_cores() -> int:
+    """How many cores this process may keep busy."""
+    import loky  # Most programs on PyTorch never ask, and are spared its import.
+
+    # A runtime that binds its threads leaves the calling thread itself only one core.
+    runtime = openmp.shared_runtime()
+    bound_cores = runtime.bound_cores if runtime else 0
+    with _system.on_any_core() if bound_cores else nullcontext():
+        cores = loky.cpu_count()
+    # Shares are equal, so one on an efficiency core would hold up the rest.
+    return min(limit for limit in (cores, bound_cores, _system.performance_cores()) if limit)
+
+
+@cache
+def _default(*circumstances: object) -> int:
+    """This takes longer than a small kernel, so it runs again only if `circumstances` change."""
+    asked = [count for count in map(_read_count, _VARIABLES) if count]
+    return min(MAX_THREADS, min(asked) if asked else usable_cores())
+
+
+def _read_count(variable: str) -> int:
+    """0 unless it holds a count. Other libraries own these variables, and report their errors."""
+    outermost = os.environ.get(variable, "").partition(",")[0]  # OpenMP's has one for each level.
+    try:
+        return max(int(outermost), 0)
+    except ValueError:
+        return 0

@@ -1,14 +1,14 @@
 """The generated code that runs all the steps of a kernel, so that Python makes one foreign call.
 
 Each step is divided into shares, which are independent of each other. Threads come from a function
-`parallel(work, state, team)`, which is OpenMP's or that of `pool`. It makes `count` threads, at
+`parallel(work, state, team)`, which is that of `teams` or of `pool`. It makes `count` threads, at
 most `team`, call `work(state, number, count)`. The calling thread has number 0.
 """
 
 from collections.abc import Callable
 
-from ..jit.access import load, row, store
-from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
+from ..jit.access import load, store
+from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES
 from ..kernels.frame import HEADER, Step
 
@@ -69,25 +69,3 @@ def trace_driver(find: Find) -> str:
                     code.call(None, work, state, code.constant(INDEX, 0), code.constant(INDEX, 1))
         code.call(None, find(code, "free"), memory)
     return code.finish(failed.to("i64"))
-
-
-def trace_openmp(find: Find) -> str:
-    """The LLVM text of `parallel` for OpenMP. `find` gives the runtime's functions by name."""
-
-    def member() -> str:
-        code = Code("member", [ADDRESS])
-        work, state = (load(code.arguments[0].advance(word, 8), ADDRESS) for word in range(2))
-        names = "omp_get_thread_num", "omp_get_num_threads"
-        code.call(None, work, state, *(code.call(INT, find(code, n)).to("i64") for n in names))
-        return code.finish()
-
-    code = Code("openmp", [ADDRESS, ADDRESS, INDEX])
-    *words, team = code.arguments
-    arguments = (
-        code.define("member", member),
-        row(code, words),
-        team.to("i32"),
-        code.constant(INT, 0),
-    )
-    code.call(None, find(code, "GOMP_parallel"), *arguments)
-    return code.finish()

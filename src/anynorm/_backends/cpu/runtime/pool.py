@@ -4,9 +4,13 @@ It is built on the locks and threads of Python's stable C API, which need no GIL
 system.
 """
 
+import ctypes
+
 from ..jit.access import load, store
-from ..jit.trace import ADDRESS, INDEX, INT, Code, Value
+from ..jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 from .builtin import at, python
+
+_LONG = Type(f"i{8 * ctypes.sizeof(ctypes.c_long)}")  # C's, which has 32 bits on Windows.
 
 _MOST_WORKERS = 1023
 # How often a waiting thread tries its lock before it sleeps. This takes about 0.1 ms, which covers
@@ -87,7 +91,7 @@ def _start(serve: int, worker: Value) -> Value:
     with code.when(~(_is_null(_word(worker, _WAKE)) | _is_null(_word(worker, _DONE)))):
         for word in (_WAKE, _DONE):
             _acquire(_word(worker, word))
-        thread = python(code, INDEX, "PyThread_start_new_thread", at(code, serve), worker)
+        thread = python(code, _LONG, "PyThread_start_new_thread", at(code, serve), worker)
         started.value = (~thread.equals(-1)).to("i64")
     return started.value
 
