@@ -156,6 +156,46 @@ def test_a_sets_own_tile_size_changes_no_bit(use, instruction_set):
         assert_same_bits(array, expected[name], name)
 
 
+@pytest.mark.parametrize(("sweep", "dtype", "fusion"), [*FUSED[:2], ("layer", "float16", "mask")])
+@every_set
+def test_summing_the_next_tile_early_changes_no_bit_and_stays_inside_the_arrays(
+    use,
+    guard,  # noqa: F811
+    instruction_set,
+    sweep,
+    dtype,
+    fusion,
+):
+    for rows, lane in [(203, 83), (64, 1100)]:
+        fn, given = fused_case(sweep, lane, dtype, fusion)
+        given = {name: _with_rows(value, rows, given["input"]) for name, value in given.items()}
+        given["input"][::3] += 40  # These rows are summed a second time.
+        use(PORTABLE)
+        expected = evaluate(CPU, fn, **given, return_stats=True).arrays()
+        use(instruction_set)
+
+        for name, array in evaluate(CPU, fn, **given, return_stats=True).arrays().items():
+            assert_same_bits(array, expected[name], name)
+        guard.run(fn, given)
+
+
+def _with_rows(value, rows, x):
+    """An argument of the same kind, for an input whose first axis has the size `rows`."""
+    if getattr(value, "ndim", 0) != x.ndim:
+        return value
+    shape = (rows, *value.shape[1:])
+    return noise(shape) > 0 if value.dtype == bool else noise(shape, value.dtype.name, seed=5)
+
+
+@every_set
+def test_a_tile_is_summed_before_it_is_overwritten(use, instruction_set):
+    x = noise((300, 100), "bfloat16")
+    use(instruction_set)
+    expected = anynorm.layer_norm(x, 100)
+
+    assert_same_bits(anynorm.layer_norm(x, 100, out=x), expected)
+
+
 @pytest.mark.parametrize(("sweep", "dtype", "fusion"), FUSED)
 @every_set
 def test_no_set_reaches_past_an_array(use, guard, instruction_set, sweep, dtype, fusion):  # noqa: F811

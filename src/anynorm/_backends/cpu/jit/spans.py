@@ -59,37 +59,52 @@ class Span:
 
 
 class Cover:
-    """A range, cut into a loop over whole spans and then, if any elements are left, a partial one.
+    """A range, cut into a loop over whole spans of `width`, and a tail.
+
+    A span is one or two logical vectors of `vector` lanes. The tail goes one vector at a time, so
+    that a short line does no arithmetic on an empty one.
 
     The bounds and masks are computed where the cover is made, so that many lines can share them.
     A `doubled` cover begins with spans of twice the width, whose halves hide each other's latency.
     """
 
     def __init__(
-        self, start: Value, stop: Value, width: int, paired: bool, streaming: bool, doubled: bool
+        self,
+        start: Value,
+        stop: Value,
+        width: int,
+        vector: int,
+        paired: bool,
+        streaming: bool,
+        doubled: bool,
     ) -> None:
         self._start, self._stop = start, stop
         self._width, self._paired, self._streaming = width, paired, streaming
-        self._doubled = doubled
-        left = (stop - start) & (width - 1)
-        self._has_tail = left > 0
-        self._tail = Span(stop - left, width, left, paired)
+        self._vector, self._doubled = vector, doubled
+        self._whole_end = start + ((stop - start) & -width)
+        left = (stop - start) & (vector - 1)
+        self._has_partial = left > 0
+        self._partial = Span(stop - left, vector, left, paired)
 
     def whole(self) -> Iterator[Span]:
-        return self._loops(self._start, self._tail.start)
+        return self._loops(self._start, self._whole_end)
 
     def tail(self) -> Iterator[Span]:
-        with self._start.code.when(self._has_tail):
-            yield self._tail
+        code = self._start.code
+        if self._vector < self._width:
+            with code.when(self._whole_end < self._partial.start):
+                yield Span(self._whole_end, self._vector, None, self._paired)
+        with code.when(self._has_partial):
+            yield self._partial
 
-    def after(self, head: Value, vector: int, splits_tail: Value) -> Iterator[Span]:
+    def after(self, head: Value, splits_tail: Value) -> Iterator[Span]:
         """The whole range, beginning with a partial span of `head` elements.
 
         The head and the tail share their code: each round has a short span and then the loop. A
-        short span of exactly one `vector` is whole, and so can be non-temporal. With `splits_tail`,
+        short span of exactly one vector is whole, and so can be non-temporal. With `splits_tail`,
         a longer tail begins with such a span.
         """
-        code, stop = self._start.code, self._stop
+        code, stop, vector = self._start.code, self._stop, self._vector
         position = code.variable(self._start)
         length = stop - self._start
         count = code.variable(
@@ -97,7 +112,7 @@ class Cover:
         )
         for again in code.repeat():
             with code.when(count.value > 0):
-                yield from self._short_span(position.value, count.value, vector)
+                yield from self._short_span(position.value, count.value)
             first = position.value + count.value
             left = (stop - first) & (self._width - 1)
             count.value = code.where(splits_tail, code.min(left, vector), left)
@@ -112,7 +127,8 @@ class Cover:
             start = middle
         yield from _whole_spans(start, stop, self._width, self._paired, self._streaming)
 
-    def _short_span(self, start: Value, count: Value, vector: int) -> Iterator[Span]:
+    def _short_span(self, start: Value, count: Value) -> Iterator[Span]:
+        vector = self._vector
         may_be_vector = vector < self._width
         for is_vector in start.code.branch(count.equals(vector)) if may_be_vector else [False]:
             if is_vector:
@@ -124,7 +140,7 @@ class Cover:
 def spans(
     code: Code, start: Any, stop: Value, width: int, paired: bool, streaming: Value | None = None
 ) -> Iterator[Span]:
-    """The spans of a `Cover` that is used once.
+    """A loop over whole spans and then, if any elements are left, a partial one.
 
     With `streaming`, the loop is written twice, and that value chooses between them.
     """

@@ -4,6 +4,7 @@ Python runs each loop body and each branch once, to write it down. A Python `if`
 and so specialises the kernel; `when`, `branch` and `range` are decided when the kernel runs.
 """
 
+import copy
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -181,6 +182,12 @@ class Scope:
             self._known[key] = compute()
             self.code.lines = here
         return self._known[key]
+
+    def apart(self) -> "Scope":
+        """The same point in the code, with keys of its own."""
+        other = copy.copy(self)
+        other._known = {}
+        return other
 
 
 class Code:

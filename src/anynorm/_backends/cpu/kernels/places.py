@@ -55,6 +55,7 @@ class Line:
 
     def __init__(self, sweep: Layout, run: Value, statistic: Value | None = None) -> None:
         self.sweep, self.run, self.statistic = sweep, run, statistic
+        self.skipped: Value | int = 0  # The elements by which `onward` has advanced its addresses.
         self.scope = Scope(sweep.code)
         self.locate: Callable[[str], Memory] = partial(sweep.locate, line=self)
 
@@ -89,13 +90,14 @@ class Line:
             total = sum(step * sweep.stride(name, loop) for loop, step in steps.items())
             return code.like(total * ITEMSIZE[self.memory(name).dtype], INDEX).opaque()
 
-        run = code.variable(self.run)
+        run, skipped = code.variable(self.run), code.variable(self.skipped, INDEX)
         statistic = None if self.statistic is None else code.variable(self.statistic)
         for _ in code.range(0, count, full=True):
             line = Line(sweep, run.value, None if statistic is None else statistic.value)
-            line.locate = locate
+            line.locate, line.skipped = locate, skipped.value
             yield line
             run.value += runs
+            skipped.value += elements
             if statistic is not None:
                 statistic.value += statistics
             for name, cursor in cursors.items():
@@ -117,6 +119,8 @@ class Position:
     def __getitem__(self, name: str) -> Value:
         line, span = self.line, self.span
         sweep = line.sweep
+        if name in self.copies:
+            return self.copies[name].plus(line.skipped).load(span).to(sweep.compute)
         operand = sweep.frame.operands.get(name)
         if operand is None or operand.access == "strided":
             return sweep.lookup(name, self)
@@ -124,8 +128,7 @@ class Position:
             return line.scope.once(
                 (name, span.width), lambda: sweep.spread(line.memory(name), span)
             )
-        memory = self.copies[name] if name in self.copies else self.memory(name)
-        return memory.load(span).to(sweep.compute)
+        return self.memory(name).load(span).to(sweep.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
         """Store to an output, non-temporally if the schedule wants that and the line is aligned."""

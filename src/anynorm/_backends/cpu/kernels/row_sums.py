@@ -6,14 +6,17 @@ logical vectors, which are then folded into four lanes of float64 and added to a
 
 Segments of one length are summed one after another, even if they belong to several statistics.
 That changes no sum. They share the setting up of the loops, which is most of a short line's work.
+Where each short line has a weight of its own, they go *by line* instead: several lines of one
+statistic are summed one after another, each to its own slot of the table.
 """
 
 from collections.abc import Iterator, Sequence
 
 from ...._plan.dtypes import HALVES
 from ..jit.spans import Span
-from ..jit.trace import INDEX, Type, Value, Variable
+from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
+from ..tiling.rows import SLOTS_BY_LINE
 from .places import Chunk, Line, Position
 from .sweep import Factors, Sweep, Terms
 
@@ -23,7 +26,7 @@ Range = tuple[Value, Value]
 
 
 class WideTable:
-    """One sum of each statistic of the tile, in the lanes of a `WIDE` vector."""
+    """A sum for each statistic of the tile or each of some lines, in the lanes of a `WIDE`."""
 
     def __init__(self, sweep: Sweep, number: int) -> None:
         self._code = sweep.code
@@ -48,43 +51,64 @@ class WideTable:
 class ChunkSums:
     """The loops that sum one chunk: over batches of statistics, over groups, and within a group."""
 
-    def __init__(self, sweep: Sweep, chunk: Chunk) -> None:
-        self._sweep, self.chunk = sweep, chunk
+    def __init__(
+        self, sweep: Sweep, chunk: Chunk, by_line: Value | None = None, may_stream: bool = True
+    ) -> None:
+        self._sweep, self.chunk, self._may_stream = sweep, chunk, may_stream
+        self._by_line = sweep.code.constant(BOOL, 0) if by_line is None else by_line
         self._length = sweep.frame["segment"]  # Of all but a line's last segment.
         self._whole_segments = sweep.code.max((chunk.inner[1] - chunk.inner[0]) // self._length, 1)
+
+    def fill(self, tables: Sequence[WideTable], terms: Terms) -> None:
+        """Sum the `terms` of each statistic into `tables`."""
+        for entry in self._sweep.entries():
+            for table in tables:
+                table.clear(entry.slot)
+        for statistics in self.batches():
+            for runs in self.groups():
+                self.add_group(tables, terms, statistics, runs)
 
     def batches(self) -> Iterator[Range]:
         """Loop over the ranges of statistics that are summed together."""
         sweep = self._sweep
-        return _pieces((sweep.code.constant(INDEX, 0), sweep.statistics), sweep.frame["together"])
+        size = sweep.code.where(self._by_line, 1, sweep.frame["together"])
+        return _pieces((sweep.code.constant(INDEX, 0), sweep.statistics), size)
 
     def groups(self) -> Iterator[Range]:
         """Loop over the ranges of the run that make groups."""
-        return _pieces(self.chunk.run, self._sweep.frame["group"])
+        sweep = self._sweep
+        size = sweep.code.where(self._by_line, SLOTS_BY_LINE, sweep.frame["group"])
+        return _pieces(self.chunk.run, size)
 
     def add_group(
         self, tables: Sequence[WideTable], terms: Terms, statistics: Range, runs: Range
     ) -> None:
         """Add the `terms` of one group of each of the `statistics` to `tables`.
 
-        The inner loop takes one segment of each statistic. If statistics are summed one at a time,
-        it takes all the whole segments of a line instead.
+        The inner loop takes one segment of each statistic, or by line, of each of the `runs`. If
+        statistics are summed one at a time, it takes all the whole segments of a line instead.
         """
-        sweep, code = self._sweep, self._sweep.code
+        sweep, code, by_line = self._sweep, self._sweep.code, self._by_line
         (first, end), before = self.chunk.inner, sweep.tile.before
 
-        def steps() -> tuple[Value, Value, Value]:
-            is_alone = sweep.frame["together"].equals(1)
-            return is_alone, (~is_alone).to("i64"), code.where(is_alone, self._length, 0)
+        def steps() -> tuple[Value, Value, Value, Value]:
+            is_alone = sweep.frame["together"].equals(1) & ~by_line
+            by_statistic = ~is_alone & ~by_line
+            element_step = code.where(is_alone, self._length, 0)
+            return is_alone, by_line.to("i64"), by_statistic.to("i64"), element_step
 
-        is_alone, statistic_step, element_step = before.once("segment steps", steps)
+        is_alone, run_step, statistic_step, element_step = before.once("segment steps", steps)
+        lines = code.where(by_line, 1, runs[1] - runs[0])
+        slots = code.where(by_line, runs[1] - runs[0], statistics[1] - statistics[0])
         corner, position = Line(sweep, runs[0], statistics[0]), code.variable(first)
         in_line = code.variable(code.where(is_alone, self._whole_segments, 1))
         for again in code.repeat():
-            segment = _Segment(sweep, position.value, code.min(position.value + self._length, end))
-            count = in_line.value * (statistics[1] - statistics[0])
-            for top in corner.onward(count, 0, statistic_step, element_step, before):
-                segment.add(tables, terms, top, runs[1] - runs[0])
+            stop = code.min(position.value + self._length, end)
+            segment = _Segment(sweep, position.value, stop, self._may_stream)
+            count = in_line.value * slots
+            for top in corner.onward(count, run_step, statistic_step, element_step, before):
+                slot = code.where(by_line, top.run - runs[0], top.statistic)
+                segment.add(tables, terms, top, lines, slot)
             position.value += in_line.value * self._length
             in_line.value = 1
             again.value = position.value < end
@@ -99,7 +123,8 @@ class ChunkSums:
         for first, last in self.groups():
             top = Line(sweep, first, statistic)
             for start, stop in _pieces(self.chunk.inner, self._length):
-                _Segment(sweep, start, stop, retry_in=dtype).add(tables, terms, top, last - first)
+                segment = _Segment(sweep, start, stop, may_stream=False, retry_in=dtype)
+                segment.add(tables, terms, top, last - first, statistic)
 
 
 def fold(sweep: Sweep, vector: Value) -> Value:
@@ -120,24 +145,26 @@ class _Segment:
     """
 
     def __init__(
-        self, sweep: Sweep, start: Value, stop: Value, retry_in: str | None = None
+        self, sweep: Sweep, start: Value, stop: Value, may_stream: bool, retry_in: str | None = None
     ) -> None:
         width, paired = sweep.width, sweep.paired
-        self._sweep, self._start = sweep, start
-        self._is_retry, self._dtype = retry_in is not None, retry_in or sweep.compute
+        self._sweep, self._start, self._may_stream = sweep, start, may_stream
+        self._dtype = retry_in or sweep.compute
         # Two vectors hide the latency of an addition. An activation's derivative hides it too, and
         # needs the registers.
         has_derivative = sweep.formula.activation and sweep.formula.step == "backward"
         self._vectors = 1 if has_derivative or self._dtype != sweep.compute else 2
-        self._span_width = width if self._is_retry else sweep.span_width
+        self._span_width = sweep.span_width if retry_in is None else width
         self._step = max(self._span_width, self._vectors * width)
         self._end = start + ((stop - start) & -self._step)
         self._whole = Span(self._end, width, None, paired)
         self._left = (stop - start) & (width - 1)
         self._partial = Span(stop - self._left, width, self._left, paired)
 
-    def add(self, tables: Sequence[WideTable], terms: Terms, top: Line, lines: Value) -> None:
-        """Sum this segment of so many `lines` from `top` on, and add it to `top`'s statistic."""
+    def add(
+        self, tables: Sequence[WideTable], terms: Terms, top: Line, lines: Value, slot: Value
+    ) -> None:
+        """Sum this segment of so many `lines` from `top` on, and add it to a `slot`."""
         sweep = self._sweep
         sums = [sweep.accumulators(len(tables), self._dtype) for _ in range(self._vectors)]
         for line in top.onward(lines, 1, hoisted=sweep.tile.before):
@@ -146,15 +173,14 @@ class _Segment:
                 if span.streaming:
                     _prefetch(sweep, at, place)
                 _accumulate(sweep, sums, place, terms(at), span)
-        assert top.statistic is not None
         for table, first, *others in zip(tables, *sums, strict=True):
             vector = sum((other.value for other in others), first.value)
-            table.add(top.statistic, fold(sweep, vector.to(self._dtype)))
+            table.add(slot, fold(sweep, vector.to(self._dtype)))
 
     def _spans(self) -> Iterator[tuple[int, Span]]:
         """Each comes with the first of the vectors that it is added to."""
         sweep, code, width = self._sweep, self._sweep.code, self._span_width
-        for streaming in [False] if self._is_retry else code.branch(sweep.streaming):
+        for streaming in code.branch(sweep.streaming) if self._may_stream else [False]:
             first = Span(self._start, width)
             for index in code.range(self._start, self._end, self._step):
                 for offset in range(0, self._step, width):

@@ -5,6 +5,8 @@ tables have one entry for each statistic of the tile.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -15,8 +17,10 @@ from ..jit.vector import Memory, halve
 from . import moments, row_sums
 from .elementary import is_costly
 from .frame import Frame
+from .pipeline import Pipeline, gains_from_pipelining
 from .places import Chunk, Entry, Line, Position, Total
 from .row_sums import WIDE, ChunkSums, WideTable
+from .scaled_sums import ScaledSums
 from .stash import STASH, Stash
 from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add
 from .tallies import Tallies
@@ -30,6 +34,7 @@ class Rows(Sweep):
         # The tables are worked on a register of float64 at a time, and four entries at least.
         self._entry_width = max(4, frame.instruction_set.register_bytes // 8)
         self._tallies = Tallies(self)
+        self._pipeline: Pipeline | None = None
         self._stash, self._stash_dtype = Stash(), self.compute
         # The gradient of each "summed" operand, as far as the current line has been applied.
         self._line_sums: dict[str, Variable] = {
@@ -90,9 +95,13 @@ class Rows(Sweep):
         code = self.code
         zero = code.constant(Type(self.compute), 0) if self.formula.center else None
         tables = [WideTable(self, number) for number in range(moments.terms(self))]
+        terms = partial(_deviations, source, zero, self.compute)
+        if gains_from_pipelining(self):
+            self._pipeline = Pipeline(self, tables, terms)
         for chunk in self.reducing():
             count, sums = self.count(chunk), ChunkSums(self, chunk)
-            self._sum_chunk(tables, partial(_deviations, source, zero, self.compute), sums)
+            with code.when(self._pipeline.needs_sums) if self._pipeline else nullcontext():
+                sums.fill(tables, terms)
             for entry in self.entries():
                 start, width = entry.slot.start, entry.slot.width
                 totals = [table.totals(entry.slot) for table in tables]
@@ -106,16 +115,15 @@ class Rows(Sweep):
                             self._retry(tables, source, sums, start + lane, found.mean.lane(lane))
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
-        tables = {name: WideTable(self, number) for number, name in enumerate(names)}
         for chunk in self.reducing():
-            partials = [self.partial(chunk.number, which) for which in range(len(names))]
             if not self.key.crosswise:
-                self._sum_and_scale_groups(tables, partials, terms, scale, chunk)
+                ScaledSums(self, chunk, names, scale).reduce(terms)
                 continue
-            self._sum_chunk(list(tables.values()), terms, ChunkSums(self, chunk))
+            tables = [WideTable(self, number) for number in range(len(names))]
+            ChunkSums(self, chunk).fill(tables, terms)
             for entry in self.entries():
-                for table, memory in zip(tables.values(), partials, strict=True):
-                    memory.store(entry.slot, table.totals(entry.slot))
+                for which, table in enumerate(tables):
+                    self.partial(chunk.number, which).store(entry.slot, table.totals(entry.slot))
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
         self.merge([Total(name) for name in names], add)
@@ -124,11 +132,28 @@ class Rows(Sweep):
         """There is nothing to do, since a statistic has a single entry."""
 
     def apply(self, write: Write) -> None:
-        widened, doubled = widen_parameters(self), self._doubles_spans()
+        widened = widen_parameters(self)
+        if self._pipeline is None:
+            self._apply_alone(write, widened)
+            return
+        # To keep the code short, the pipeline has no second loop for parameters that are as given.
+        is_allowed = self.frame["widened"] > 0 if widened else self.code.constant(BOOL, 1)
+        for _ in self._pipeline.apply(lambda at: write(replace(at, copies=widened)), is_allowed):
+            self._apply_alone(write, widened)
+
+    def add_up(self, name: str, at: Position, value: Value) -> None:
+        value = at.span.select(value, 0)
+        for vector in [value] if at.span.width == self.width else value.halves():
+            self._line_sums[name].value += row_sums.fold(self, vector)
+
+    def _apply_alone(self, write: Write, widened: dict[str, Memory]) -> None:
+        doubled = self._doubles_spans()
         # The last chunk to be reduced is the likeliest to be in the cache still.
         for chunk in self.chunks(backwards=True):
             for streaming in self.code.branch(self.streaming):
-                cover = Cover(*chunk.inner, self.span_width, self.paired, streaming, doubled)
+                cover = Cover(
+                    *chunk.inner, self.span_width, self.width, self.paired, streaming, doubled
+                )
                 for line in self._lines(chunk):
                     if streaming:
                         positions = self._streaming_positions(line, cover, chunk)
@@ -138,11 +163,6 @@ class Rows(Sweep):
                         self._tallies.add(chunk, at, write(at))
                     self._flush_line_sums(line, chunk)
             self._tallies.end_chunk(chunk)
-
-    def add_up(self, name: str, at: Position, value: Value) -> None:
-        value = at.span.select(value, 0)
-        for vector in [value] if at.span.width == self.width else value.halves():
-            self._line_sums[name].value += row_sums.fold(self, vector)
 
     def _doubles_spans(self) -> bool:
         """Backward has its activation in the stash, and paired tables suit only one width."""
@@ -167,7 +187,7 @@ class Rows(Sweep):
             spans: Iterator[Span] = chain(cover.whole(), cover.tail())
         else:
             non_temporal = self.frame["non_temporal"] > 0
-            spans = cover.after(self._head(line, chunk), self.width, non_temporal)
+            spans = cover.after(self._head(line, chunk), non_temporal)
         for span in spans:
             at = Position(line, span)
             self._prefetch(at)
@@ -191,7 +211,7 @@ class Rows(Sweep):
     def _output_distance(self, name: str) -> Value:
         """A tile ahead if a tile's lines lie far apart, and else as near as the reduction looks."""
         frame = self.frame
-        is_scattered = (frame["runs.outside"] > 0) & (frame["run.size"] > 1)
+        is_scattered = frame["scattered"] > 0
         return self.code.where(
             is_scattered, frame[f"{name}.ahead.apply"], frame[f"{name}.ahead.reduce"]
         )
@@ -205,45 +225,6 @@ class Rows(Sweep):
             # This stash is in register order, so it must be read in the spans that wrote it.
             is_wanted &= ~self._stash.fits
         return self.code.where(is_wanted, count, 0)
-
-    def _sum_chunk(self, tables: list[WideTable], terms: Terms, sums: ChunkSums) -> None:
-        for entry in self.entries():
-            for table in tables:
-                table.clear(entry.slot)
-        for statistics in sums.batches():
-            for runs in sums.groups():
-                sums.add_group(tables, terms, statistics, runs)
-
-    def _sum_and_scale_groups(
-        self,
-        tables: dict[str, WideTable],
-        partials: list[Memory],
-        terms: Terms,
-        scale: Scale,
-        chunk: Chunk,
-    ) -> None:
-        """For parameters that are constant in a group. Its sums go to their gradients as they are,
-        and to the chunk's partials multiplied by the group's `scale`."""
-        wide, sums = list(tables.values()), ChunkSums(self, chunk)
-        for entry in self.entries():
-            for table, memory in zip(wide, partials, strict=True):
-                table.clear(entry.slot)
-                memory.store(entry.slot, self.code.constant(Type("float64"), 0))
-        for statistics in sums.batches():
-            for runs in sums.groups():
-                sums.add_group(wide, terms, statistics, runs)
-                corner = Line(self, runs[0], statistics[0])
-                for line in corner.onward(
-                    statistics[1] - statistics[0], 0, 1, hoisted=self.tile.before
-                ):
-                    assert line.statistic is not None
-                    slot, factor = Span(line.statistic), scale(Position(line, Span(chunk.inner[0])))
-                    for (name, table), memory in zip(tables.items(), partials, strict=True):
-                        total = table.totals(slot)
-                        table.clear(slot)
-                        if name in self.key.parameter_gradients:
-                            self.in_copy(name, line.memory(name), chunk.copy).increase(total)
-                        memory.add(slot, total if factor is None else total * factor.to("float64"))
 
     def _retry(
         self,

@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     statistics: Value  # How many it has.
     number: Value  # Its place among all the tiles of the call.
     is_last: Value  # Whether its task's piece of the innermost kept loop ends with it.
+    has_successor: Value  # Whether the share goes on with a full tile, right after this one.
     chunks: tuple[Value, Value]  # The range of its chunks that belongs to this share.
     copy: Value  # Its task's copy of the partial sums of parameter gradients.
     before: Scope  # For code that runs once, before the share's first tile.
@@ -28,7 +29,8 @@ def tiles(frame: Frame) -> Iterator[Tile]:
     before = Scope(code)
     granule = code.where(frame["split"] > 0, 1, chunks)
     first, last = frame.portion(frame["tasks"] * chunks, granule)
-    for task in code.range(first // chunks, (last + chunks - 1) // chunks):
+    end = (last + chunks - 1) // chunks
+    for task in code.range(first // chunks, end):
         own_chunks = code.max(first - task * chunks, 0), code.min(last - task * chunks, chunks)
         pieces, copy = _pieces(frame, task)
         *outer_pieces, (start, stop) = pieces
@@ -37,8 +39,12 @@ def tiles(frame: Frame) -> Iterator[Tile]:
                 origin = (*outer, index)
                 statistics = code.min(frame["statistics"], stop - index)
                 is_last = (index + statistics).equals(stop)
+                has_successor = index + 2 * frame["statistics"] <= frame["tile.size"]
+                has_successor &= ~is_last | (task + 1 < end)
                 number = _number(frame, origin)
-                yield Tile(origin, statistics, number, is_last, own_chunks, copy, before)
+                yield Tile(
+                    origin, statistics, number, is_last, has_successor, own_chunks, copy, before
+                )
 
 
 def _pieces(frame: Frame, task: Value) -> tuple[list[tuple[Value, Value]], Value]:

@@ -19,6 +19,8 @@ CACHE_BOUND_ROW_TILES = 1024
 # Its number of statistics grows too, since finishing a tile costs as much as several short rows.
 TILE_STATISTICS = 32, 128
 STRIDED_TILE_BYTES = 256 << 10  # For a tile whose lines lie far apart: half a common L2 cache.
+SLOTS_BY_LINE = 32  # Short lines with weights of their own are summed this many at a time.
+FEWEST_BY_LINE = 4  # Fewer lines for each statistic are scaled faster one by one than as a vector.
 WIDENED_VALUES = 4096  # Of all parameters. As float32, they fill half a common L1 cache.
 WIDENED_ROWS = 8
 STASH_VALUES = 65536  # As float32, they fill half a common L2 cache.
@@ -38,10 +40,15 @@ class RowTiling(Tiling):
         # Short lines are summed in groups, but backward needs one weight for a whole group.
         if plan.key.formula.step == "backward" and not plan.key.crosswise:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
-            group = where(any_of(plan.run.strides[name] != 0 for name in parameters), 1, group)
+            varies = any_of(plan.run.strides[name] != 0 for name in parameters)
+            has_gaps = any_of(plan.run.strides[name] != 1 for name in parameters)
+            is_short = (plan.lane.size <= ROW_SEGMENT) & (plan.run.size >= FEWEST_BY_LINE)
+            group = where(varies, 1, group)
+            self.words["by_line"] = where(has_gaps, False, varies & is_short)
         between = abs(plan.outer[-1].strides["x"])
         run_is_outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
         self.words["runs.outside"] = run_is_outside | (plan.run.size == 1)
+        self.words["scattered"] = run_is_outside & (plan.run.size > 1)
         if self.gradients and plan.key.crosswise:
             statistics = self._fit_tallies(self._statistics(run_is_outside, TALLY_ROWS))
         else:
@@ -50,7 +57,10 @@ class RowTiling(Tiling):
         self._cut_segments(statistics)
         self._size_stash(statistics)
         self._size_widened()
-        self.lengths["wide"] = 4 * round_up(statistics, 8)
+        self.words["wide"] = slots = round_up(statistics, 8)
+        if "by_line" in self.words:
+            self.words["wide"] = slots = where(self.words["by_line"], SLOTS_BY_LINE, slots)
+        self.lengths["wide"] = 4 * slots
         self.words["group"] = group
         return statistics, round_up(statistics, 8)
 

@@ -14,6 +14,7 @@ class Avx512(InstructionSet):
     # Two vectors of a half type fill one register, and one cache line.
     vectors_per_store = 2
     outruns_cache = True
+    pipelines_rows = True
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         return load_masked(address, type, _first_lanes(span))

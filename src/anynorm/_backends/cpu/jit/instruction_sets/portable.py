@@ -18,6 +18,8 @@ class InstructionSet:
     doubles_activations = False
     # Whether a float32 layer norm computes faster than the L2 cache delivers its values.
     outruns_cache = False
+    # Whether there are enough registers for one loop to apply a row and sum another.
+    pipelines_rows = False
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         """The first `span.count` lanes, and zeros. No memory past those lanes is touched.
