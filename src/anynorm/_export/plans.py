@@ -1,9 +1,9 @@
 """Plans that are made at export time and hold for any sizes.
 
-The plan of a dense call depends only on its layout, on which operands it has and on which sizes are
-1. So each such case is planned once, with a distinct prime for each size that is not 1. Every size
-and stride in that plan is then a product of some of the primes, and at run time the same product of
-the call's real sizes takes its place.
+The plan of a dense call depends only on its layout, on which operands it has, on which sizes are 1
+and, in batch norm, on whether the pixels are few. So each such case is planned once, with a
+distinct prime for each size that is not 1. Every size and stride in that plan is then a product of
+some of the primes, and at run time the same product of the call's real sizes takes its place.
 """
 
 from collections.abc import Collection, Mapping
@@ -23,6 +23,7 @@ from .interface import Function
 # The prime that stands for each size. The number of channels is `groups` times `members`, and only
 # group norm has more than one member.
 FACTORS = {"batch": 101, "groups": 103, "members": 107, "size": 109}
+FEW_PIXELS_FACTORS = FACTORS | {"size": 7}
 
 # Values that can replace an absent weight or bias without changing a bit of any gradient. With
 # them, one backward kernel with parameter gradients serves whether or not each parameter is given.
@@ -46,7 +47,7 @@ def conditions(function: Function, step: str) -> list[str]:
     """The names of the conditions that select a call's template.
 
     "last" holds if the layout is channels-last, a factor's name if that factor is not 1, and an
-    array's name if that array is given.
+    array's name if that array is given. "few_pixels" is the condition of `loops.folded`.
     """
     factors = [name for name in FACTORS if name != "members" or function.norm == "group"]
     arrays = [
@@ -55,6 +56,8 @@ def conditions(function: Function, step: str) -> list[str]:
         if not array.required and array.extent != "statistics"
         if step == "backward" or not array.written
     ]
+    if function.norm == "batch":
+        return ["last", "few_pixels", *factors, *arrays]
     return ["last", *factors, *arrays]
 
 
@@ -82,11 +85,15 @@ def _template(function: Function, step: str, case: set[str]) -> PlanTemplate | N
         return None
     plan = planner.plan(_job(problem, step, case))
     assert not plan.copies
-    return PlanTemplate(plan.key, bytes(map(products(FACTORS).index, plan.numbers)))
+    return PlanTemplate(plan.key, bytes(map(products(_primes(case)).index, plan.numbers)))
+
+
+def _primes(case: Collection[str]) -> dict[str, int]:
+    return FEW_PIXELS_FACTORS if "few_pixels" in case else FACTORS
 
 
 def _problem(function: Function, case: Collection[str]) -> Problem:
-    batch, groups, members, size = (n if name in case else 1 for name, n in FACTORS.items())
+    batch, groups, members, size = (n if name in case else 1 for name, n in _primes(case).items())
     channels, last = groups * members, "last" in case
     shape, axis = ((batch, size, channels), -1) if last else ((batch, channels, size), 1)
     parameter_shape: tuple[int, ...] = (channels,)

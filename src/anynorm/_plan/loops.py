@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
+from math import prod
 from typing import Literal, NamedTuple
 
 from .plan import OUTER_LOOPS
 from .spec import Shape
 
 Axes = tuple[int, ...]  # The axes that one loop visits, outermost first; () is a loop of size 1.
+
+# A row of more values than this repays the work of starting it.
+FEW_PIXELS = 32
 
 
 class Kinds(NamedTuple):
@@ -87,3 +91,21 @@ def nest(loops: list[Axes], kinds: Kinds) -> Nest | None:
     if sum(loop != (0,) for loop in kept) >= OUTER_LOOPS:
         return None
     return found._replace(outer=((),) * (OUTER_LOOPS - len(kept)) + tuple(kept))
+
+
+def folded(rows: Nest, kinds: Kinds) -> Nest | None:
+    """A column sweep in place of the row sweep of a batch norm on few pixels, or else None.
+
+    A sample's channels and pixels then make one line. That fills the vectors, but gives each pixel
+    of each channel its own tables, so there must be more samples than pixels.
+    """
+    *outer, channels = rows.outer
+    if rows.sweep != "rows" or not channels or not rows.run:
+        return None
+    lies_between = rows.run[-1] < channels[0] < rows.lane[0]
+    if not lies_between or rows.run[0] in kinds.varying or rows.lane[0] in kinds.varying:
+        return None
+    samples, pixels = (prod(kinds.shape[axis] for axis in loop) for loop in (rows.run, rows.lane))
+    if pixels >= samples or pixels > FEW_PIXELS:
+        return None
+    return Nest("columns", ((), *outer), rows.run, channels, fold=rows.lane)

@@ -11,7 +11,7 @@ from math import prod
 
 from .dtypes import ITEMSIZE
 from .job import Job
-from .loops import Axes, Kinds, Nest, adjacent, coalesce, nest
+from .loops import Axes, Kinds, Nest, adjacent, coalesce, folded, nest
 from .operands import BROADCAST_GRADIENTS, PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS
 from .plan import Access, Copy, KernelKey, Loop, Operand, Plan
 from .spec import TensorSpec, dense
@@ -70,10 +70,15 @@ def _best(job: Job) -> "_Fit":
     kinds, fits = _kinds(job), []
     for order, anchors in _candidates(job, kinds):
         found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
-        if found is not None:
-            fits.append(_Fit(job, kinds, found, order))
-            if not any(fits[-1].cost):
-                break
+        if found is None:
+            continue
+        if columns := folded(found, kinds):
+            fit = _Fit(job, kinds, columns, order)
+            if not fit.copies:
+                return fit
+        fits.append(_Fit(job, kinds, found, order))
+        if not any(fits[-1].cost):
+            break
     return min(fits, key=lambda fit: fit.cost)
 
 
