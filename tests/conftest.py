@@ -1,6 +1,7 @@
 """One suite for every back end: a test that takes `backend` runs on each of them."""
 
 import os
+import sys
 import tempfile
 
 import pytest
@@ -12,7 +13,8 @@ pytest.register_assert_rewrite("support")
 from support import Backend  # noqa: E402
 from support.machines import *  # noqa: E402, F403 (fixtures)
 
-BACKENDS = ["cpu", "triton", "reference"]
+# Triton is made for Linux alone.
+BACKENDS = ["cpu", "triton", "reference"] if sys.platform == "linux" else ["cpu", "reference"]
 
 
 def pytest_addoption(parser):

@@ -47,6 +47,17 @@ def test_numpy_arrays_need_neither_pytorch_nor_triton():
     assert imported == "[]"
 
 
+def test_ml_dtypes_is_imported_only_for_a_bfloat16_array():
+    output = script("""
+        import sys, numpy as np, anynorm
+
+        x = anynorm.layer_norm(np.ones((2, 8), np.float32), 8)
+        print("ml_dtypes" in sys.modules, anynorm.layer_norm(x, 8, out_dtype="bfloat16").dtype)
+    """)
+
+    assert output == "False bfloat16"
+
+
 def under_load(program, modules, **options):
     return python(
         Path(__file__).parent / "support/under_load.py", program, *modules.split(), **options

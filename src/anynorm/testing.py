@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ._frameworks import framework_of as _framework_of
@@ -42,6 +41,8 @@ def assert_close(actual: Any, expected: Any, *, scale: Any = None, gradient: boo
         AssertionError: 3 of 3 float64 values are off
           first at (0, 0): ...
     """
+    import ml_dtypes  # Its import can take most of a second, so the package's leaves it out.
+
     (got, got_dtype), (want, want_dtype) = _read(actual, "actual"), _read(expected, "expected")
     if got.shape != want.shape:
         raise AssertionError(f"the shape is {got.shape}, but {want.shape} was expected")

@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from .._frameworks.numpy import dtype_of
 from .._plan.job import Job, Running
 
 Values = dict[str, np.ndarray]
@@ -57,7 +57,7 @@ def _forward(job: Job, inputs: Values) -> Values:
     formula, scalars = job.formula, job.scalars
     s, mask = inputs["x"], _mask(job, inputs)
     if "pre_add" in inputs:
-        dtype = getattr(ml_dtypes, formula.sum_dtype, formula.sum_dtype)
+        dtype = dtype_of(formula.sum_dtype)
         s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
     if formula.constant:
         mean, var = inputs["mean"] if formula.center else np.zeros(()), inputs["var"]

@@ -4,9 +4,9 @@ import ctypes
 import sys
 import weakref
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .._plan.dtypes import FLOATS, ITEMSIZE
@@ -19,7 +19,6 @@ from .protocol import Arrays, Description, check_dtype, wrong_type
 NAME = "NumPy array"
 ADDRESS, LENGTH, STRIDES = "{}.ctypes.data", "len({})", "{}.strides"
 
-_DTYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in ITEMSIZE}
 _CACHE_LINE = 64
 # NumPy aligns to 16 bytes, so every other vector would straddle two cache lines. Below this size,
 # aligning costs more time than that.
@@ -41,7 +40,18 @@ def describe(operand: str, array: Any) -> Description:
     return Description(TensorSpec(array.shape, strides, dtype), "cpu", readable=True)
 
 
+@cache
+def dtype_of(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # Its import can take most of a second, which other programs are spared.
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def dtype_name(dtype: Any) -> str | None:
+    if isinstance(dtype, str) and dtype in FLOATS:
+        return dtype  # NumPy knows the name of bfloat16 only once `ml_dtypes` is imported.
     try:
         name = np.dtype(dtype).name
     except (TypeError, SyntaxError):
@@ -82,11 +92,11 @@ def is_fixed_vector(example: np.ndarray) -> bool:
 
 
 def allocate(routine: Routine, spec: TensorSpec, device: Any) -> Variable:
-    return routine.call(_empty, spec.shape, _byte_strides(spec), _DTYPES[spec.dtype], spec.nbytes)
+    return routine.call(_empty, spec.shape, _byte_strides(spec), dtype_of(spec.dtype), spec.nbytes)
 
 
 def empty(spec: TensorSpec, device: Any) -> np.ndarray:
-    return _empty(spec.shape, _byte_strides(spec), _DTYPES[spec.dtype], spec.nbytes)
+    return _empty(spec.shape, _byte_strides(spec), dtype_of(spec.dtype), spec.nbytes)
 
 
 def plain(array: np.ndarray) -> np.ndarray:
@@ -120,7 +130,7 @@ def from_numpy(values: np.ndarray) -> np.ndarray:
 
 
 def from_buffer(buffer: Any, spec: TensorSpec) -> np.ndarray:
-    return np.ndarray(spec.shape, _DTYPES[spec.dtype], buffer)
+    return np.ndarray(spec.shape, dtype_of(spec.dtype), buffer)
 
 
 def threads() -> None:
