@@ -32,7 +32,7 @@ class Contender(NamedTuple):
 
     @property
     def uses_inductor(self):
-        return "inductor" in (self.name, self.baseline)
+        return "inductor" in self.name
 
 
 CONTENDERS = [
@@ -72,9 +72,13 @@ class Process:
 _step = None  # In a contender's process, runs one step of its model.
 
 
+def set_step(step):
+    global _step
+    _step = step
+
+
 def set_up(case, contender):
     """Build and compile the model, and return the outputs of its first two steps."""
-    global _step
     model, x = case.model_and_input()
     if contender.converts:
         anynorm.convert(model)
@@ -84,7 +88,7 @@ def set_up(case, contender):
         model = torch.compile(
             model, backend=contender.backend, options=contender.options, dynamic=dynamic
         )
-    _step = TASKS[case.task](model, x)
+    set_step(TASKS[case.task](model, x))
     # A second step, because the first may have another graph.
     return torch.stack([_step(), _step()]).numpy()
 

@@ -1,9 +1,10 @@
 """Whole models with and without anynorm, in eager mode and under Inductor.
 
     python benchmarks/models.py [--seconds S | --minutes M] [--no-compile | --no-inductor]
-                                [--only CONTENDER,...] [--freezing] [--wait] [FILTER ...]
+                                [--only CONTENDER,...] [--freezing] [--memory] [--wait] [FILTER ...]
 
 With filters, such as `mobilenet resnet-50`, only the rows whose title contains one of them run.
+`--memory` gives another table, of `recompute`, which model_memory.py describes.
 
 Each contender has a process of its own, and its output is checked against the first one's before
 any is timed. They then take turns, in an order that reverses with every round, so drift cancels. A
@@ -21,8 +22,10 @@ import statistics
 import sys
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 
+import model_memory
 import numpy as np
 import torch
 from model_cases import CASES, SLOWEST
@@ -101,6 +104,17 @@ def verdicts(case, contenders, results):
             yield f"{target}x {baseline}: {verdict(target, ours)}"
 
 
+def timings(case, contenders, arguments, deadline, processes):
+    """The times and the speed-ups of contenders that have been set up."""
+    if arguments.memory and not arguments.seconds:
+        return {}, {}
+    if arguments.wait:
+        print(f"Press Enter to time {case}.", file=sys.stderr, flush=True)
+        input()
+    times = measure(contenders, processes, deadline or time.perf_counter() + arguments.seconds)
+    return times, speed_ups(contenders, times)
+
+
 def row(case, contenders, processes, arguments, deadline):
     outputs, peaks = {}, []
     for contender in contenders:
@@ -109,12 +123,7 @@ def row(case, contenders, processes, arguments, deadline):
         if case.task == "training" and HAS_WARM:  # That is, on Linux with glibc.
             peaks.append(process.ask(peak_megabytes))
     validate(case, outputs)
-    if arguments.wait:
-        print(f"Press Enter to time {case}.", file=sys.stderr, flush=True)
-        input()
-    times = measure(contenders, processes, deadline or time.perf_counter() + arguments.seconds)
-
-    results = speed_ups(contenders, times)
+    times, results = timings(case, contenders, arguments, deadline, processes)
     return [
         str(case),
         str(len(times[contenders[0].name])),
@@ -148,6 +157,12 @@ def rows(cases, contenders, arguments):
             yield row(case, contenders, processes, arguments, deadline)
 
 
+def memory_rows(cases, contenders, arguments):
+    for case in cases:
+        time_them = partial(timings, case, contenders, arguments, None)
+        yield from model_memory.lines(case, contenders, time_them)
+
+
 def argument_parser():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("filters", nargs="*", help="run the rows whose title has one of these")
@@ -159,18 +174,22 @@ def argument_parser():
     choice.add_argument("--no-inductor", action="store_true", help="those two and compile")
     choice.add_argument("--only", help="some of " + ",".join(each.name for each in CONTENDERS))
     parser.add_argument("--freezing", action="store_true", help="let Inductor freeze the weights")
+    parser.add_argument(
+        "--memory", action="store_true", help="memory with recompute; --seconds 0 times nothing"
+    )
     parser.add_argument("--wait", action="store_true", help="set a row up, then wait for Enter")
     return parser
 
 
 def chosen_contenders(parser, arguments):
+    known = model_memory.CONTENDERS if arguments.memory else CONTENDERS
     if arguments.no_compile:
-        return [each for each in CONTENDERS if not each.backend]
+        return [each for each in known if not each.backend]
     if arguments.no_inductor:
-        return [each for each in CONTENDERS if not each.uses_inductor]
+        return [each for each in known if not each.uses_inductor]
     if not arguments.only:
-        return CONTENDERS
-    by_name = {each.name: each for each in CONTENDERS}
+        return known
+    by_name = {each.name: each for each in known}
     names = dict.fromkeys(arguments.only.split(","))
     if not names.keys() <= by_name.keys():
         parser.error("the contenders are: " + ", ".join(by_name))
@@ -182,9 +201,12 @@ def main():
     arguments = parser.parse_args()
     contenders = chosen_contenders(parser, arguments)
     filters = [each.lower() for each in arguments.filters] or [""]
-    cases = [case for case in CASES if any(each in str(case).lower() for each in filters)]
+    known = model_memory.ROWS if arguments.memory else CASES
+    cases = [case for case in known if any(each in str(case).lower() for each in filters)]
     if not cases:
-        parser.error("no row matches; the rows are: " + "; ".join(map(str, CASES)))
+        parser.error("no row matches; the rows are: " + "; ".join(map(str, known)))
+    if arguments.memory and arguments.minutes:
+        parser.error("--memory takes --seconds, not --minutes")
     if arguments.freezing:
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
 
@@ -192,8 +214,9 @@ def main():
     allocator = "warm" if is_warm else "default"
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {allocator} allocator.")
     print("Speed-ups are medians, with their 95% confidence intervals.\n")
-    header = titles(contenders)
-    body = rows(cases, contenders, arguments)
+    header, body = titles(contenders), rows(cases, contenders, arguments)
+    if arguments.memory:
+        header, body = model_memory.TITLES, memory_rows(cases, contenders, arguments)
     for cells in itertools.chain([header, ["---"] * len(header)], body):
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -45,6 +45,7 @@ __all__ = [
 
 _NEED_PYTORCH = {
     "convert": ".nn._convert",
+    "recompute": "._dispatch.recomputation",
     "revert": ".nn._convert",
     "report": ".nn._report",
     "verify": ".nn._verify",
@@ -60,6 +61,7 @@ def __dir__() -> list[str]:
 if _typing.TYPE_CHECKING:
     # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
     from . import nn as nn
+    from ._dispatch.recomputation import recompute as recompute
     from .nn._convert import convert as convert
     from .nn._convert import revert as revert
     from .nn._report import report as report

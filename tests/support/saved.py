@@ -1,6 +1,13 @@
 """Counting what autograd keeps for backward."""
 
+import weakref
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
+
+from anynorm._dispatch import cache
+from anynorm._dispatch.recomputation import _OutputAgain
 
 
 def kept_bytes(run, ignored=()):
@@ -16,3 +23,22 @@ def kept_bytes(run, ignored=()):
     for tensor in ignored:
         kept.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in kept.values())
+
+
+@contextmanager
+def counted_recomputations():
+    """Yields a list that gets an item, a weak reference, for each output that is made again."""
+    made, run = [], _OutputAgain.run
+
+    def counted(self, *arguments):
+        y = run(self, *arguments)
+        made.append(weakref.ref(y))
+        return y
+
+    # Routines hold the method, so none from outside the block may serve inside it, or the reverse.
+    cache.clear()
+    try:
+        with mock.patch.object(_OutputAgain, "run", counted):
+            yield made
+    finally:
+        cache.clear()

@@ -57,6 +57,10 @@ class Call:
             return self._copy_constants(arrays)
         return self.executor.run(self.problem.moments(), arrays)
 
+    def output_again(self, arrays: Variables, specs: Specs) -> Variable:
+        """The `y` of `forward`, from its statistics. Nothing is written or sent to other ranks."""
+        return self.executor.run(self.problem.output_again(specs), arrays)["y"]
+
     def backward(
         self, arrays: Variables, specs: Specs, wanted: Collection[str], share: bool = False
     ) -> Variables:

@@ -9,12 +9,13 @@ from .._frameworks.protocol import Arrays, Variables
 from .._frameworks.torch import autograd, tensors
 from .._frameworks.torch.decomposition import Decomposition
 from .._plan.operands import SUMMANDS
-from .._plan.problem import Problem, Specs
+from .._plan.problem import Problem
 from .._symbolic.sizes import Sizes, substitute
-from . import cache
+from . import cache, recomputation
 from .binding import Binding, fallback_reason
 from .call import Call
 from .functions import Values
+from .later import Kept, LaterPass
 
 
 def recorded_forward(binding: Binding, call: Call) -> Variables:
@@ -25,44 +26,41 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
 
     # The guard makes sure that the same operands require a gradient in every call.
     wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
-
-    # For each operand of the backward pass, the array of the forward pass that is kept for it.
-    available = arrays | {"output": arrays["y"]}
-    saved = {name: available[name] for name in problem.kept_for_backward(wanted)}
-    if problem.request.return_sum and "pre_add" in saved:
-        # The caller holds the sum anyway, and it is one array to read in place of two.
-        saved["x"] = arrays["sum"]
-        del saved["pre_add"]
-
-    raw = {name: array for name, array in saved.items() if isinstance(array, RawArray)}
-    saved = {name: array for name, array in saved.items() if name not in raw}
-
-    raw_specs = {name: array.spec for name, array in raw.items()}
-    backward = _Backward if "x" in saved else _BackwardWithoutInput
+    kept = _kept(problem, arrays, wanted)
+    backward = _Backward if "x" in kept.saved else _BackwardWithoutInput
     autograd.attach(
         routine,
         [arrays[name] for name in problem.differentiable],
         y=arrays["y"],
         total=arrays.get("sum"),
         total_has_gradient=any(name in wanted for name in SUMMANDS),
-        saved=tuple(saved.values()),
-        kept=(routine.trace.symbols, *raw.values()),
-        backward=backward(call, tuple(saved), raw_specs, wanted),
+        saved=tuple(kept.saved.values()),
+        held=kept.held(routine),
+        backward=backward(call, tuple(kept.saved), kept, wanted),
+        wrapper=recomputation.wrapper(call, arrays, kept),
     )
     return arrays
 
 
-class _Backward:
-    """It has cache entries of its own, since `dy` and the saved tensors may have any strides."""
+def _kept(problem: Problem, arrays: Variables, wanted: tuple[str, ...]) -> Kept:
+    """For each operand of the backward pass, the array of the forward pass that is kept for it."""
+    available = arrays | {"output": arrays["y"]}
+    kept = {name: available[name] for name in problem.kept_for_backward(wanted)}
+    if problem.request.return_sum and "pre_add" in kept:
+        # The caller holds the sum anyway, and it is one array to read in place of two.
+        kept["x"] = arrays["sum"]
+        del kept["pre_add"]
+    raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
+    return Kept({name: array for name, array in kept.items() if name not in raw}, raw)
 
+
+class _Backward(LaterPass):
     def __init__(
-        self, forward: Call, saved: tuple[str, ...], raw: Specs, wanted: tuple[str, ...]
+        self, forward: Call, saved: tuple[str, ...], kept: Kept, wanted: tuple[str, ...]
     ) -> None:
-        """`saved` names the saved tensors, and `raw` describes the raw arrays that were kept."""
-        self.problem, self.backend = forward.problem, forward.executor.name
-        self.static, self.quotients = forward.routine.trace.static, forward.routine.trace.quotients
-        self.keywords = (*saved, "dy", "dsum", "sizes", *raw)
-        self.raw, self.wanted, self.function = raw, wanted, self.problem.request.function
+        """`saved` names the tensors that come before `dy`."""
+        super().__init__(forward, (*saved, "dy", "dsum"), kept)
+        self.wanted = wanted
 
     def run(self, values: Values) -> tuple[Any, ...]:
         return cache.try_run(self, values, {}) or self._first_call(values)
@@ -70,16 +68,12 @@ class _Backward:
     def _first_call(self, values: Values) -> tuple[Any, ...]:
         # From the end, because the saved tensors are left out if `dy` is None.
         given = dict(zip(self.keywords[::-1], values[::-1], strict=False))
-        sizes, dsum = given.pop("sizes"), given["dsum"]
+        sizes, dsum = given["sizes"], given["dsum"]
         if given["dy"] is None:
             # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
             return self._in_order({name: dsum for name in SUMMANDS if name in self.wanted})
 
-        arrays = {
-            name: given[name]
-            for name in self.keywords
-            if given.get(name) is not None and name not in self.raw
-        }
+        arrays = self.tensors(given)
         reason = fallback_reason(arrays, self.backend)
         # Grad mode is on here only if the gradients are to be differentiated in turn.
         if reason is None and torch.is_grad_enabled():
@@ -89,15 +83,9 @@ class _Backward:
                 arrays[name] = tensors.from_buffer(given[name], substitute(spec, sizes))
             return self._in_order(self._fall_back(arrays, sizes, reason))
 
-        problem = self.problem
-        binding = Binding(self.keywords, values, {}, arrays, self.backend, self.static)
-        with binding.tracing():
-            shape = problem.norm.input_shape
-            binding.guard.inherit(binding.variables["sizes"], sizes, self.quotients, shape)
-            specs, variables = binding.guard_operands() | dict(self.raw), dict(binding.arrays)
-            for name, spec in self.raw.items():
-                variables[name] = RawArray(binding.routine, binding.variables[name], spec)
-            gradients = binding.bind(problem).backward(variables, specs, self.wanted, share=True)
+        with self.binding(values, arrays) as (binding, variables, specs):
+            call = binding.bind(self.problem)
+            gradients = call.backward(variables, specs, self.wanted, share=True)
         return binding.run(self, f"{self.function}_backward", self._in_order(gradients))
 
     def _fall_back(self, arrays: Arrays, sizes: Sizes, reason: str) -> Arrays:
@@ -118,12 +106,10 @@ class _BackwardWithoutInput(_Backward):
     """For gradients that do not depend on the input. An array that is read anyway stands in."""
 
     def __init__(
-        self, forward: Call, saved: tuple[str, ...], raw: Specs, wanted: tuple[str, ...]
+        self, forward: Call, saved: tuple[str, ...], kept: Kept, wanted: tuple[str, ...]
     ) -> None:
-        super().__init__(forward, ("x", *saved), raw, wanted)
-        # Counted from the end, like the keywords.
-        self.stand_in = self.keywords.index("output" if "output" in saved else "dy")
-        self.stand_in -= len(self.keywords)
+        super().__init__(forward, ("x", *saved), kept, wanted)
+        self.stand_in = (*saved, "dy").index("output" if "output" in saved else "dy")
 
     def run(self, values: Values) -> tuple[Any, ...]:
         if values[0] is None:  # It is `dy`, so no kernel runs.

@@ -11,6 +11,7 @@ from .. import functional
 from .._dispatch import dynamo
 from .._frameworks.torch import compat, meta
 from .._frameworks.torch.allocation import run_in_model
+from .._frameworks.torch.hooks import recomputing
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.problem import Problem
 from .._plan.spec import Shape, TensorSpec
@@ -38,18 +39,19 @@ def compile_graph(
             f"options={{'inductor': True, **{compat.INDUCTOR_MODE_OPTIONS}({mode!r})}}"
         )
     options = dict(options or {})
-    inductor = options.pop("inductor", False)
+    inductor, recompute = options.pop("inductor", False), options.pop("recompute", False)
     if options and not inductor:
         raise ValueError(
             f"backend='anynorm' got the options {sorted(options)}, but takes only 'inductor', "
-            "and Inductor's own when that is true"
+            "'recompute', and Inductor's own when 'inductor' is true"
         )
     for each in module.modules():  # Checkpointed regions and branches are graphs of their own.
         if isinstance(each, GraphModule):
             rewrite(each.graph, direct=not inductor)
             each.recompile()
     if not inductor:
-        return lambda *inputs: run_in_model(module.forward, inputs, {})
+        forward = recomputing()(module.forward) if recompute else module.forward
+        return lambda *inputs: run_in_model(forward, inputs, {})
     return compat.compile_with_inductor(module, inputs, options)
 
 

@@ -124,6 +124,13 @@ class Problem:
         job = self._job("moments", read | self._views(fresh), tuple(fresh), fresh)
         return replace(job, whole=self.forward(keep_stats=True))
 
+    def output_again(self, specs: Specs) -> Job:
+        """`y` alone, from the forward's statistics and in the forward's loops, so with its bits."""
+        fresh = {"y": self.y}
+        job = self._job("forward", self._views({**specs, **fresh}), ("y",), fresh)
+        formula = job.formula._replace(constant=True)
+        return replace(job, formula=formula, whole=self.forward(keep_stats=True))
+
     def backward(self, specs: Specs, wanted: Collection[str]) -> Job:
         """`specs` describes the arrays as they are now: autograd may hand back other strides."""
         views = self._views(specs)

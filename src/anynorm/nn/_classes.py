@@ -11,11 +11,16 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
 
+from .._frameworks.torch.hooks import recomputing
 from . import _routing, _tracing
 
 Forward = Callable[..., Any]
+
+# The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
+RECOMPUTES = "_anynorm_recomputes"
 
 _UNPATCHED_CALL = nn.Module.__call__
 # Parametrizations, `fully_shard` and `replicate` give a module a new subclass of its class, named
@@ -77,6 +82,10 @@ class Converted(metaclass=EqualToStock):
                     return self(*args, **kwargs)
                 finally:
                     set_class(self, converted)
+        # In a compiled graph, each norm sees to it by itself.
+        if not is_dynamo_compiling() and RECOMPUTES in self.__dict__ and is_grad_enabled():
+            with recomputing():
+                return super().__call__(*args, **kwargs)  # type: ignore[misc]
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 

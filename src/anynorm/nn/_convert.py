@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from . import _adapters, _modules, _runs
+from . import _adapters, _modules, _recomputing, _runs
 from ._adapters import Adapter
-from ._classes import EqualToStock, core_class, saved_forwards, set_class, stock_class
+from ._classes import RECOMPUTES, EqualToStock, core_class, saved_forwards, set_class, stock_class
 from ._exclusion import Exclusion, excluded
 from ._sync import SyncBatchNorm
 
@@ -23,7 +23,9 @@ M = TypeVar("M", bound=nn.Module)
 _REPLACEMENTS = _modules.REPLACEMENTS | {nn.SyncBatchNorm: SyncBatchNorm}
 
 
-def convert(model: M, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M:
+def convert(
+    model: M, *, exclude: Exclusion | Iterable[Exclusion] = (), recompute: bool = False
+) -> M:
     """Make the norms of a PyTorch model run anynorm's kernels, in place.
 
     Parameters, buffers, hooks and `state_dict` keys stay as they are. A module that is not known to
@@ -34,6 +36,8 @@ def convert(model: M, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M:
         exclude: The modules to leave as they are, with all that they contain. Each item is a class
             (with its subclasses), a module, or a pattern such as "encoder.*.norm1" for the names
             that `model.named_modules()` gives.
+        recompute: Train in less memory: keep no norm's output for backward, but make it again then,
+            with the same bits. This lasts until `revert`.
 
     Returns:
         The same model.
@@ -44,6 +48,8 @@ def convert(model: M, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M:
         >>> [type(norm) for norm in anynorm.convert(model, exclude=[torch.nn.GroupNorm])]
         [<class 'torch.nn.modules.normalization.GroupNorm'>, <class 'anynorm.nn.LayerNorm'>]
     """
+    if not isinstance(recompute, bool):
+        raise TypeError(f"convert: recompute={recompute!r} must be True or False")
     left = dict.fromkeys(excluded(checked("convert", model), exclude), "it is excluded")
     left = _blocks_to_quantize(model) | left
     for module in model.modules():
@@ -53,6 +59,10 @@ def convert(model: M, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M:
             set_class(module, cls)
         elif (final := _final_class(module)) is not None:
             vars(module)["cls_to_become"] = final
+    for module in _recomputing.modules_to_mark(model, left) if recompute else ():
+        vars(module)[RECOMPUTES] = True
+        if not (stock_class(module) or isinstance(module, LazyModuleMixin)):
+            set_class(module, _adapted(core_class(type(module)), _recomputing.ENTRANCE))
     return model
 
 
@@ -77,6 +87,7 @@ def revert(model: M) -> M:
             set_class(module, stock)
         if isinstance(vars(module).get("cls_to_become"), EqualToStock):
             del module.cls_to_become
+        vars(module).pop(RECOMPUTES, None)
         _runs.forget(module)
     return model
 
@@ -112,6 +123,8 @@ def _converted_class(module: nn.Module) -> type | str | None:
         return None
     cls = core_class(type(module))
     found = _adapters.registered(cls) or _REPLACEMENTS.get(cls) or _adapters.find(module)
+    if RECOMPUTES in vars(module) and (found is None or isinstance(found, str)):
+        found = _recomputing.ENTRANCE
     return _adapted(cls, found) if isinstance(found, Adapter) else found
 
 
@@ -142,9 +155,15 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
             return object.__reduce_ex__(self, protocol)
         return _Unpickling, (stock,), self.__getstate__()
 
-    members = {"forward": adapter.forward, "__reduce_ex__": reduce, "_adapter": adapter}
-    members["__module__"] = "anynorm.nn"
-    keywords = {"stock": stock}
+    members: dict[str, Any] = {"__reduce_ex__": reduce, "_adapter": adapter}
+    keywords = {}
+    if adapter is _recomputing.ENTRANCE:
+        # It keeps its forward, and its whole name: Transformers looks its models up by that.
+        members |= {name: getattr(stock, name) for name in ("__module__", "__qualname__")}
+        members |= {"_stock": stock, "__doc__": stock.__doc__}
+    else:
+        members |= {"forward": adapter.forward, "__module__": "anynorm.nn"}
+        keywords["stock"] = stock
     if not issubclass(EqualToStock, type(stock)):
         keywords["metaclass"] = type(EqualToStock.__name__, (EqualToStock, type(stock)), {})
     bases = (stock,) if issubclass(stock, adapter.base) else (adapter.base, stock)

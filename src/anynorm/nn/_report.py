@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from torch import nn
 
-from . import _adapters
 from ._classes import stock_class
 from ._convert import adapter_of, checked, replacement
+from ._fusing import Block
 from ._modules import LayerNorm2d
 from ._runs import left_because, runs
 
@@ -58,7 +58,7 @@ def report(model: nn.Module) -> str:
 def _describe_converted(module: nn.Module, parent: nn.Module | None) -> str:
     """What the report says about a converted module."""
     adapter = adapter_of(module)
-    if adapter is _adapters.SEQUENCE:
+    if adapter is not None and adapter.base is Block:
         return adapter.name
     if ran := runs(module):
         description = "ran on " + " and on ".join(ran)

@@ -22,7 +22,7 @@ class Backward(Protocol):
     function: str  # The name of the norm.
 
     def run(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """From the saved tensors, `dy`, `dsum` and whatever else was kept, to the gradients."""
+        """From the saved tensors, `dy`, `dsum` and whatever else was held, to the gradients."""
 
 
 def attach(
@@ -33,14 +33,17 @@ def attach(
     total: Variable | None,
     total_has_gradient: bool,
     saved: tuple[Variable, ...],
-    kept: tuple[Any, ...],
+    held: tuple[Any, ...],
     backward: Backward,
+    wrapper: tuple[Any, ...],
 ) -> None:
     """Write the step that makes `y`, and any returned sum `total`, results of the `operands`.
 
-    Autograd saves the tensors `saved`. The other values in `kept` are merely held for backward.
+    Autograd saves the tensors `saved`. The other values, in `held`, are merely held for backward.
+    Unless `wrapper` is empty, it is a function and its first arguments, which gets the step to run.
     """
-    routine.call(_apply, (y, total, total_has_gradient, saved, kept, backward), *operands)
+    record = y, total, total_has_gradient, saved, held, backward
+    routine.call(*wrapper, _apply, record, *operands)
 
 
 class _Norm(torch.autograd.Function):
@@ -48,7 +51,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, record: tuple[Any, ...], *operands: Tensor) -> Any:
-        y, total, total_has_gradient, saved, ctx.kept, ctx.backward_pass = record
+        y, total, total_has_gradient, saved, ctx.held, ctx.backward_pass = record
         ctx.save_for_backward(*saved)
         if total is None:
             return y
@@ -65,14 +68,14 @@ class _Norm(torch.autograd.Function):
 
             return untraced(_Norm.backward, ctx, dy, dsum)
         if dy is None:  # Only the sum was used, so nothing that was saved is needed.
-            return ctx.backward_pass.run((dy, dsum, *ctx.kept))
+            return ctx.backward_pass.run((dy, dsum, *ctx.held))
         try:
             saved = ctx.saved_tensors
         except RuntimeError as error:
             if str(error).startswith(MODIFIED):
                 error.args = (f"{error}\n{_advice(ctx.backward_pass.function)}",)
             raise
-        return ctx.backward_pass.run((*saved, dy, dsum, *ctx.kept))
+        return ctx.backward_pass.run((*saved, dy, dsum, *ctx.held))
 
 
 def _advice(function: str) -> str:

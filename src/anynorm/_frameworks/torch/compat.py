@@ -232,6 +232,39 @@ def version_watcher(tensor: Tensor) -> Tensor:
     return watcher
 
 
+# Saved tensors, and where a tensor comes from.
+
+_top_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+UNKNOWN: Any = object()
+
+
+def saved_tensors_hooks() -> Any:
+    """This thread's innermost pack and unpack hooks, or None. PyTorch 2.7 says only `UNKNOWN`."""
+    if _top_hooks is not None:
+        return _top_hooks(True)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return UNKNOWN
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    found = tensor._base
+    return tensor if found is None else found
+
+
+def output_index(tensor: Tensor) -> int:
+    """Which result of its autograd node this is."""
+    return tensor.output_nr
+
+
+def saved_argument(node: Any, name: str) -> Any:
+    """An argument of the stock operator that has left this autograd node."""
+    return getattr(node, f"_saved_{name}")
+
+
 # Sizes while a model is being traced.
 
 _get_tracing_state = _find("torch._C:_get_tracing_state")

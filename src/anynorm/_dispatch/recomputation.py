@@ -1,0 +1,97 @@
+"""Making a norm's output again in backward, from its input and statistics."""
+
+import threading
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._frameworks.protocol import Variables
+from .._frameworks.torch import guards, hooks
+from .._plan.operands import DIFFERENTIABLE, PARAMETERS, STATISTICS
+from . import cache
+from .call import Call
+from .functions import Values
+from .later import Kept, LaterPass
+
+
+def recompute() -> AbstractContextManager[None]:
+    """Keep no norm's output for backward, in the calls of this thread inside the `with` block.
+
+    Whichever operator would have kept an output gets it made again during backward, from the input
+    and the statistics that the norm keeps anyway. Gradients have the same bits. Only the forward
+    pass need be inside the block. For a whole model, see `convert(model, recompute=True)`.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> import anynorm, torch
+        >>> x, linear = torch.randn(64, 8, requires_grad=True), torch.nn.Linear(8, 8)
+        >>> with anynorm.recompute():
+        ...     y = linear(anynorm.layer_norm(x, 8, activation="gelu"))
+        >>> y.sum().backward()
+    """
+    return _InGraph() if torch.compiler.is_dynamo_compiling() else hooks.recomputing()
+
+
+class _Tracing(threading.local):
+    blocks = 0  # How many `with recompute()` blocks Dynamo is inside.
+
+
+tracing = _Tracing()
+
+
+class _InGraph(AbstractContextManager[None]):
+    """A graph cannot hold hooks. Dynamo marks the norms inside the block instead."""
+
+    def __enter__(self) -> None:
+        tracing.blocks += 1
+
+    def __exit__(self, *exception: object) -> None:
+        tracing.blocks -= 1
+
+
+def wrapper(call: Call, arrays: Variables, kept: Kept) -> tuple[Any, ...]:
+    """The function that is to apply a call's autograd node, and the arguments that it takes first.
+
+    The result is empty if the output is to be kept. `arrays` are those of the forward pass.
+    """
+    problem, routine = call.problem, call.routine
+    routine.require("{}.is_open is {}", hooks.state, hooks.state.is_open)
+    if not hooks.state.is_open or "x" not in kept.saved or "output" in kept.saved:
+        return ()
+    specs = {name: problem.specs[name] for name in DIFFERENTIABLE if name in problem.specs}
+    if "pre_add" not in kept.saved:
+        specs.pop("pre_add", None)  # The saved input is the sum.
+    large = [n for n, s in specs.items() if n not in PARAMETERS and s.shape == specs["x"].shape]
+    small = [name for name in specs if name not in large]
+    # A large operand must be saved anyway. A copy of an expanded one might take another kernel.
+    if not set(large) <= set(kept.saved) or any(specs[n].may_overlap_itself for n in small):
+        return ()
+    shared = [name for name in kept.saved if name in (*large, "mask", *STATISTICS)]
+    again = _OutputAgain(call, (*small, *shared), kept)
+    return (
+        hooks.apply_with_recipe,
+        arrays["y"],
+        tuple(arrays[name] for name in small),
+        {index: array for index, (name, array) in enumerate(kept.saved.items()) if name in shared},
+        routine.call(partial, again.run, kept.held(routine)),
+    )
+
+
+class _OutputAgain(LaterPass):
+    def run(self, held: Values, *tensors: Tensor) -> Tensor:
+        values = (*tensors, *held)
+        y = cache.try_run(self, values, {})
+        return self._first_call(values) if y is None else y
+
+    def _first_call(self, values: Values) -> Tensor:
+        # There is no fallback, whatever is watching: stock operators would give other bits.
+        arrays = self.tensors(dict(zip(self.keywords, values, strict=True)))
+        guards.check_allocated(arrays)
+        with self.binding(values, arrays) as (binding, variables, specs):
+            y = binding.bind(self.problem).output_again(variables, specs)
+        return binding.run(self, f"{self.function}_recompute", y)

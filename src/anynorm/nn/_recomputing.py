@@ -1,0 +1,53 @@
+"""`convert(recompute=True)`: the modules whose calls run inside `recompute()`.
+
+That block must enclose the operators after the norms. So the model itself gets a converted class,
+which opens it. Forward hooks would not close it after Ctrl-C.
+"""
+
+from collections.abc import Container, Iterator
+
+from torch import nn
+
+from ._adapters import Adapter
+from ._classes import EqualToStock, stock_class
+from ._fusing import Block
+
+# The adapter of a module that is no norm. It keeps the forward of its own class.
+ENTRANCE = Adapter("recomputes the outputs of its norms", nn.Module.forward, Block)
+
+
+def modules_to_mark(model: nn.Module, left: Container[nn.Module]) -> list[nn.Module]:
+    """The converted norms, the model, and those of its parts that have such a norm.
+
+    Methods such as `decode`, `generate` and `training_step` call the parts, but not the model.
+    """
+    norms = {module for module in model.modules() if module not in left and _is_ours(module)}
+    entrances = [
+        module
+        for module in (model, *_parts(model))
+        if module not in left
+        and not norms.isdisjoint(module.modules())
+        and _has_forward(module)
+        and (stock_class(module) or _may_be_subclassed(type(module)))
+    ]
+    return [*norms, *entrances]
+
+
+def _is_ours(module: nn.Module) -> bool:
+    """Whether it is converted, or is lazy and will be."""
+    return bool(stock_class(module)) or isinstance(vars(module).get("cls_to_become"), EqualToStock)
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The children, and in place of a list or dictionary of modules its items."""
+    for child in module.children():
+        yield from [child] if _has_forward(child) else _parts(child)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _may_be_subclassed(cls: type) -> bool:
+    """Traced, scripted and compiled modules manage their classes and pickles themselves."""
+    return cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__
