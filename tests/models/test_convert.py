@@ -145,7 +145,7 @@ def test_convert_imports_no_model_library():
         import sys, torch, anynorm
         anynorm.report(anynorm.convert(torch.nn.Sequential(torch.nn.LayerNorm(3))))
         loaded = {"timm", "transformers", "diffusers", "monai", "torchvision", "torch._dynamo"}
-        assert not loaded & set(sys.modules)
+        assert not {*loaded, "ml_dtypes"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import anynorm
-from anynorm._dispatch.fallback import route
+from anynorm._dispatch.binding import fallback_reason
 from anynorm.testing import assert_close
 
 from .cases import assert_same_step, exact_step, images, network, step
@@ -54,7 +54,7 @@ def with_dtensor(mesh):
         sharded = distribute_tensor(x, mesh, [Shard(axis)])
         found = run(sharded, distribute_tensor(weight, mesh, [Replicate()]))
 
-        assert route(sharded).startswith("composite: input is a DTensor")
+        assert fallback_reason({"x": sharded}, None).startswith("input is a DTensor")
         for each, exact in zip(found, run(x.double(), weight.double()), strict=True):
             assert_close(each.full_tensor(), exact, gradient=True)
 

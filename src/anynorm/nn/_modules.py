@@ -16,13 +16,13 @@ from ._runs import normalize
 
 def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
     """The forward of any module with the attributes of PyTorch's batch norm."""
-    mean, var, momentum = module.running_mean, module.running_var, module.momentum
-    training, counter = module.training, None
+    mean, var = parameter(module, "running_mean"), parameter(module, "running_var")
+    training, momentum, counter = module.training, module.momentum, None
     if not training:
         training = mean is None and var is None
     elif not module.track_running_stats:
         mean = var = None
-    elif (counter := module.num_batches_tracked) is not None:
+    elif (counter := parameter(module, "num_batches_tracked")) is not None:
         # Count before the call, because checkpointing may stop a recomputation inside the norm.
         counter.add_(1)
         if momentum is None:
@@ -87,8 +87,8 @@ class _InstanceNorm(Converted):
             self,
             functional.instance_norm,
             x,
-            self.running_mean,
-            self.running_var,
+            parameter(self, "running_mean"),
+            parameter(self, "running_var"),
             parameter(self, "weight"),
             parameter(self, "bias"),
             self.training or not self.track_running_stats,

@@ -87,7 +87,10 @@ def _search(subject: Subject) -> Recipe | str:
     names = subject.tensors.keys() | subject.settings.keys()
     has = "weight" in names, "bias" in names, bool(subject.children)
     weight = subject.tensors.get("weight", Slot(None, False))
-    for form, offset in itertools.product(FORMS, (0.0, 1.0)):
+    # Each try takes milliseconds, so the forms whose attributes the module has come first.
+    forms = [form for form in FORMS if form.needs in names]
+    forms += [form for form in FORMS if form.needs is None]
+    for form, offset in itertools.product(forms, (0.0, 1.0)):
         recipe = Recipe(form, subject.eps, *has, offset, len(weight.shape or ()))
         if _matches(recipe, subject):
             dtypes = _dtypes(subject, form, autocast=False)

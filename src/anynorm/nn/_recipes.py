@@ -70,6 +70,7 @@ class Form(NamedTuple):
     run: Forward  # Called as `run(module, x, weight, bias, eps, **options)`.
     axis: int  # The axis of the channels.
     rank: int | None = None  # The number of axes that the input must have; None allows any.
+    needs: str | None = None  # An attribute of the module that this form reads, and others do not.
 
 
 # The probe takes the first that matches. Forms of one name differ in the result's memory order.
@@ -81,9 +82,9 @@ FORMS = (
     Form("layer norm over channels", _permuted, 1, 4),
     Form("layer norm over channels", _written_out(1, center=True), 1, 4),
     Form("RMS norm over channels", _written_out(1, center=False), 1, 4),
-    Form("group norm", _group, 1),
-    Form("batch norm", _batch, 1, 4),
-    Form("frozen batch norm", _frozen, 1, 4),
+    Form("group norm", _group, 1, needs="num_groups"),
+    Form("batch norm", _batch, 1, 4, needs="momentum"),
+    Form("frozen batch norm", _frozen, 1, 4, needs="running_mean"),
 )
 
 Dtypes = tuple[tuple[tuple[torch.dtype, torch.dtype | None], torch.dtype], ...]

@@ -4,38 +4,46 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._dispatch.binding import fallback_reason
 from .._frameworks.torch import compat
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.dtypes import FLOATS
 from .._plan.operands import RUNNING
-from . import _runs
+from ._runs import RECORDS, note_words, record_of
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
 
 
 def takes_kernels(module: nn.Module, x: Any) -> bool:
     """Whether kernels can normalize `x`, here and now. If not, the reason is noted for `report`."""
-    if not isinstance(x, Tensor):
-        return not isinstance(x, fx.Proxy)
     if is_dynamo_compiling():
-        from ._compiling import has_kernels  # Dynamo really runs an import that it meets.
+        return _takes_kernels_in_graph(x)
+    # Examining a call costs as much as a small norm, so the last answer is kept.
+    record = RECORDS.get(id(module))
+    if record is not None:
+        is_as_before, answer = record.last
+        if is_as_before is not None and is_as_before(module, x):
+            return answer
+    return _examine(module, x)
 
-        return _unusual_input(x) is None and has_kernels(x.device)
-    # Finding the reason costs as much as a small norm, so each situation is examined only once.
-    situation = None
-    if not has_torch_function((x, *compat.own_parameters(module).values())):
-        situation = type(x), x.dtype, x.layout, x.is_nested, x.is_cpu or x.device, compat.watchers()
-        if (known := _runs.verdict(module, situation)) is not None:
-            return known
+
+def _takes_kernels_in_graph(x: Any) -> bool:
+    from ._compiling import has_kernels  # Dynamo really runs an import that it meets.
+
+    return not isinstance(x, Tensor) or (_unusual_input(x) is None and has_kernels(x.device))
+
+
+def _examine(module: nn.Module, x: Any) -> bool:
+    if not isinstance(x, Tensor):
+        return not isinstance(x, fx.Proxy)  # A registered forward may take anything.
     words = _why_stock(module, x)
-    if words is not None:
-        _runs.note_words(module, words)
-    if situation is not None:
-        _runs.note_verdict(module, situation, words is None)
+    if not is_compiling():
+        if words is not None:
+            note_words(module, words)
+        record = record_of(module)
+        record.last, record.noted = (compat.same_situation(module, x), words is None), ()
     return words is None
 
 

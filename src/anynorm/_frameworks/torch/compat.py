@@ -21,7 +21,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx.node import map_aggregate
+from torch.overrides import has_torch_function
 
 MISSING_FOR_KERNELS: list[str] = []
 MISSING_FOR_GRAPHS: list[str] = []
@@ -60,7 +62,6 @@ _is_functorch_wrapper = _kernels_need("torch._C:_functorch.is_functorch_wrapped_
 _is_functional_wrapper = _kernels_need("torch:_is_functional_tensor")
 _kernels_need("torch.autograd.forward_ad:_current_level")  # A variable, so it is read each time.
 _forward_ad = torch.autograd.forward_ad
-_is_jit_tracing = _find("torch._C:_is_tracing") or torch.jit.is_tracing
 
 
 def is_forward_ad_active() -> bool:
@@ -79,13 +80,6 @@ MODES = (
 def modes() -> tuple[Any, ...]:
     """The present values of `MODES`."""
     return torch.is_grad_enabled(), dispatch_modes(), _forward_ad._current_level
-
-
-def watchers() -> Any:
-    """A value that changes whenever a transform, a tracer or a dispatch mode begins or ends."""
-    if MISSING_FOR_KERNELS:
-        return None
-    return dispatch_modes(), is_functorch_active(), _forward_ad._current_level, _is_jit_tracing()
 
 
 def has_own_memory(tensor: Tensor) -> bool:
@@ -183,7 +177,7 @@ def awaits_torch_function(value: Any) -> bool:
     if not overrides_functions(type(value)):
         return False
     if _is_torch_function_enabled is None or _disabled_torch_function is None:
-        return torch.overrides.has_torch_function((value,))  # Also true under a function mode.
+        return has_torch_function((value,))  # Also true under a function mode.
     return _is_torch_function_enabled()
 
 
@@ -425,13 +419,41 @@ def is_ddp_refusing_sync_norms() -> bool:
     return frame is not None
 
 
+def same_situation(module: nn.Module, x: Tensor) -> Callable[[nn.Module, Any], bool] | None:
+    """A quick test that a later call of `module` is in the same situation, whatever its sizes.
+
+    That covers the input's type, dtype and device, and all that may watch or transform the call.
+    The result is None if something is watching now.
+    """
+    if MISSING_FOR_KERNELS or is_functorch_active() or torch.jit.is_tracing():
+        return None
+    if "_parameters" not in vars(module):
+        return None
+    if type(x) is not Tensor or x.is_nested or x.layout != torch.strided:
+        return None
+    if (is_alike := tensor_guard([x], [False])) is None:
+        return None
+
+    def test(module: nn.Module, x: Any) -> bool:
+        return (
+            type(x) is Tensor
+            and not x.is_nested
+            and is_alike(x)
+            and not dispatch_modes()
+            and _forward_ad._current_level < 0
+            and not has_torch_function((x, *module._parameters.values()))
+        )
+
+    return test if test(module, x) else None
+
+
 def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr(module, name)`, without the failed look-up that is its way to a parameter."""
-    if not torch.compiler.is_dynamo_compiling():
-        attributes = module.__dict__
-        parameters = attributes.get("_parameters", ())
-        if name in parameters and name not in attributes:
+    """`getattr(module, name)`, without the failed look-up that is its way to a tensor."""
+    if not is_dynamo_compiling() and name not in (attributes := module.__dict__):
+        if name in (parameters := attributes.get("_parameters", ())):
             return parameters[name]
+        if name in (buffers := attributes.get("_buffers", ())):
+            return buffers[name]
     return getattr(module, name)
 
 
