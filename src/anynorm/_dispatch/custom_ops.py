@@ -48,9 +48,8 @@ class _Operators(NamedTuple):
 
 def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     """Why these tensors cannot take the operators."""
-    for missing in compat.MISSING_FOR_GRAPHS:
-        compat.warn_once(missing, "compiled norms run as stock operators")
-        return f"this version of PyTorch lacks {missing}"
+    if reason := compat.lack_for_graphs():
+        return reason
     for name, tensor in arrays.items():
         if type(tensor) not in ORDINARY:
             return f"{argument(name)} is a {type(tensor).__name__}"

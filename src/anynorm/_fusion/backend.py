@@ -56,10 +56,7 @@ def compile_graph(
 
 
 def rewrite(graph: Graph, direct: bool) -> None:
-    for missing in compat.MISSING_FOR_GRAPHS:
-        compat.warn_once(missing, "compiled norms run as stock operators")
-        return
-    if reshapes_in_place(graph):
+    if compat.lack_for_graphs() or reshapes_in_place(graph):
         return
     order_mutations(graph)
     effects, replaced = Effects(graph), set[Node]()

@@ -41,12 +41,29 @@ def _find(path: str, missing: list[str] | None = None) -> Any:
 
 
 @cache
-def warn_once(missing: str, consequence: str) -> None:
+def _warn_once(missing: str, consequence: str) -> None:
     warnings.warn(
         f"anynorm relies on {missing}, which PyTorch {torch.__version__} lacks, so {consequence}",
         RuntimeWarning,
         stacklevel=2,
     )
+
+
+def lack_for_kernels() -> str | None:
+    """Why this version of PyTorch allows no kernel to be called, if so. It also warns, once."""
+    return _lack(MISSING_FOR_KERNELS, "norms run as stock operators")
+
+
+def lack_for_graphs() -> str | None:
+    """The same for compiled graphs."""
+    return _lack(MISSING_FOR_GRAPHS, "compiled norms run as stock operators")
+
+
+def _lack(missing: list[str], consequence: str) -> str | None:
+    if not missing:
+        return None
+    _warn_once(missing[0], consequence)
+    return f"this version of PyTorch lacks {missing[0]}"
 
 
 # What is watching or transforming the operators, and which tensors have memory to read.
@@ -325,8 +342,7 @@ INDUCTOR_MODE_OPTIONS = "torch._inductor.list_mode_options"  # For an error mess
 def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
     missing: list[str] = []
     compile_fx = _find("torch._inductor.compile_fx:compile_fx", missing)  # It is slow to import.
-    if compile_fx is None:
-        warn_once(missing[0], "the graph runs without Inductor")
+    if _lack(missing, "the graph runs without Inductor"):
         return module.forward
     return compile_fx(module, inputs, config_patches=options)
 

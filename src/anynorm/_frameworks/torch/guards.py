@@ -33,9 +33,8 @@ def fallback_reason(arrays: Arrays) -> str | None:
 
 def transformation() -> str | None:
     """What is under way that can use neither a kernel nor one of our custom operators."""
-    for missing in compat.MISSING_FOR_KERNELS:
-        compat.warn_once(missing, "norms run as stock operators")
-        return f"this version of PyTorch lacks {missing}"
+    if reason := compat.lack_for_kernels():
+        return reason
     if compat.is_functorch_active():
         return "a torch.func transform is active"
     if compat.is_forward_ad_active():
