@@ -6,11 +6,13 @@ them. Their request is passed as JSON, which means the same in a process that re
 There are three pairs of forward and backward. The second has the counts as a further result, which
 would slow the first. The third works across ranks, and is declared to have an effect; otherwise a
 compiler might drop or reorder its collectives, and do so differently on a rank with other sizes.
+A seventh operator serves inference. It has no gradient and returns no statistics, which halves the
+cost of a call.
 """
 
 import json
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -64,8 +66,13 @@ def run(problem: Problem, arrays: Arrays) -> None:
     if problem.constant:
         constants = RUNNING if problem.frozen else STATISTICS
         operands |= zip(STATISTICS, (arrays[name].detach() for name in constants), strict=True)
-    forward = _operators(problem.group, problem.counted).forward
-    arrays |= zip(_RESULTS, forward(_to_json(problem), *operands.values()), strict=False)
+    needs_statistics = problem.request.return_stats or problem.running or problem.group is not None
+    if needs_statistics or tensors.needs_gradient(arrays):
+        forward = _operators(problem.group, problem.counted).forward
+        found = forward(_to_json(problem, return_stats=True), *operands.values())
+    else:
+        found = _INFERENCE(_to_json(problem, return_stats=False), *operands.values())
+    arrays |= zip(_RESULTS, found, strict=False)
     if problem.group is not None:
         _exempt_from_checkpointing()
     if problem.running:
@@ -85,12 +92,12 @@ def _exempt_from_checkpointing() -> None:
 # On real tensors.
 
 
+def _inference(text: str, *operands: Any) -> Any:
+    # As in a model that is not compiled, only the outputs of training are recycled.
+    return run_in_model(_forward, (text, *operands), {})
+
+
 def _forward(text: str, *operands: Any) -> Any:
-    # Grad mode is off inside every compiled graph, so nothing is recycled.
-    return run_in_model(_run_forward, (text, operands), {})
-
-
-def _run_forward(text: str, operands: Values) -> Any:
     if (found := cache.try_run(text, operands, {})) is not None:
         return found
     binding = _bind(text, _OPERANDS, operands)
@@ -100,17 +107,16 @@ def _run_forward(text: str, operands: Values) -> Any:
         if call.problem.frozen:
             arrays = arrays | {"running_mean": arrays["mean"], "running_var": arrays["var"]}
         arrays = call.forward(arrays)
-        if "sum" not in arrays:
-            arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
-    results = tuple(arrays[name] for name in _RESULTS if name in arrays)
+        names: Sequence[str] = ("y", "sum")
+        if call.problem.request.return_stats:
+            names = _RESULTS
+            if "sum" not in arrays:
+                arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
+    results = tuple(arrays[name] for name in names if name in arrays)
     return binding.run(text, call.problem.request.function, results)
 
 
 def _backward(text: str, wanted: list[bool], *operands: Any) -> Any:
-    return run_in_model(_run_backward, (text, wanted, operands), {})
-
-
-def _run_backward(text: str, wanted: list[bool], operands: Values) -> Any:
     owner = text, *wanted
     if (found := cache.try_run(owner, operands, {})) is not None:
         return found
@@ -144,6 +150,11 @@ def _forward_meta(text: str, *operands: Any) -> Any:
     mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
     counts = [torch.empty_like(mean)] if problem.counted else []
     return _empty(x, problem.y), total, mean, var, *counts
+
+
+def _inference_meta(text: str, *operands: Any) -> Any:
+    y, total, *_ = _forward_meta(text, *operands)
+    return [y, total] if _from_json(text).return_sum else [y]
 
 
 def _backward_meta(text: str, wanted: list[bool], *operands: Any) -> Any:
@@ -213,27 +224,43 @@ def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
 # The operators, and their arguments.
 
 
-def _define(suffix: str, results: int, ordered: bool = False) -> _Operators:
-    def parameters(names: Sequence[str]) -> str:
-        return ", ".join(f"Tensor {n}" if n in ("x", "dy") else f"Tensor? {n}" for n in names)
+_LIBRARY = torch.library.Library("anynorm", "DEF")
+# The kernels take any strides. Without the first tag, Inductor would copy each operand back from
+# the layout that it has chosen, such as channels-last around convolutions, to that of eager mode.
+_TAGS = (torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 
-    define = partial(torch.library.custom_op, mutates_args=())
-    schema = f"(str request, {parameters(_OPERANDS)}) -> ({', '.join(['Tensor'] * results)})"
-    forward: Any = define(f"anynorm::forward{suffix}", _forward, schema=schema)
-    schema = f"(str request, bool[] wanted, {parameters(_BACKWARD_OPERANDS)}) -> Tensor[]"
-    backward: Any = define(f"anynorm::backward{suffix}", _backward, schema=schema)
-    forward.register_fake(_forward_meta)
-    backward.register_fake(_backward_meta)
-    forward.register_autograd(_differentiate, setup_context=_save)
+
+def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """`torch.library.custom_op` would do, but its checks cost more than a small norm."""
+    _LIBRARY.define(name + schema, tags=_TAGS)
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.anynorm, name).default
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    return operator
+
+
+def _define_pair(suffix: str, results: int, ordered: bool = False) -> _Operators:
+    schema = f"(str request, {_parameters(_OPERANDS)}) -> ({', '.join(['Tensor'] * results)})"
+    forward = _define("forward" + suffix, schema, _forward, _forward_meta)
+    schema = f"(str request, bool[] wanted, {_parameters(_BACKWARD_OPERANDS)}) -> Tensor[]"
+    backward = _define("backward" + suffix, schema, _backward, _backward_meta)
+    torch.library.register_autograd(forward, _differentiate, setup_context=_save, lib=_LIBRARY)
     if ordered:
-        for direction in ("forward", "backward"):
-            compat.keep_in_order(getattr(torch.ops.anynorm, direction + suffix).default)
+        compat.keep_in_order(forward)
+        compat.keep_in_order(backward)
     return _Operators(forward, backward)
 
 
-_PLAIN = _define("", len(_RESULTS) - 1)
-_COUNTED = _define("_counted", len(_RESULTS))
-_ACROSS_RANKS = _define("_across_ranks", len(_RESULTS), ordered=True)
+def _parameters(names: Sequence[str]) -> str:
+    return ", ".join(f"Tensor {n}" if n in ("x", "dy") else f"Tensor? {n}" for n in names)
+
+
+_PLAIN = _define_pair("", len(_RESULTS) - 1)
+_COUNTED = _define_pair("_counted", len(_RESULTS))
+_ACROSS_RANKS = _define_pair("_across_ranks", len(_RESULTS), ordered=True)
+_INFERENCE = _define(
+    "inference", f"(str request, {_parameters(_OPERANDS)}) -> Tensor[]", _inference, _inference_meta
+)
 
 
 def _operators(group: str | None, counted: bool) -> _Operators:
@@ -242,7 +269,7 @@ def _operators(group: str | None, counted: bool) -> _Operators:
     return _COUNTED if counted else _PLAIN
 
 
-def _to_json(problem: Problem) -> str:
+def _to_json(problem: Problem, return_stats: bool) -> str:
     request = problem.request._replace(
         # The sizes may be symbolic, so only their number is kept.
         normalized_shape=(0,) * len(problem.request.normalized_shape),
@@ -250,7 +277,7 @@ def _to_json(problem: Problem) -> str:
         momentum=None,
         process_group=problem.group,
         out_dtype=problem.y.dtype,
-        return_stats=True,
+        return_stats=return_stats,
     )
     return json.dumps(request)
 
