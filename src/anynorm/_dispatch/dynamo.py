@@ -1,32 +1,48 @@
 """A call of one of the six functions, as a single node of Dynamo's graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.traceback import get_current_meta
 
-from .._frameworks.torch import compat, guards
+from .._frameworks.torch import compat, guards, tensors
 from .._frameworks.torch.collectives import group_name
 from .._frameworks.torch.untraced import untraced
 from .._plan import activations
 from .._stats import Stats
-from . import custom_ops
+from . import custom_ops, handover, outcomes
 from .functions import FUNCTIONS, Arguments, Values, named
+from .numpy_scalars import with_plain_numbers
 from .request import read_arrays, read_request
 from .results import results
 from .traced import check_traced
 
 
 def record(function: str, values: Values, options: Arguments) -> Any:
-    """Dynamo traces this. A node's arguments and results may be only tensors and plain data."""
+    """Dynamo traces this in place of a call of the public `function`."""
+    return _record(norm, function, values, options)
+
+
+def record_for_module(public: Callable[..., Any], values: Values, options: Arguments) -> Any:
+    """The same for a module's call, of which `values` may be only the first few."""
+    return _record(module_norm, public.__name__, values, options)
+
+
+def _record(node: Callable[..., Any], function: str, values: Values, options: Arguments) -> Any:
+    """A node's arguments and results may be only tensors and plain data."""
     entry = FUNCTIONS[function]
-    arguments = {**dict(zip(entry.keywords, values, strict=True)), **options}
+    arguments = {**entry.defaults, **dict(zip(entry.keywords, values, strict=False)), **options}
     x, stats, group = arguments["input"], options.get("stats"), options.get("process_group")
     if not isinstance(x, torch.Tensor) or (group is not None and compat.MISSING_FOR_RANKS):
         return untraced(entry.public, **arguments)
     if type(x) not in custom_ops.ORDINARY and guards.overriders([x]):
         # Dynamo would not show our node to the subclass, and may run the graph with it disabled.
         return type(x).__torch_function__(entry.public, (type(x),), *entry.split(arguments))
-    plain = dict(arguments)
+    plain = with_plain_numbers(arguments)
+    if plain is None:
+        return untraced(entry.public, **arguments)
     if callable(options.get("activation")):
         # Running the function here makes Dynamo guard the values that it closes over.
         plain["activation"] = activations.record(options["activation"])
@@ -34,7 +50,7 @@ def record(function: str, values: Values, options: Arguments) -> Any:
         plain["stats"] = {"mean": stats.mean, "var": stats.var, "centered": stats.centered}
     if group is not None:
         plain["process_group"] = {"name": group_name(group)}
-    found = norm(function, **plain)
+    found = node(function, **plain)
     if not options.get("return_stats"):
         return found
     *rest, mean, var, counts = found
@@ -45,9 +61,19 @@ def record(function: str, values: Values, options: Arguments) -> Any:
 @torch.compiler.allow_in_graph
 def norm(function: str, /, **plain: Any) -> Any:
     """The node. On real tensors it is the eager call; traced further, it is the custom operator."""
+    return _run(function, plain, in_module=False)
+
+
+@torch.compiler.allow_in_graph
+def module_norm(function: str, /, **plain: Any) -> Any:
+    """The node of a module's norm, which Inductor gets as stock operators where that is faster."""
+    return _run(function, plain, in_module=True)
+
+
+def _run(function: str, plain: Arguments, in_module: bool) -> Any:
     arguments = restore(plain)
     if isinstance(arguments["input"], compat.TRACING_TENSORS):
-        found = _traced(function, arguments)
+        found = _traced(function, arguments, in_module)
     else:
         found = FUNCTIONS[function].public(**arguments)
     if not plain.get("return_stats"):
@@ -90,13 +116,28 @@ def _count(arguments: Arguments, mean: torch.Tensor, counts: torch.Tensor) -> An
     return count.long().item()
 
 
-def _traced(function: str, arguments: Arguments) -> Any:
+def _traced(function: str, arguments: Arguments, in_module: bool) -> Any:
     try:
         arrays = read_arrays(function, arguments)
-        if custom_ops.fallback_reason(arrays, arguments.get("backend")):
+        if reason := custom_ops.fallback_reason(arrays, arguments.get("backend")):
+            if in_module:
+                _note(False, function, reason)
             return FUNCTIONS[function].public(**arguments)
         problem = check_traced(read_request(function, arguments, arrays), arrays)
-        custom_ops.run(problem, arrays)
+        if in_module and compat.is_inductor_tracing():
+            reason = handover.reason(problem, arrays["x"], tensors.needs_gradient(arrays))
+        if in_module:
+            _note(reason is None, function, reason or outcomes.fused_into(problem))
+        if reason:
+            handover.run(problem, arrays)
+        else:
+            custom_ops.run(problem, arrays)
         return results(problem, arrays, arguments.get("stats"))
     except (TypeError, ValueError) as error:
         raise named(function, error) from None
+
+
+def _note(is_kernel: bool, function: str, words: str) -> None:
+    """A node runs several times while it is compiled. What counts is the run that is recorded."""
+    if get_proxy_mode() is not None:
+        outcomes.note(get_current_meta(), is_kernel, function, words)

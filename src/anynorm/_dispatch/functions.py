@@ -38,6 +38,7 @@ class Function(NamedTuple):
     signature: inspect.Signature
     keywords: tuple[str, ...]  # Its named parameters, without the options that all six share.
     positional: int  # How many of those may be passed by position.
+    defaults: Arguments
 
     @property
     def name(self) -> str:
@@ -65,7 +66,9 @@ def public(function: F) -> F:
     signature = inspect.signature(function)
     keywords = tuple(name for name in signature.parameters if name != "options")
     positional = function.__code__.co_argcount
-    FUNCTIONS[function.__name__] = Function(function, signature, keywords, positional)
+    parameters = signature.parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    FUNCTIONS[function.__name__] = Function(function, signature, keywords, positional, defaults)
     function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n{_OPTIONS_HELP}"
     return function
 

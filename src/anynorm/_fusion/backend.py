@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .. import functional
-from .._dispatch import dynamo
+from .._dispatch import dynamo, handover, outcomes
 from .._frameworks.torch import compat, meta
 from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.hooks import recomputing
@@ -47,7 +47,7 @@ def compile_graph(
         )
     for each in module.modules():  # Checkpointed regions and branches are graphs of their own.
         if isinstance(each, GraphModule):
-            rewrite(each.graph, direct=not inductor)
+            rewrite(each.graph, inductor)
             each.recompile()
     if not inductor:
         forward = recomputing()(module.forward) if recompute else module.forward
@@ -55,25 +55,82 @@ def compile_graph(
     return compat.compile_with_inductor(module, inputs, options)
 
 
-def rewrite(graph: Graph, direct: bool) -> None:
-    if compat.lack_for_graphs() or reshapes_in_place(graph):
+def rewrite(graph: Graph, inductor: bool) -> None:
+    """Replace the norms that kernels should run, and note what becomes of each for `report`."""
+    refusal = compat.lack_for_graphs()
+    if refusal is None and reshapes_in_place(graph):
+        refusal = "its graph changes a tensor's shape in place"
+    if refusal is not None:
+        for norm in filter(None, map(patterns.find, graph.nodes)):
+            if norm.result.target in (dynamo.norm, dynamo.module_norm):
+                _note(norm, True, f"its neighbours stay separate, since {refusal}")
+            else:
+                _note(norm, False, refusal)
         return
+
     order_mutations(graph)
     effects, replaced = Effects(graph), set[Node]()
-
-    def is_possible(match: Match) -> bool:
-        return _problem(match) is not None and effects.allow(match)
-
     for node in list(graph.nodes):
-        match = None if node in replaced else patterns.find(node)
-        if match is None or not is_possible(match):
+        if node in replaced:
             continue
-        for grow in (rules.after, rules.before):
-            while larger := next(filter(is_possible, grow(match)), None):
-                match = larger
-        _replace(graph, match, direct)
-        replaced.update(match.nodes)
+        if match := patterns.find(node):
+            replaced.update(_rewrite_norm(graph, effects, match, inductor))
+        elif (match := patterns.called(node)) and isinstance(problem := match.problem(), Problem):
+            _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
     graph.lint()
+
+
+def _rewrite_norm(graph: Graph, effects: Effects, norm: Match, inductor: bool) -> tuple[Node, ...]:
+    """Rewrite one norm, and return the nodes that are gone."""
+
+    def objection(match: Match) -> str | None:
+        problem = _problem(match)
+        return problem if isinstance(problem, str) else effects.objection(match)
+
+    if reason := objection(norm):
+        _note(norm, False, reason)
+        return ()
+    if inductor and (reason := _handover_reason(norm)):
+        _note(norm, False, reason)
+        if not handover.needs_shift(_checked(norm)):
+            return ()
+        _replace(graph, norm, dynamo.module_norm)
+        return norm.nodes
+
+    match = norm
+    for grow in (rules.after, rules.before):
+        while larger := next((each for each in grow(match) if not objection(each)), None):
+            match = larger
+    remarks = [outcomes.fused_into(_checked(match))]
+    for node, why in _separate_neighbours(match, objection).items():
+        remarks.append(f"{operation(node)} stays separate, since {why}")
+    _note(norm, True, "; ".join(remarks))
+    _replace(graph, match, dynamo.norm if inductor else None)
+    return match.nodes
+
+
+def _handover_reason(norm: Match) -> str | None:
+    if norm.result.target is dynamo.norm:
+        return None  # Whoever calls one of the six functions gets a kernel, and all its promises.
+    x, y = value(norm.arguments["input"]), value(norm.result)
+    return handover.reason(_checked(norm), x, y.requires_grad)
+
+
+def _separate_neighbours(match: Match, objection: Callable[[Match], Any]) -> dict[Node, str]:
+    """The neighbours of a kind that can be fused, but that `match` lacks, and the reasons."""
+    proposals = list(rules.after(match))
+    declined = None if proposals else rules.declined(match)
+    found = dict([declined] if declined else [])
+    for larger in (*proposals, *rules.before(match)):
+        node = next(node for node in reversed(larger.nodes) if node not in match.nodes)
+        if why := objection(larger):
+            found[node] = why
+    return found
+
+
+def _note(norm: Match, is_kernel: bool, words: str) -> None:
+    name = norm.function if len(norm.nodes) == 1 else "written-out RMS norm"
+    outcomes.note(norm.result.meta, is_kernel, name, words)
 
 
 def _with_dtype(match: Match) -> Match:
@@ -84,27 +141,37 @@ def _with_dtype(match: Match) -> Match:
     return match.before(out_dtype=value(match.result).dtype)
 
 
-def _problem(match: Match) -> Problem | None:
+def _problem(match: Match) -> Problem | str:
+    """The call that computes the same as the match's nodes, or else why there is none."""
     problem = _with_dtype(match).problem()
-    if problem is None or not same_shape(match.result, match.arguments["input"]):
-        return None
+    if isinstance(problem, str):
+        return problem
+    if not same_shape(match.result, match.arguments["input"]):
+        return "the result is larger than the input"
     # An add in place, or one of a tensor without axes, does not promote as `pre_add` does.
     for node in match.nodes if match.has("pre_add") else ():
         is_sum = operation(node) == "add" and match.arguments["pre_add"] in node.args
         if is_sum and value(node).dtype != DTYPES[problem.sum_dtype]:
-            return None
+            return "its sum has another dtype than pre_add would give"
     return problem
 
 
-def _replace(graph: Graph, match: Match, direct: bool) -> None:
-    problem, match = _problem(match), _with_dtype(match)
-    assert problem is not None
+def _checked(match: Match) -> Problem:
+    """The call for a match to which there is no objection."""
+    problem = _problem(match)
+    assert isinstance(problem, Problem)
+    return problem
+
+
+def _replace(graph: Graph, match: Match, target: Callable[..., Any] | None) -> None:
+    """Put a node of `target` in the match's place; without one, a call of the function itself."""
+    problem, match = _checked(match), _with_dtype(match)
     with graph.inserting_before(match.result):
         arguments = {name: emitted(each, graph) for name, each in match.arguments.items()}
-        if direct and dynamo.restore(arguments) == arguments:
+        if target is None and dynamo.restore(arguments) == arguments:
             call = graph.call_function(getattr(functional, match.function), (), arguments)
         else:
-            call = graph.call_function(dynamo.norm, (match.function,), arguments)
+            call = graph.call_function(target or dynamo.norm, (match.function,), arguments)
         olds = [match.result] if match.sum is None else [match.result, match.sum]
         for index, old in enumerate(olds):
             new = graph.call_function(operator.getitem, (call, index)) if match.sum else call

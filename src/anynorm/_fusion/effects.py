@@ -22,6 +22,8 @@ from .match import Match
 
 Memory = frozenset[Hashable]  # A set of storages.
 
+USED_ELSEWHERE = "something else uses an intermediate result"
+
 # These change a tensor's shape in place, so the example values of earlier nodes become wrong.
 _RESHAPING = {
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
@@ -58,43 +60,53 @@ class Effects:
             for tensor, storage in _storages(node)
         }
 
-    def allow(self, match: Match) -> bool:
-        """Whether the nodes of `match` can safely be replaced by one call."""
+    def objection(self, match: Match) -> str | None:
+        """Why the nodes of `match` cannot safely be replaced by one call, or None if they can."""
         inside = set(match.nodes)
-        return (
-            inside.isdisjoint(match.operands())
-            and all(self._has_no_outside_users(node, match) for node in inside - {match.result})
-            and all(self._can_be_delayed(node, match) for node in inside)
-            and all(self._can_drop_write(node) for node in inside if is_in_place(node))
-            and self._saved_operands_survive(match)
-            and not any(_keeps_old_history(node) for node in inside if is_in_place(node))
-            and not (match.sum and value(match.sum).requires_grad and _escapes(match.sum))
-        )
+        mutations = [node for node in match.nodes if is_in_place(node)]
+        if not inside.isdisjoint(match.operands()) or not all(
+            self._has_no_outside_users(node, match) for node in inside - {match.result}
+        ):
+            return USED_ELSEWHERE
+        for node in match.nodes:
+            if obstacle := self._obstacle(node, match):
+                return obstacle
+        if not all(map(self._can_drop_write, mutations)):
+            return "it works in place on an input of the graph, or on a tensor that has a view"
+        if not self._saved_operands_survive(match):
+            return "backward would need a tensor that is written to later"
+        if any(map(_keeps_old_history, mutations)):
+            return "it works in place under no_grad, on a tensor that requires a gradient"
+        if match.sum and value(match.sum).requires_grad and _escapes(match.sum):
+            return "its sum leaves the graph, where other code may ask for its gradient"
+        return None
 
     def _has_no_outside_users(self, node: Node, match: Match) -> bool:
         """Whether only the match uses `node`. A returned sum may have users after the match too."""
         others = set(node.users).difference(match.nodes)
         return all(node is match.sum and user > match.result for user in others)
 
-    def _can_be_delayed(self, node: Node, match: Match) -> bool:
-        """Whether `node` can move down to the match's result, past the nodes in between."""
+    def _obstacle(self, node: Node, match: Match) -> str | None:
+        """Why `node` cannot move down to the match's result, past the nodes in between."""
         reads, writes = self._reads(node), self.writes(node)
         dtypes = {self.inputs[storage] for storage in reads if storage in self.inputs}
         for other in _between(node, match.result):
             if other in match.nodes:
                 continue
             changed = self.writes(other)
-            if _changes_modes(other) or changed & reads or writes & self._reads(other):
-                return False
+            if _changes_modes(other):
+                return "grad mode or autocast may change in between"
+            if changed & reads or writes & self._reads(other):
+                return "a tensor is written to, and used in between"
             if _may_communicate(node) and _may_communicate(other):
                 # Collectives must keep their order, because another rank may fuse differently.
-                return False
+                return "the norm would move past something else that may communicate"
             # Two inputs of the graph may share memory in a later call, and no guard checks that. So
             # a write to one input counts as a write to all of its dtype. Running statistics are
             # exempt, or no norm could move past the one in a ResNet's shortcut.
             if not patterns.called(other) and any(self.inputs.get(s) in dtypes for s in changed):
-                return False
-        return True
+                return "an input of the graph is written to in between"
+        return None
 
     def _can_drop_write(self, mutation: Node) -> bool:
         """Whether nothing reads this in-place write later. The fused call does not make it."""

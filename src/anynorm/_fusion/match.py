@@ -61,20 +61,20 @@ class Match:
         """The nodes behind the named arguments, or behind all of them."""
         return [n for name in names or self.arguments for n in _nodes(self.arguments.get(name))]
 
-    def problem(self) -> Problem | None:
-        """The validated call, or None if the function would refuse it or has no kernel for it."""
+    def problem(self) -> Problem | str:
+        """The validated call, or else why the function would refuse it or has no kernel for it."""
         try:
             given = restore({name: example(each) for name, each in self.arguments.items()})
             arguments = FUNCTIONS[self.function].arguments(**given)
             arrays = read_arrays(self.function, arguments)
-            if any(type(tensor) is not compat.FakeTensor for tensor in arrays.values()):
-                return None
+            for tensor in arrays.values():
+                if type(tensor) is not compat.FakeTensor:
+                    return f"an operand is a {type(tensor).__name__}"
             request = read_request(self.function, arguments, arrays)
-            if missing_backend(arrays["x"].device, request.backend):
-                return None
-            return check_traced(request, arrays)
-        except (TypeError, ValueError):
-            return None
+            missing = missing_backend(arrays["x"].device, request.backend)
+            return missing or check_traced(request, arrays)
+        except (TypeError, ValueError) as error:
+            return str(error)
 
 
 def example(argument: Any) -> Any:

@@ -40,7 +40,7 @@ def called(node: Node) -> Match | None:
     """The match for `node` alone, if it calls one of PyTorch's norm functions or one of ours."""
     if node.op != "call_function":
         return None
-    if node.target is dynamo.norm:
+    if node.target in (dynamo.norm, dynamo.module_norm):
         function = str(node.args[0])
         arguments = bind(node, "name", *_PARAMETERS[function])
     elif node.target in _TARGETS:

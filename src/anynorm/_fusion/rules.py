@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .._dispatch.request import KEEPS_OUTPUT
 from .._frameworks.torch.meta import layout
-from .effects import is_in_place
+from .effects import USED_ELSEWHERE, is_in_place
 from .graph import (
     bind,
     cast_source,
@@ -90,6 +90,28 @@ def before(match: Match) -> Iterator[Match]:
             if not (value(match.result).requires_grad and same_shape(second, x)):
                 yield fused
             yield replace(fused.before(return_sum=True), sum=x)
+
+
+def declined(match: Match) -> tuple[Node, str] | None:
+    """An activation or add of the result for which `after` proposes nothing, and the reason."""
+    y = match.result
+    for node in () if match.has("activation") else y.users:
+        is_activation = bool(node.args) and node.args[0] is y and _activation(match, node)
+        is_add = not match.has("residual") and any(
+            first is y and is_float(term) for first, term in operand_pairs(node, "add")
+        )
+        if not (is_activation or is_add):
+            continue
+        if len(y.users) > 1:
+            return node, USED_ELSEWHERE
+        if not same_shape(node, y):
+            return node, "its result is larger than the norm's"
+        if not dtype_holds(y, _narrowest(match.arguments["input"])):
+            return node, "the model may rely on the rounding before it"
+        if match.has("mask") and (is_add or operation(node) == "sigmoid"):
+            return node, "it would change masked positions"
+        return node, "backward would keep more than the stock operators do"
+    return None
 
 
 def _narrowest(x: Node) -> Node:

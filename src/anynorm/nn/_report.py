@@ -1,26 +1,44 @@
-"""What `convert` did to a model, and what has run since."""
+"""What `convert` or `torch.compile` did to a model, and what has run since."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, cast
 
 from torch import nn
 
+from .._dispatch import outcomes
+from .._frameworks.torch import compat
 from ._classes import stock_class
 from ._convert import adapter_of, checked, replacement
 from ._fusing import Block
 from ._modules import LayerNorm2d
 from ._runs import left_because, runs
 
+# For each title, the places of the norms under it, by their kind and description.
+Sections = dict[str, dict[tuple[str, str], list[str]]]
 
-def report(model: nn.Module) -> str:
+_NOT_RUN = (
+    "has not run eagerly; calls under torch.compile are not recorded here, but in the report on "
+    "what it returned"
+)
+_NOTHING_COMPILED = (
+    "No norm has been compiled by anynorm yet. Call the model first. It must be converted, or "
+    'compiled with backend="anynorm".'
+)
+
+
+def report(model: Callable[..., Any]) -> str:
     """Tell which norms are converted and what they have run on, and why the others are not.
 
-    Only eager calls are recorded, not those under `torch.compile`.
+    For what `torch.compile` has returned, it also tells which norms were compiled to kernels and
+    what was fused into them, and which were left to stock operators and why. Call the model first.
 
     Args:
-        model: Any `torch.nn.Module`, converted or not.
+        model: Any `torch.nn.Module`, converted or not, or a module or function that
+            `torch.compile` has returned.
 
     Returns:
-        Text with a line for each group of modules that have the same class and outcome.
+        Text with a line for each group of norms that have the same class and outcome.
 
     Example:
         >>> import anynorm, torch
@@ -31,31 +49,52 @@ def report(model: nn.Module) -> str:
           2 LayerNorm (0, ...): ran on cpu
         skipped: 0
     """
-    modules = dict(checked("report", model).named_modules())
-    # The modules' names, by whether they are converted, their class and their description.
-    groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    compiled = compat.as_compiled(model)
+    if compiled is None:
+        return _text(_conversion(checked("report", cast(nn.Module, model)), _NOT_RUN))
+    sections = _compilation(compiled)
+    has_outcomes = any(sections.values())
+    if isinstance(compiled.subject, nn.Module):
+        conversion = _conversion(compiled.subject, "has not run eagerly")
+        # The back end needs no `convert`, so it is no news that a model has not had one.
+        if conversion["converted"] or not has_outcomes:
+            sections |= conversion
+    return _text(sections) if has_outcomes else f"{_NOTHING_COMPILED}\n{_text(sections)}"
+
+
+def _conversion(model: nn.Module, not_run: str) -> Sections:
+    modules = dict(model.named_modules())
+    converted, skipped = defaultdict(list), defaultdict(list)
     for name, module in modules.items():
-        cls = type(module)
+        cls, where = type(module), name or "the model itself"
         if stock_class(module) or cls is LayerNorm2d:
             parent = modules.get(name.rpartition(".")[0])
-            groups[True, cls.__name__, _describe_converted(module, parent)].append(name)
+            converted[cls.__name__, _describe_converted(module, parent, not_run)].append(where)
         elif found := replacement(module):
             why = found if isinstance(found, str) else "convert has not been called on it"
-            why = left_because(module) or why
-            groups[False, cls.__name__, why].append(name)
+            skipped[cls.__name__, left_because(module) or why].append(where)
+    return {"converted": converted, "skipped": skipped}
+
+
+def _compilation(compiled: compat.Compiled) -> Sections:
+    sections: Sections = {"fused": defaultdict(list), "left": defaultdict(list)}
+    for outcome in outcomes.noted_for(compiled):
+        groups = sections["fused" if outcome.is_kernel else "left"]
+        groups[outcome.norm, outcome.words].append(outcome.where)
+    return sections
+
+
+def _text(sections: Sections) -> str:
     lines = []
-    for converted, title in ((True, "converted"), (False, "skipped")):
-        rows = [(*key[1:], names) for key, names in groups.items() if key[0] == converted]
-        lines.append(f"{title}: {sum(len(names) for *_, names in rows)}")
-        for cls_name, description, names in rows:
-            where = names[0] or "the model itself"
-            if len(names) > 1:
-                where += ", ..."
-            lines.append(f"  {len(names)} {cls_name} ({where}): {description}")
+    for title, groups in sections.items():
+        lines.append(f"{title}: {sum(map(len, groups.values()))}")
+        for (kind, description), places in groups.items():
+            where = places[0] if len(places) == 1 else f"{places[0]}, ..."
+            lines.append(f"  {len(places)} {kind} ({where}): {description}")
     return "\n".join(lines)
 
 
-def _describe_converted(module: nn.Module, parent: nn.Module | None) -> str:
+def _describe_converted(module: nn.Module, parent: nn.Module | None, not_run: str) -> str:
     """What the report says about a converted module."""
     adapter = adapter_of(module)
     if adapter is not None and adapter.base is Block:
@@ -65,5 +104,5 @@ def _describe_converted(module: nn.Module, parent: nn.Module | None) -> str:
     elif isinstance(parent, nn.TransformerEncoderLayer):
         description = "has not run; in inference its layer's fast path never calls it"
     else:
-        description = "has not run eagerly; calls under torch.compile are not recorded"
+        description = not_run
     return f"{adapter.name}; {description}" if adapter else description

@@ -39,7 +39,9 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     on the way costs about a microsecond.
     """
     if is_dynamo_compiling():
-        return function(*args, **options)
+        from .._dispatch.dynamo import record_for_module  # It is slow to import.
+
+        return record_for_module(function, args, options)
     x, activation = args[0], options.get("activation")
     if activation not in RECORDS.get(id(module), _EMPTY).noted:
         note(module, x, activation)

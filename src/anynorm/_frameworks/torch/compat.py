@@ -12,12 +12,13 @@ consequences:
 
 import inspect
 import pkgutil
+import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -339,12 +340,61 @@ STOCK_MODULES = {
 INDUCTOR_MODE_OPTIONS = "torch._inductor.list_mode_options"  # For an error message.
 
 
+def is_inductor_tracing() -> bool:
+    """Whether the present operators are being traced for Inductor. It is False if in doubt."""
+    if "torch._inductor.compile_fx" not in sys.modules:
+        return False
+    its_fake_mode = _find("torch._inductor.virtualized:V.get_fake_mode")
+    return its_fake_mode is not None and hasattr(its_fake_mode(), "shape_env")
+
+
 def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
     missing: list[str] = []
     compile_fx = _find("torch._inductor.compile_fx:compile_fx", missing)  # It is slow to import.
     if _lack(missing, "the graph runs without Inductor"):
         return module.forward
     return compile_fx(module, inputs, config_patches=options)
+
+
+# What `torch.compile` has returned. If any of this changes, `report` finds no compiled norms.
+
+
+class Compiled(NamedTuple):
+    subject: Any  # The module or function that was compiled.
+    backend: Any  # It equals that of another call with the same back end and options.
+
+
+def being_compiled() -> list[Compiled]:
+    """Whatever this thread is calling in its compiled form."""
+    found, frame = [], inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            found.append(_from_wrapper(frame.f_locals))
+        frame = frame.f_back
+    return list(filter(None, found))
+
+
+def as_compiled(compiled: Any) -> Compiled | None:
+    """None, unless `torch.compile` has returned this, or has been applied to it in place."""
+    if isinstance(compiled, nn.Module):
+        compiled = getattr(compiled, "_compiled_call_impl", None) or compiled.forward
+    if not hasattr(compiled, "_torchdynamo_orig_callable"):
+        return None
+    return _from_wrapper(inspect.getclosurevars(compiled).nonlocals)
+
+
+def _from_wrapper(variables: Mapping[str, Any]) -> Compiled | None:
+    """From the variables of the function that Dynamo wraps around what it compiles."""
+    context = variables.get("self")
+    if context is None or type(context).__name__ != "OptimizeContext" or "fn" not in variables:
+        return None
+    subject = inspect.unwrap(variables["fn"], stop=lambda each: isinstance(each, nn.Module))
+    if inspect.ismethod(subject):
+        subject = subject.__self__ if isinstance(subject.__self__, nn.Module) else subject.__func__
+    innermost = _find("torch._dynamo.eval_frame:innermost_backend") or _find(
+        "torch._dynamo.eval_frame:innermost_fn"  # Its older name.
+    )
+    return Compiled(subject, innermost and innermost(context.callback))
 
 
 # Norms across ranks.
