@@ -360,6 +360,15 @@ def test_a_parametrized_norm_converts_and_reverts(foreign, index, converts_first
     torch.testing.assert_close(ours(X), stock(X))
 
 
+def test_a_later_patch_of_the_stock_class_is_followed(monkeypatch):
+    norm = converted(nn.LayerNorm(7))
+    norm(X)
+
+    monkeypatch.setattr(nn.LayerNorm, "forward", lambda self, x: -x)
+
+    assert torch.equal(norm(X), -X)
+
+
 def test_a_lazy_norm_is_converted_by_its_first_call():
     ours, reverted = (anynorm.convert(nn.LazyBatchNorm2d()) for _ in range(2))
     anynorm.revert(reverted)

@@ -1,6 +1,7 @@
 """Models that are offloaded or sharded, before or after `convert`."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -143,6 +144,31 @@ def shard_before_and_after_converting():
             assert count == expected and isinstance(model[1], FSDPModule)
             assert_close(y.detach(), exact.detach(), scale=4)
             assert_close(model[1].weight.grad.full_tensor(), norm.weight.grad, gradient=True)
+
+
+def flatten_before_and_after_converting():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    for keeps_parameters, converts_first in itertools.product((False, True), repeat=2):
+        torch.manual_seed(0)
+        stock = shaken(nn.Sequential(nn.Linear(7, 7), nn.LayerNorm(7), nn.RMSNorm(7, 0.1)))
+        model = FullyShardedDataParallel(
+            converted(stock) if converts_first else copy.deepcopy(stock),
+            device_id=torch.device("cpu"),
+            use_orig_params=keeps_parameters,
+        )
+
+        assert "2 converted modules agree" in anynorm.verify(anynorm.convert(model), X)
+
+        for change, expected in [(anynorm.convert, 2), (anynorm.revert, 0)]:
+            y, count = ran_kernels(change(model))
+            y.sum().backward()
+            assert count == expected
+            assert_close(y.detach(), stock.double()(X.double()).detach(), scale=4)
+
+
+def test_a_model_with_flattened_shards_converts_verifies_and_reverts():
+    on_ranks(2, flatten_before_and_after_converting)
 
 
 def test_a_sharded_norm_converts_verifies_and_reverts():

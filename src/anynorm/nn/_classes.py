@@ -67,7 +67,7 @@ class Converted(metaclass=EqualToStock):
         if stock is not None:
             converted: Any = cls
             converted._stock = stock
-            converted.forward = _either(converted.forward, stock.forward, cls._takes_kernels)
+            converted.forward = _either(converted.forward, stock, cls._takes_kernels)
 
     _takes_kernels = _routing.takes_kernels
 
@@ -90,22 +90,22 @@ class Converted(metaclass=EqualToStock):
 
 
 def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:
-    """A forward that runs `ours` where kernels can run, and otherwise `stock`."""
-    base = Converted  # The function below cannot see this file's globals.
+    """A forward that runs `ours` where kernels can run, and otherwise that of the class `stock`."""
+    base, replaced = Converted, stock.forward  # The function below cannot see this file's globals.
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper may have kept this method since before `revert`.
-        if isinstance(self, base):
+        # A wrapper may have kept this method since before `revert`, or patched the stock class.
+        if isinstance(self, base) and stock.forward is replaced:
             x = args[0] if args else next(iter(kwargs.values()), None)
             if takes_kernels(self, x):
                 return ours(self, *args, **kwargs)
-        return stock(self, *args, **kwargs)
+        return stock.forward(self, *args, **kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but takes its names from this function's
     # globals. Dynamo limits the compilations of a code object, so each class gets its own.
-    scope = getattr(stock, "__globals__", globals())
+    scope = getattr(replaced, "__globals__", globals())
     either: Any = FunctionType(forward.__code__.replace(), scope, closure=forward.__closure__)
-    functools.update_wrapper(either, stock, assigned=())
+    functools.update_wrapper(either, replaced, assigned=())
     either.__doc__, either.__module__ = ours.__doc__, "anynorm.nn"
     either.is_converted = True
     return either
