@@ -20,7 +20,7 @@ from model_cases import TASKS
 
 import anynorm
 
-TURN_SECONDS = 0.1  # A turn is one step, or as many as fill this time.
+TURN_SECONDS = 0.06  # A turn is one step, or as many as fill this time.
 
 
 class Contender(NamedTuple):

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -13,6 +14,7 @@ from anynorm.testing import assert_close
 from support import noise
 
 from .cases import (
+    NAMES,
     Tagged,
     assert_same_step,
     check_through,
@@ -200,3 +202,52 @@ def test_numpy_arrays_and_backward_run_outside_the_graph():
 
     for each, expected in zip(found, function(*inputs), strict=True):
         assert (each == expected).all()
+
+
+def with_compiled_autograd(loss, leaves):
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        return torch.autograd.grad(loss, leaves)
+
+
+# The others differ only in the kernel.
+QUICK = ("batch-eval", "group-given", "rms", "masked")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in NAMES]
+)
+def test_compiled_autograd_captures_an_eager_call_in_one_graph(name):
+    function, leaves = differentiable(name)
+    for scale in (1, 2):  # The graph is reused, with other statistics.
+        scaled = [leaf * scale for leaf in leaves]
+        found = with_compiled_autograd(function(*scaled).sin().sum(), scaled)
+        expected = torch.autograd.grad(function(*scaled).sin().sum(), scaled)
+
+        assert_same_step(dict(enumerate(found)), dict(enumerate(expected)), 1e-12)
+
+
+def test_compiled_autograd_captures_a_frozen_norm_that_has_kept_no_input():
+    norm = anynorm.nn.BatchNorm2d(6).eval().requires_grad_(False)
+    norm.running_var.fill_(4 - norm.eps)
+    x = images().requires_grad_()
+    (found,) = with_compiled_autograd(norm(x).sum(), [x])
+
+    assert_close(found, torch.full_like(x, 0.5, dtype=torch.float64), gradient=True)
+
+
+@pytest.mark.parametrize("groups", [np.int64, np.int32, torch.tensor])
+def test_a_number_of_groups_that_dynamo_takes_for_a_tensor_is_read_on_every_call(groups):
+    run = torch.compile(lambda x, count: anynorm.group_norm(x, count), backend="aot_eager")
+    for count in (2, 3):
+        expected = torch.nn.functional.group_norm(images().double(), count)
+        assert_close(run(images(), groups(count)), expected)
+
+
+def test_numpy_scalars_that_leave_a_stock_graph_whole_leave_ours_whole():
+    run = compiled(lambda x, size, eps: anynorm.layer_norm(x, (size,), eps=eps))
+    for eps in (0.5, 0.25):
+        expected = torch.nn.functional.layer_norm(images().double(), (5,), eps=eps)
+        assert_close(run(images(), np.int64(5), np.float64(eps)), expected)
+
+    with pytest.raises(RuntimeError, match="normalized_shape must be the last"):
+        run(images(), np.int64(3), np.float64(0.25))

@@ -30,6 +30,7 @@ from .._plan.problem import Problem, Specs
 from .._plan.programs import Program
 from .._plan.request import Request
 from .._plan.spec import TensorSpec, dense
+from .._symbolic.sizes import Sizes, substitute
 from . import cache
 from .binding import Binding
 from .functions import Values
@@ -69,9 +70,9 @@ def run(problem: Problem, arrays: Arrays) -> None:
     needs_statistics = problem.request.return_stats or problem.running or problem.group is not None
     if needs_statistics or tensors.needs_gradient(arrays):
         forward = _operators(problem.group, problem.counted).forward
-        found = forward(_to_json(problem, return_stats=True), *operands.values())
+        found = forward(to_json(problem, return_stats=True), *operands.values())
     else:
-        found = _INFERENCE(_to_json(problem, return_stats=False), *operands.values())
+        found = _INFERENCE(to_json(problem, return_stats=False), *operands.values())
     arrays |= zip(_RESULTS, found, strict=False)
     if problem.group is not None:
         _exempt_from_checkpointing()
@@ -79,6 +80,13 @@ def run(problem: Problem, arrays: Arrays) -> None:
         update_running(problem, arrays, momentum)
     if out is not None:
         arrays["y"] = out.copy_(arrays["y"])
+
+
+def gradients(text: str, counted: bool, wanted: list[bool], arrays: Arrays) -> Arrays:
+    """The backward pass of a call on one rank whose forward pass was not an operator's."""
+    backward = _operators(None, counted).backward
+    found = backward(text, wanted, *[arrays.get(name) for name in _BACKWARD_OPERANDS])
+    return dict(zip(_names(wanted), found, strict=True))
 
 
 def _exempt_from_checkpointing() -> None:
@@ -269,7 +277,8 @@ def _operators(group: str | None, counted: bool) -> _Operators:
     return _COUNTED if counted else _PLAIN
 
 
-def _to_json(problem: Problem, return_stats: bool) -> str:
+def to_json(problem: Problem, return_stats: bool, sizes: Sizes = ()) -> str:
+    """The operators' first argument. `sizes` are the values of any symbols in the problem."""
     request = problem.request._replace(
         # The sizes may be symbolic, so only their number is kept.
         normalized_shape=(0,) * len(problem.request.normalized_shape),
@@ -279,7 +288,7 @@ def _to_json(problem: Problem, return_stats: bool) -> str:
         out_dtype=problem.y.dtype,
         return_stats=return_stats,
     )
-    return json.dumps(request)
+    return json.dumps(substitute(request, sizes))
 
 
 @lru_cache(1024)

@@ -6,7 +6,7 @@ import torch
 
 from .._backends.raw import RawArray
 from .._frameworks.protocol import Arrays, Variables
-from .._frameworks.torch import autograd, tensors
+from .._frameworks.torch import autograd, compat, tensors
 from .._frameworks.torch.decomposition import Decomposition
 from .._plan.operands import SUMMANDS
 from .._plan.problem import Problem
@@ -60,10 +60,22 @@ class _Backward(LaterPass):
     ) -> None:
         """`saved` names the tensors that come before `dy`."""
         super().__init__(forward, (*saved, "dy", "dsum"), kept)
-        self.wanted = wanted
+        self.wanted, self.saved = wanted, tuple(kept.saved)
 
     def run(self, values: Values) -> tuple[Any, ...]:
         return cache.try_run(self, values, {}) or self._first_call(values)
+
+    def traceable(self, held: Values) -> Any:
+        if self.problem.group is not None or compat.lack_for_graphs():
+            return None
+        from .compiled_autograd import TraceableBackward  # It defines the custom operators.
+
+        sizes, *buffers = held
+        statistics = {
+            name: tensors.from_buffer(buffer, substitute(spec, sizes))
+            for (name, spec), buffer in zip(self.raw.items(), buffers, strict=True)
+        }
+        return TraceableBackward(self.problem, sizes, self.saved, statistics, self.wanted)
 
     def _first_call(self, values: Values) -> tuple[Any, ...]:
         # From the end, because the saved tensors are left out if `dy` is None.

@@ -24,6 +24,9 @@ class Backward(Protocol):
     def run(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """From the saved tensors, `dy`, `dsum` and whatever else was held, to the gradients."""
 
+    def traceable(self, held: tuple[Any, ...]) -> Any:
+        """An object whose `run(saved, dy, dsum)` Dynamo can trace, or None if there is none."""
+
 
 def attach(
     routine: Routine,
@@ -63,6 +66,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any, dsum: Any = None) -> Any:
         if is_dynamo_compiling():
+            if dy is not None and (traceable := getattr(ctx, "traceable", None)) is not None:
+                return traceable.run(ctx.saved_tensors, dy, dsum)
             # A compiled function has called `backward()`, and Dynamo takes up every frame below.
             from .untraced import untraced
 
@@ -86,4 +91,9 @@ def _advice(function: str) -> str:
     )
 
 
+def _prepare_for_tracing(ctx: Any) -> None:
+    ctx.traceable = ctx.backward_pass.traceable(ctx.held)
+
+
+compat.before_compiled_autograd(_Norm, _prepare_for_tracing)
 _apply = compat.direct_apply(_Norm)

@@ -180,6 +180,19 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def before_compiled_autograd(function: Any, prepare: Callable[[Any], None]) -> None:
+    """Have compiled autograd call `prepare(ctx)`, untraced, before each `function.backward`.
+
+    If PyTorch no longer asks a node for this key, that backward breaks the graph.
+    """
+
+    def key(ctx: Any) -> Any:
+        prepare(ctx)
+        return super(function, function)._compiled_autograd_key(ctx)
+
+    function._compiled_autograd_key = staticmethod(key)
+
+
 _is_torch_function_enabled = _find("torch._C:_is_torch_function_enabled")
 _disabled_torch_function = _find("torch._C:_disabled_torch_function_impl")
 
