@@ -81,6 +81,20 @@ def test_running_out_of_memory_is_an_ordinary_error_and_spoils_nothing():
     assert right_at_last == "True"
 
 
+def test_a_first_call_may_come_after_the_main_thread_has_ended():
+    output = script("""
+        import threading, numpy as np, anynorm
+
+        def late():
+            threading.main_thread().join()
+            print(anynorm.layer_norm(np.ones((64, 1024), np.float32), 1024).max())
+
+        threading.Thread(target=late).start()
+    """)
+
+    assert output == "0.0"
+
+
 def test_a_process_ends_only_once_a_daemon_thread_has_left_the_compiler():
     output = script("""
         import atexit, os, threading, time

@@ -65,13 +65,15 @@ def get_num_threads() -> int:
 
 def usable_cores() -> int:
     """How many cores this process may keep busy."""
-    import loky  # Most programs on PyTorch never ask, and are spared its import.
-
+    try:
+        from loky import cpu_count  # Most programs on PyTorch never ask, and are spared its import.
+    except RuntimeError:  # It cannot be imported once the main thread has ended.
+        return _system.allowed_cores() or os.cpu_count() or 1
     # A runtime that binds its threads leaves the calling thread itself only one core.
     runtime = openmp.shared_runtime()
     bound_cores = runtime.bound_cores if runtime else 0
     with _system.on_any_core() if bound_cores else nullcontext():
-        cores = loky.cpu_count()
+        cores = cpu_count()
     # Shares are equal, so one on an efficiency core would hold up the rest.
     return min(limit for limit in (cores, bound_cores, _system.performance_cores()) if limit)
 
