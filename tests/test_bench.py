@@ -1,5 +1,6 @@
 import ctypes.util
 import json
+import os
 import re
 import runpy
 from contextlib import closing
@@ -191,7 +192,7 @@ def test_the_other_peers_do_the_same_work(peer, tmp_path):
 
 def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(HIDE_THE_PEERS)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
 
     found = bench(tmp_path, "--case", "layer 400x256 both")
@@ -211,7 +212,7 @@ def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
 
 def test_the_scaling_checks_can_be_skipped(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(HIDE_THE_PEERS)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     found = bench(tmp_path, "--case", "layer 400x256", "--no-scaling", "--peers")
 

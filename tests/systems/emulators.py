@@ -1,7 +1,7 @@
 """Python for Windows under Wine, and Python for Linux on Arm under QEMU.
 
 Each is installed on first use, with micromamba and pip, into the folder that `ANYNORM_TEST_SYSTEMS`
-names (by default, `systems` in the virtual environment). That takes 3 GB in all.
+names (by default, `systems` in the virtual environment). They take gigabytes.
 """
 
 import os

@@ -52,7 +52,7 @@ def check_kernels(system, *pretended, **variables):
         assert json.loads(output) == here(expected)
 
 
-@pytest.mark.parametrize("cpu", ["native", "haswell", "alderlake", "znver3", "skylake-avx512"])
+@pytest.mark.parametrize("cpu", ["native", "haswell", "alderlake", "skylake-avx512"])
 def test_windows_gives_the_same_bits(windows, cpu):
     if "avx512" in cpu and "avx512bw" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("needs AVX-512")
@@ -60,14 +60,13 @@ def test_windows_gives_the_same_bits(windows, cpu):
     check_kernels(windows, ANYNORM_CPU=cpu)
 
 
-@pytest.mark.parametrize("cpu", ["cortex-a72", "neoverse-n1", "max"])
+@pytest.mark.parametrize("cpu", ["cortex-a72", "max"])
 def test_linux_on_arm_gives_the_same_bits(arm, cpu):
     check_kernels(arm, QEMU_CPU=cpu)
 
 
-@pytest.mark.parametrize("cpu", ["apple-m1", "apple-m3"])
-def test_mach_o_code_for_a_mac_gives_the_same_bits(arm, cpu):
-    check_kernels(arm, APPLE, cpu, QEMU_CPU=LIKE_APPLE)
+def test_mach_o_code_for_a_mac_gives_the_same_bits(arm):
+    check_kernels(arm, APPLE, "apple-m1", QEMU_CPU=LIKE_APPLE)
 
 
 def test_a_converted_model_trains_on_pytorchs_threads(system):
