@@ -78,7 +78,7 @@ class Stats(Generic[ArrayT]):
         var = _array((1 / framework.widen(rstd) ** 2 - eps).clip(0, None), rstd)
         if mean is None:
             zero = framework.widen(rstd)
-            zero[...] = 0
+            _fill(zero, 0)
             return cls(None, zero, var, centered=False)
         if framework_of(mean, "Stats.from_rstd: mean") is not framework or mean.shape != rstd.shape:
             raise ValueError(
@@ -97,8 +97,10 @@ class Stats(Generic[ArrayT]):
             framework.widen(field) if find_framework(field) else float(field) for field in fields
         ]
         parts = stacked(framework, _device(self.mean), shape, fields).reshape(2, 3, *shape)
-        for part in parts:
-            part[:, part[0] == 0] = 0  # The mean of nothing may be anything, even NaN.
+        # The mean of nothing may be anything, even NaN. A mask of the full shape keeps PyTorch
+        # from reading it on the host.
+        is_empty = parts[:, 0] == 0
+        parts[:, 1][is_empty] = parts[:, 2][is_empty] = 0
         count, mean, var = merged(parts)
         if isinstance(self.count, Integral) and isinstance(other.count, Integral):
             count = int(self.count) + int(other.count)
@@ -137,7 +139,7 @@ def stacked(framework: Framework, device: Any, shape: Shape, values: Sequence[An
     """One float64 array with a row for each value: an array of `shape`, or a number."""
     rows = framework.empty(dense((len(values), *shape), "float64"), device)
     for index, value in enumerate(values):
-        rows[index] = value
+        _fill(rows[index, ...], value)
     return rows
 
 
@@ -170,6 +172,11 @@ def merged(parts: Array) -> tuple[Array, Array, Array]:
         apart = means - mean
         var = pairwise_sum(shares * variances + shares * apart * apart)
     return count[0, ...], mean[0, ...], var[0, ...]
+
+
+def _fill(array: Array, value: Any) -> None:
+    """Into a tensor without axes, PyTorch would copy a number from the host, and wait for that."""
+    array[None] = value
 
 
 def _check_mergeable(first: Stats[Any], second: Stats[Any]) -> None:

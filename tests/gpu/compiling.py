@@ -8,21 +8,21 @@ It is a program of its own because Triton cannot compile in a process that inter
 import argparse
 import json
 import re
-import subprocess
-import tempfile
+import sys
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import counted
-import triton
 from triton.backends.compiler import GPUTarget
 
-from anynorm._backends.triton import device, launch, schedule, tiles
-from anynorm._backends.triton.sequence import Sequence, sequence
-from anynorm._bench import cases, data, ours, pytorch
+from anynorm._backends.triton import device, streams, tiles
+from anynorm._bench import cases
 from anynorm._plan.dtypes import ITEMSIZE
-from anynorm._plan.operands import STREAMS
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+import gpu_launches
+import gpu_sass
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -48,34 +48,18 @@ def extra_cases():
 
 
 def record(case):
-    """The kernels that a case launches, each with its plan (None for an update)."""
-    arrays = {n: data.empty(shape, case.dtype, case.order(n)) for n, shape in case.operands.items()}
-    found, t = [], pytorch.tensors(case, arrays)
-
-    def launcher(plan, kind, place):
-        kernels = sequence(plan, device.H100_PROCESSORS, interpreted=False).kernels
-        found.extend((kernel, plan) for kernel in kernels)
-        return lambda arrays: None
-
-    def updater(steps: Sequence, place):
-        found.extend((kernel, None) for kernel in steps.kernels)
-        return lambda arrays, momentum: None
-
-    with (
-        mock.patch.multiple(launch, launcher=launcher, check=mock.DEFAULT),
-        mock.patch.object(device, "launcher", updater),
-        mock.patch.object(tiles, "NARROW_REACH", 0 if case.set == "wide" else tiles.NARROW_REACH),
-    ):
-        pytorch.step(case, t, ours.forward(case, t, backend="triton")).run()
-    return found
+    """The kernels that a case launches, each with its plan."""
+    with mock.patch.object(tiles, "NARROW_REACH", 0 if case.set == "wide" else tiles.NARROW_REACH):
+        passes = gpu_launches.record(gpu_launches.Variant(case), device.H100_PROCESSORS)
+    return [launch for found in passes.values() for launch in found.launches]
 
 
 def is_aligned(plan):
     """Whether every line of every large array starts and ends on a multiple of 16 bytes."""
     for name, dtype, access in plan.key.operands:
-        if name in STREAMS and name != "mask" and access != "uniform":
+        if name in streams.streams(plan) and access != "uniform":
             line = plan.run.size if access == "transposed" else plan.lane.size * plan.fold.size
-            if line * ITEMSIZE[dtype] % schedule.ACCESS:
+            if line * ITEMSIZE[dtype] % streams.ACCESS:
                 return False
     return True
 
@@ -83,8 +67,7 @@ def is_aligned(plan):
 def stream_accesses(binary, code, plan):
     """For each load or store of each large array, the width in bits of its narrowest access."""
     full = [loop for loop in plan.loops if loop.size > 1]
-    streams = [name for name in plan.key.names if name in STREAMS and name != "mask"]
-    large = [name for name in streams if all(loop.strides[name] for loop in full)]
+    large = [name for name in streams.streams(plan) if all(loop.strides[name] for loop in full)]
     accesses = {}
     for line, text in enumerate(code.text.splitlines(), 1):
         if (access := re.search(r"tl\.(?:load|store)\((\w+) ", text)) and access[1] in large:
@@ -116,7 +99,7 @@ def _instructions(binary):
 
 
 def _bits(instruction):
-    if ptx := re.search(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", instruction):
+    if ptx := re.search(r"(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", instruction):
         return int(ptx[1] or 1) * int(ptx[2])
     if copy := re.search(r"cp\.async\.c[ag]\.shared\.global.*?\], (0x\w+)", instruction):
         return 8 * int(copy[1], 16)
@@ -126,17 +109,12 @@ def _bits(instruction):
 
 
 def resources(binary):
-    if "amdgcn" in binary.asm:
-        registers, spilled = (
-            int(re.search(rf"\.{field}:\s+(\d+)", binary.asm["amdgcn"])[1])
-            for field in ("vgpr_count", "vgpr_spill_count")
-        )
-    else:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(binary.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-            usage = subprocess.check_output(command, text=True)
-        registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    if "amdgcn" not in binary.asm:
+        return gpu_sass.resources(binary)._asdict()
+    registers, spilled = (
+        int(re.search(rf"\.{field}:\s+(\d+)", binary.asm["amdgcn"])[1])
+        for field in ("vgpr_count", "vgpr_spill_count")
+    )
     return {"registers": registers, "spilled": spilled, "shared": binary.metadata.shared}
 
 

@@ -3,18 +3,34 @@
 import numpy as np
 import pytest
 
-from anynorm._backends.triton import schedule
+from anynorm._backends.triton import resident, schedule
 
 
 @pytest.fixture
 def small_tiles(monkeypatch, fresh_calls):
     """Tiles so small that arrays of a few thousand values are split, looped over and merged."""
-    resident = schedule.Resident(per_thread=4, least=128, most=256)
-    numbers = {"FORWARD": resident, "BACKWARD": resident, "RESIDENT_THREADS": 64}
-    numbers |= {"STREAM_THREADS": 32, "STREAM_PROGRAMS": 1, "LEAST_STEPS": 8}
-    numbers |= {"MERGE_THREADS": 32, "MERGE_TILE": 128, "MERGE_PARTIAL_SUMS": 2}
-    for name, number in numbers.items():
-        monkeypatch.setattr(schedule, name, number)
+    small = {
+        resident: {
+            "MOST_VALUES": 256,
+            "HELD_IN_PROGRAM": 640,
+            "THREADS": (32,),
+            "RESIDENT_THREADS": 64,
+        },
+        schedule: {
+            "STREAM_THREADS": 32,
+            "STREAM_PROGRAMS": 1,
+            "MOMENTS_ROWS": 16,
+            "MOMENTS_COLUMNS": 4,
+            "MOMENTS_MERGE_TILE": 32,
+            "MOMENTS_MERGE_STATISTICS": 2,
+            "MERGE_THREADS": 32,
+            "MERGE_PER_THREAD": 4,
+            "MERGE_PARTIAL_SUMS": 2,
+        },
+    }
+    for module, numbers in small.items():
+        for name, number in numbers.items():
+            monkeypatch.setattr(module, name, number)
     monkeypatch.setattr("anynorm._backends.triton.device.processors", lambda device: 2)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anynorm._backends.triton import merge
+from anynorm._backends.triton import running as running_statistics
 from anynorm._backends.triton.sequence import sequence
 from anynorm._plan import planner
 from anynorm._plan.operands import RUNNING
@@ -45,7 +45,7 @@ class Case(NamedTuple):
         for plan in map(planner.plan, jobs):
             yield from ((kernel, plan) for kernel in sequence(plan, processors, False).kernels)
         if running:
-            yield merge.update(problem.running, interpreted=False), None
+            yield running_statistics.kernel(problem.running, interpreted=False), None
 
 
 LAST = (0, 2, 3, 1)

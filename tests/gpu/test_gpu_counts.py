@@ -1,12 +1,16 @@
 """The kernels that masks and ranks add, on tiles small enough to be split and looped over."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 
-from anynorm import group_norm, instance_norm, rms_norm
+from anynorm import backward, group_norm, instance_norm, layer_norm, moments, rms_norm
+from anynorm._dispatch import distributed
 from anynorm.testing import assert_close
-from support import SWEEPS, arguments, check, noise, sweep_case, values
+from support import SWEEPS, arguments, assert_same_bits, check, noise, sweep_case, values
 from support.masks import random_mask, with_mask
 
 pytestmark = [
@@ -36,7 +40,7 @@ def late_mask(x):
 @pytest.fixture
 def one_rank(backend, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    name = "gloo" if backend.device == "cpu" else "nccl"
+    name = "gloo" if backend.device_type == "cpu" else "nccl"
     dist.init_process_group(name, store=dist.HashStore(), rank=0, world_size=1)
     yield dist.group.WORLD
     dist.destroy_process_group()
@@ -92,6 +96,38 @@ def test_the_two_halves_of_a_backward_make_the_whole(backend, one_rank, launched
     assert launched is None or launched.count("backward_apply") == passes
 
 
+def test_one_launch_merges_uneven_and_empty_ranks(backend, one_rank, launched, monkeypatch):
+    x = noise((3, 41), "float64", mean=1e6)
+    parts = [backend.array(part) for part in np.split(x, [1, 1, 20, 22], axis=1)]
+    sent = []
+
+    def all_gather(ours, group):
+        """Each call plays the next rank, and the last gets what all of them sent."""
+        sent.append(ours.clone())
+        return torch.stack(sent + [torch.zeros_like(ours)] * (len(parts) - len(sent)))
+
+    monkeypatch.setattr(distributed, "all_gather", all_gather)
+    monkeypatch.setattr(distributed, "group_size", lambda group: len(parts))
+    for part in parts:
+        stats = backend(moments, layer_norm, part, part.shape[1], process_group=one_rank)
+
+    assert (torch.as_tensor(stats.count) == 41).all()
+    assert_close(stats.mean, x.mean(1))
+    assert_close(stats.var, x.var(1), scale=1e6)
+    assert launched is None or launched[-3:] == ["merge_ranks", "forward", "merge_ranks"]
+
+
+def test_a_saved_count_of_all_ranks_may_have_any_layout(backend, one_rank):
+    x, dy = backend.place((noise((3, 40)), noise((3, 40), seed=1)))
+    stats = backend(moments, layer_norm, x, 40, process_group=one_rank)
+    count = backend.array(np.float32([40, 0, 40, 0, 40]))[::2]
+
+    def gradient(saved):
+        return backend(backward, layer_norm, dy, x, 40, saved=saved, process_group=one_rank).input
+
+    assert_same_bits(gradient(replace(stats, count=count)), gradient(stats))
+
+
 def test_the_halves_need_not_center(backend, one_rank):
     given = with_mask(arguments(rms_norm, noise((3, 40))), "full")
 
@@ -99,7 +135,7 @@ def test_the_halves_need_not_center(backend, one_rank):
 
 
 def test_a_counted_update_walks_over_many_instances(backend):
-    x, lengths = noise((9, 2, 5), mean=2), np.array([5, 0, 1, 3, 0, 0, 2, 1, 4])
+    x, lengths = noise((9, 2, 5), "float64", mean=2), np.array([5, 0, 1, 3, 0, 0, 2, 1, 4])
     mask = (np.arange(5) < lengths[:, None])[:, None]
     running = backend.place((np.zeros(2), np.zeros(2)))
 

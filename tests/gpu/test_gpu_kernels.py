@@ -1,24 +1,29 @@
 """Every kernel and schedule, on arrays small enough for the interpreter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import anynorm
 from anynorm import batch_norm, group_norm, layer_norm, rms_norm, standardize
-from anynorm._backends.triton import tiles
+from anynorm._backends.triton import resident, schedule, tiles
 from anynorm.testing import assert_close
 from support import (
     SWEEPS,
     arguments,
     assert_same_bits,
+    broadcast_case,
     channels_last,
     check,
     contiguous,
     evaluate,
     noise,
     sweep_case,
+    values,
 )
+from support.masks import with_mask
 
 pytestmark = [
     pytest.mark.interpreter,
@@ -111,19 +116,128 @@ def test_a_split_reduction_may_run_in_place(backend, small_tiles, layout):
     assert_same_bits(backend(group_norm, x, 2, out=x), expected)
 
 
-def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched):
+def with_running_statistics(given):
+    return given | {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
+
+
+def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched, monkeypatch):
     if launched is None:
         pytest.skip("only the interpreter is watched")
-    for sweep, lane, run in (("batch", 5, 3), ("batch-last", 3, 300)):
-        _, given = sweep_case(sweep, lane, run)
-        running = {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
-        check(backend, batch_norm, **given | running)
+    for sweep, run, cache in (("batch", 2, 0), ("batch-last", 300, 1e9), ("batch-last", 301, 0)):
+        monkeypatch.setattr(schedule, "CACHE_BYTES", cache)
+        check(backend, batch_norm, **with_running_statistics(sweep_case(sweep, 2, run)[1]))
 
+    split_backward = ("backward_sums", "merge_sums", "backward_apply")
     assert launched == [
         *("forward", "update", "backward"),
-        *("moments", "merge_moments", "apply", "update"),
-        *("backward_sums", "merge_sums", "backward_apply", "merge_sums"),
+        *("moments", "merge_apply", *split_backward),
+        *("moments", "merge_moments", "apply", *split_backward),
     ]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "lane", "run", "masked"),
+    [
+        ("layer", 1100, 2, False),
+        ("batch", 300, 2, True),
+        ("batch-last", 3, 300, False),
+        ("group-last", 5, 40, True),  # The second group begins inside one program's columns.
+    ],
+)
+def test_merging_in_apply_gives_the_bits_of_a_merge_of_its_own(
+    backend, small_tiles, monkeypatch, fresh_calls, sweep, lane, run, masked
+):
+    fn, given = sweep_case(sweep, lane, run, mean=3)
+    given = with_running_statistics(given) if fn is batch_norm else given
+    given = (with_mask(given, "full") if masked else given) | {"dy": None, "return_stats": True}
+    expected = check(backend, fn, **given, gradients=False).arrays()
+    monkeypatch.setattr(schedule, "CACHE_BYTES", 0)
+    fresh_calls()
+
+    for name, actual in evaluate(backend, fn, **given).arrays().items():
+        assert_same_bits(actual, expected[name], name)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_merge_moves_the_running_statistics_once(backend, small_tiles, masked):
+    _, given = sweep_case("batch-last", 3, 300, mean=3)
+    given = with_running_statistics(given) | {"momentum": 0.25}
+    given = (with_mask(given, "shared") if masked else given) | {"dy": None}
+
+    actual = evaluate(backend, batch_norm, **given).arrays()
+
+    expected = evaluate(replace(backend, name="reference"), batch_norm, **given).arrays()
+    for name in ("running_mean", "running_var"):
+        assert_close(actual[name], expected[name])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("sweep", "lane", "run"),
+    [("layer", 40, 3), ("layer-transposed", 5, 24), ("group", 300, 2), ("group-last", 3, 70)],
+)
+def test_saved_statistics_give_the_first_forwards_bits(
+    backend, small_tiles, sweep, lane, run, dtype
+):
+    fn, given = sweep_case(sweep, lane, run, dtype, mean=1000)
+    given |= {"activation": "silu", "pre_add": given["input"] / 3}
+    first = evaluate(backend, fn, **given, return_stats=True)
+
+    again = evaluate(backend, fn, **given, stats=first.stats)
+
+    assert_same_bits(again.y, first.y)
+    assert_same_bits(evaluate(backend, fn, **given).y, first.y)
+
+
+@pytest.mark.parametrize("size", [1e-30, -3e-12, 1, -7e18, 1e30])
+def test_a_float64_mean_and_variance_of_any_size_are_applied_in_float32(backend, size):
+    # Just below and above a power of two, and at a tie between two float32s.
+    power = np.sign(size) * 2.0 ** round(np.log2(abs(size)))
+    mean = power * np.array([1 - 2.0**-40, 1 + 2.0**-40, 1 + 2.0**-24, 1.2345678901])
+    x = np.float32(mean[:, None] * (1 + 2.0**-23 * np.arange(-2, 3)))
+    stats = anynorm.Stats(5, mean, (mean * 1e-7) ** 2)
+
+    y = backend.run(layer_norm, x, 5, stats=stats, eps=1e-16)
+
+    rstd = stats.rstd(1e-16)[:, None]
+    np.testing.assert_allclose(values(y), (x - mean[:, None]) * rstd, rtol=2e-6, atol=1e-44)
+
+
+@pytest.mark.parametrize(
+    ("sweep", "lane", "run"),
+    [("layer", 200, 5), ("group", 32, 5), ("group", 96, 3), ("layer-transposed", 8, 40)],
+)
+def test_a_statistic_may_be_held_as_several_tiles(backend, sweep, lane, run):
+    fn, given = sweep_case(sweep, lane, run, mean=1e4)
+
+    check(backend, fn, **with_mask(with_every_fusion(given), "shared" if run == 3 else "full"))
+
+
+@pytest.mark.parametrize(("sweep", "lane", "run"), [("layer", 200, 9), ("group", 64, 3)])
+def test_a_long_row_is_read_again_in_backward(
+    backend, small_tiles, monkeypatch, launched, sweep, lane, run
+):
+    monkeypatch.setattr(resident, "HELD_IN_PROGRAM", 0)
+    fn, given = sweep_case(sweep, lane, run, mean=3)
+
+    check(backend, fn, **given, return_sum=True, dsum=given["input"] / 2)
+
+    assert launched is None or launched == ["forward", "backward", "merge_sums"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "lane", "run"),
+    [("layer", 30, 9), ("layer", 600, 3), ("group", 20, 3), ("group-last", 3, 200)],
+)
+def test_a_broadcast_gradient_is_summed_in_the_kernel(
+    backend, small_tiles, launched, sweep, lane, run
+):
+    fn, given = broadcast_case(sweep, lane, run)
+
+    check(backend, fn, **given)
+
+    # Summing it afterwards would take the moments of a full-sized gradient.
+    assert launched is None or sum(name in ("forward", "moments") for name in launched) == 1
 
 
 @pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])
@@ -148,7 +262,7 @@ def test_every_index_may_have_64_bits(backend, small_tiles, monkeypatch, sweep):
 
 def test_offsets_past_two_to_the_32_do_not_wrap(backend, tmp_path):
     rows, stride = backend.array(noise((3, 40), "float16")), 2**31 + 8
-    if backend.device == "cpu":
+    if backend.device_type == "cpu":
         # A file without data takes no memory, however little the machine has.
         memory = torch.from_file(str(tmp_path / "holes"), True, 2 * stride + 40, dtype=rows.dtype)
     else:

@@ -32,6 +32,10 @@ class Backend:
     def is_torch(self):
         return self.kind == "torch"
 
+    @property
+    def device_type(self):
+        return torch.device(self.device).type
+
     def __call__(self, fn, *args, **kwargs):
         """Run `fn` here. `fn` is one of the six, or `backward`, `explain` or `prepare`.
 

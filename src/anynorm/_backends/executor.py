@@ -3,16 +3,23 @@
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._frameworks.protocol import Arrays, Framework, Variables
 from .._plan import planner
 from .._plan.job import Formula, Job, Running, Scalars
-from .._plan.operands import RUNNING, STATISTICS
+from .._plan.operands import PER_STATISTIC, RUNNING, STATISTICS
 from .._plan.spec import TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
 from . import default_backend, load_backend, raw, reference
-from .protocol import Backend
+from .protocol import Backend, DeviceBackend
+
+
+class Update(NamedTuple):
+    """An update of running statistics that follows a job."""
+
+    running: Running
+    momentum: Variable
 
 
 class Executor:
@@ -33,8 +40,17 @@ class Executor:
         self.needs_static = self.backend is None or not self.backend.SYMBOLIC_SIZES
         self.routine = Routine(static or self.needs_static)
 
-    def run(self, job: Job, arrays: Variables, as_raw: Collection[str] = ()) -> Variables:
-        """Compute `job` from `arrays`, and return its fresh outputs, some `as_raw` arrays."""
+    def run(
+        self,
+        job: Job,
+        arrays: Variables,
+        as_raw: Collection[str] = (),
+        update: Update | None = None,
+    ) -> Variables:
+        """Compute `job` from `arrays`, and return its fresh outputs, some `as_raw` arrays.
+
+        Any `update` follows it, with the statistics that the job has written or read.
+        """
         fresh: Variables = {
             name: raw.allocate(self.routine, spec) if name in as_raw else self.allocate(spec)
             for name, spec in job.fresh.items()
@@ -49,18 +65,11 @@ class Executor:
         elif _residual_gradient_is_summed_dy(job):
             self._run_with_summed_dy(job, self.backend, arrays)
         else:
-            self._run_planned(job, self.backend, arrays)
+            self._run_planned(job, self.backend, available, update)
+            return fresh  # That has made the update.
+        if update:
+            self._update(update, available)
         return fresh
-
-    def update(self, running: Running, arrays: Variables, momentum: Variable) -> None:
-        """Move the running statistics among `arrays`."""
-        arrays = {name: arrays[name] for name in running.operands}
-        if self.backend is None:
-            self.routine.call(partial(_update_reference, self.framework, running), arrays, momentum)
-        else:
-            self.backend.update(
-                self.routine, running, arrays, momentum, self.framework, self.device
-            )
 
     def allocate(self, spec: TensorSpec) -> Variable:
         return self.framework.allocate(self.routine, spec, self.device)
@@ -73,7 +82,20 @@ class Executor:
             array = self.routine.call(self.framework.from_buffer, array, array.spec)
         return self.routine.call(self.framework.view, array, spec)
 
-    def _run_planned(self, job: Job, backend: Backend, arrays: Variables) -> None:
+    def _update(self, update: Update, arrays: Variables) -> None:
+        """Move the running statistics among `arrays`."""
+        running, momentum = update
+        arrays = {name: arrays[name] for name in running.operands}
+        if self.backend is None:
+            self.routine.call(partial(_update_reference, self.framework, running), arrays, momentum)
+        else:
+            self.backend.update(
+                self.routine, running, arrays, momentum, self.framework, self.device
+            )
+
+    def _run_planned(
+        self, job: Job, backend: Backend, arrays: Variables, update: Update | None = None
+    ) -> None:
         """Launch the job's kernel, on dense stand-ins for the operands that it cannot reach."""
         plan, stand_ins = planner.plan(job, backend.SUMS), {}
         for name, spec, home in plan.copies:
@@ -81,11 +103,21 @@ class Executor:
             if name not in job.outputs:
                 source = self._view(arrays[name], _without_repeats(job.views[name]))
                 self.assign(stand_ins[name], source)
-        backend.launch(self.routine, plan, arrays | stand_ins, self.framework, self.device)
+        operands = {name: arrays[name] for name in job.views} | stand_ins
+        if update and isinstance(backend, DeviceBackend) and not stand_ins.keys() & PER_STATISTIC:
+            operands |= {name: arrays[name] for name in update.running.operands}
+            backend.launch_and_update(
+                self.routine, plan, update.running, operands, update.momentum, self.device
+            )
+            update = None
+        else:
+            backend.launch(self.routine, plan, operands, self.framework, self.device)
         for name, spec, _ in plan.copies:
             if name in job.outputs:
                 total = self._summed(stand_ins[name], spec, job.views[name], spec.dtype)
                 self.assign(self._view(arrays[name], job.views[name]), total)
+        if update:
+            self._update(update, arrays)
 
     def _run_with_summed_dy(self, job: Job, backend: Backend, arrays: Variables) -> None:
         """Run the job without `dresidual`, and then sum `dy` into that."""

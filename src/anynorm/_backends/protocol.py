@@ -1,10 +1,11 @@
 """What the executor needs from a back end."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from .._frameworks.protocol import Framework, Variables
 from .._plan.job import Running
 from .._plan.plan import Plan
+from .._plan.spec import Shape
 from .._symbolic.routine import Routine, Variable
 
 
@@ -42,3 +43,31 @@ class Backend(Protocol):
 
     def schedule(self, plan: Plan, framework: Framework, device: Any) -> str:
         """How the plan would be run, in words."""
+
+
+@runtime_checkable
+class DeviceBackend(Backend, Protocol):
+    """One on which every launch counts, so that it takes on the small steps around a job too.
+
+    Its kernels write a `count` whenever a plan has one, even without a mask.
+    """
+
+    def launch_and_update(
+        self,
+        routine: Routine,
+        plan: Plan,
+        running: Running,
+        arrays: Variables,
+        momentum: Variable,
+        device: Any,
+    ) -> None:
+        """`launch` and then `update`, in fewer launches if it can."""
+
+    def merge_ranks(
+        self, routine: Routine, gathered: Variable, shape: Shape, arrays: Variables, device: Any
+    ) -> None:
+        """Merge a float64 array of `shape`, which is (ranks, fields, *statistics), into `arrays`.
+
+        Those are `count`, `mean` and `var`, as the fields are. Or else the fields are backward's
+        sums, and `arrays` has a mean to write for each, and the `count` to divide by.
+        """

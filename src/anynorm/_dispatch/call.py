@@ -4,7 +4,7 @@ from collections.abc import Collection
 from math import prod
 
 from .._backends import raw
-from .._backends.executor import Executor
+from .._backends.executor import Executor, Update
 from .._frameworks.protocol import Variables
 from .._plan.operands import RUNNING, STATISTICS
 from .._plan.problem import Problem, Specs
@@ -42,11 +42,10 @@ class Call:
         self.check_writes(arrays)
         if problem.frozen:
             arrays = arrays | {"mean": arrays["running_mean"], "var": arrays["running_var"]}
-        arrays = arrays | self._normalize(arrays, keep_stats)
+        update = Update(problem.running, momentum) if problem.running and momentum else None
+        arrays = arrays | self._normalize(arrays, keep_stats, update)
         if problem.has_out:
             self.routine.call(self.framework.mark_written, arrays["y"])
-        if problem.running and momentum:
-            self.executor.update(problem.running, arrays, momentum)
         if problem.constant and (keep_stats or problem.request.return_stats):
             arrays |= self._keep_constants(arrays)
         return arrays
@@ -83,9 +82,10 @@ class Call:
         """What is sent to other ranks, in words."""
         return None
 
-    def _normalize(self, arrays: Variables, keep_stats: bool) -> Variables:
+    def _normalize(self, arrays: Variables, keep_stats: bool, update: Update | None) -> Variables:
         as_raw = self.problem.statistics if keep_stats and self._may_keep_raw() else ()
-        return self.executor.run(self.problem.forward(keep_stats=keep_stats), arrays, as_raw)
+        job = self.problem.forward(keep_stats=keep_stats)
+        return self.executor.run(job, arrays, as_raw, update)
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
         job = self.problem.backward(specs, wanted)  # Even with nothing wanted, it checks `specs`.

@@ -68,7 +68,8 @@ def _missing_statistics(binding: Binding, call: Call, saved: Stats[Any] | None) 
     if saved.count is None:
         return {"count": call.moments(binding.arrays)["count"]}
     counts = call.executor.allocate(call.problem.statistics_specs(["count"])["count"])
-    call.routine.do("{}[...] = {}.count", counts, binding.variables["saved"])
+    # With `[...]`, PyTorch would fill a tensor without axes by a copy that the host waits for.
+    call.routine.do("{}[None] = {}.count", counts, binding.variables["saved"])
     return {"count": counts}
 
 

@@ -36,6 +36,35 @@ def _round_to_odd(value: Value) -> Value:
     return (truncated | back.differs(value).to("int32")).to("float32", bitcast=True)
 
 
+def split(value: Value) -> tuple[Value, Value]:
+    """A float64 as the sum of a high and a low float32 part.
+
+    Most cards are 64 times slower in float64, so the low part is read from the bits: it is the 29
+    bits that the conversion rounded away, in units of the float64's last place.
+    """
+    high, bits = value.to("float32"), value.to("int64", bitcast=True)
+    high_bits = high.to("int32", bitcast=True)
+    rest = bits.to("int32") - (high_bits << 29)
+    exponent = (_exponent(bits) - (1023 - 127)).call("maximum", 0)
+    power = ((exponent << 23) | ((high_bits >> 31) << 31)).to("float32", bitcast=True)
+    return high, rest.to("float32") * 2.0**-52 * power
+
+
+def narrow_rsqrt(value: Value) -> Value:
+    """The reciprocal root of a float64, in float32. The float64 may lie above float32's range."""
+    bits = value.to("int64", bitcast=True)
+    exponent = _exponent(bits)
+    is_large = (exponent.like(1023 + 100) < exponent) & (exponent < 0x7FF)
+    scaled = (bits - (160 << 52)).where(is_large, bits).to("float64", bitcast=True)
+    root = scaled.to("float32").call("rsqrt")
+    return (root * 2.0**-80).where(is_large, root)
+
+
+def _exponent(bits: Value) -> Value:
+    """The biased exponent in the bits of a float64."""
+    return (bits >> 52).to("int32") & 0x7FF
+
+
 def _sigmoid(z: Value) -> Value:
     return 1 / (1 + (-z).call("exp"))
 

@@ -4,17 +4,20 @@ g = dy * activation'(z) * weight
 dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat)) + dsum
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from ..._plan.operands import MEANS, SUMS
 from ..._plan.plan import Plan
-from . import merge, schedule
+from . import resident, schedule, sums
 from .arithmetic import evaluate
 from .builder import KernelBuilder
 from .source import Kernel, Value
-from .tiles import Context, Sweep, Tile
-from .tiling import STATISTIC, Tiling
+from .tiles import Context, Tile, load
+from .tiling import STATISTIC
 
 
 class Terms(NamedTuple):
@@ -28,31 +31,28 @@ class Terms(NamedTuple):
 
 def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
     key, names = plan.key, set(plan.key.names)
-    gradients, first = key.parameter_gradients, 0 if key.formula.center else 1
+    first = 0 if key.formula.center else 1
     takes_means = not key.formula.constant and bool({"dx", "dpre_add"} & names)
     means = MEANS[first:] if takes_means or "mean_gx" in names else ()
+    gradients = (*key.parameter_gradients, *key.summed)  # The outputs that are sums.
 
-    def summing(tiling: Tiling, totals: Sequence[str], along: Sequence[str]) -> Iterator[Kernel]:
-        yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals, along)
-        yield merge.totals(tiling, STATISTIC, totals, context)
-
-    if takes_means and (whole := schedule.whole(plan, processors)):
-        tiling, builder = whole, KernelBuilder("backward", plan, whole, context)
-        yield _apply(
-            builder, lambda at: _means(builder, at, _summands(builder, _terms(builder, at)))
-        )
-    elif "sum_gx" in names and not (key.crosswise and gradients):
-        # Across ranks, the first half writes only sums, and here one pass yields all of them.
-        tiling = schedule.reduce(plan, gradients)
-        yield from summing(tiling, SUMS[first:], gradients)
+    if takes_means and (tiling := resident.whole(plan, processors)):
+        builder = KernelBuilder("backward", plan, tiling, context)
+        yield _apply(builder, means, gradients, is_whole=True)
     else:
         if takes_means or "sum_gx" in names:
-            yield from summing(schedule.reduce(plan), means or SUMS[first:], ())
-        tiling = schedule.apply(plan, processors)
-        builder = KernelBuilder("backward_apply", plan, tiling, context)
-        yield _apply(builder, lambda at: [at[name] for name in means])
-    if gradients and tiling.partial_sums(gradients[0]) > 1:
-        yield merge.totals(tiling, gradients[0], gradients, context)
+            # Unless a weight varies along the loop summed first, this pass can sum its gradient.
+            early = () if key.crosswise else key.parameter_gradients
+            totals = (*(means or SUMS[first:]), *early)
+            tiling = schedule.reduce(plan, early)
+            yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals)
+            yield from sums.merge(tiling, totals, context)
+            gradients = tuple(name for name in gradients if name not in early)
+            if not takes_means and not gradients:  # The first half of a backward across ranks.
+                return
+        tiling = schedule.apply(plan, processors, gradients)
+        yield _apply(KernelBuilder("backward_apply", plan, tiling, context), means, gradients)
+    yield from sums.merge(tiling, gradients, context)
 
 
 def _terms(builder: KernelBuilder, at: Tile) -> Terms:
@@ -66,71 +66,79 @@ def _terms(builder: KernelBuilder, at: Tile) -> Terms:
     return Terms(builder.valid_only(at, x_hat), dz, dslope and builder.valid_only(at, dslope), g)
 
 
-def _summands(builder: KernelBuilder, terms: Terms) -> list[Value]:
-    """The terms of the sums that dx needs. Without centring it needs no sum of g."""
-    g_x_hat = terms.g * terms.x_hat
-    return [terms.g, g_x_hat] if builder.formula.center else [g_x_hat]
+def _summands(terms: Terms, names: Sequence[str]) -> dict[str, Value]:
+    """One tile's terms of the named sums."""
+    x_hat, dz, dslope, g = terms
+    formulas = {
+        "dweight": lambda: dz * x_hat,
+        "dbias": lambda: dz,
+        "dslope": lambda: dslope or dz.like(0),
+        **dict.fromkeys(("mean_g", "sum_g"), lambda: g),
+        **dict.fromkeys(("mean_gx", "sum_gx"), lambda: g * x_hat),
+    }
+    return {name: formulas[name]() for name in names if name in formulas}
 
 
-def _means(builder: KernelBuilder, at: Tile, summands: list[Value]) -> list[Value]:
-    per_count = builder.per_stored_count(at).to(builder.formula.compute)
-    return [builder.sweep.total(summand, STATISTIC) * per_count for summand in summands]
+def _reduce(builder: KernelBuilder, totals: Sequence[str]) -> Kernel:
+    """The kernel that stores each chunk's partial sums of `totals`."""
+
+    def summands(tiles: list[Tile]) -> list[sums.Summands]:
+        return [_summands(_terms(builder, at), totals) for at in tiles]
+
+    reads = [name for name in builder.reads if name != "dsum"]
+    sums.store(builder.sweep, reads, summands, builder.per_count)
+    return builder.sweep.finish()
 
 
-def _reduce(builder: KernelBuilder, totals: Sequence[str], gradients: Sequence[str]) -> Kernel:
-    """The kernel that stores each chunk's partial sums of `totals` and of `gradients`."""
-
-    def summands(at: Tile) -> list[Value]:
-        terms = _terms(builder, at)
-        return _summands(builder, terms) + _gradient_summands(terms, gradients)
-
+def _apply(
+    builder: KernelBuilder, means: Sequence[str], gradients: Sequence[str], is_whole: bool = False
+) -> Kernel:
+    """The kernel that writes dx and sums `gradients`. If `is_whole`, it finds the `means` too."""
     sweep = builder.sweep
-    found = sweep.each(summands, [name for name in builder.reads if name != "dsum"])
-    sums, rest = found[: len(totals)], found[len(totals) :]
-    if "sum_gx" in totals:
-        values = [sweep.total(each, STATISTIC) for each in sums]
-    else:
-        values = _means(builder, sweep.first, sums)
-    for name, value in zip(totals, values, strict=True):
-        sweep.store_partial(merge.partial(name), value, STATISTIC)
-    return _finish(sweep, gradients, rest)
 
+    def write(tiles: list[Tile]) -> list[sums.Summands]:
+        found = _means(builder, tiles, means) if is_whole else None
+        batches = [tiles]
+        if sweep.tiling.rereads:  # One tile at a time, so that few values are in registers.
+            batches = [[replace(at, is_reread=True)] for at in tiles]
+        summands = []
+        for batch in batches:
+            load(batch, builder.reads)
+            builder.before_stores()
+            for at in batch:
+                known = found or {name: at[name] for name in means}
+                summands.append(_write(builder, at, known, gradients))
+        return summands
 
-def _apply(builder: KernelBuilder, means: Callable[[Tile], list[Value]]) -> Kernel:
-    """The kernel that writes dx. `means` gives mean_g and mean_gx, or only the last, or neither."""
-    gradients = builder.plan.key.parameter_gradients
-
-    def write(at: Tile) -> list[Value]:
-        x_hat, dz, _, g = terms = _terms(builder, at)
-        *_, mean_g, mean_gx = None, None, *means(at)
-        if mean_g:
-            g -= mean_g
-        if mean_gx:
-            g = x_hat.call("fma", -mean_gx, g)
-        dx = builder.masked(at, g * builder.rstd(builder.stored_moments(at)))
-        if "dsum" in builder.names:
-            dx += at["dsum"]
-        builder.before_stores()
-        for name, value in {"dx": dx, "dpre_add": dx, "dresidual": dz}.items():
-            if name in builder.names:
-                at[name] = value
-        return _gradient_summands(terms, gradients)
-
-    return _finish(builder.sweep, gradients, builder.sweep.each(write, builder.reads))
-
-
-def _gradient_summands(terms: Terms, gradients: Sequence[str]) -> list[Value]:
-    x_hat, dz, dslope, _ = terms
-    summands = {"dweight": dz * x_hat, "dbias": dz, "dslope": dslope or dz.like(0)}
-    return [summands[name] for name in gradients]
-
-
-def _finish(sweep: Sweep, gradients: Sequence[str], summands: list[Value]) -> Kernel:
-    """Store each parameter gradient, as a partial sum if other programs contribute to it too."""
-    for name, summand in zip(gradients, summands, strict=True):
-        total = sweep.total(summand, name)
-        if sweep.tiling.partial_sums(name) == 1:
-            sweep.first[name] = total
-        else:
-            sweep.store_partial(merge.partial(name), total, name)
+    reads = [name for name in builder.reads if name != "dsum" or not sweep.tiling.rereads]
+    sums.store(sweep, reads, write, builder.per_count)
     return sweep.finish()
+
+
+def _means(builder: KernelBuilder, tiles: list[Tile], names: Sequence[str]) -> dict[str, Value]:
+    """The means of statistics that lie wholly in `tiles`."""
+    summands = [_summands(_terms(builder, at), names) for at in tiles]
+    totals = {name: reduce(operator.add, [each[name] for each in summands]) for name in names}
+    per_count = builder.per_count(tiles[0])
+    return {name: builder.sweep.total(each, STATISTIC) * per_count for name, each in totals.items()}
+
+
+def _write(
+    builder: KernelBuilder, at: Tile, means: dict[str, Value], gradients: Sequence[str]
+) -> sums.Summands:
+    """Store one tile's full-sized gradients, and give its terms of the summed ones."""
+    x_hat, dz, _, g = terms = _terms(builder, at)
+    if "mean_g" in means:
+        g -= means["mean_g"]
+    if "mean_gx" in means:
+        g = x_hat.call("fma", -means["mean_gx"], g)
+    dx = builder.masked(at, g * builder.rstd(builder.stored_moments(at)))
+    if "dsum" in builder.names:
+        dx += at["dsum"]
+    summands = _summands(terms, gradients)
+    for name, value in {"dx": dx, "dpre_add": dx, "dresidual": dz}.items():
+        if name in gradients:
+            summands[name] = at.inside(value)
+        elif name in builder.names:
+            at[name] = value
+    return summands

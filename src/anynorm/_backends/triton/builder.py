@@ -1,10 +1,10 @@
 """The arithmetic that forward and backward share, from the input to the activation's argument."""
 
 from ..._plan.plan import Plan
-from . import schedule
-from .arithmetic import convert
+from .arithmetic import convert, narrow_rsqrt, split
 from .moments import Moments, reciprocal
 from .source import Value
+from .streams import reads
 from .tiles import Context, Sweep, Tile
 from .tiling import Tiling
 
@@ -16,21 +16,19 @@ class KernelBuilder:
         self.plan, self.names, self.formula = plan, plan.key.names, plan.key.formula
         self.sweep = Sweep(name, tiling, context)
         self.is_masked = "mask" in self.names
-        self.reads = schedule.reads(plan)
+        self.reads = reads(plan)
         if self.is_masked:
             self.reads.append("mask")
 
-    def scalar(self, name: str) -> Value:
+    def scalar(self, name: str, dtype: str | None = None) -> Value:
         value = getattr(self.plan.scalars, name)
-        return self.sweep.source.real("given_" + name, value)
+        return self.sweep.source.real("given_" + name, value, dtype or self.formula.compute)
 
-    def per_count(self) -> Value:
-        """1 over the number of values behind a statistic, masked ones included."""
-        return self.sweep.source.real("per_count", 1 / self.plan.count)
-
-    def per_stored_count(self, at: Tile) -> Value:
+    def per_count(self, at: Tile) -> Value:
         """1 over the number of unmasked values, which the forward pass has stored."""
-        return reciprocal(at.load("count")) if self.is_masked else self.per_count()
+        if self.is_masked:
+            return reciprocal(at["count"])
+        return self.sweep.source.real("per_count", 1 / self.plan.count, self.formula.compute)
 
     def is_valid(self, at: Tile) -> Value:
         """True at the positions that are in bounds and where the mask is true."""
@@ -57,16 +55,16 @@ class KernelBuilder:
         return Moments(mean, var)
 
     def rstd(self, moments: Moments) -> Value:
-        return (moments.var + self.scalar("eps")).call("rsqrt").to(self.formula.compute)
+        total = moments.var + self.scalar("eps", "float64")
+        return narrow_rsqrt(total) if self.formula.compute == "float32" else total.call("rsqrt")
 
     def x_hat(self, at: Tile, moments: Moments) -> Value:
+        """Every kernel starts from the float64 moments, so saved ones give the same bits."""
         centered = self.input(at)
         if self.formula.center:
-            # The float64 mean is subtracted as a high and a low float32 part.
-            high = moments.mean.to(self.formula.compute)
-            centered -= high
-            if high.dtype == "float32":
-                centered -= (moments.mean - high.to("float64")).to("float32")
+            parts = split(moments.mean) if self.formula.compute == "float32" else [moments.mean]
+            for part in parts:
+                centered -= part
         return centered * self.rstd(moments)
 
     def weight(self, at: Tile) -> Value | None:
@@ -74,12 +72,12 @@ class KernelBuilder:
             return None
         if not self.formula.has_offset:
             return at["weight"]
-        return at["weight"] + self.scalar("offset").to(self.formula.compute)
+        return at["weight"] + self.scalar("offset")
 
     def slope(self, at: Tile) -> Value:
         if "slope" in self.names:
             return at["slope"]
-        return self.scalar("slope").to(self.formula.compute)
+        return self.scalar("slope")
 
     def z(self, at: Tile, x_hat: Value) -> Value:
         weight = self.weight(at)

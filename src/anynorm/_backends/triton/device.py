@@ -5,6 +5,7 @@ import linecache
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
+from math import gcd
 from operator import or_
 from typing import Any
 
@@ -16,17 +17,19 @@ from triton.compiler import ASTSource
 
 from ..._frameworks.protocol import Arrays
 from ..._plan.dtypes import DTYPES
-from .schedule import ACCESS
 from .sequence import Sequence as KernelSequence
 from .source import Code, Kernel
+from .streams import ACCESS
 
 # Triton chose between compiling and interpreting when it was imported, and its functions show it.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 H100_PROCESSORS = 132
 
-# Takes the arrays, and any arguments after the kernels' own `numbers`, such as the momentum.
+# Takes the arrays, and the momentum if the kernels update running statistics.
 Launch = Callable[..., None]
+# Takes the number of programs, the stream, and then one kernel's arguments.
+Run = Callable[..., None]
 
 _TYPES = {name: dtype.triton for name, dtype in DTYPES.items()} | {"int32": "i32", "int64": "i64"}
 
@@ -40,21 +43,25 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def compile_for(code: Code, target: Any, aligned: Sequence[bool] | None = None) -> Any:
-    """Compile without a device. `aligned` tells which arrays start at a multiple of 16 bytes."""
+def compile_for(code: Code, target: Any, alignments: Sequence[int] | None = None) -> Any:
+    """Compile without a device. `alignments` are the arrays', in bytes; by default all have 16."""
     signature, hints = {}, {}
     for i, (name, dtype, multiple) in enumerate(code.parameters):
         is_array = dtype.startswith("*")
         element = _TYPES[dtype.removeprefix("*")]
         signature[name] = "*" + element if is_array else element
-        if is_array and (aligned is None or aligned[i]):
+        if is_array:
             # If it knew the mask's full alignment, Triton would give each thread 16 bytes of the
             # mask, and lay out the values to match.
             multiple = ACCESS // 4 if dtype == "*bool" else ACCESS
+            # Even a partial alignment counts: a slice of a batch has all that its lines can use.
+            multiple = min(multiple, alignments[i]) if alignments else multiple
         if multiple > 1:
             hints[i,] = [["tt.divisibility", multiple]]
     # If the compiler chose where to use FMA, two kernels could round one formula differently.
     options = {"num_warps": max(code.threads // target.warp_size, 1), "enable_fp_fusion": False}
+    # Otherwise Triton traces a check of each integer operation, only to drop it again.
+    options["sanitize_overflow"] = False
     options |= {"maxnreg": code.registers} if code.registers else {}
     return triton.compile(ASTSource(_function(code), signature, attrs=hints), target, options)
 
@@ -71,12 +78,15 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
     operands = [name for name in used if name not in sequence.scratch]
     current_device = torch.cuda.current_device
     current_stream = triton.runtime.driver.active.get_current_stream
-    loaded = [(kernel, _load(kernel.code, index, None)) for kernel in sequence.kernels]
+    loaded = [
+        (kernel, kernel.code.takes_momentum, _load(kernel.code, index, None))
+        for kernel in sequence.kernels
+    ]
 
-    def launch(arrays: Arrays, *last: float) -> None:
+    def launch(arrays: Arrays, *momentum: float) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
-                return launch(arrays, *last)
+                return launch(arrays, *momentum)
         addresses = {name: arrays[name].data_ptr() for name in operands}
         misaligned = reduce(or_, addresses.values()) % ACCESS
         if nbytes:
@@ -86,21 +96,18 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
             for name, start in starts:
                 addresses[name] = base + start
         stream = current_stream(index)
-        for (code, programs, names, numbers, _), binary in loaded:
-            pointers = [addresses[name] for name in names]
+        for kernel, takes_momentum, run in loaded:
+            pointers = [addresses[name] for name in kernel.arrays]
             if misaligned:
-                binary = _load(code, index, tuple(p % ACCESS == 0 for p in pointers))
-            binary.run(
-                programs, 1, 1, stream, binary.function, binary.packed_metadata,
-                None, None, None,  # No launch metadata, and no profiler hooks.
-                *pointers, *numbers, *last,
-            )  # fmt: skip
+                run = _load(kernel.code, index, tuple(gcd(p, ACCESS) for p in pointers))
+            last = momentum if takes_momentum else ()
+            run(kernel.programs, stream, *pointers, *kernel.numbers, *last)
 
     return launch
 
 
 def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
-    def launch(arrays: Arrays, *last: float) -> None:
+    def launch(arrays: Arrays, *momentum: float) -> None:
         # Bytes of 0xFF make NaNs, so reading scratch that nothing wrote shows in the results.
         scratch = torch.full((sequence.scratch_bytes,), 0xFF, dtype=torch.uint8, device=device)
         arrays = arrays | {
@@ -109,22 +116,45 @@ def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
         }
         with _lock, np.errstate(all="ignore"):
             for kernel in sequence.kernels:
-                _interpret(kernel, arrays, last)
+                _interpret(kernel, arrays, momentum)
 
     return launch
 
 
-def _interpret(kernel: Kernel, arrays: Arrays, last: tuple[float, ...]) -> None:
-    numbers = (*kernel.numbers, *last)
+def _interpret(kernel: Kernel, arrays: Arrays, momentum: tuple[float, ...]) -> None:
+    numbers = (*kernel.numbers, *(momentum if kernel.code.takes_momentum else ()))
     _function(kernel.code)[kernel.programs,](*(arrays[n].data for n in kernel.arrays), *numbers)
 
 
 @cache
-def _load(code: Code, index: int, aligned: tuple[bool, ...] | None) -> Any:
+def _load(code: Code, index: int, alignments: tuple[int, ...] | None) -> Run:
     with _lock, torch.cuda.device(index):
-        binary = compile_for(code, triton.runtime.driver.active.get_current_target(), aligned)
-        binary.run  # noqa: B018 - Loads the module onto the current device.
-    return binary
+        driver = triton.runtime.driver.active
+        binary = compile_for(code, driver.get_current_target(), alignments)
+        return _runner(binary, code, driver.get_current_stream(index))
+
+
+def _runner(binary: Any, code: Code, stream: int) -> Run:
+    """Triton's private launch, which is the faster, or its public one if that has changed."""
+
+    def public(programs: int, stream: int, *arguments: float) -> None:
+        binary[programs, 1, 1](*arguments, stream=stream)
+
+    def private(programs: int, stream: int, *arguments: float) -> None:
+        binary.run(
+            programs, 1, 1, stream, binary.function, binary.packed_metadata,
+            None, None, None,  # No launch metadata, and no profiler hooks.
+            *arguments,
+        )  # fmt: skip
+
+    # With no programs, a launch checks its arguments and runs nothing.
+    zeros = [0.0 if each.dtype.startswith("float") else 0 for each in code.parameters]
+    public(0, stream, *zeros)  # It loads the module onto the current device.
+    try:
+        private(0, stream, *zeros)
+    except (AttributeError, TypeError):
+        return public
+    return private
 
 
 @cache

@@ -1,16 +1,21 @@
-"""The Triton back end, as `Backend` describes."""
+"""The Triton back end, as `DeviceBackend` describes."""
 
+from math import prod
 from types import ModuleType
 from typing import Any
 
 from ..._frameworks.protocol import Framework, Variables
 from ..._plan.job import Running
+from ..._plan.operands import MEANS
 from ..._plan.plan import Plan
+from ..._plan.spec import Shape
 from ..._symbolic.routine import Routine, Variable
-from . import merge
+from . import ranks
+from . import running as running_statistics
 from .sequence import Sequence, sequence
+from .source import Kernel
 
-SUMS = False
+SUMS = True
 SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.
 RAW_ARRAYS = False
 
@@ -31,7 +36,7 @@ def check(framework: Framework, device: Any) -> None:
 def launch(
     routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
 ) -> None:
-    routine.call(launcher(plan, framework, device), arrays)
+    routine.call(_device().launcher(_sequence(plan, device), device), arrays)
 
 
 def update(
@@ -42,16 +47,30 @@ def update(
     framework: Framework,
     device: Any,
 ) -> None:
-    routine.call(updater(running, framework, device), arrays, momentum)
+    kernel = running_statistics.kernel(running, _device().INTERPRETED)
+    routine.call(_launcher(kernel, device), arrays, momentum)
 
 
-def launcher(plan: Plan, framework: Framework, device: Any) -> Any:
-    return _device().launcher(_sequence(plan, device), device)
+def launch_and_update(
+    routine: Routine,
+    plan: Plan,
+    running: Running,
+    arrays: Variables,
+    momentum: Variable,
+    device: Any,
+) -> None:
+    routine.call(_device().launcher(_sequence(plan, device, running), device), arrays, momentum)
 
 
-def updater(running: Running, framework: Framework, device: Any) -> Any:
-    kernel = merge.update(running, _device().INTERPRETED)
-    return _device().launcher(Sequence((kernel,), {}), device)
+def merge_ranks(
+    routine: Routine, gathered: Variable, shape: Shape, arrays: Variables, device: Any
+) -> None:
+    size, statistics, interpreted = shape[0], prod(shape[2:]), _device().INTERPRETED
+    if means := [name for name in MEANS if name in arrays]:
+        kernel = ranks.merge_sums(size, statistics, means, interpreted)
+    else:
+        kernel = ranks.merge_moments(size, statistics, interpreted)
+    routine.call(_launcher(kernel, device), arrays | {ranks.GATHERED: gathered})
 
 
 def schedule(plan: Plan, framework: Framework, device: Any) -> str:
@@ -65,8 +84,12 @@ def schedule(plan: Plan, framework: Framework, device: Any) -> str:
     return f"whole: {steps}"
 
 
-def _sequence(plan: Plan, device: Any) -> Sequence:
-    return sequence(plan, _device().processors(device), _device().INTERPRETED)
+def _sequence(plan: Plan, device: Any, running: Running | None = None) -> Sequence:
+    return sequence(plan, _device().processors(device), _device().INTERPRETED, running)
+
+
+def _launcher(kernel: Kernel, device: Any) -> Any:
+    return _device().launcher(Sequence((kernel,), {}), device)
 
 
 def _device() -> ModuleType:

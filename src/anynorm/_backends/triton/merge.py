@@ -1,103 +1,148 @@
-"""The small kernels that merge partial sums, and that update the running statistics.
+"""Merging the moments of a statistic's chunks: in a kernel of its own, or at the start of another.
 
-Both sum the rows of a scratch array, in float64 and in a fixed order.
+A scratch array for each field of a `Summary` has a row for each statistic, with all its chunks.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..._plan.job import Running
-from ..._plan.operands import RUNNING, STATISTICS
-from ..._plan.plan import Loop
-from . import schedule
-from .arithmetic import convert
+from ..._plan.operands import STATISTICS
+from ..._plan.plan import Loop, Plan
+from ..._plan.spec import ceil_div
+from . import running as running_statistics
+from . import schedule, sums
+from .moments import Member, Moments, Summary, summarize
 from .source import Kernel, Value
-from .tiles import Context, Sweep, Tile
+from .tiles import Context, Sweep, Tile, all_of
 from .tiling import STATISTIC, Tiling
 
+CHUNKS = ("chunk_high", "chunk_low", "chunk_deviation", "chunk_count")
+# Where a program that merges for itself keeps the moments of its statistics.
+OWN = tuple(f"own_{name}" for name in STATISTICS)
 
-def partial(name: str) -> str:
-    """The scratch array with the partial sums of `name`."""
-    return "part_" + name
-
-
-def sweep(
-    name: str,
-    producer: Tiling,
-    result: str,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    context: Context,
-) -> Sweep:
-    """A sweep over the partial sums that the programs of `producer` stored for `result`."""
-    rows, size = producer.partial_sums(result), producer.size(result)
-    return _sweep(name, rows, size, inputs, dict.fromkeys(outputs, 1), context)
+_ACROSS = 0  # The axis of the statistics in a merge's tiling.
 
 
-def sums(sweep: Sweep, names: Sequence[str]) -> list[Value]:
-    terms = sweep.each(lambda at: [at.inside(at.load(n)).to("float64") for n in names], names)
-    return [sweep.total(term, STATISTIC) for term in terms]
+def store_chunk(sweep: Sweep, summary: Summary, center: bool) -> None:
+    """Store the summary of this program's chunk of each of its statistics."""
+    tiling = sweep.tiling
+    chunks = tiling.partial_sums(STATISTIC)
+    statistic, chunk, mask = sums.locate_partial(sweep.first, STATISTIC)
+    offset = statistic * sweep.integer("all_chunks", chunks) + chunk
+    for name in _stored(center):
+        sweep.source.scratch[name] = tiling.size(STATISTIC) * chunks
+        sweep.store(name, offset, mask, summary[CHUNKS.index(name)])
 
 
-def totals(producer: Tiling, result: str, names: Sequence[str], context: Context) -> Kernel:
-    partials = [partial(name) for name in names]
-    merging = sweep("merge_sums", producer, result, partials, names, context)
-    for name, total in zip(names, sums(merging, partials), strict=True):
-        merging.first[name] = total
-    return merging.finish()
+def _stored(center: bool) -> tuple[str, ...]:
+    return CHUNKS if center else ("chunk_deviation", "chunk_count")
 
 
-def update(running: Running, interpreted: bool) -> Kernel:
-    """Update the running statistics. Each launch appends the last argument, the momentum."""
-    specs = dict(zip(RUNNING, (running.mean, running.var), strict=True))
-    inputs = (*STATISTICS, "count") if running.counted else STATISTICS
-    dtypes = dict.fromkeys(inputs, "float64") | {n: spec.dtype for n, spec in specs.items()}
-    strides = {name: spec.steps[0] or 1 for name, spec in specs.items()}
-    context = Context(dtypes, "float64", interpreted)
-    merging = _sweep("update", running.instances, running.channels, inputs, strides, context)
-    at, real = merging.first, merging.source.real
-    # The new mean and variance. With counts, each comes with the number of instances it averages.
-    news: list[tuple[Value, Value | None]]
-    if running.counted:
-        totals = [merging.total(term, STATISTIC) for term in merging.each(_counted, inputs)]
-        news = [(total / used, used) for total, used in (totals[:2], totals[2:])]
-    else:
-        mean, var = sums(merging, STATISTICS)
-        news = [
-            (mean * real("mean_factor", 1 / running.instances), None),
-            (var * real("var_factor", running.correction / running.instances), None),
-        ]
-    olds = [convert(at.load(name), "float64") for name in RUNNING]
-    merging.barrier()  # Several warps load each old value, and must do so before it is replaced.
-    momentum = real("momentum", 0)
-    for name, old, (new, used) in zip(RUNNING, olds, news, strict=True):
-        moved = (1 - momentum) * old + momentum * new
-        at[name] = moved.where(used.differs(0), old) if used else moved
-    kernel = merging.finish()
-    assert kernel.code.parameters[-1].name == "momentum"
-    return kernel._replace(numbers=kernel.numbers[:-1])
+class Merge(NamedTuple):
+    """The merge of the chunks that the programs of `producer` stored."""
+
+    plan: Plan
+    producer: Tiling
+    running: Running | None  # Any update that the merge makes. It has one instance.
+
+    @property
+    def chunks(self) -> int:
+        return self.producer.partial_sums(STATISTIC)
+
+    def kernel(self, context: Context) -> Kernel:
+        sweep = Sweep("merge_moments", self._tiling(), context)
+        self._publish(sweep.first, self._merged(sweep), STATISTICS)
+        return sweep.finish()
+
+    def inside(self, host: Sweep) -> Moments:
+        """Merge the statistics of each of the host's programs, and give those of its tiles.
+
+        Programs that share a statistic each merge it, to the same bits. The one with its first
+        value also stores the results. The moments reach the host's layout through memory.
+        """
+        source, span = host.source, _span(host)
+        sweep = Sweep("merge", self._tiling(), host.context, host)
+        source.scratch |= dict.fromkeys(OWN, host.tiling.programs * span.most)
+        own = source.emit("tl.program_id(0)", dtype="int32").to(host.index_type) * span.most
+        block = sweep.axes[_ACROSS].block
+        with source.loop(host.zero, span.size, block, ceil_div(span.most, block)) as step:
+            index = step + sweep.within_block(_ACROSS)
+            is_wanted = index < span.size
+            sweep.choose(_ACROSS, span.first + index * span.stride, is_wanted)
+            moments = self._merged(sweep)
+            for name, value in zip(OWN, moments, strict=True):
+                sweep.store(name, own + index, is_wanted, value)
+            is_owner = span.first_owned <= index
+            names = [name for name in STATISTICS if name in self.plan.key.names]
+            self._publish(sweep.first.only(is_owner), moments, names)
+        host.barrier()
+        arrays = [source.array(name, "float64") for name in OWN]
+        offset = own + span.of_position.call("minimum", span.size - 1)
+        return Moments(*(source.emit("tl.load({} + {})", array, offset) for array in arrays))
+
+    def _tiling(self) -> Tiling:
+        results = dict.fromkeys((STATISTIC, *STATISTICS, "count"), 1)
+        if self.running:
+            results |= running_statistics.strides(self.running)
+        statistics = Loop(
+            self.producer.size(STATISTIC), dict.fromkeys(CHUNKS, self.chunks) | results
+        )
+        chunks = Loop(self.chunks, dict.fromkeys(CHUNKS, 1) | dict.fromkeys(results, 0))
+        return schedule.merge_moments(statistics, chunks, self.plan.key.sweep == "rows")
+
+    def _merged(self, sweep: Sweep) -> Moments:
+        center = self.plan.key.formula.center
+
+        def read(at: Tile) -> Member:
+            *mean, deviation, count = (at.inside(at[name]) for name in _stored(center))
+            if not center:  # The root mean squares merge as values do.
+                return Member(deviation, size=count)
+            return Member(mean[0], low=mean[1], deviation=deviation, size=count)
+
+        return summarize(sweep, read, sums.total_of(sweep, "chunk_count"), center).widened()
+
+    def _publish(self, at: Tile, moments: Moments, names: Sequence[str]) -> None:
+        for name in names:
+            at[name] = getattr(moments, name)
+        count = None
+        if "count" in self.plan.key.names:
+            # Float32 would round a count above 2^24.
+            (count,) = at.sweep.totals(lambda at: [at.inside(at["chunk_count"]).to("float64")])
+            at["count"] = count
+        if self.running:
+            running_statistics.update(at, self.running, moments, count)
 
 
-def _counted(at: Tile) -> list[Value]:
-    """The terms [mean, 1, unbiased variance, 1] of each instance.
+class _Span(NamedTuple):
+    """The statistics that one program's tiles belong to."""
 
-    The first two are zero if it has no values, and the last two if it has fewer than two.
-    """
-    count, terms = at.load("count"), []
-    for value, least in ((at.load("mean"), 1), (at.load("var") * (count / (count - 1)), 2)):
-        used = at.within(count.like(least) <= count)
-        terms += [value.where(used, 0), used.to("float64")]
-    return terms
+    first: Value
+    stride: Value | int
+    size: Value
+    most: int  # The largest size of any program.
+    of_position: Value  # Among these, the index of that of each position of a tile.
+    first_owned: Value  # The program has the first value of each statistic from this one on.
 
 
-def _sweep(
-    name: str,
-    rows: int,
-    size: int,
-    inputs: Sequence[str],
-    outputs: dict[str, int],
-    context: Context,
-) -> Sweep:
-    outputs = outputs | {STATISTIC: 1}
-    down = Loop(rows, dict.fromkeys(inputs, size) | dict.fromkeys(outputs, 0))
-    across = Loop(size, dict.fromkeys(inputs, 1) | outputs)
-    return Sweep(name, schedule.merge(down, across), context)
+def _span(sweep: Sweep) -> _Span:
+    corner, zero = sweep.corner(), sweep.zero
+    first = corner.locate(STATISTIC)[0]
+    summed = [i for i, axis in enumerate(sweep.axes) if axis.sums_into(STATISTIC)]
+    is_first_chunk = all_of([sweep.chunks[i] < 1 for i in summed])
+    assert is_first_chunk is not None
+    i, axis = len(sweep.axes) - 1, sweep.axes[-1]
+    if i in summed:
+        return _Span(first, 0, zero + 1, 1, sweep.shaped(zero), zero.where(is_first_chunk, 1))
+    lane, fold = axis.loops[0], axis.size // axis.loops[0].size
+    start = corner.indices[i]
+    stop = (start + axis.block).call("minimum", sweep.integer("columns", axis.size))
+    count = (stop - 1) // fold - start // fold + 1
+    return _Span(
+        first,
+        stride=sweep.integer("statistic_stride", lane.strides[STATISTIC]),
+        size=count,
+        most=(axis.block + fold - 2) // fold + 1,
+        of_position=sweep.first.parts(i)[0] - start // fold,
+        first_owned=(start % fold).call("minimum", 1).where(is_first_chunk, count),
+    )

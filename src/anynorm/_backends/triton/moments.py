@@ -1,106 +1,125 @@
-"""The mean and variance, from sums of each value's distance to a pivot, and of its square.
+"""The mean and variance, of values or of chunks of them, with no float64 unless the call has it.
 
-The sums are in float64, where no square of a float32 overflows. The pivot is one of the values, so
-a constant input has a variance of exactly zero. At worst the pivot is an outlier, which loses
-log2(count) bits. Float32 results can afford that; float64 ones are summed again around the mean.
+There are three passes over what a program holds.
+
+1. Find the value of the largest magnitude. All else is scaled by a power of two that brings it near
+   1, so no square overflows or underflows.
+2. Sum the distances to that value, which gives a rough mean. A constant input gives itself.
+3. Sum the distances to the rough mean, and their squares. The first sum gives the part of the mean
+   that one float cannot hold. That is at most a standard deviation, so subtracting its square
+   cancels little.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from .source import Value
 from .tiles import Sweep, Tile
-from .tiling import STATISTIC
-
-Read = Callable[[Tile], Value]
-# Takes a tile's values and, with a mask, which of them are valid. Returns their pivot.
-Pivot = Callable[[Value, Value | None], Value]
 
 
 class Moments(NamedTuple):
-    mean: Value  # All in float64.
+    mean: Value  # Both in float64.
     var: Value
-    count_of_valid: Value | None = None  # Only with a mask.
 
 
-class Population(NamedTuple):
-    """The values that a program computes its statistics over."""
+class Summary(NamedTuple):
+    """The moments of some values, in the compute dtype, whose range holds a deviation too."""
 
-    sweep: Sweep
-    read: Read
-    reads: list[str]  # The arrays that `read` and `is_valid` load.
-    per_count: Value | float = 1  # 1 over the number of values. Unused with a mask.
-    is_valid: Read | None = None  # With a mask: which positions of a tile are valid.
-    share: Read | None = None  # Each value's weight, if it is not 1.
+    high: Value  # The mean is high + low.
+    low: Value
+    deviation: Value  # The standard deviation; without centring, the root mean square.
+    size: Value  # The number of values.
 
-    def moments(self, center: bool) -> Moments:
-        sweep = self.sweep
-        if not center:
-            _, square, count = self._means(self._sums(lambda value, _: value.like(0)))
-            return Moments(square.like(0), square, count)
-        if self.is_valid is None:
-            found = self._around(self.read(sweep.origin(STATISTIC)))
-        elif sweep.tiling.loop_axis is None:
-            found = self._around(self._largest(self.read(sweep.first), self.is_valid(sweep.first)))
-        else:
-            found = self._around(*self._sums_around_first_valid())
-        return self._around(found.mean) if sweep.context.compute == "float64" else found
+    def widened(self) -> Moments:
+        deviation = self.deviation.to("float64")
+        return Moments(self.high.to("float64") + self.low.to("float64"), deviation * deviation)
 
-    def _around(self, pivot: Value, sums: list[Value] | None = None) -> Moments:
-        shift, square, count = self._means(sums or self._sums(lambda *_: pivot))
-        return Moments(pivot.to("float64") + shift, square - shift * shift, count)
 
-    def _sums(self, pivot_of: Pivot) -> list[Value]:
-        """Per position of a tile, sum the distances, their squares and, with a mask, the count."""
+class Member(NamedTuple):
+    """A full tile of single values, or of summaries of several. It is 0 where nothing counts."""
 
-        def terms(at: Tile) -> list[Value]:
-            value, is_valid = self.read(at), self.is_valid and self.is_valid(at)
-            pivot, share = pivot_of(value, is_valid), self.share and at.inside(self.share(at))
-            value = value.where(is_valid, pivot) if is_valid else at.inside(value, pivot)
-            distance = value.to("float64") - pivot.to("float64")
-            weighted = distance * share if share else distance
-            ones = [share or is_valid.to("int32")] if is_valid else []
-            return [weighted, weighted * distance, *ones]
+    value: Value
+    is_valid: Value | None = None  # For single values, unless all are.
+    low: Value | None = None  # For summaries, as are the rest.
+    deviation: Value | None = None
+    size: Value | None = None
 
-        return self.sweep.each(terms, self.reads)
 
-    def _means(self, sums: list[Value]) -> tuple[Value, Value, Value | None]:
-        shift, square, *ones = (self.sweep.total(each, STATISTIC) for each in sums)
-        count = ones[0].to("float64") if ones else None
-        per_count = reciprocal(count) if count else self.per_count
-        return shift * per_count, square * per_count, count
+class _Format(NamedTuple):
+    bits: int
+    mantissa: int
+    bias: int
 
-    def _sums_around_first_valid(self) -> tuple[Value, list[Value]]:
-        """The pivot and the sums for a masked loop over several tiles.
 
-        The first valid value may be in any tile, and searching for it would read the input twice.
-        So each position of the tile takes the first valid value that it sees as its own pivot, and
-        the sums are shifted to a common pivot at the end.
-        """
-        sweep, source = self.sweep, self.sweep.source
-        dtype = "float64" if self.share else sweep.context.compute
-        own = source.variable(math.nan, dtype, sweep.tiling.shape)  # NaN until a value is valid.
+_FORMATS = {"float32": _Format(32, 23, 127), "float64": _Format(64, 52, 1023)}
 
-        def pivot_of(value: Value, is_valid: Value | None) -> Value:
-            assert is_valid is not None
-            old = source.current(own)
-            new = old.where(old <= old, value.where(is_valid, old))
-            source.assign(own, new)
-            return new.where(new <= new, 0)
 
-        shift, square, count = self._sums(pivot_of)
-        seen = own <= own
-        pivot = self._largest(own, seen)
-        step = own.where(seen, pivot).to("float64") - pivot.to("float64")
-        moved = shift + step * count.to("float64")
-        return pivot, [moved, square + step * (shift + moved), count]
+def summarize(sweep: Sweep, read: Callable[[Tile], Member], count: Value, center: bool) -> Summary:
+    """The summary of each statistic's members in the tiles of `sweep`, `count` values in all."""
+    largest, scale, unscale = _largest(sweep, read)
+    per_count = reciprocal(count)
 
-    def _largest(self, values: Value, is_valid: Value) -> Value:
-        found = self.sweep.total(values.where(is_valid, -math.inf), STATISTIC, "max")
-        return found.where(found.differs(-math.inf), 0)
+    def means(origin: Value | None, powers: tuple[int, ...]) -> list[Value]:
+        sums = sweep.totals(lambda at: _powers(read(at), scale, origin, powers))
+        return [each * per_count for each in sums]
+
+    if not center:
+        (square,) = means(None, (2,))
+        return Summary(square.like(0), square.like(0), square.call("sqrt") * unscale, count)
+    pivot = largest * scale
+    rough = pivot + means(pivot, (1,))[0]
+    shift, square = means(rough, (1, 2))
+    deviation = shift.call("fma", -shift, square).call("sqrt")
+    return Summary(rough * unscale, shift * unscale, deviation * unscale, count)
 
 
 def reciprocal(count: Value) -> Value:
     """1 / count, or 1 for a count of 0, so that empty sums give means of 0."""
-    return 1 / count.where(count.differs(0), 1)
+    return 1 / count.call("maximum", 1)
+
+
+def _largest(sweep: Sweep, read: Callable[[Tile], Member]) -> tuple[Value, Value, Value]:
+    """The number of the largest magnitude, the power of two that scales it, and its reciprocal."""
+    dtype = sweep.context.compute
+    bits, mantissa, bias = _FORMATS[dtype]
+
+    def key(value: Value) -> Value:
+        """With the sign rotated to the end, the bits order by magnitude, and NaN comes last."""
+        unsigned = value.to(f"uint{bits}", bitcast=True)
+        return (unsigned << 1) | (unsigned >> (bits - 1))
+
+    def keys(at: Tile) -> list[Value]:
+        member = read(at)
+        found = key(member.value)
+        return [found.call("maximum", key(member.deviation)) if member.deviation else found]
+
+    (top,) = sweep.totals(keys, "max")
+    largest = ((top >> 1) | (top << (bits - 1))).to(dtype, bitcast=True)
+    # Both powers of two must be normal numbers.
+    exponent = (top >> (mantissa + 1)).to(f"int{bits}")
+    exponent = exponent.call("maximum", 1).call("minimum", 2 * bias - 1)
+    scale, unscale = (
+        (each << mantissa).to(dtype, bitcast=True) for each in (2 * bias - exponent, exponent)
+    )
+    return largest, scale, unscale
+
+
+def _powers(
+    member: Member, scale: Value, origin: Value | None, powers: tuple[int, ...]
+) -> list[Value]:
+    """The members' shares of the sums of the scaled distances to `origin`, or of their squares."""
+    if origin is None:
+        distance = member.value * scale
+    else:
+        offset = (-origin).where(member.is_valid, 0) if member.is_valid else -origin
+        distance = member.value.call("fma", scale, offset)
+    if member.low:
+        distance = member.low.call("fma", scale, distance)
+    terms = []
+    for power in powers:
+        term = distance if power == 1 else distance * distance
+        if power == 2 and member.deviation:
+            deviation = member.deviation * scale
+            term = deviation.call("fma", deviation, term)
+        terms.append(term * member.size if member.size else term)
+    return terms

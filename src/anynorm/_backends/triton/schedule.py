@@ -1,197 +1,201 @@
-"""Every tuning number, and the tilings that follow from them.
+"""The tilings of the kernels that stream through their arrays, and of those that merge.
 
 A tiling that sums a statistic depends on the inner loops and the dtypes alone, never on the outer
 loops or the device's size. So a sample is summed in one order, whatever the batch around it.
 
-The numbers are derived from an H100's registers and latency; none comes from a timing.
+The numbers are derived from counts of registers and instructions, and from an H100's latency; none
+comes from a timing.
 """
 
-from collections.abc import Sequence
-from math import gcd, prod
+from collections.abc import Iterator, Sequence
+from math import log2, prod
 from typing import NamedTuple
 
-from ..._plan.dtypes import ITEMSIZE
-from ..._plan.operands import INPUT_STREAMS, OPERANDS, STREAMS
 from ..._plan.plan import Loop, Plan
-from ..._plan.spec import ceil_div
+from ..._plan.spec import ceil_div, round_up
+from . import streams
+from .streams import ACCESS, LINE, MOMENTS_INPUTS, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import STATISTIC, Axis, Tiling
-
-ACCESS = 16  # Bytes in the widest load.
-LINE = 128  # Bytes in a cache line: the width of a tile of columns.
-SECTOR = 32  # Bytes in the smallest memory transfer: the least width of a tile of columns.
-
-
-class Resident(NamedTuple):
-    """The sizes, in float32 values, of a tile that holds whole statistics in registers."""
-
-    per_thread: int
-    least: int  # Short rows share a program up to this size.
-    most: int  # What 512 threads can hold, with 128 registers each.
-
-
-FORWARD = Resident(per_thread=32, least=2048, most=16384)
-# Backward holds x_hat, g, the weight and two running parameter gradients.
-BACKWARD = Resident(per_thread=16, least=1024, most=8192)
-STATISTICS_PER_THREAD = 4  # Each is finished in float64, and with 32 the registers spill.
-RESIDENT_THREADS = 512  # The threads of such programs that fit on one multiprocessor.
-PREFETCH_BYTES = 32 << 10  # Shared memory for prefetched rows. Every target has 48 KiB.
 
 # In a streaming kernel, each thread makes one access to each array for each tile. "Steps" are the
 # tiles that one program loops over.
 STREAM_THREADS = 256
 LOADS_IN_FLIGHT = 4  # The loads that a thread issues before it uses the first.
 STREAM_PROGRAMS = 8  # Programs for each multiprocessor. Beyond that, each takes more steps.
-LEAST_STEPS = 8  # Enough to amortize a program's statistics and final sums.
+LEAST_STEPS = 8  # Enough to amortize a program's final sums.
+APPLY_STEPS = 16  # Enough to amortize a program's statistics.
 REDUCE_STEPS = 32  # The most steps in a reduction.
 REDUCE_CHUNKS = 256  # Chunks of one statistic that fill a GPU at batch 1. Beyond that, they grow.
 GRADIENT_STEPS = 64  # Additions into one float32 accumulator; more would cost accuracy.
-# Left alone, ptxas for sm_80 spills a float32 backward to get it down to 40 or 64 registers.
-GRADIENT_REGISTERS = 128
-# Masked moments keep a pivot and a count for each position. In a half type they would take up to
-# 150 registers and leave no room for a second program, so they are also unrolled half as much.
-MASKED_REGISTERS = 128
+LEAST_SEARCHED = 256  # With fewer values in the inner loops, no other tile is tried.
+
+# Moments need several passes over their values, so a program holds its whole chunk in registers.
+MOMENTS_TILE = 8  # Values in a tile for each thread.
+MOMENTS_ROWS = 32  # Values in a chunk of rows for each thread.
+MOMENTS_COLUMNS = 8  # Values of each column in a chunk for each thread.
+
+# Below this size of input a launch counts, and so `apply` merges the chunks' moments itself.
+CACHE_BYTES = 32 << 20
+MERGING_PROGRAMS = 2  # For each multiprocessor. Each repeats a merge, so they are few.
+MOMENTS_MERGE_TILE = 2048  # Positions in a tile of chunks' moments.
+MOMENTS_MERGE_STATISTICS = 32  # The most statistics in it.
 
 MERGE_THREADS = 128
-MERGE_TILE = 1024  # Positions in a tile.
+FLOAT64_THREADS = 32  # Float64 units are few, so such a merge spreads over many multiprocessors.
+MERGE_PER_THREAD = 8  # Positions in a tile of partial sums, for each thread.
 MERGE_PARTIAL_SUMS = 256  # The most partial sums of one result in a tile.
 
-MOMENTS_INPUTS = tuple(name for name in INPUT_STREAMS if "moments" in OPERANDS[name].read_by)
-# The mask does not affect a tiling: its elements are small, and it is usually broadcast.
-_VALUES = tuple(name for name in STREAMS if name != "mask")
+
+class Wish(NamedTuple):
+    """What a streaming kernel would like its tiles to be. Less padding comes before all of it."""
+
+    size: int  # Positions in a tile. This one is binding.
+    itemsize: int
+    held: int  # Tiles at one time, along an axis that sums into all of `results`.
+    results: Sequence[str]
+    width: int = LINE  # Bytes across a tile of columns.
+    one_sample: bool = False  # Whether the tile must not span steps of an outer loop.
 
 
-def whole(plan: Plan, processors: int) -> Tiling | None:
-    """The tiling that reads the input once, or None if a statistic does not fit in registers."""
-    key = plan.key
-    sizes = BACKWARD if key.formula.step == "backward" else FORWARD
-    words = ITEMSIZE[key.formula.compute] // 4
-    per_thread, least, most = (size // words for size in sizes)
-    run, lane = _next_power_of_two(plan.run.size), _next_power_of_two(plan.lane.size)
-    itemsize, threads = _itemsize(plan, ["x"]), least // per_thread
-    # The values of one statistic that a thread holds. Triton spreads a row over as many as it can.
-    held = max(gcd(plan.lane.size, ACCESS // itemsize), run * lane // threads)
-    held = held if key.sweep == "rows" else 2 * run
-    least = min(least, threads * held * STATISTICS_PER_THREAD)
-    if key.sweep == "columns":
-        roomy = min(LINE // itemsize, most // 4 // run)
-        lane = min(lane, max(roomy, least // run, SECTOR // itemsize))
-    if plan.fold.size > 1 or run * lane > most:
-        return None
-    size = max(run * lane, least)
-    threads = max(size // per_thread, threads)
-    # The largest programs cannot have more registers anyway; smaller ones may need them.
-    registers = _registers(plan) if size == most else None
-    tiling = Tiling(_axes(plan, size, run, lane), threads, registers=registers)
-    if not (key.crosswise and key.parameter_gradients):
-        return tiling
-    # Partial parameter gradients for every tile would be larger than the input, so each program
-    # loops over several tiles and accumulates them.
-    programs = processors * (RESIDENT_THREADS // tiling.threads)
-    steps = min(ceil_div(tiling.programs, programs), GRADIENT_STEPS)
-    gradient = key.parameter_gradients[0]
-    kept = [a.sums_into(gradient) and not a.sums_into(STATISTIC) for a in tiling.axes]
-    loaded = size * sum(_itemsize(plan, [name]) for name in reads(plan))
-    stages = 1 + min(PREFETCH_BYTES // loaded, 2) if key.sweep == "rows" else 1
-    return _with_loop(tiling, kept, steps)._replace(stages=stages)
+def moments(plan: Plan) -> Tiling:
+    """The tiling for the moments of each chunk of each statistic."""
+    itemsize = streams.itemsize(plan, set(MOMENTS_INPUTS) - {"mask"})
+    per_thread = MOMENTS_ROWS if plan.key.sweep == "rows" else MOMENTS_COLUMNS * ACCESS // itemsize
+    held = max(per_thread // (MOMENTS_TILE * streams.words(plan)), 1)
+    wish = Wish(STREAM_THREADS * MOMENTS_TILE, itemsize, held, [STATISTIC], LINE // 2)
+    return _streaming(plan, wish)._replace(loop_axis=None)
 
 
 def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
-    """The tiling for partial sums over chunks of each statistic, and of `gradients`."""
-    backward = plan.key.formula.step == "backward"
-    tiling = _streaming(plan, [n for n in reads(plan) if backward or n in MOMENTS_INPUTS])
-    if "mask" in plan.key.names and not backward:
-        unroll = min(tiling.unroll, _itemsize(plan, reads(plan)))
-        tiling = tiling._replace(registers=MASKED_REGISTERS, unroll=unroll)
-    summed = [all(map(axis.sums_into, (STATISTIC, *gradients))) for axis in tiling.axes]
-    tiles = prod(axis.tiles for axis, sums in zip(tiling.axes, summed, strict=True) if sums)
-    return _with_loop(tiling, summed, min(max(tiles // REDUCE_CHUNKS, LEAST_STEPS), REDUCE_STEPS))
+    """The tiling for backward's partial sums over chunks of each statistic, and of `gradients`."""
+    tiling = _streaming(plan, _wish(plan, streams.reads(plan), [STATISTIC, *gradients]))
+    tiles = prod(axis.tiles for axis in tiling.axes if axis.sums_into(STATISTIC))
+    return _looped(tiling, min(max(tiles // REDUCE_CHUNKS, LEAST_STEPS), REDUCE_STEPS))
 
 
-def apply(plan: Plan, processors: int) -> Tiling:
-    """The tiling of the elementwise kernel, which runs once all means and variances are known."""
-    key = plan.key
-    tiling = _streaming(plan, [name for name in key.names if name in _VALUES])
-    tiling = tiling._replace(reverse=not key.formula.constant, registers=_registers(plan))
-    steps = ceil_div(tiling.programs, processors * STREAM_PROGRAMS)
-    if not key.parameter_gradients:
-        # Along a reduced axis the statistics stay in registers.
-        shared = [axis.sums_into(STATISTIC) for axis in tiling.axes]
-        return _with_loop(tiling, shared, min(steps, LEAST_STEPS))
-    summed = [axis.sums_into(key.parameter_gradients[0]) for axis in tiling.axes]
-    return _with_loop(tiling, summed, min(max(steps, LEAST_STEPS), GRADIENT_STEPS))
+def apply(plan: Plan, processors: int, gradients: Sequence[str] = ()) -> Tiling:
+    """The tiling of the elementwise kernel, which also sums `gradients`."""
+    # Without a gradient to sum, the loop is along a reduced axis, so the statistics stay put.
+    tiling = _streaming(plan, _wish(plan, streams.streams(plan), gradients[:1] or [STATISTIC]))
+    tiling = tiling._replace(reverse=not plan.key.formula.constant)
+    steps = _steps(tiling, processors * STREAM_PROGRAMS)
+    if not gradients:
+        return _looped(tiling, min(steps, APPLY_STEPS))
+    if gradients[0] in plan.key.summed:  # Its order of additions must not depend on the batch.
+        return _looped(tiling, APPLY_STEPS)
+    return _looped(tiling, min(max(steps, LEAST_STEPS), GRADIENT_STEPS))
 
 
-def merge(partial_sums: Loop, results: Loop) -> Tiling:
-    """The tiling that adds up all the partial sums of each result."""
-    block = min(_next_power_of_two(partial_sums.size), MERGE_PARTIAL_SUMS)
-    down = Axis((partial_sums,), block, steps=ceil_div(partial_sums.size, block))
-    across = Axis((results,), min(MERGE_TILE // block, MERGE_THREADS), contiguous=True)
-    return Tiling((down, across), MERGE_THREADS, loop_axis=0 if down.steps > 1 else None)
+def is_cache_sized(plan: Plan) -> bool:
+    return plan.size * streams.itemsize(plan, ["x"]) < CACHE_BYTES
 
 
-def reads(plan: Plan) -> list[str]:
-    """The input-sized arrays that the plan reads, except the mask. The moments' own come first."""
-    ordered = dict.fromkeys((*MOMENTS_INPUTS, *INPUT_STREAMS))
-    return [name for name in ordered if name in _VALUES and name in plan.key.names]
+def merging_apply(plan: Plan, processors: int, chunks: int) -> Tiling:
+    """`apply`, for programs that first merge the `chunks` of each of their statistics."""
+    wish = _wish(plan, streams.streams(plan), [STATISTIC])
+    # The more chunks a column has, the fewer columns a program takes.
+    columns = MOMENTS_MERGE_TILE // next_power_of_two(ceil_div(chunks, plan.fold.size))
+    width = min(max(columns * wish.itemsize, SECTOR), LINE)
+    tiling = _streaming(plan, wish._replace(width=width, one_sample=True))._replace(reverse=True)
+    return _looped(tiling, _steps(tiling, processors * MERGING_PROGRAMS))
 
 
-def _streaming(plan: Plan, streams: Sequence[str]) -> Tiling:
-    itemsize = _itemsize(plan, streams)
-    size = STREAM_THREADS * ACCESS // itemsize
-    run, lane = (
-        _next_power_of_two(plan.run.size),
-        _next_power_of_two(plan.lane.size * plan.fold.size),
-    )
-    lane = min(lane, size if plan.key.sweep == "rows" else max(LINE // itemsize, size // run))
-    unroll = LOADS_IN_FLIGHT // min(len(set(streams) & set(reads(plan))), 2)
-    return Tiling(_axes(plan, size, min(run, size // lane), lane), STREAM_THREADS, unroll=unroll)
+def merge_moments(statistics: Loop, chunks: Loop, by_rows: bool) -> Tiling:
+    """The tiling that merges all the chunks of each statistic.
 
-
-def _axes(plan: Plan, size: int, run: int, lane: int) -> tuple[Axis, ...]:
-    """The axes of a tile of `size` positions, with blocks of `run` and `lane` in those loops.
-
-    An outer loop fills the rest of the tile, so that it is never smaller than its threads' accesses
-    together. Otherwise Triton would have two warps load the same position, and in an in-place call
-    one of them might do so after the other has overwritten it.
+    It has the threads of `apply`, and a position for each of them. So Triton lays it out alike
+    there and in a kernel of its own, and the size of the batch, which chooses, changes no bit.
     """
-    block = size // (run * lane)
-    tiled = max(reversed(plan.outer), key=lambda loop: min(loop.size, block))
-    axes = [
-        Axis((loop,), batched=True) for loop in plan.outer if loop.size > 1 and loop is not tiled
-    ]
-    axes.append(Axis((tiled,), block, batched=True))
-    inner = (plan.lane, plan.fold) if plan.fold.size > 1 else (plan.lane,)
-    for axis in (Axis((plan.run,), run), Axis(inner, lane)):
-        if axis.size > 1:
-            contiguous = any(axis.stride(name) == 1 for name in _VALUES if name in plan.run.strides)
-            multiple = gcd(axis.size, ACCESS // 2) if contiguous else 1
-            axes.append(axis._replace(contiguous=contiguous, multiple=multiple))
-    return tuple(axes)
+    most = 1 if by_rows else MOMENTS_MERGE_STATISTICS
+    block = min(max(next_power_of_two(chunks.size), STREAM_THREADS // most), MOMENTS_MERGE_TILE)
+    across = Axis((statistics,), min(MOMENTS_MERGE_TILE // block, most), batched=True)
+    down = Axis((chunks,), block, steps=ceil_div(chunks.size, block), contiguous=True)
+    return Tiling((across, down), STREAM_THREADS, loop_axis=1 if down.steps > 1 else None)
 
 
-def _with_loop(tiling: Tiling, allowed: Sequence[bool], steps: int) -> Tiling:
-    """Give each program about `steps` tiles of the longest allowed axis."""
-    lengths = [axis.tiles if ok else 0 for axis, ok in zip(tiling.axes, allowed, strict=True)]
-    tiles = max(lengths)
-    # A tiling from `whole` keeps its loop even for one tile, so that a larger batch, which needs
-    # the loop, runs the same code.
-    if tiles == 0 or (tiles == 1 and tiling.unroll > 1):
-        return tiling._replace(unroll=1)
-    loop_axis = lengths.index(tiles)
-    even = ceil_div(tiles, ceil_div(tiles, steps))
+def merge(partial_sums: Loop, results: Loop, in_float64: bool) -> Tiling:
+    """The tiling that adds up all the partial sums of each result."""
+    threads = FLOAT64_THREADS if in_float64 else MERGE_THREADS
+    block = min(next_power_of_two(partial_sums.size), MERGE_PARTIAL_SUMS)
+    down = Axis((partial_sums,), block, steps=ceil_div(partial_sums.size, block))
+    # A block above 1 has a mask, which idles the programs that only another merge needs.
+    width = min(max(threads * MERGE_PER_THREAD // block, 2), threads)
+    across = Axis((results,), width, contiguous=True, batched=True)
+    return Tiling((down, across), threads, loop_axis=0 if down.steps > 1 else None)
+
+
+def with_loop(tiling: Tiling, loop_axis: int, steps: int) -> Tiling:
+    """Give each program about `steps` tiles of an axis."""
     axes = list(tiling.axes)
-    axes[loop_axis] = axes[loop_axis]._replace(steps=ceil_div(even, tiling.unroll) * tiling.unroll)
+    axis = axes[loop_axis]
+    even = ceil_div(axis.tiles, ceil_div(axis.tiles, steps))
+    axes[loop_axis] = axis._replace(steps=round_up(even, axis.held))
     return tiling._replace(axes=tuple(axes), loop_axis=loop_axis)
 
 
-def _registers(plan: Plan) -> int | None:
-    limited = plan.key.parameter_gradients and _itemsize(plan, _VALUES) == 4
-    return GRADIENT_REGISTERS if limited else None
+def _wish(plan: Plan, names: Sequence[str], results: Sequence[str]) -> Wish:
+    """One access to each of `names` for each thread and tile, and enough of them in flight."""
+    itemsize = streams.itemsize(plan, names)
+    held = LOADS_IN_FLIGHT // min(len(streams.reads(plan)), 2)
+    return Wish(STREAM_THREADS * ACCESS // itemsize, itemsize, held, results)
 
 
-def _itemsize(plan: Plan, names: Sequence[str]) -> int:
-    return min(ITEMSIZE[each.dtype] for each in plan.key.operands if each.name in names)
+def _streaming(plan: Plan, wish: Wish) -> Tiling:
+    """The tiling nearest to `wish`. Its `loop_axis` is the one along which tiles are held."""
+
+    def cost(tiling: Tiling) -> tuple[float, ...]:
+        inner = [axis for axis in tiling.axes if not axis.batched]
+        padding = prod(axis.padded / axis.size for axis in inner)
+        held = prod(axis.held for axis in tiling.axes)
+        width = tiling.axes[-1].block * wish.itemsize
+        # A thread has a statistic for each of its columns, and should use each for several tiles.
+        reuses = 1 if tiling.loop_axis is None else tiling.axes[tiling.loop_axis].tiles
+        return (
+            max(padding, MOST_PADDING),
+            -min(reuses, LEAST_STEPS) if plan.key.sweep == "columns" else 0,
+            round(abs(log2(held / wish.held))),
+            -prod(axis.block for axis in inner),
+            -width if plan.key.sweep == "rows" else abs(log2(width / wish.width)),
+            abs(held - wish.held),
+        )
+
+    return min((each for axes in _tiles(plan, wish) for each in _holdings(axes, wish)), key=cost)
 
 
-def _next_power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def _tiles(plan: Plan, wish: Wish) -> Iterator[tuple[Axis, ...]]:
+    """The shapes that a tile may have."""
+    run, line = plan.run.size, plan.lane.size * plan.fold.size
+    is_searched = run * line >= LEAST_SEARCHED
+    widest = min(next_power_of_two(line), wish.size)
+    narrowest = min(wish.width, LINE // 2) // wish.itemsize if is_searched else widest
+    for lane in halvings(widest, narrowest):
+        room = wish.size // lane
+        if not wish.one_sample:
+            longest = min(next_power_of_two(run), room)
+            runs = halvings(longest, longest // 8 if is_searched else longest)
+        else:
+            runs = [room] if run > 1 or room == 1 else []
+        for block in runs:
+            yield streams.axes(plan, room // block, block, lane, ACCESS // wish.itemsize)
+
+
+def _holdings(axes: tuple[Axis, ...], wish: Wish) -> Iterator[Tiling]:
+    """The numbers of tiles that a program may hold of the longest axis that suits `wish`."""
+    suited = [i for i, axis in enumerate(axes) if all(map(axis.sums_into, wish.results))]
+    longest = max(suited, key=lambda i: axes[i].tiles, default=None)
+    if longest is None or axes[longest].tiles == 1:
+        yield Tiling(axes, STREAM_THREADS)
+        return
+    most = min(axes[longest].tiles, wish.held + min(wish.held - 1, 3))
+    for held in range(min(ceil_div(wish.held, 2), most), most + 1):
+        axis = axes[longest]._replace(held=held, steps=held)
+        yield Tiling((*axes[:longest], axis, *axes[longest + 1 :]), STREAM_THREADS, longest)
+
+
+def _steps(tiling: Tiling, programs: int) -> int:
+    """The tiles for each program, if there are to be about this many programs."""
+    return ceil_div(prod(axis.tiles for axis in tiling.axes), programs)
+
+
+def _looped(tiling: Tiling, steps: int) -> Tiling:
+    return tiling if tiling.loop_axis is None else with_loop(tiling, tiling.loop_axis, steps)

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..._plan.dtypes import ITEMSIZE
+from ..._plan.job import Running
 from ..._plan.operands import MEANS, STATISTICS, SUMS
 from ..._plan.plan import Loop, Plan
-from ..._plan.spec import ceil_div
-from . import backward, forward, merge
-from .schedule import LINE
+from ..._plan.spec import round_up
+from . import backward, forward, merge, sums
+from . import running as running_statistics
 from .source import Kernel
+from .streams import LINE
 from .tiles import Context
 from .tiling import STATISTIC
 
@@ -33,27 +35,39 @@ class Sequence(NamedTuple):
         return max((region.stop for region in self.scratch.values()), default=0)
 
 
-def sequence(plan: Plan, processors: int, interpreted: bool) -> Sequence:
-    """`processors` counts the device's multiprocessors."""
-    key, compute = plan.key, plan.key.formula.compute
-    dtypes = dict.fromkeys((*STATISTICS, *forward.PARTIALS), "float64")
-    dtypes |= dict.fromkeys(MEANS, compute)
-    dtypes |= {merge.partial(n): compute for n in (*MEANS, *SUMS, *key.parameter_gradients)}
-    dtypes |= {operand.name: operand.dtype for operand in key.operands}
-    step = backward if key.formula.step == "backward" else forward
-    context = Context(dtypes, compute, interpreted)
-    kernels = tuple(step.kernels(_number_statistics(plan), context, processors))
+def sequence(
+    plan: Plan, processors: int, interpreted: bool, running: Running | None = None
+) -> Sequence:
+    """The plan's kernels, which also update any `running` statistics.
 
+    `processors` counts the device's multiprocessors.
+    """
+    key, compute = plan.key, plan.key.formula.compute
+    totals = (*MEANS, *SUMS, *key.parameter_gradients, *key.summed)
+    dtypes = dict.fromkeys((*STATISTICS, *merge.OWN), "float64")
+    dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *map(sums.partial, totals)), compute)
+    dtypes |= {operand.name: operand.dtype for operand in key.operands}
+    if running:
+        dtypes |= running_statistics.dtypes(running)
+    context, numbered = Context(dtypes, compute, interpreted), _number_statistics(plan)
+    if key.formula.step == "backward":
+        kernels = [*backward.kernels(numbered, context, processors)]
+    else:
+        kernels = [*forward.kernels(numbered, context, processors, running)]
+    if running and not any(kernel.code.takes_momentum for kernel in kernels):
+        kernels.append(running_statistics.kernel(running, interpreted))
+
+    given = (*key.names, *(running.operands if running else ()))
     scratch: dict[str, Region] = {}
     start = 0
     for kernel in kernels:
         for name in kernel.arrays:
-            if name not in key.names and name not in scratch:
-                size = kernel.partials.get(name, plan.size // plan.count)
+            if name not in given and name not in scratch:
+                size = kernel.scratch.get(name, plan.size // plan.count)
                 stop = start + size * ITEMSIZE[dtypes[name]]
                 scratch[name] = Region(dtypes[name], start, stop)
-                start = ceil_div(stop, LINE) * LINE
-    return Sequence(kernels, scratch)
+                start = round_up(stop, LINE)
+    return Sequence(tuple(kernels), scratch)
 
 
 def _number_statistics(plan: Plan) -> Plan:

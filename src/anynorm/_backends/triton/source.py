@@ -8,13 +8,16 @@ outside every loop that it does not depend on.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from ..._plan.spec import ITEMSIZE
 from .tiling import Tiling
 
 Term: TypeAlias = "Value | float"
+
+# The one number that may change from call to call. A kernel that takes it takes it last.
+MOMENTUM = "momentum"
 
 
 class Parameter(NamedTuple):
@@ -32,13 +35,19 @@ class Code(NamedTuple):
     threads: int
     registers: int | None
 
+    @property
+    def takes_momentum(self) -> bool:
+        return self.parameters[-1].name == MOMENTUM
+
 
 class Kernel(NamedTuple):
     code: Code
+    tiling: Tiling
     programs: int
     arrays: tuple[str, ...]
-    numbers: tuple[float, ...]  # The arguments after the arrays.
-    partials: dict[str, int]  # The scratch arrays of partial sums that it fills, and their sizes.
+    numbers: tuple[float, ...]  # The arguments after the arrays, except the momentum.
+    scratch: dict[str, int]  # The scratch arrays that it fills, and their sizes.
+    trips: tuple[float, ...]  # For counting costs: each loop's mean number of iterations.
 
 
 def _operator(symbol: str, swap: bool = False) -> Callable[["Value", Term], "Value"]:
@@ -101,6 +110,8 @@ class Source:
         self._blocks: list[list[str]] = [[]]  # The lines of the body, and of each open loop.
         self._known: dict[str, Value] = {}
         self._names = 0
+        self._trips: list[float] = []
+        self.scratch: dict[str, int] = {}  # As in `Kernel`.
 
     def array(self, name: str, dtype: str) -> Value:
         self._arrays[name] = Parameter(name, "*" + dtype)
@@ -112,10 +123,10 @@ class Source:
         # The cast is for the interpreter, which chooses an integer's dtype by its value.
         return self.emit(f"{name}.to(tl.{dtype})", dtype=dtype)
 
-    def real(self, name: str, value: float) -> Value:
-        """A float64 argument."""
-        self._numbers[Parameter(name, "float64")] = float(value)
-        return self.emit(f"tl.full((), {name}, tl.float64)", dtype="float64")
+    def real(self, name: str, value: float, dtype: str = "float64") -> Value:
+        """An argument of a float dtype."""
+        self._numbers[Parameter(name, dtype)] = float(value)
+        return self.emit(f"tl.full((), {name}, tl.{dtype})", dtype=dtype)
 
     def constant(self, value: float, dtype: str) -> Value:
         if value == 0 and math.copysign(1, value) < 0:
@@ -126,11 +137,16 @@ class Source:
         # Triton would round a bare literal to float32 first.
         return self.emit(f"tl.full((), float('{float(value)}'), tl.{dtype})", dtype=dtype)
 
-    def emit(self, template: str, *values: Value, dtype: str | None = None) -> Value:
-        """Define an expression without side effects. By default it has its first value's dtype."""
+    def emit(
+        self, template: str, *values: Value, dtype: str | None = None, hoist: bool = True
+    ) -> Value:
+        """Define an expression without side effects. By default it has its first value's dtype.
+
+        Without `hoist`, it is computed in the innermost open loop, whatever it depends on.
+        """
         text = template.format(*(value.text for value in values))
         if text not in self._known:
-            depth = max((value.depth for value in values), default=0)
+            depth = max((value.depth for value in values), default=0) if hoist else self._depth
             self._known[text] = self._define(text, dtype or values[0].dtype, depth)
         return self._known[text]
 
@@ -138,43 +154,44 @@ class Source:
         """Append a statement to the innermost open loop."""
         self._blocks[-1].append(template.format(*(value.text for value in values)))
 
-    def accumulate(self, term: Value, shape: list[int]) -> Value:
-        """The sum of `term` over the open loop, to be used after it."""
-        total = self.variable(0, term.dtype, shape)
-        self.do("{0} = {0} + {1}", total, term)
+    def accumulate(
+        self, term: Value, shape: list[int], combine: Callable[[Value, Value], Value]
+    ) -> Value:
+        """Combine `term` over the innermost open loop, from zero on, for use after that loop."""
+        total = self._define(f"tl.full({shape}, 0, tl.{term.dtype})", term.dtype, self._depth - 1)
+        self.do("{} = {}", total, combine(replace(total, depth=self._depth), term))
         return total
 
-    def variable(self, initial: float, dtype: str, shape: list[int]) -> Value:
-        """A tile that a loop assigns to. Inside that loop, read it through `current`."""
-        number = f"float('{initial}')" if initial else 0
-        return self._define(f"tl.full({shape}, {number}, tl.{dtype})", dtype, 0)
-
-    def current(self, variable: Value) -> Value:
-        return self._define(variable.text, variable.dtype, len(self._blocks) - 1)
-
-    def assign(self, variable: Value, value: Value) -> None:
-        self.do("{} = {}", variable, value)
-
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: int, stages: int) -> Iterator[Value]:
+    def loop(
+        self, start: Value, stop: Value, step: int, trips: float, stages: int = 1
+    ) -> Iterator[Value]:
+        self._trips.append(trips)
         index = Value(self, self._name(), start.dtype, len(self._blocks))
         self._blocks.append([])
         # In the interpreter the loop's index is a Python integer, so it is made a Triton scalar.
         yield self.emit(f"tl.full((), {{}}, tl.{index.dtype})", index)
         body = self._blocks.pop()
+        self._known = {text: v for text, v in self._known.items() if v.depth <= self._depth}
         self.do(
             f"for {{}} in tl.range({{}}, {{}}, {step}, num_stages={stages}):", index, start, stop
         )
         self._blocks[-1] += ["    " + line for line in body]
 
-    def finish(self, tiling: Tiling, partials: dict[str, int]) -> Kernel:
-        parameters = (*self._arrays.values(), *self._numbers)
+    def finish(self, tiling: Tiling, programs: int) -> Kernel:
+        # Triton 3.6 builds a launcher in C for each sequence of types, so these are sorted.
+        ordered = sorted(self._numbers, key=lambda each: (each.name == MOMENTUM, each.dtype))
+        parameters = (*self._arrays.values(), *ordered)
         header = f"def {self.name}({', '.join(each.name for each in parameters)}):"
         text = "\n    ".join([header, *self._blocks[0]]) + "\n"
         code = Code(self.name, text, parameters, tiling.threads, tiling.registers)
-        return Kernel(
-            code, tiling.programs, tuple(self._arrays), tuple(self._numbers.values()), partials
-        )
+        numbers = tuple(self._numbers[each] for each in ordered if each.name != MOMENTUM)
+        arrays = tuple(self._arrays)
+        return Kernel(code, tiling, programs, arrays, numbers, self.scratch, tuple(self._trips))
+
+    @property
+    def _depth(self) -> int:
+        return len(self._blocks) - 1
 
     def _define(self, text: str, dtype: str, depth: int) -> Value:
         value = Value(self, self._name(), dtype, depth)

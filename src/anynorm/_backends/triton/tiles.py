@@ -1,19 +1,31 @@
 """A program's view of its arrays: indices, masks, loads, stores and sums, for any tiling."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
 from ..._plan.operands import PARAMETER_GRADIENTS, PARAMETERS
+from ..._plan.spec import ceil_div
 from .arithmetic import convert
-from .source import Kernel, Source, Term, Value
-from .tiling import Tiling
+from .source import Kernel, Source, Value
+from .tiling import STATISTIC, Tiling
 
 # Indices are int32 below this. It is half of their range, which leaves room for the masked
 # positions past an axis's end.
 NARROW_REACH = 1 << 30
+FLOAT32_STEPS = 8  # A merge with a longer loop accumulates in float64.
+
+Place = tuple[int, ...]  # Along each axis, which of the tiles that a program holds at one time.
+
+_COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": operator.add,
+    "max": lambda a, b: a.call("maximum", b),
+}
 
 
 class Context(NamedTuple):
@@ -27,48 +39,73 @@ class Context(NamedTuple):
 class Sweep:
     """One kernel's traversal of its tiling: which tiles a program visits, and sums over them."""
 
-    def __init__(self, name: str, tiling: Tiling, context: Context) -> None:
+    def __init__(
+        self, name: str, tiling: Tiling, context: Context, host: "Sweep | None" = None
+    ) -> None:
+        """With a `host`, this is a further traversal in that one's kernel."""
         self.tiling, self.axes, self.context = tiling, tiling.axes, context
-        self.source = Source("anynorm_" + name, context.interpreted)
+        self.source: Source = (
+            host.source if host else Source("anynorm_" + name, context.interpreted)
+        )
+        self._prefix = f"{name}_" if host else ""
         self.index_type = "int32" if tiling.reach() < NARROW_REACH else "int64"
         self.zero = self.source.emit(f"tl.full((), 0, tl.{self.index_type})", dtype=self.index_type)
         self._tiled = [i for i, axis in enumerate(self.axes) if axis.block > 1]
         self._layouts: dict[tuple[tuple[int, ...], ...], str] = {}
-        self._partials: dict[str, int] = {}
-        self._chunks = self._locate()
-        self.first = self._tile()
+        self._chosen: dict[int, tuple[Value, Value]] = {}
+        self.chunks = self._locate()
+
+    @property
+    def first(self) -> "Tile":
+        return self.tile((0,) * len(self.axes))
 
     def integer(self, name: str, value: int, multiple: int = 1) -> Value:
-        return self.source.integer(name, value, self.index_type, multiple)
+        return self.source.integer(self._prefix + name, value, self.index_type, multiple)
 
     def layout(self, name: str) -> str:
         """The first array seen with the strides of `name`. Such arrays share stride arguments."""
         strides = tuple(tuple(loop.strides[name] for loop in axis.loops) for axis in self.axes)
         return self._layouts.setdefault(strides, name)
 
-    def each(self, body: Callable[["Tile"], Sequence[Value]], reads: Sequence[str]) -> list[Value]:
-        """Run `body` on the program's tiles, and add what it returns, position by position.
+    def choose(self, i: int, indices: Value, mask: Value) -> None:
+        """Visit these indices of axis `i`, in place of those that the program's number gives."""
+        self._chosen[i] = indices.to(self.index_type), mask
 
-        `reads` are loaded first, for all the unrolled tiles at once. That keeps enough loads in
-        flight, and puts them before the stores to any output that shares their memory.
+    @contextmanager
+    def visit(self, reads: Sequence[str] = ()) -> Iterator[list["Tile"]]:
+        """The tiles that a program holds at one time, inside its loop if it has one.
+
+        `reads` are loaded first, for all the tiles at once. That keeps enough loads in flight, and
+        puts them before the stores to any output that shares their memory.
         """
+        places = product(*(range(axis.held) for axis in self.axes))
+        i = self.tiling.loop_axis
+        if i is None:
+            yield load([self.tile(place) for place in places], reads)
+            return
+        axis, start = self.axes[i], self._first_tile(i)
+        stop = (start + self._steps).call("minimum", self.integer("tiles", axis.tiles))
+        trips = ceil_div(axis.tiles, axis.held) / axis.chunks
+        with self.source.loop(start, stop, axis.held, trips, self.tiling.stages) as step:
+            yield load([self.tile(place, step) for place in places], reads)
 
-        def visit(tiles: list[Tile]) -> list[Value]:
-            for tile in tiles:
-                for name in reads:
-                    tile.load(name)
-            return [reduce(operator.add, terms) for terms in zip(*map(body, tiles), strict=True)]
-
-        tiling, loop_axis = self.tiling, self.tiling.loop_axis
-        if loop_axis is None:
-            return visit([self.first])
-        start = self._first_tile(loop_axis)
-        stop = (start + self._steps).call(
-            "minimum", self.integer("tiles", self.axes[loop_axis].tiles)
-        )
-        with self.source.loop(start, stop, tiling.unroll, tiling.stages) as step:
-            terms = visit([self._tile(step + k if k else step) for k in range(tiling.unroll)])
-            return [self.source.accumulate(term, tiling.shape) for term in terms]
+    def totals(
+        self, terms: Callable[["Tile"], Sequence[Value]], function: str = "sum"
+    ) -> list[Value]:
+        """For each statistic, the sum of each of `terms` over all tiles; or its maximum with 0."""
+        i, combine = self.tiling.loop_axis, _COMBINE[function]
+        widens = function == "sum" and i is not None and self.axes[i].steps > FLOAT32_STEPS
+        with self.visit() as tiles:
+            found = [reduce(combine, each) for each in zip(*map(terms, tiles), strict=True)]
+            dtypes = [each.dtype for each in found]
+            if widens:
+                found = [each.to("float64") for each in found]
+            if i is not None:
+                found = [self.source.accumulate(each, self.tiling.shape, combine) for each in found]
+        return [
+            self.total(each.to(dtype), STATISTIC, function)
+            for each, dtype in zip(found, dtypes, strict=True)
+        ]
 
     def total(self, value: Value, result: str, function: str = "sum") -> Value:
         """Sum a whole tile over the axes that `result` does not vary along."""
@@ -77,65 +114,68 @@ class Sweep:
                 value = value.call(function, options=f"{dimension}, keep_dims=True")
         return value
 
-    def origin(self, result: str) -> "Tile":
-        """A tile with only the first position of each of this program's sums into `result`."""
-        indices, masks = dict(self.first.indices), dict(self.first.masks)
-        for i, axis in enumerate(self.axes):
-            if axis.sums_into(result):
-                indices[i] = self._first_tile(i) * axis.block
-                masks.pop(i, None)
-        return Tile(self, indices, masks)
+    def corner(self) -> "Tile":
+        """The first position of the program's chunk."""
+        indices = {i: self._first_tile(i) * axis.block for i, axis in enumerate(self.axes)}
+        return Tile(self, (0,) * len(self.axes), indices, {})
 
-    def extent(self, result: str) -> Value:
-        """The number of positions in each of this program's sums, in float64."""
+    def extent(self) -> Value:
+        """The number of positions that this program has of each of its statistics."""
         lengths = [
             (self._size(i) - self._first_tile(i) * axis.block).call(
-                "minimum", self._steps * axis.block if i == self.tiling.loop_axis else axis.block
+                "minimum", axis.held * axis.block
             )
             for i, axis in enumerate(self.axes)
-            if axis.sums_into(result)
+            if axis.sums_into(STATISTIC)
         ]
-        return reduce(operator.mul, lengths, self.zero + 1).to("float64")
-
-    def store_partial(self, name: str, value: Value, result: str) -> None:
-        """Store this program's partial sums in its row of `name`. Rows are laid out as `result`."""
-        size = self.tiling.size(result)
-        self._partials[name] = self.tiling.partial_sums(result) * size
-        row = self.zero
-        for i, axis in enumerate(self.axes):
-            if axis.sums_into(result):
-                row = row * self.integer(f"chunks{i}", axis.chunks) + self._chunks[i]
-                continue
-            for k, (loop, index) in enumerate(zip(axis.loops, self.first.parts(i), strict=True)):
-                if loop.strides[result] == 0:
-                    row = row * self.integer(f"size{i}_{k}", loop.size) + index
-        offset, mask = self.first.locate(result)
-        folded = [self.first.masks.get(i) for i, a in enumerate(self.axes) if len(a.loops) > 1]
-        row_size = self.integer(f"{self.layout(result)}_size", size, self.tiling.multiple(result))
-        offset += row * row_size
-        self.store(name, offset, _all([mask, *folded]), value)
+        return reduce(operator.mul, lengths, self.zero + 1)
 
     def store(self, name: str, offset: Value, mask: Value | None, value: Value) -> None:
         array = self.source.array(name, self.context.dtypes[name])
-        values = [array, self._shaped(offset), convert(value, array.dtype), *filter(None, [mask])]
+        values = [array, self.shaped(offset), convert(value, array.dtype), *filter(None, [mask])]
         self.source.do("tl.store({} + {}, {}" + (", {})" if mask else ")"), *values)
 
     def barrier(self) -> None:
         self.source.do("tl.debug_barrier()")
 
-    def finish(self) -> Kernel:
-        return self.source.finish(self.tiling, self._partials)
+    def finish(self, programs: int | None = None) -> Kernel:
+        return self.source.finish(self.tiling, programs or self.tiling.programs)
+
+    def shaped(self, index: Value) -> Value:
+        """Make a scalar into a tile of one element: not every Triton operation can mix the two."""
+        return index + self.source.emit(
+            f"tl.full({[1] * len(self._tiled)}, 0, tl.int32)", dtype="int32"
+        )
+
+    def within_block(self, i: int) -> Value:
+        """The indices along axis `i` inside a tile."""
+        if i not in self._tiled:
+            return self.shaped(self.zero)
+        place = ", ".join(":" if i == other else "None" for other in self._tiled)
+        return self.source.emit(f"tl.arange(0, {self.axes[i].block})[{place}]", dtype="int32")
+
+    def tile(self, place: Place, step: Value | None = None) -> "Tile":
+        """One of the tiles that are held at the loop's `step`, or by default at its first."""
+        indices, masks = {}, {}
+        for i, axis in enumerate(self.axes):
+            if i in self._chosen:
+                indices[i], masks[i] = self._chosen[i]
+                continue
+            is_looped = i == self.tiling.loop_axis
+            index = step if step and is_looped else self._first_tile(i)
+            if place[i]:
+                index += place[i]
+            if axis.block > 1 or axis.held > 1 or is_looped:
+                index = index * axis.block + self.within_block(i)
+            if axis.may_pass_end(place[i]):
+                masks[i] = index < self._size(i)
+            indices[i] = index
+        return Tile(self, place, indices, masks, is_passing=self.tiling.rereads and bool(step))
 
     @property
     def _steps(self) -> Value:
         assert self.tiling.loop_axis is not None
         return self.integer("steps", self.axes[self.tiling.loop_axis].steps)
-
-    def _shaped(self, index: Value) -> Value:
-        """Make a scalar into a tile of one element: not every Triton operation can mix the two."""
-        return index + self.source.emit(
-            f"tl.full({[1] * len(self._tiled)}, 0, tl.int32)", dtype="int32"
-        )
 
     def _size(self, i: int) -> Value:
         return self.integer(f"size{i}", self.axes[i].size, self.axes[i].multiple)
@@ -156,29 +196,22 @@ class Sweep:
         return chunks
 
     def _first_tile(self, i: int) -> Value:
-        return self._chunks[i] * self._steps if i == self.tiling.loop_axis else self._chunks[i]
-
-    def _tile(self, step: Value | None = None) -> "Tile":
-        indices, masks = {}, {}
-        for i, axis in enumerate(self.axes):
-            index = step if step and i == self.tiling.loop_axis else self._first_tile(i)
-            if axis.block > 1:
-                place = ", ".join(":" if i == other else "None" for other in self._tiled)
-                within = self.source.emit(f"tl.arange(0, {axis.block})[{place}]", dtype="int32")
-                index = index * axis.block + within
-            elif i == self.tiling.loop_axis:
-                index = self._shaped(index)
-            if axis.block > 1 or i == self.tiling.loop_axis:
-                masks[i] = index < self._size(i)
-            indices[i] = index
-        return Tile(self, indices, masks)
+        if i == self.tiling.loop_axis:
+            return self.chunks[i] * self._steps
+        held = self.axes[i].held
+        return self.chunks[i] * held if held > 1 else self.chunks[i]
 
 
+@dataclass(frozen=True)
 class Tile:
     """A block of positions. Values loaded from an array have size 1 where it is broadcast."""
 
-    def __init__(self, sweep: Sweep, indices: dict[int, Value], masks: dict[int, Value]) -> None:
-        self.sweep, self.indices, self.masks = sweep, indices, masks
+    sweep: Sweep
+    place: Place
+    indices: dict[int, Value]  # By axis.
+    masks: dict[int, Value]  # For the axes along which it may reach past the end.
+    is_passing: bool = False  # Its loads stay in the loop, even those that no step changes.
+    is_reread: bool = False  # Its loads repeat those of an equal tile, whose values are not kept.
 
     def __getitem__(self, name: str) -> Value:
         return convert(self.load(name), self.sweep.context.compute)
@@ -191,19 +224,48 @@ class Tile:
         source = self.sweep.source
         array = source.array(name, self.sweep.context.dtypes[name])
         offset, mask = self.locate(name)
-        if mask is None:
-            return source.emit("tl.load({} + {})", array, offset)
-        other = ", 0.0" if name in PARAMETERS else ""
-        return source.emit("tl.load({} + {}, {}" + other + ")", array, offset, mask)
+        if name in PARAMETERS and self._has_own_layout(name):
+            offset = self.full(offset)
+        template = "tl.load({} + {}"
+        if mask:
+            template += ", {}, 0.0" if name in PARAMETERS else ", {}"
+        if self.is_reread:
+            # This names the default, and so keeps the compiler from merging the two loads.
+            template += ', cache_modifier=".ca"'
+        values = [array, offset, *filter(None, [mask])]
+        return source.emit(template + ")", *values, hoist=not self.is_passing)
 
-    def inside(self, value: Value, otherwise: Term = 0) -> Value:
-        """A full-sized tile that is `value` in bounds, and `otherwise` out of bounds."""
-        mask = _all(list(self.masks.values()))
-        return value.where(mask, otherwise) if mask else value
+    def _has_own_layout(self, name: str) -> bool:
+        """Whether an array has a value for each thread along the innermost axis.
+
+        Unless it is loaded as a full tile, Triton lays it out to suit its own load, and may convert
+        all other values to that layout through shared memory.
+        """
+        axis = self.sweep.axes[-1]
+        return axis.stride(name) == 1 and axis.block >= self.sweep.tiling.threads
+
+    def only(self, condition: Value) -> "Tile":
+        """The same tile, whose loads and stores skip the positions where `condition` is false."""
+        masks = {i: all_of([self.masks.get(i), condition]) or condition for i in self.indices}
+        return replace(self, masks=masks)
+
+    def inside(self, value: Value) -> Value:
+        """A full-sized tile that is `value` in bounds, and zero out of bounds."""
+        mask = all_of(list(self.masks.values()))
+        return self.full(value.where(mask, 0) if mask else value)
 
     def within(self, condition: Value) -> Value:
         """A full-sized tile that is `condition` in bounds, and false out of bounds."""
-        return _all([*self.masks.values(), condition]) or condition
+        return self.full(all_of([*self.masks.values(), condition]) or condition)
+
+    def reduced_mask(self) -> Value | None:
+        """Where the tile is in bounds along the axes that a statistic is summed over."""
+        axes = self.sweep.axes
+        return all_of([mask for i, mask in self.masks.items() if axes[i].sums_into(STATISTIC)])
+
+    def full(self, value: Value) -> Value:
+        """Repeat a value along the axes that it is broadcast over, so that it can be summed."""
+        return self.sweep.source.emit(f"tl.broadcast_to({{}}, {self.sweep.tiling.shape})", value)
 
     def parts(self, i: int) -> list[Value]:
         """Split the index along axis `i` into an index for each of its loops."""
@@ -221,7 +283,9 @@ class Tile:
         terms, masks = [], []
         for i, axis in enumerate(sweep.axes):
             stride = axis.stride(name)
-            if stride == 0 and (is_parameter or not (axis.batched or repeats) or axis.block == 1):
+            # A batch of one has stride 0, and must get the code of any other.
+            stays = (axis.batched and not is_parameter) or (repeats and axis.block > 1)
+            if stride == 0 and not stays:
                 continue
             masks.append(self.masks.get(i))
             if stride == 1 and axis.contiguous:
@@ -234,9 +298,15 @@ class Tile:
                     if stride := loop.strides[name]:
                         terms.append(index * sweep.integer(f"{layout}_stride{i}_{k}", stride))
         terms.sort(key=lambda term: term.depth)
-        return reduce(operator.add, terms) if terms else sweep.zero, _all(masks)
+        return reduce(operator.add, terms) if terms else sweep.zero, all_of(masks)
 
 
-def _all(masks: list[Value | None]) -> Value | None:
-    present = sorted(filter(None, masks), key=lambda mask: mask.depth)
+def load(tiles: list[Tile], names: Sequence[str]) -> list[Tile]:
+    for tile, name in product(tiles, names):
+        tile.load(name)
+    return tiles
+
+
+def all_of(masks: Sequence[Value | None]) -> Value | None:
+    present = sorted(dict.fromkeys(filter(None, masks)), key=lambda mask: mask.depth)
     return reduce(operator.and_, present) if present else None

@@ -1,14 +1,16 @@
 """How one kernel's loops are divided among Triton's programs.
 
-A tile is the block of positions that a program holds at one time. A chunk is all that one program
-covers of an axis: one tile, or several along the one axis that the program loops over.
+A tile is a block of positions whose sides are powers of two, as Triton requires. A program may hold
+several at one time, so that a row of 5,120 values is five tiles and not one of 8,192. A chunk is
+all that one program covers of an axis: the tiles that it holds, or more along the one axis that it
+loops over.
 """
 
 from math import prod
 from typing import NamedTuple
 
 from ..._plan.plan import Loop
-from ..._plan.spec import ceil_div
+from ..._plan.spec import ceil_div, round_up
 
 # The name of a virtual array with one element for each statistic and no gaps. Its strides are 0
 # along the reduced loops, and only there.
@@ -20,7 +22,8 @@ class Axis(NamedTuple):
 
     loops: tuple[Loop, ...]
     block: int = 1  # Positions in a tile.
-    steps: int = 1  # Tiles in a program's chunk.
+    held: int = 1  # Tiles that a program holds at one time. It loads them all before it uses one.
+    steps: int = 1  # Tiles in a program's chunk: a multiple of `held`.
     contiguous: bool = False  # The compiler is told which arrays have stride 1 along it.
     multiple: int = 1  # The compiler is told that its size is divisible by this.
     # Its size and strides change with the batch, so the code must not depend on their values:
@@ -39,6 +42,20 @@ class Axis(NamedTuple):
     def chunks(self) -> int:
         return ceil_div(self.tiles, self.steps)
 
+    @property
+    def padded(self) -> int:
+        """The positions that are computed, those past the end included."""
+        return round_up(self.size, self.block * self.held)
+
+    def may_pass_end(self, place: int) -> bool:
+        """Whether that one of the held tiles needs a mask, which costs a select in every sum."""
+        if self.block == 1 and place == 0:
+            return False
+        if self.batched:
+            return True
+        is_not_last = self.held == self.tiles and place < self.held - 1
+        return self.padded > self.size and not is_not_last
+
     def stride(self, name: str) -> int | None:
         """The stride of an array along this axis, or None if its two loops have no common one."""
         first, last = self.loops[0], self.loops[-1]
@@ -55,10 +72,10 @@ class Tiling(NamedTuple):
     axes: tuple[Axis, ...]  # Outermost first.
     threads: int
     loop_axis: int | None = None  # The axis along which a program loops over several tiles.
-    unroll: int = 1  # Tiles loaded before the first is used.
     stages: int = 1  # Triton's `num_stages`: the depth of its prefetching into shared memory.
     reverse: bool = False  # Run the last chunk first, which the previous kernel left in the cache.
     registers: int | None = None  # The limit for each thread. By default ptxas chooses.
+    rereads: bool = False  # Load the tiles again after their sums, since they outgrow registers.
 
     @property
     def programs(self) -> int:
@@ -67,6 +84,11 @@ class Tiling(NamedTuple):
     @property
     def shape(self) -> list[int]:
         return [axis.block for axis in self.axes if axis.block > 1]
+
+    @property
+    def padding(self) -> float:
+        """The positions that are computed, over those that exist."""
+        return prod(axis.padded / axis.size for axis in self.axes)
 
     def multiple(self, name: str) -> int:
         """A known divisor of the length of an array's contiguous lines.

@@ -38,8 +38,13 @@ def all_gather(ours: Array, name: str | None) -> Array:
 
 
 def plain_count(count: Array) -> Array | int:
-    """The count over all ranks as an integer, unless another rank's mask makes it vary."""
-    if type(count) not in (np.ndarray, torch.Tensor) or getattr(count, "is_meta", False):
+    """The count over all ranks as an integer, unless another rank's mask makes it vary.
+
+    On a device it stays an array, since reading it would make the host wait.
+    """
+    if type(count) not in (np.ndarray, torch.Tensor):
         return count  # It is being traced, and has no values.
+    if isinstance(count, torch.Tensor) and not count.is_cpu:
+        return count
     flat = count.reshape(-1)
     return int(flat[:1].sum()) if (flat == flat[:1]).all() else count

@@ -1,0 +1,190 @@
+"""The tilings that hold whole statistics in registers, and so read the input once.
+
+They depend on the inner loops and the dtypes alone, never on the outer loops or the device's size.
+So a sample is summed in one order, whatever the batch around it.
+
+The numbers are derived from counts of registers and instructions; none comes from a timing.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from math import gcd, log2
+from typing import NamedTuple
+
+from ..._plan.plan import Plan
+from ..._plan.spec import ceil_div, round_up
+from . import schedule, streams
+from .streams import ACCESS, LINE, MOST_PADDING, SECTOR, halvings, next_power_of_two
+from .tiling import STATISTIC, Tiling
+
+# All sizes are in float32 values.
+MOST_VALUES = 16384  # In a program.
+MOST_PER_THREAD = 64
+THREADS = (128, 64, 256, 512)  # In order of preference.
+MOST_TILES = 13  # Enough to cover a row of any length within MOST_PADDING.
+LEAST_CUT = 32  # A shorter statistic is one tile.
+LEAST_ODD_CUT = 256  # Likewise, if its lines allow no wide access.
+
+# A thread adds up at most this many values of a tile one after another, which bounds the error.
+MOST_IN_SEQUENCE = 16
+# Each thread finishes each of its statistics itself, with a few float64 operations.
+STATISTICS_PER_THREAD = 4
+
+
+class Aim(NamedTuple):
+    per_thread: int
+    per_statistic: int  # The least values of one statistic in a thread that repay finishing it.
+
+
+FORWARD = Aim(per_thread=32, per_statistic=12)
+BACKWARD = Aim(per_thread=16, per_statistic=6)
+# Backward holds x_hat, dz and g for each value, or with a weight for each, x_hat, g, that weight
+# and two running gradients. If these would take more registers than the two limits below, it holds
+# only the gradients, and reads the rest again from the cache.
+BACKWARD_REGISTERS = {False: 3, True: 5}  # By whether the plan is crosswise.
+HELD_IN_THREAD = 160
+HELD_IN_PROGRAM = 40 << 10
+REREADING_THREADS = 256  # More would have 128 registers each, of which the gradients take half.
+REREADING_REGISTERS = 208  # For the gradients and the loads in flight, of a thread's 255.
+MOST_REREAD = 8  # Values of a tile in a thread.
+
+RESIDENT_THREADS = 512  # The threads of backward programs that fit on one multiprocessor.
+PREFETCH_BYTES = 32 << 10  # Shared memory for prefetched rows. Every target has 48 KiB.
+
+
+class Cut(NamedTuple):
+    """One way to cut the statistics into tiles, and what each thread then holds."""
+
+    outer: int  # The blocks of a tile.
+    run: int
+    lane: int
+    access: int  # The values in one load.
+    threads: int
+    tiles: int
+    per_statistic: int  # The values of one statistic in a thread.
+    padding: float
+
+    @property
+    def values(self) -> int:
+        return self.outer * self.run * self.lane * self.tiles
+
+    @property
+    def per_thread(self) -> int:
+        return self.values // self.threads
+
+
+def whole(plan: Plan, processors: int) -> Tiling | None:
+    """The tiling that reads the input once, or None if a statistic does not fit in registers."""
+    key = plan.key
+    if plan.fold.size > 1 or plan.count > MOST_VALUES:
+        return None
+    fitting = [cut for cut in _cuts(plan) if _fits(plan, cut)]
+    if not fitting:
+        return None
+    cut = min(fitting, key=lambda cut: _cost(plan, cut))
+    axes = tuple(
+        axis._replace(held=axis.tiles, steps=axis.tiles) if axis.sums_into(STATISTIC) else axis
+        for axis in streams.axes(plan, cut.outer, cut.run, cut.lane, cut.access)
+    )
+    rereads = _rereads(plan, cut)
+    tiling = Tiling(axes, cut.threads, rereads=rereads)
+    if not (key.crosswise and key.parameter_gradients):
+        return tiling
+    # Partial parameter gradients for every tile would be larger than the input, so each program
+    # loops over several tiles and accumulates them.
+    programs = processors * max(RESIDENT_THREADS // cut.threads, 1)
+    steps = min(ceil_div(tiling.programs, programs), schedule.GRADIENT_STEPS)
+    gradient = key.parameter_gradients[0]
+    kept = [i for i, a in enumerate(axes) if a.sums_into(gradient) and not a.sums_into(STATISTIC)]
+    if not kept:
+        return tiling
+    loaded = cut.values * _bytes_read(plan)
+    prefetches = key.sweep == "rows" and not rereads
+    stages = 1 + min(PREFETCH_BYTES // loaded, 2) if prefetches else 1
+    # The loop stays even for one tile, so that a larger batch, which needs it, runs the same code.
+    loop_axis = max(kept, key=lambda i: axes[i].tiles)
+    return schedule.with_loop(tiling, loop_axis, steps)._replace(stages=stages)
+
+
+def _cuts(plan: Plan) -> Iterator[Cut]:
+    run, lane = plan.run.size, plan.lane.size
+    by_rows, itemsize = plan.key.sweep == "rows", streams.itemsize(plan, ["x"])
+    widest = gcd(lane, ACCESS // itemsize)
+    is_cut = plan.count >= (LEAST_CUT if widest >= 4 else LEAST_ODD_CUT)
+    most_tiles = MOST_TILES if is_cut else 1
+    runs = halvings(next_power_of_two(run), ceil_div(run, most_tiles))
+    lanes = halvings(next_power_of_two(lane), SECTOR // itemsize)
+    # A thread takes the values of one access from each tile, and in columns each is a statistic.
+    narrow = min(widest, STATISTICS_PER_THREAD)
+    accesses = sorted({widest, narrow}) if by_rows else [narrow]
+    for run_block, lane_block in product(runs, lanes):
+        tiles = ceil_div(run, run_block) * (ceil_div(lane, lane_block) if by_rows else 1)
+        if tiles > most_tiles:
+            continue
+        padding = round_up(run, run_block) * round_up(lane, lane_block) / (run * lane)
+        for access, threads in product(accesses, THREADS):
+            # Triton spreads the threads along the lane, then the run, and then the outer loop.
+            spread = min(threads, run_block * lane_block // access)
+            if by_rows:
+                in_sequence = run_block * lane_block // spread
+            elif lane_block // access <= threads:
+                in_sequence = run_block * lane_block // (spread * access)
+            else:
+                continue
+            if in_sequence <= MOST_IN_SEQUENCE:
+                blocks = _outer(plan, threads, spread, in_sequence * tiles), run_block, lane_block
+                yield Cut(*blocks, access, threads, tiles, in_sequence * tiles, padding)
+
+
+def _outer(plan: Plan, threads: int, spread: int, per_statistic: int) -> int:
+    """The outer block: one that occupies every thread, and gives it several of very short rows."""
+    if plan.key.sweep == "rows" and per_statistic <= STATISTICS_PER_THREAD:
+        return threads // spread * STATISTICS_PER_THREAD
+    return threads // spread
+
+
+def _fits(plan: Plan, cut: Cut) -> bool:
+    words, key = streams.words(plan), plan.key
+    if cut.values * words > MOST_VALUES or cut.per_thread * words > MOST_PER_THREAD:
+        return False
+    if not _rereads(plan, cut):
+        return True
+    # It then works on one tile after another, so each should be small.
+    if key.sweep == "columns" or cut.per_thread // cut.tiles > MOST_REREAD:
+        return False
+    if not key.crosswise:
+        return True
+    # A centred norm is taken to have a bias, so that asking for its gradient changes no other.
+    gradients = max(len(key.parameter_gradients), 2 if key.formula.center else 1)
+    taken = cut.per_thread * (gradients * words + _bytes_read(plan) / 4)
+    has_room = cut.threads <= REREADING_THREADS and taken <= REREADING_REGISTERS
+    return has_room and key.formula.activation is None
+
+
+def _bytes_read(plan: Plan) -> int:
+    """For each position."""
+    return sum(streams.itemsize(plan, [name]) for name in streams.reads(plan))
+
+
+def _rereads(plan: Plan, cut: Cut) -> bool:
+    if plan.key.formula.step != "backward":
+        return False
+    each = BACKWARD_REGISTERS[plan.key.crosswise] * streams.words(plan)
+    return cut.values * each > HELD_IN_PROGRAM or cut.per_thread * each > HELD_IN_THREAD
+
+
+def _cost(plan: Plan, cut: Cut) -> tuple[float, ...]:
+    """What a cut is judged by, from the most important on. Less is better."""
+    aim = BACKWARD if plan.key.formula.step == "backward" else FORWARD
+    enough_width = LINE if plan.key.sweep == "rows" else LINE // 2
+    return (
+        max(cut.padding, MOST_PADDING),
+        -cut.access,
+        _rereads(plan, cut),
+        -min(cut.per_statistic, aim.per_statistic),
+        -min(cut.lane * streams.itemsize(plan, ["x"]), enough_width),
+        round(abs(log2(cut.per_thread * streams.words(plan) / aim.per_thread))),
+        cut.tiles,
+        cut.outer,
+        THREADS.index(cut.threads),
+    )

@@ -1,0 +1,70 @@
+"""What a tiling must know of a plan's streams, and the axes that it gives the plan's loops."""
+
+from collections.abc import Collection
+from math import gcd
+
+from ..._plan.dtypes import ITEMSIZE
+from ..._plan.operands import INPUT_STREAMS, OPERANDS, STREAMS
+from ..._plan.plan import Plan
+from .tiling import Axis
+
+ACCESS = 16  # Bytes in the widest load.
+LINE = 128  # Bytes in a cache line.
+SECTOR = 32  # Bytes in the smallest memory transfer.
+
+# Positions computed, over those that exist. Up to this, a tiling is judged by its other merits.
+MOST_PADDING = 8 / 7 + 1e-9
+
+MOMENTS_INPUTS = tuple(name for name in INPUT_STREAMS if "moments" in OPERANDS[name].read_by)
+
+
+def streams(plan: Plan) -> list[str]:
+    """The input-sized arrays, except the mask: its elements are small, and usually broadcast."""
+    left_out = ("mask", *plan.key.summed)
+    return [name for name in plan.key.names if name in STREAMS and name not in left_out]
+
+
+def reads(plan: Plan) -> list[str]:
+    """Those of `streams` that the plan reads. The moments' own come first."""
+    present = streams(plan)
+    return [name for name in dict.fromkeys((*MOMENTS_INPUTS, *INPUT_STREAMS)) if name in present]
+
+
+def itemsize(plan: Plan, names: Collection[str]) -> int:
+    """That of the narrowest of these arrays."""
+    return min(ITEMSIZE[each.dtype] for each in plan.key.operands if each.name in names)
+
+
+def words(plan: Plan) -> int:
+    """The registers that one value takes."""
+    return ITEMSIZE[plan.key.formula.compute] // 4
+
+
+def axes(plan: Plan, outer: int, run: int, lane: int, access: int) -> tuple[Axis, ...]:
+    """The axes of a tile with these blocks. `access` is the most values in one load or store.
+
+    `outer` must fill the tile up to a position for each thread. Otherwise Triton would have two
+    warps load the same position, and in an in-place call one of them might do so after the other
+    has overwritten it.
+    """
+    tiled = max(reversed(plan.outer), key=lambda loop: min(loop.size, outer))
+    found = [
+        Axis((loop,), batched=True) for loop in plan.outer if loop.size > 1 and loop is not tiled
+    ]
+    found.append(Axis((tiled,), outer, batched=True))
+    inner = tuple(loop for loop in (plan.lane, plan.fold) if loop.size > 1)
+    for axis in (Axis((plan.run,), run), Axis(inner, lane)):
+        if axis.size > 1:
+            contiguous = any(axis.stride(name) == 1 for name in streams(plan))
+            multiple = gcd(axis.size, access) if contiguous else 1
+            found.append(axis._replace(contiguous=contiguous, multiple=multiple))
+    return tuple(found)
+
+
+def next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def halvings(most: int, least: int) -> list[int]:
+    """The powers of two from `most` down to `least`, and `most` in any case."""
+    return [most >> k for k in range(most.bit_length()) if k == 0 or most >> k >= least]

@@ -1,0 +1,128 @@
+"""Sums that span programs: the partial sums that each stores, and the kernel that adds them up."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+
+from ..._plan.operands import MEANS, SUMS
+from ..._plan.plan import Loop
+from . import schedule
+from .source import Kernel, Value
+from .tiles import Context, Place, Sweep, Tile, all_of
+from .tiling import STATISTIC, Tiling
+
+Summands = Mapping[str, Value]  # By the name of their sum. They are zero out of bounds.
+
+
+def partial(name: str) -> str:
+    """The scratch array with the partial sums of `name`."""
+    return "part_" + name
+
+
+def store(
+    sweep: Sweep,
+    reads: Sequence[str],
+    body: Callable[[list[Tile]], list[Summands]],
+    factor: Callable[[Tile], Value],
+) -> None:
+    """Run `body` on the tiles that are held together, and sum what it gives for each of them.
+
+    A sum is stored as a partial one if other programs contribute to it too. Those that are to be
+    means are multiplied by `factor`.
+    """
+    tiling = sweep.tiling
+
+    def finish(at: Tile, name: str, summand: Value) -> None:
+        result = _strides_of(name)
+        total = sweep.total(summand, result)
+        if name in MEANS:
+            total *= factor(at)
+        size, rows = tiling.size(result), tiling.partial_sums(result)
+        if rows == 1:
+            sweep.store(name, *at.locate(result), total)
+            return
+        offset, row, mask = locate_partial(at, result)
+        row_size = sweep.integer(f"{sweep.layout(result)}_size", size, tiling.multiple(result))
+        sweep.source.scratch[partial(name)] = rows * size
+        sweep.store(partial(name), offset + row * row_size, mask, total)
+
+    accumulated = []
+    with sweep.visit(reads) as tiles:
+        for (name, place), (at, summands) in _grouped(tiles, body(tiles)).items():
+            summand, i = reduce(operator.add, summands), tiling.loop_axis
+            if i is not None and tiling.axes[i].sums_into(_strides_of(name)):
+                total = sweep.source.accumulate(summand, tiling.shape, operator.add)
+                accumulated.append((place, name, total))
+            else:
+                finish(at, name, summand)
+    for place, name, total in accumulated:
+        finish(sweep.tile(place), name, total)
+
+
+def locate_partial(at: Tile, result: str) -> tuple[Value, Value, Value | None]:
+    """The offsets into `result`, which of their partial sums this is, and the mask of both."""
+    sweep, row = at.sweep, at.sweep.zero
+    offset, mask = at.locate(result)
+    masks = [mask]
+    for i, axis in enumerate(sweep.axes):
+        if axis.sums_into(result):
+            row = row * sweep.integer(f"chunks{i}", axis.chunks) + sweep.chunks[i]
+            continue
+        masks.append(at.masks.get(i))
+        for k, (loop, index) in enumerate(zip(axis.loops, at.parts(i), strict=True)):
+            if loop.strides[result] == 0:
+                row = row * sweep.integer(f"size{i}_{k}", loop.size) + index
+    return offset, row, all_of(masks)
+
+
+def merge(producer: Tiling, totals: Sequence[str], context: Context) -> Iterator[Kernel]:
+    """The one kernel that finishes the `totals`, if the programs of `producer` left any partial."""
+    by_shape: dict[tuple[int, int], list[str]] = {}
+    for name in totals:
+        result = _strides_of(name)
+        if (rows := producer.partial_sums(result)) > 1:
+            by_shape.setdefault((rows, producer.size(result)), []).append(name)
+    sweeps: list[Sweep] = []
+    for (rows, size), names in by_shape.items():
+        inputs = dict.fromkeys(map(partial, names), size)
+        tiling = rows_of(rows, size, inputs, dict.fromkeys(names, 1), context.compute)
+        host = sweeps[0] if sweeps else None
+        sweeps.append(Sweep(names[0] if host else "merge_sums", tiling, context, host))
+        for name in names:
+            sweeps[-1].first[name] = total_of(sweeps[-1], partial(name))
+    if sweeps:
+        yield sweeps[0].finish(max(each.tiling.programs for each in sweeps))
+
+
+def rows_of(
+    rows: int, size: int, inputs: Mapping[str, int], outputs: Mapping[str, int], compute: str
+) -> Tiling:
+    """The tiling that sums rows of `size` values.
+
+    `inputs` has the strides from row to row, and `outputs` those from value to value.
+    """
+    results = {**outputs, STATISTIC: 1}
+    down = Loop(rows, dict(inputs) | dict.fromkeys(results, 0))
+    across = Loop(size, dict.fromkeys(inputs, 1) | results)
+    return schedule.merge(down, across, in_float64=compute == "float64")
+
+
+def total_of(sweep: Sweep, name: str) -> Value:
+    return sweep.totals(lambda at: [at.inside(at.load(name))])[0]
+
+
+def _strides_of(name: str) -> str:
+    return STATISTIC if name in (*MEANS, *SUMS) else name
+
+
+def _grouped(
+    tiles: list[Tile], summands: list[Summands]
+) -> dict[tuple[str, Place], tuple[Tile, list[Value]]]:
+    """For each sum, the summands of the tiles that add into the same elements, and the first."""
+    groups: dict[tuple[str, Place], tuple[Tile, list[Value]]] = {}
+    for at, of_tile in zip(tiles, summands, strict=True):
+        for name, summand in of_tile.items():
+            pairs = zip(at.sweep.axes, at.place, strict=True)
+            place = tuple(0 if axis.sums_into(_strides_of(name)) else k for axis, k in pairs)
+            groups.setdefault((name, place), (at, []))[1].append(summand)
+    return groups
