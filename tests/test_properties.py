@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from anynorm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
@@ -37,11 +37,11 @@ def shapes(least):
 
 @st.composite
 def arrays(draw, shape, dtypes, **options):
-    dtype, seed = draw(dtypes), draw(st.integers(0, 99))
+    dtype, number = draw(dtypes), draw(st.integers(0, 99))
     x = (
-        noise(shape, seed=seed) < 0.5
+        noise(shape, seed=number) < 0.5
         if dtype == "bool"
-        else noise(shape, dtype, seed=seed, **options)
+        else noise(shape, dtype, seed=number, **options)
     )
     order = draw(st.permutations(range(len(shape))))
     gaps = draw(st.sampled_from([None, None, None, cropped, every_other, expanded, overlapping]))
@@ -108,8 +108,8 @@ def cases(draw, fused):
 
 
 # Tensors have no negative strides, so NumPy arrays cover more.
-@pytest.mark.only("numpy", "triton")
-@pytest.mark.only("cpu", "triton")
+@pytest.mark.only("numpy")
+@pytest.mark.only("cpu")
 @examples(150)
 @given(case=cases(fused=False))
 def test_any_rank_axes_and_strides_are_right(backend, case):
@@ -120,12 +120,29 @@ def test_any_rank_axes_and_strides_are_right(backend, case):
 
 # Nearly every example compiles two kernels of its own, so the long run is in the slow set.
 @pytest.mark.only("torch")
+@pytest.mark.only("cpu", "reference")
 @examples(25)
 @given(case=cases(fused=True))
 def test_any_dtypes_and_options_are_right(backend, case):
     fn, arguments = case
 
     check(backend, fn, **arguments)
+
+
+# On a GPU every example compiles, so they come in parts that processes can share.
+@pytest.mark.only("triton")
+@pytest.mark.parametrize(
+    ("fused", "part"), [*((False, k) for k in range(25)), *((True, k) for k in range(5))]
+)
+def test_any_case_is_right_on_a_device(backend, fused, part):
+    @seed(part)
+    @examples(6)
+    @given(case=cases(fused))
+    def run(case):
+        fn, arguments = case
+        check(backend, fn, **arguments)
+
+    run()
 
 
 @pytest.mark.slow
