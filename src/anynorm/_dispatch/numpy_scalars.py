@@ -12,6 +12,7 @@ from .._frameworks.torch import compat
 from .functions import Arguments
 
 _INTEGERS = ("num_groups", "normalized_shape", "axes", "channel_axis")
+_SEQUENCES = (tuple, list)  # PyTorch 2.7's Dynamo cannot trace a union of types.
 _NUMPY = (np.ndarray, np.generic)
 _ARRAYS = (torch.Tensor, *_NUMPY)
 
@@ -21,7 +22,7 @@ def with_plain_numbers(arguments: Arguments) -> Arguments | None:
     plain = dict(arguments)
     for keyword, value in arguments.items():
         if keyword in _INTEGERS:
-            items = value if isinstance(value, tuple | list) else [value]
+            items = value if isinstance(value, _SEQUENCES) else [value]
             if any(isinstance(item, _ARRAYS) for item in items):
                 if keyword != "normalized_shape" or not _can_assert(arguments["input"], items):
                     return None
