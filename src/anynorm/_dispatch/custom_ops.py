@@ -214,6 +214,11 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "a compiled norm, or one with process_group, has only a plain first derivative, but "
+            "create_graph=True asks for a second one"
+        )
     needs = zip(_OPERANDS, ctx.needs_input_grad[1:], strict=False)
     sources = {name: ctx.sources[name] for name, needed in needs if needed}
     wanted = [name in sources.values() for name in DIFFERENTIABLE]
