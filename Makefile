@@ -23,7 +23,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 demo: $(INSTALLED)
-	$(BIN)/python examples/resnet50.py
+	$(BIN)/python examples/fine_tune.py
 
 # With the machine's own Python: a GPU machine may have no network. ARGS=--rehearse needs no GPU.
 gpu-check:
