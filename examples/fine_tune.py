@@ -128,7 +128,9 @@ def print_table(outcomes):
         "First loss": lambda run: f"{run.losses[0]:.6f}",
         "Last loss": lambda run: f"{run.losses[-1]:.6f}",
         f"Accuracy on {HELD_OUT} others": lambda run: f"{run.accuracy:.1%}",
-        "  same answer as stock": lambda run: f"{(run.predictions == stock.predictions).mean():.1%}",
+        "  same answer as stock": lambda run: (
+            f"{(run.predictions == stock.predictions).mean():.1%}"
+        ),
     }
     print(f"\n{'':24}" + "".join(f"{name:>16}" for name in RUNS))
     for title, cell in rows.items():
@@ -140,7 +142,9 @@ def print_table(outcomes):
 
 
 def main():
-    print(f"Fine-tuning MobileNetV2 on handwritten digits: {STEPS} steps of {BATCH} images, ", end="")
+    print(
+        f"Fine-tuning MobileNetV2 on handwritten digits: {STEPS} steps of {BATCH} images, ", end=""
+    )
     print(f"{SIZE} x {SIZE}, on {torch.get_num_threads()} threads.\n", flush=True)
     pretrained = in_a_new_process(can_download)
     print_table([in_a_new_process(fine_tune, name, pretrained) for name in RUNS])

@@ -20,6 +20,7 @@ from support import NORMS, arguments, channels_last, contiguous, noise, oracle, 
 from support.saved import counted_recomputations, kept_bytes
 
 from .cases import NAMES, Tagged, case, images
+from .test_kept import STOCK_RELU
 
 SHAPE = (4, 6, 9, 10)
 
@@ -256,6 +257,21 @@ def test_a_chain_of_norms_is_made_again_a_few_at_a_time():
         return (y * factor).sum()
 
     assert check(function) == 160
+
+
+@pytest.mark.parametrize("outer", [nullcontext, pytest.param(save_on_cpu, marks=sees_outer_hooks)])
+def test_the_outputs_of_residual_blocks_are_made_again_from_the_residuals(outer):
+    def function(x, weight, bias, factor):
+        y = norm(x, weight, bias)
+        for _ in range(5):
+            y = norm(y * factor, weight, bias, residual=y, activation="relu", **STOCK_RELU)
+        return y.sum()
+
+    def run(*inputs):
+        with outer():
+            return recomputing(function)(*inputs)
+
+    assert check(function, run=run) == 5  # The fifth of the six would make too long a chain.
 
 
 def test_autocast_gives_the_same_bits():

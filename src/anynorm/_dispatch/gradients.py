@@ -37,7 +37,7 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
         saved=tuple(kept.saved.values()),
         held=kept.held(routine),
         backward=backward(call, tuple(kept.saved), kept, wanted),
-        wrapper=recomputation.wrapper(call, arrays, kept),
+        wrapper=recomputation.wrapper(call, arrays, kept, wanted),
     )
     return arrays
 

@@ -1,6 +1,7 @@
 """Making a norm's output again in backward, from its input and statistics."""
 
 import threading
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._frameworks.protocol import Variables
 from .._frameworks.torch import guards, hooks
-from .._plan.operands import DIFFERENTIABLE, PARAMETERS, STATISTICS
+from .._plan.operands import PARAMETERS, STATISTICS
 from . import cache
 from .call import Call
 from .functions import Values
@@ -54,32 +55,33 @@ class _InGraph(AbstractContextManager[None]):
         tracing.blocks -= 1
 
 
-def wrapper(call: Call, arrays: Variables, kept: Kept) -> tuple[Any, ...]:
+def wrapper(call: Call, arrays: Variables, kept: Kept, wanted: Collection[str]) -> tuple[Any, ...]:
     """The function that is to apply a call's autograd node, and the arguments that it takes first.
 
     The result is empty if the output is to be kept. `arrays` are those of the forward pass.
     """
     problem, routine = call.problem, call.routine
     routine.require("{}.is_open is {}", hooks.state, hooks.state.is_open)
-    if not hooks.state.is_open or "x" not in kept.saved or "output" in kept.saved:
+    if not (hooks.state.is_open and problem.can_recompute(wanted)):
         return ()
-    specs = {name: problem.specs[name] for name in DIFFERENTIABLE if name in problem.specs}
-    if "pre_add" not in kept.saved:
-        specs.pop("pre_add", None)  # The saved input is the sum.
-    large = [n for n, s in specs.items() if n not in PARAMETERS and s.shape == specs["x"].shape]
-    small = [name for name in specs if name not in large]
-    # A large operand must be saved anyway. A copy of an expanded one might take another kernel.
-    if not set(large) <= set(kept.saved) or any(specs[n].may_overlap_itself for n in small):
-        return ()
+    # Without a saved `pre_add`, the saved input is the sum.
+    names = [name for name in problem.differentiable if name != "pre_add" or name in kept.saved]
+    large = [name for name in names if name not in PARAMETERS and problem.is_large(name)]
+    small = [name for name in names if name not in large]
+    if any(problem.specs[name].may_overlap_itself for name in small):
+        return ()  # Its copy would not be expanded, and so might take another kernel.
     shared = [name for name in kept.saved if name in (*large, "mask", *STATISTICS)]
-    again = _OutputAgain(call, (*small, *shared), kept)
-    return (
-        hooks.apply_with_recipe,
+    extra = [name for name in large if name not in shared]
+    again = _OutputAgain(call, (*small, *shared, *extra), kept)
+    saving = routine.call(
+        hooks.Saving,
         arrays["y"],
         tuple(arrays[name] for name in small),
         {index: array for index, (name, array) in enumerate(kept.saved.items()) if name in shared},
+        tuple(arrays[name] for name in extra),
         routine.call(partial, again.run, kept.held(routine)),
     )
+    return hooks.Saving.run, saving
 
 
 class _OutputAgain(LaterPass):

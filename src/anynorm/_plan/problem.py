@@ -91,16 +91,28 @@ class Problem:
         If the request allows it, the "output" is kept wherever that spares a large operand.
         Whatever reads the output keeps it too, as a rule.
         """
-        kept, residual = list(self.needed_by_backward), self.specs.get("residual")
+        kept = list(self.needed_by_backward)
         is_relu = self.request.activation in ("relu", "leaky_relu") and "slope" not in self.specs
         may_keep_output = self.request.keeps_output and is_relu and self.scalars.slope >= 0
         needs_x_hat = not self.constant or "weight" in wanted
-        has_large_residual = residual is not None and residual.shape == self.norm.input_shape
-        if may_keep_output and (has_large_residual or not needs_x_hat):
+        if may_keep_output and (self.is_large("residual") or not needs_x_hat):
             kept = [name for name in kept if OPERANDS[name].saved is Saved.ALWAYS] + ["output"]
         if not needs_x_hat and (may_keep_output or self.activation is None):
             kept = [name for name in kept if name not in SUMMANDS]
         return tuple(kept)
+
+    def can_recompute(self, wanted: Collection[str]) -> bool:
+        """Whether the output can be made again in backward without keeping a large tensor more.
+
+        A residual may take the place of an output that would be kept.
+        """
+        kept = self.kept_for_backward(wanted)
+        has_residual = "residual" in kept or "output" in kept or not self.is_large("residual")
+        return "x" in kept and has_residual
+
+    def is_large(self, name: str) -> bool:
+        """Whether the operand `name` is given, and has the input's shape."""
+        return name in self.specs and self.specs[name].shape == self.norm.input_shape
 
     def forward(self, *, keep_stats: bool = False) -> Job:
         """If the input is `partial`, this job reads the statistics of the whole."""

@@ -11,18 +11,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from . import compat, guards
-from .recipes import Recipe, handle_for
+from .recipes import add_recipe, handle_for
 from .saved import Fetched, Handle, Kept
 
 
 class _State(threading.local):
     is_open = False  # Whether this thread is inside `recomputing`.
-    # While a norm saves its operands: their handles, each with the user's hooks at that time.
-    packed: list[tuple[Handle, Any]] | None = None
+    saving: "Saving | None" = None  # The norm that is saving its operands just now.
 
 
 state = _State()
@@ -43,34 +42,48 @@ def recomputing() -> Iterator[None]:
         yield
 
 
-def apply_with_recipe(
-    y: Tensor,
-    small: Sequence[Tensor],
-    shared: dict[int, Tensor],
-    make: Callable[..., Tensor],
-    apply: Callable[..., Any],
-    *arguments: Any,
-) -> None:
-    """Call `apply(*arguments)`, which gives `y` its autograd node, and note how to make `y` again.
+class Saving:
+    """A norm that is about to save its operands, from which its output `y` can be made again.
 
-    `make` takes copies of the `small` operands, and then the `shared` ones, which the node saves at
-    the indices that they are keyed by.
+    `make` takes copies of the `small` operands, then the `shared` ones, which the norm saves at the
+    indices that they are keyed by, and then the `extra` ones, which are saved in place of `y`.
     """
-    state.packed = packed = list[tuple[Handle, Any]]()
-    try:
-        apply(*arguments)
-    finally:
-        state.packed = None
-    if not packed or sum(tensor.nbytes for tensor in small) >= y.nbytes:
-        return  # Other hooks are innermost, or nothing would be gained.
-    # The output is needed before the norm's own backward, when FSDP may not yet have gathered the
-    # parameters. So the recipe has copies of them, and does without a large one.
-    if any(isinstance(compat.base(tensor), torch.nn.Parameter) for tensor in shared.values()):
-        return
-    copies = [tensor.detach().clone() for tensor in small]
-    handles = [packed[index][0] for index in shared]
-    ingredients = [(handle.source, handle.view) for handle in handles]
-    handles[0].owns += (Recipe(y, partial(make, *copies), ingredients, hooks=packed[0][1]),)
+
+    def __init__(
+        self,
+        y: Tensor,
+        small: Sequence[Tensor],
+        shared: dict[int, Tensor],
+        extra: Sequence[Tensor],
+        make: Callable[..., Tensor],
+    ) -> None:
+        self.y, self.small, self.shared, self.extra, self.make = y, small, shared, extra, make
+        self.handles: list[Handle] = []
+
+    def run(self, apply: Callable[..., Any], *arguments: Any) -> None:
+        """Call `apply(*arguments)`, which gives `y` its autograd node."""
+        # The output is needed before the norm's own backward, when FSDP may not yet have gathered
+        # the parameters. So a recipe has copies of the small ones, and must not need a large one.
+        large = (*self.shared.values(), *self.extra)
+        needs_parameter = any(isinstance(compat.base(each), nn.Parameter) for each in large)
+        gains = sum(tensor.nbytes for tensor in self.small) < self.y.nbytes
+        state.saving = self if gains and not needs_parameter else None
+        try:
+            apply(*arguments)
+        finally:
+            state.saving = None
+
+    def add(self, handle: Handle, outer: Any) -> None:
+        """Note the next saved operand. The recipe is there in time for `y`, if that comes last."""
+        self.handles.append(handle)
+        if len(self.handles) - 1 != max(self.shared):
+            state.saving = self
+            return
+        handles = [self.handles[index] for index in self.shared]
+        handles += [_pack(outer, tensor) for tensor in self.extra]
+        copies = [tensor.detach().clone() for tensor in self.small]
+        if recipe := add_recipe(self.y, partial(self.make, *copies), handles, outer):
+            handles[0].owns += (recipe,)
 
 
 def _pack(outer: Any, tensor: Tensor) -> Handle:
@@ -78,16 +91,15 @@ def _pack(outer: Any, tensor: Tensor) -> Handle:
         from .untraced import untraced
 
         return untraced(_pack, outer, tensor)
-    packed, state.packed = state.packed, None  # The user's hook may itself save tensors.
+    saving, state.saving = state.saving, None  # The user's hook may itself save tensors.
     handle = handle_for(tensor, outer)
     if handle is None and outer is None:
         handle = Handle(Kept(tensor))
     elif handle is None:
         pack, unpack = outer
         handle = Handle(Fetched(partial(unpack, pack(tensor))))
-    if packed is not None:
-        packed.append((handle, outer))
-        state.packed = packed
+    if saving is not None:
+        saving.add(handle, outer)
     return handle
 
 

@@ -14,15 +14,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import compat
-from .saved import Fetched, Handle, Source, View
+from .saved import Fetched, Handle, View
 
 _KEY = "anynorm.recipe"  # In a node's metadata.
 
 # An ingredient may itself have to be made again. The tensors of such a chain all exist at once, so
 # a long one would bring the peak of memory back.
 _LONGEST_CHAIN = 4
-
-Ingredient = tuple[Source, View | None]
 
 
 class Recipe:
@@ -32,18 +30,16 @@ class Recipe:
         self,
         tensor: Tensor,
         make: Callable[..., Tensor],
-        ingredients: Sequence[Ingredient],
+        ingredients: Sequence[Handle],
         hooks: Any,
     ) -> None:
         """`make` takes the ingredients, which were saved under the user's `hooks`, if any."""
-        self.make, self.ingredients, self.hooks = make, ingredients, hooks
-        self.depth = 1 + max(source.depth for source, _ in ingredients)
+        self.make, self.hooks = make, hooks
+        self.ingredients = [(handle.source, handle.view) for handle in ingredients]
+        self.depth = 1 + max(handle.source.depth for handle in ingredients)
         self.address, self.version = tensor.data_ptr(), compat.version(tensor)
         self.device, self._watcher = tensor.device, compat.version_watcher(tensor)
         self._source: Fetched | None = None
-        if self.depth <= _LONGEST_CHAIN:
-            node: Any = tensor.grad_fn
-            node.metadata[_KEY] = weakref.ref(self)
 
     @property
     def writes(self) -> int:
@@ -63,6 +59,18 @@ def _made(make: Callable[..., Tensor], handles: Sequence[Handle]) -> Tensor:
     return make(*[handle.read() for handle in handles])
 
 
+def add_recipe(
+    tensor: Tensor, make: Callable[..., Tensor], ingredients: Sequence[Handle], hooks: Any
+) -> Recipe | None:
+    """Give the tensor's node a recipe, unless the chain is too long. The caller must hold it."""
+    recipe = Recipe(tensor, make, ingredients, hooks)
+    if recipe.depth > _LONGEST_CHAIN:
+        return None
+    node: Any = tensor.grad_fn
+    node.metadata[_KEY] = weakref.ref(recipe)
+    return recipe
+
+
 def handle_for(tensor: Tensor, hooks: Any) -> Handle | None:
     """A handle that makes `tensor` again, or None if it must be kept.
 
@@ -73,7 +81,7 @@ def handle_for(tensor: Tensor, hooks: Any) -> Handle | None:
     if (node := base.grad_fn) is None or compat.output_index(base) != 0:
         return None
     recipe = _recipe_of(node, hooks) or _follow(base, node, hooks)
-    if recipe is None or recipe.depth > _LONGEST_CHAIN:
+    if recipe is None:
         return None
     is_unchanged = recipe.writes == 0 and base.data_ptr() == recipe.address
     is_plain_view = tensor.dtype == base.dtype and not tensor.is_neg()
@@ -156,7 +164,7 @@ def _follow(tensor: Tensor, node: Any, hooks: Any) -> Recipe | None:
         make = partial(_activate, repeat, parent.source)
     else:
         return None
-    return Recipe(tensor, make, [(parent.source, None)], hooks)
+    return add_recipe(tensor, make, [Handle(parent.source)], hooks)
 
 
 def _copy(view: View, dtype: torch.dtype, x: Tensor) -> Tensor:
@@ -167,4 +175,4 @@ def _copy(view: View, dtype: torch.dtype, x: Tensor) -> Tensor:
 
 def _activate(repeat: Repeat, source: Fetched, x: Tensor) -> Tensor:
     # The output of a norm is a new tensor, which is ours to overwrite if nobody else will read it.
-    return repeat(x, source.depth == 1 and len(source.handles) == 1)
+    return repeat(x, source.depth == 1 and len(source.readers()) == 1)

@@ -78,11 +78,13 @@ class Fetched:
         tensor = handle.waiting
         if tensor is None:
             tensor = self.fetch()
-            for reference in self.handles:
-                if (other := reference()) is not None:
-                    other.waiting = tensor
+            for reader in self.readers():
+                reader.waiting = tensor
         handle.waiting = None
         return tensor
+
+    def readers(self) -> list[Handle]:
+        return [handle for reference in self.handles if (handle := reference()) is not None]
 
 
 Source = Kept | Fetched
