@@ -7,7 +7,7 @@ There are three pairs of forward and backward. The second has the counts as a fu
 would slow the first. The third works across ranks, and is declared to have an effect; otherwise a
 compiler might drop or reorder its collectives, and do so differently on a rank with other sizes.
 A seventh operator serves inference. It has no gradient and returns no statistics, which halves the
-cost of a call.
+cost of a call. An eighth makes the output from the statistics, so that backward can repeat it.
 """
 
 import json
@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._backends import missing_backend
 from .._frameworks.protocol import Arrays
-from .._frameworks.torch import compat, guards, tensors
+from .._frameworks.torch import compat, guards, marks, tensors
 from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.decomposition import update_running
 from .._frameworks.torch.fallback import checked_momentum
@@ -68,7 +68,10 @@ def run(problem: Problem, arrays: Arrays) -> None:
         constants = RUNNING if problem.frozen else STATISTICS
         operands |= zip(STATISTICS, (arrays[name].detach() for name in constants), strict=True)
     needs_statistics = problem.request.return_stats or problem.running or problem.group is not None
-    if needs_statistics or tensors.needs_gradient(arrays):
+    if problem.request.recompute and _can_recompute(problem, arrays):
+        text = to_json(problem, return_stats=True, recompute=True)
+        found = _Recomputed.apply(text, *operands.values())
+    elif needs_statistics or tensors.needs_gradient(arrays):
         forward = _operators(problem.group, problem.counted).forward
         found = forward(to_json(problem, return_stats=True), *operands.values())
     else:
@@ -87,6 +90,11 @@ def gradients(text: str, counted: bool, wanted: list[bool], arrays: Arrays) -> A
     backward = _operators(None, counted).backward
     found = backward(text, wanted, *[arrays.get(name) for name in _BACKWARD_OPERANDS])
     return dict(zip(_names(wanted), found, strict=True))
+
+
+def _can_recompute(problem: Problem, arrays: Arrays) -> bool:
+    wanted = [name for name in problem.differentiable if arrays[name].requires_grad]
+    return tensors.needs_gradient(arrays) and problem.can_recompute(wanted)
 
 
 def _exempt_from_checkpointing() -> None:
@@ -114,7 +122,11 @@ def _forward(text: str, *operands: Any) -> Any:
         arrays = binding.arrays
         if call.problem.frozen:
             arrays = arrays | {"running_mean": arrays["mean"], "running_var": arrays["var"]}
-        arrays = call.forward(arrays)
+        if _skips_output(call.problem.request):
+            arrays = call.moments(arrays)
+            arrays["y"] = call.executor.allocate(dense((0,), call.problem.y.dtype))
+        else:
+            arrays = call.forward(arrays)
         names: Sequence[str] = ("y", "sum")
         if call.problem.request.return_stats:
             names = _RESULTS
@@ -122,6 +134,23 @@ def _forward(text: str, *operands: Any) -> Any:
                 arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
     results = tuple(arrays[name] for name in names if name in arrays)
     return binding.run(text, call.problem.request.function, results)
+
+
+def _skips_output(request: Request) -> bool:
+    """Whether the forward operator leaves `y` to the output operator. Only its kernel has sums."""
+    return request.recompute and not request.return_sum
+
+
+def _output(text: str, *operands: Any) -> Any:
+    owner = "output", text
+    if (found := cache.try_run(owner, operands, {})) is not None:
+        return found
+    binding = _bind(text, _OPERANDS, operands)
+    with binding.tracing():
+        specs = binding.guard_operands()
+        call = binding.call(*_restore(text, specs))
+        y = call.output_again(binding.arrays, specs)
+    return binding.run(owner, f"{call.problem.request.function}_recompute", y)
 
 
 def _backward(text: str, wanted: list[bool], *operands: Any) -> Any:
@@ -157,7 +186,12 @@ def _forward_meta(text: str, *operands: Any) -> Any:
     ]
     mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
     counts = [torch.empty_like(mean)] if problem.counted else []
-    return _empty(x, problem.y), total, mean, var, *counts
+    y = _empty(x, problem.y)
+    return y.new_empty(0) if _skips_output(problem.request) else y, total, mean, var, *counts
+
+
+def _output_meta(text: str, *operands: Any) -> Any:
+    return _empty(operands[0], _traced_problem(text, operands).y)
 
 
 def _inference_meta(text: str, *operands: Any) -> Any:
@@ -234,6 +268,27 @@ def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
     return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
 
 
+class _Recomputed(torch.autograd.Function):
+    """The forward operator, with `y` from an operator of its own that backward can run again."""
+
+    @staticmethod
+    def forward(ctx: Any, text: str, *operands: Any) -> Any:
+        request, given = _from_json(text), dict(zip(_OPERANDS, operands, strict=True))
+        problem = _traced_problem(text, operands)
+        forward = _operators(request.process_group, problem.counted).forward
+        _, total, mean, var, *counts = forward(text, *operands)
+        given |= {"mean": mean, "var": var}
+        if request.return_sum and given["pre_add"] is not None:
+            given |= {"x": total, "pre_add": None}
+        with marks.marking(given["x"]):
+            y = _OUTPUT(text, *given.values())
+        results = y, total, mean, var, *counts
+        _save(ctx, (text, *operands), results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
 # The operators, and their arguments.
 
 
@@ -274,6 +329,9 @@ _ACROSS_RANKS = _define_pair("_across_ranks", len(_RESULTS), ordered=True)
 _INFERENCE = _define(
     "inference", f"(str request, {_parameters(_OPERANDS)}) -> Tensor[]", _inference, _inference_meta
 )
+_OUTPUT = _define(
+    "output", f"(str request, {_parameters(_OPERANDS)}) -> Tensor", _output, _output_meta
+)
 
 
 def _operators(group: str | None, counted: bool) -> _Operators:
@@ -282,7 +340,9 @@ def _operators(group: str | None, counted: bool) -> _Operators:
     return _COUNTED if counted else _PLAIN
 
 
-def to_json(problem: Problem, return_stats: bool, sizes: Sizes = ()) -> str:
+def to_json(
+    problem: Problem, return_stats: bool, sizes: Sizes = (), recompute: bool = False
+) -> str:
     """The operators' first argument. `sizes` are the values of any symbols in the problem."""
     request = problem.request._replace(
         # The sizes may be symbolic, so only their number is kept.
@@ -292,6 +352,7 @@ def to_json(problem: Problem, return_stats: bool, sizes: Sizes = ()) -> str:
         process_group=problem.group,
         out_dtype=problem.y.dtype,
         return_stats=return_stats,
+        recompute=recompute,
     )
     return json.dumps(substitute(request, sizes))
 

@@ -1,13 +1,14 @@
 """A call of one of the six functions, as a single node of Dynamo's graph."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
-from .._frameworks.torch import compat, guards, tensors
+from .._frameworks.torch import compat, guards, marks, tensors
 from .._frameworks.torch.collectives import group_name
 from .._frameworks.torch.untraced import untraced
 from .._plan import activations
@@ -15,7 +16,8 @@ from .._stats import Stats
 from . import custom_ops, handover, outcomes
 from .functions import FUNCTIONS, Arguments, Values, named
 from .numpy_scalars import with_plain_numbers
-from .request import read_arrays, read_request
+from .recomputation import tracing
+from .request import RECOMPUTE, read_arrays, read_request
 from .results import results
 from .traced import check_traced
 
@@ -43,6 +45,8 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
     plain = with_plain_numbers(arguments)
     if plain is None:
         return untraced(entry.public, **arguments)
+    if tracing.blocks:
+        plain[RECOMPUTE] = True
     if callable(options.get("activation")):
         # Running the function here makes Dynamo guard the values that it closes over.
         plain["activation"] = activations.record(options["activation"])
@@ -129,7 +133,9 @@ def _traced(function: str, arguments: Arguments, in_module: bool) -> Any:
         if in_module:
             _note(reason is None, function, reason or outcomes.fused_into(problem))
         if reason:
-            handover.run(problem, arrays)
+            recomputes = problem.request.recompute and handover.can_repeat(problem)
+            with marks.marking(arrays["x"]) if recomputes else nullcontext():
+                handover.run(problem, arrays)
         else:
             custom_ops.run(problem, arrays)
         return results(problem, arrays, arguments.get("stats"))

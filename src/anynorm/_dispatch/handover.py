@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._frameworks.protocol import Arrays
 from .._frameworks.torch import fallback
+from .._plan.dtypes import HALVES
 from .._plan.problem import Problem
 
 # The most values in an input that is handed over. Inductor is at its best on rows, that is, on
@@ -41,6 +42,11 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
 def needs_shift(problem: Problem) -> bool:
     """Whether a large mean would cost the stock operator accuracy that its output could hold."""
     return problem.norm.center and not problem.constant and problem.sum_dtype == "float32"
+
+
+def can_repeat(problem: Problem) -> bool:
+    """Whether Inductor gives the same output again. Within a loop it does not round to halves."""
+    return problem.specs["x"].dtype not in HALVES
 
 
 def run(problem: Problem, arrays: Arrays) -> None:

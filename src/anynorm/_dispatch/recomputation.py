@@ -1,8 +1,8 @@
 """Making a norm's output again in backward, from its input and statistics."""
 
-import threading
 from collections.abc import Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -38,8 +38,11 @@ def recompute() -> AbstractContextManager[None]:
     return _InGraph() if torch.compiler.is_dynamo_compiling() else hooks.recomputing()
 
 
-class _Tracing(threading.local):
-    blocks = 0  # How many `with recompute()` blocks Dynamo is inside.
+@dataclass
+class _Tracing:
+    """Dynamo changes only its own model of this while it traces, so threads may share it."""
+
+    blocks: int = 0  # How many `with recompute()` blocks it is inside.
 
 
 tracing = _Tracing()

@@ -43,12 +43,17 @@ class AllOptions(Options, total=False):
 
 OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
 
-# The keyword for `Request.keeps_output`, which only this package passes.
-KEEPS_OUTPUT = "_keeps_output"
-_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT}
+# The keywords for `Request.keeps_output` and `Request.recompute`, which only this package passes.
+KEEPS_OUTPUT, RECOMPUTE = "_keeps_output", "_recompute"
+_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE}
 
 # The request's field for each argument that has another name.
-_FIELDS = {"use_input_stats": "training", "stats": "stats_centered", KEEPS_OUTPUT: "keeps_output"}
+_FIELDS = {
+    "use_input_stats": "training",
+    "stats": "stats_centered",
+    KEEPS_OUTPUT: "keeps_output",
+    RECOMPUTE: "recompute",
+}
 
 
 def read_arrays(function: str, arguments: Arguments) -> Arrays:
@@ -197,4 +202,5 @@ _READERS: Mapping[str, Reader] = {
     "return_stats": _flag,
     "backend": _name,
     "keeps_output": _flag,
+    "recompute": _flag,
 }

@@ -9,7 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import functional
 from .._dispatch import dynamo, handover, outcomes
-from .._frameworks.torch import compat, meta
+from .._dispatch.request import RECOMPUTE
+from .._frameworks.torch import compat, marks, meta
 from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.hooks import recomputing
 from .._frameworks.torch.tensors import DTYPES
@@ -45,17 +46,20 @@ def compile_graph(
             f"backend='anynorm' got the options {sorted(options)}, but takes only 'inductor', "
             "'recompute', and Inductor's own when 'inductor' is true"
         )
-    for each in module.modules():  # Checkpointed regions and branches are graphs of their own.
-        if isinstance(each, GraphModule):
-            rewrite(each.graph, inductor)
-            each.recompile()
+    # Checkpointed regions and branches are graphs of their own.
+    graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
+    # `convert(recompute=True)` and `with recompute()` ask for it on their norms' nodes.
+    recompute = recompute or any(RECOMPUTE in n.kwargs for each in graphs for n in each.graph.nodes)
+    for each in graphs:
+        rewrite(each.graph, inductor, recompute)
+        each.recompile()
     if not inductor:
         forward = recomputing()(module.forward) if recompute else module.forward
         return lambda *inputs: run_in_model(forward, inputs, {})
     return compat.compile_with_inductor(module, inputs, options)
 
 
-def rewrite(graph: Graph, inductor: bool) -> None:
+def rewrite(graph: Graph, inductor: bool, recompute: bool) -> None:
     """Replace the norms that kernels should run, and note what becomes of each for `report`."""
     refusal = compat.lack_for_graphs()
     if refusal is None and reshapes_in_place(graph):
@@ -74,13 +78,18 @@ def rewrite(graph: Graph, inductor: bool) -> None:
         if node in replaced:
             continue
         if match := patterns.find(node):
-            replaced.update(_rewrite_norm(graph, effects, match, inductor))
+            replaced.update(_rewrite_norm(graph, effects, match, inductor, recompute))
         elif (match := patterns.called(node)) and isinstance(problem := match.problem(), Problem):
             _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
+    for node in graph.nodes if recompute and inductor else ():
+        if node.target in (dynamo.norm, dynamo.module_norm):
+            node.update_kwarg(RECOMPUTE, True)
     graph.lint()
 
 
-def _rewrite_norm(graph: Graph, effects: Effects, norm: Match, inductor: bool) -> tuple[Node, ...]:
+def _rewrite_norm(
+    graph: Graph, effects: Effects, norm: Match, inductor: bool, recompute: bool
+) -> tuple[Node, ...]:
     """Rewrite one norm, and return the nodes that are gone."""
 
     def objection(match: Match) -> str | None:
@@ -92,6 +101,8 @@ def _rewrite_norm(graph: Graph, effects: Effects, norm: Match, inductor: bool) -
         return ()
     if inductor and (reason := _handover_reason(norm)):
         _note(norm, False, reason)
+        if recompute and handover.can_repeat(_checked(norm)):
+            _mark_for_recomputation(norm, objection)
         if not handover.needs_shift(_checked(norm)):
             return ()
         _replace(graph, norm, dynamo.module_norm)
@@ -107,6 +118,20 @@ def _rewrite_norm(graph: Graph, effects: Effects, norm: Match, inductor: bool) -
     _note(norm, True, "; ".join(remarks))
     _replace(graph, match, dynamo.norm if inductor else None)
     return match.nodes
+
+
+def _mark_for_recomputation(norm: Match, objection: Callable[[Match], Any]) -> None:
+    """Have Inductor repeat in backward what a kernel would: a norm that it runs, and its tail."""
+    match = norm
+    while larger := next((each for each in rules.after(match) if not objection(each)), None):
+        if larger.has("residual"):
+            break
+        match = larger
+    for node in match.nodes:
+        # A norm that is replaced marks its own operators, and leaves out those of the statistics.
+        is_replaced = node in norm.nodes and handover.needs_shift(_checked(norm))
+        if same_shape(node, match.result) and not is_replaced:
+            marks.mark(node)
 
 
 def _handover_reason(norm: Match) -> str | None:

@@ -45,6 +45,8 @@ class Request(NamedTuple):
     # The activation replaces a stock one that keeps its output for backward, so nobody will write
     # to that. It matters for ReLU, and for leaky ReLU with a number of at least 0 as its slope.
     keeps_output: bool = False
+    # For a call in a compiled graph: backward is to make the output again. Eager calls ignore it.
+    recompute: bool = False
 
 
 def finite(keyword: str, value: Any) -> float:

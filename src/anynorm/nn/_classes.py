@@ -16,11 +16,9 @@ from torch.compiler import is_dynamo_compiling
 
 from .._frameworks.torch.hooks import recomputing
 from . import _routing, _tracing
+from ._runs import RECOMPUTES
 
 Forward = Callable[..., Any]
-
-# The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
-RECOMPUTES = "_anynorm_recomputes"
 
 _UNPATCHED_CALL = nn.Module.__call__
 # Parametrizations, `fully_shard` and `replicate` give a module a new subclass of its class, named

@@ -14,8 +14,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from . import _adapters, _modules, _recomputing, _runs
 from ._adapters import Adapter
-from ._classes import RECOMPUTES, EqualToStock, core_class, saved_forwards, set_class, stock_class
+from ._classes import EqualToStock, core_class, saved_forwards, set_class, stock_class
 from ._exclusion import Exclusion, excluded
+from ._runs import RECOMPUTES
 from ._sync import SyncBatchNorm
 
 M = TypeVar("M", bound=nn.Module)

@@ -14,8 +14,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from .._backends import default_backend
+from .._dispatch.request import RECOMPUTE
 from .._frameworks.recycling import RECYCLED_FROM
 from .._frameworks.torch.allocation import run_in_model
+
+# The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
+RECOMPUTES = "_anynorm_recomputes"
 
 
 @dataclass(slots=True)
@@ -41,6 +45,8 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     if is_dynamo_compiling():
         from .._dispatch.dynamo import record_for_module  # It is slow to import.
 
+        if getattr(module, RECOMPUTES, False):
+            options[RECOMPUTE] = True
         return record_for_module(function, args, options)
     x, activation = args[0], options.get("activation")
     if activation not in RECORDS.get(id(module), _EMPTY).noted:

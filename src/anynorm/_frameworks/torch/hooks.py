@@ -4,15 +4,15 @@ PyTorch runs only the innermost pair of hooks. So these hand every tensor that t
 to the pair outside them, and a pair inside them takes precedence.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.autograd.graph import saved_tensors_hooks
 
 from . import compat, guards
 from .recipes import add_recipe, handle_for
@@ -31,15 +31,19 @@ state = _State()
 def recomputing() -> Iterator[None]:
     """Inside, autograd gets a handle in place of each tensor that can be made again."""
     with ExitStack() as stack:
-        stack.callback(setattr, state, "is_open", state.is_open)
-        state.is_open = True
-        outer = compat.saved_tensors_hooks()
-        can_wrap = outer is None or (outer is not compat.UNKNOWN and outer[1] is not _unpack)
-        if can_wrap and guards.transformation() is None:
-            with suppress(RuntimeError):  # The caller has disabled hooks, so outputs are kept.
-                hooks = torch.autograd.graph.saved_tensors_hooks(partial(_pack, outer), _unpack)
-                stack.enter_context(hooks)
+        _outside_dynamo(_open, stack)
         yield
+
+
+def _open(stack: ExitStack) -> None:
+    stack.callback(setattr, state, "is_open", state.is_open)
+    state.is_open = True
+    outer = compat.saved_tensors_hooks()
+    can_wrap = outer is None or (outer is not compat.UNKNOWN and outer[1] is not _unpack)
+    if can_wrap and guards.transformation() is None:
+        hooks = saved_tensors_hooks(partial(_outside_dynamo, _pack, outer), _unpack)
+        with suppress(RuntimeError):  # The caller has disabled hooks, so outputs are kept.
+            stack.enter_context(hooks)
 
 
 class Saving:
@@ -87,10 +91,6 @@ class Saving:
 
 
 def _pack(outer: Any, tensor: Tensor) -> Handle:
-    if is_dynamo_compiling():
-        from .untraced import untraced
-
-        return untraced(_pack, outer, tensor)
     saving, state.saving = state.saving, None  # The user's hook may itself save tensors.
     handle = handle_for(tensor, outer)
     if handle is None and outer is None:
@@ -103,9 +103,13 @@ def _pack(outer: Any, tensor: Tensor) -> Handle:
     return handle
 
 
-def _unpack(handle: Handle) -> Tensor:
-    if is_dynamo_compiling():
-        from .untraced import untraced
+def _outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Between the graphs of a compiled function, Dynamo would take up every frame of a hook."""
+    if "torch._dynamo" not in sys.modules:
+        return function(*arguments)
+    from .untraced import untraced
 
-        return untraced(handle.read)
-    return handle.read()
+    return untraced(function, *arguments)
+
+
+_unpack = partial(_outside_dynamo, Handle.read)

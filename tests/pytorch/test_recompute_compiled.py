@@ -1,0 +1,172 @@
+"""`recompute` under `torch.compile`."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import anynorm
+from anynorm._frameworks.torch import compat
+from support import oracle
+from support.saved import kept_bytes
+
+from .cases import CPU, NAMES, case, images, step
+
+pytestmark = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="PyTorch 2.7 hides the hooks that count bytes from inner ones"
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+class Network(nn.Module):
+    """Its four norms keep their inputs. The stock operators after them keep six tensors more."""
+
+    def __init__(self, size):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+        self.second = nn.Sequential(nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.SiLU())
+        self.third = nn.Sequential(nn.Conv2d(8, 8, 1), nn.LayerNorm(size), nn.Linear(size, size))
+        self.last = nn.Sequential(nn.RMSNorm(size), nn.Linear(size, 2))
+
+    def forward(self, x):
+        return self.last(self.third(self.second(self.first(x))))
+
+
+def outcome(size, prepare):
+    """A step's results, and how many tensors of the input's size the next one keeps."""
+    model, x = Network(size), images(4, 8, size, size)
+    run = prepare(model)
+    results = copy.deepcopy(step(model, x, run=run.__call__))
+    return results, round(kept_bytes(lambda: run(x), [x, *model.parameters()]) / x.nbytes)
+
+
+def with_option(**options):
+    return lambda model: torch.compile(model, backend="anynorm", options=options, fullgraph=True)
+
+
+def with_convert(recompute, **keywords):
+    return lambda model: torch.compile(anynorm.convert(model, recompute=recompute), **keywords)
+
+
+def test_the_back_end_keeps_only_the_inputs_of_norms():
+    (found, kept), (expected, _) = (outcome(32, with_option(recompute=r)) for r in (True, False))
+
+    assert_same(found, expected)
+    assert kept == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [32, 192], ids=["norms that Inductor runs", "kernels"])
+def test_the_back_end_recomputes_with_inductor(size):
+    found, kept = outcome(size, with_option(inductor=True, recompute=True))
+    expected, _ = outcome(size, with_option(inductor=True))
+
+    assert_same(found, expected)
+    assert kept == 4
+
+
+@pytest.mark.parametrize(
+    ("compiler", "most"),
+    [
+        ("anynorm", 4),
+        pytest.param("aot_eager", 6, marks=pytest.mark.slow),
+        pytest.param("inductor", 6, marks=pytest.mark.slow),
+    ],
+)
+def test_a_converted_model_recomputes_when_it_is_compiled(compiler, most):
+    found, kept = outcome(32, with_convert(True, backend=compiler, fullgraph=True))
+    expected, plain = outcome(32, with_convert(False, backend=compiler, fullgraph=True))
+
+    assert_same(found, expected)
+    assert kept <= most and kept < plain
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("rms", "group") else pytest.param(n, marks=pytest.mark.slow) for n in NAMES],
+)
+def test_the_custom_operators_recompute_with_every_keyword(name):
+    def run(block):
+        fn, arguments = case(name)
+        placed = CPU.place(arguments) | {"return_stats": False}
+        names = [n for n in oracle.OPERANDS if torch.is_tensor(placed.get(n))]
+        factor = torch.ones_like(placed["input"], requires_grad=True)
+        leaves = [factor, *(placed[n].requires_grad_() for n in names)]
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def loss():
+            with block():
+                found = fn(**placed)
+            y, *rest = found if isinstance(found, tuple) else (found,)
+            return (y * factor).sum() + sum(each.sum() for each in rest)
+
+        gradients = torch.autograd.grad(loss(), leaves)
+        running = [placed[n].clone() for n in ("running_mean", "running_var") if n in placed]
+        return [*gradients, *running], kept_bytes(loss)
+
+    (found, kept), (expected, plain) = run(anynorm.recompute), run(nullcontext)
+
+    assert_same(found, expected)
+    has_large_residual_or_no_input = name in ("standardize", "masked", "instance-eval")
+    assert kept == plain if has_large_residual_or_no_input else kept < plain
+
+
+@pytest.mark.parametrize("compiler", ["anynorm", pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_sizes_may_vary(compiler):
+    def gradients(recompute):
+        model = anynorm.convert(Network(16), recompute=recompute)
+        run = torch.compile(model, backend=compiler, dynamic=True, fullgraph=True)
+        for batch in (2, 5):
+            run(images(batch, 8, 3 + batch, 16)).square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_same(gradients(True), gradients(False))
+
+
+@pytest.mark.parametrize("compiler", ["anynorm", pytest.param("aot_eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["break", "checkpoint inside", "checkpoint outside"])
+def test_graph_breaks_and_checkpoints_keep_the_bits(compiler, way):
+    def gradients(recompute):
+        torch.compiler.reset()
+        model = anynorm.convert(Network(16), recompute=recompute)
+        second = model.second
+        if way == "checkpoint outside":
+            second = torch.compile(second, backend=compiler)
+
+        def run(x):
+            with anynorm.recompute() if recompute else nullcontext():
+                x = model.first(x)
+                if way == "break":
+                    torch._dynamo.graph_break()
+                    return model.third(second(x))
+                return model.third(checkpoint(second, x, use_reentrant=False))
+
+        if way != "checkpoint outside":
+            run = torch.compile(run, backend=compiler)
+        return step(model, images(4, 8, 16, 16), run=run)
+
+    assert_same(gradients(True), gradients(False))
+    assert compat.saved_tensors_hooks() is None
+
+
+@pytest.mark.slow
+def test_compiled_autograd_makes_outputs_again():
+    models = [anynorm.convert(Network(16), recompute=each) for each in (True, False)]
+    for model in models:
+        loss = model(images(4, 8, 16, 16)).square().sum()
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda loss: loss.backward(), backend="eager")(loss)
+
+    assert_same(*([parameter.grad for parameter in model.parameters()] for model in models))
