@@ -1,7 +1,7 @@
-"""A clip's features from wav2vec2-base are the same alone and in a padded batch, given a mask.
+"""wav2vec2-base gives a clip the same logits alone and in a padded batch, inside `masked`.
 
 The model's first layer normalizes each channel over time. Padding enters those statistics whatever
-the attention mask says, so a clip's features depend on the longest clip beside it.
+the attention mask says, so a clip's logits depend on the longest clip beside it.
 """
 
 import torch
@@ -14,25 +14,22 @@ RATE = 16_000
 SECONDS = (3.0, 1.7, 0.6)
 
 
-def masked_first_layer(layer, batch, lengths):
-    """The layer's convolution, and then its group norm and GELU in one masked call."""
-    x, norm = layer.conv(batch[:, None]), layer.layer_norm
-    frames = (lengths - layer.conv.kernel_size[0]) // layer.conv.stride[0] + 1
-    mask = torch.arange(x.shape[-1]) < frames[:, None, None]  # Shaped (N, 1, T).
-    return anynorm.group_norm(
-        x, norm.num_groups, norm.weight, norm.bias, norm.eps, mask=mask, activation="gelu"
-    )
-
-
 @torch.no_grad()
-def errors(layer, clips):
-    """For each clip, how far the stock and the masked layer are in a batch from the clip alone."""
+def errors(model, clips):
+    """For each clip, how far its logits in a batch are from those alone: stock, and masked."""
     batch = torch.nn.utils.rnn.pad_sequence(clips, batch_first=True)
     lengths = torch.tensor([len(clip) for clip in clips])
-    batches = layer(batch[:, None]), masked_first_layer(layer, batch, lengths)
+    attention_mask = torch.arange(batch.shape[1]) < lengths[:, None]
+    # The group norm sees the first convolution's frames.
+    frames = (lengths - model.config.conv_kernel[0]) // model.config.conv_stride[0] + 1
+
+    stock = model(batch, attention_mask).logits
+    anynorm.convert(model)
+    with anynorm.masked(model, torch.arange(frames.max()) < frames[:, None]):
+        masked = model(batch, attention_mask).logits
     for index, clip in enumerate(clips):
-        alone = layer(clip[None, None])[0]
-        differences = (each[index, :, : alone.shape[-1]] - alone for each in batches)
+        alone = model(clip[None]).logits[0]
+        differences = (each[index, : len(alone)] - alone for each in (stock, masked))
         yield [float(each.abs().max() / alone.abs().max()) for each in differences]
 
 
@@ -44,9 +41,8 @@ def chirp(seconds):
 
 def main():
     torch.manual_seed(0)
-    layer = Wav2Vec2ForCTC.from_pretrained(MODEL).wav2vec2.feature_extractor.conv_layers[0]
-    print("The largest change that padding makes, relative to the largest feature:")
-    found = errors(layer, [chirp(seconds) for seconds in SECONDS])
+    found = errors(Wav2Vec2ForCTC.from_pretrained(MODEL), [chirp(each) for each in SECONDS])
+    print("The largest change that padding makes, relative to the largest logit:")
     for seconds, (stock, masked) in zip(SECONDS, found, strict=True):
         print(f"  {seconds} s of {max(SECONDS)} s: stock {stock:.1e}, with a mask {masked:.1e}")
         assert masked < 1e-5

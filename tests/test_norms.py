@@ -1,4 +1,4 @@
-"""Each of the six functions means what its definition says, forward and backward."""
+"""Each norm function means what its definition says, forward and backward."""
 
 import itertools
 
@@ -117,5 +117,6 @@ def test_the_public_names_are_those_of_the_interface():
         "Stats",
         "Grads",
         "empty_cache",
+        "normalize",
         "testing",
     }

@@ -1,7 +1,8 @@
 """Fast, accurate normalization for NumPy and PyTorch, in any memory layout and float dtype.
 
-The six functions (`batch_norm`, `instance_norm`, `group_norm`, `layer_norm`, `rms_norm` and
-`standardize`) take NumPy arrays or PyTorch tensors. `convert` puts them into a PyTorch model.
+The norm functions (`batch_norm`, `instance_norm`, `group_norm`, `layer_norm`, `rms_norm`,
+`standardize` and `normalize`) take NumPy arrays or PyTorch tensors. `convert` puts them into a
+PyTorch model.
 
 Example:
     >>> import anynorm, numpy as np
@@ -18,7 +19,15 @@ from ._api import backward, explain, moments, prepare
 from ._backends.cpu.thread_count import get_num_threads, set_num_threads
 from ._frameworks.recycling import empty_cache
 from ._stats import Grads, Stats
-from .functional import batch_norm, group_norm, instance_norm, layer_norm, rms_norm, standardize
+from .functional import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+    standardize,
+)
 
 __version__ = "0.1.0"
 
@@ -35,6 +44,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "moments",
+    "normalize",
     "prepare",
     "rms_norm",
     "set_num_threads",
@@ -45,6 +55,7 @@ __all__ = [
 
 _NEED_PYTORCH = {
     "convert": ".nn._convert",
+    "masked": ".nn._masking",
     "recompute": "._dispatch.recomputation",
     "revert": ".nn._convert",
     "report": ".nn._report",
@@ -64,6 +75,7 @@ if _typing.TYPE_CHECKING:
     from ._dispatch.recomputation import recompute as recompute
     from .nn._convert import convert as convert
     from .nn._convert import revert as revert
+    from .nn._masking import masked as masked
     from .nn._report import report as report
     from .nn._verify import verify as verify
 else:

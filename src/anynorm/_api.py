@@ -1,4 +1,4 @@
-"""The public functions that take one of the six, and then its arguments."""
+"""The public functions that take a norm function, and then its arguments."""
 
 from collections.abc import Callable, Iterable
 from functools import wraps
@@ -15,7 +15,9 @@ from ._stats import Grads, Stats
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Field = Literal["input", "weight", "bias", "residual", "pre_add", "negative_slope"]
+Field = Literal[
+    "input", "weight", "bias", "residual", "pre_add", "negative_slope", "gate", "pre_gate"
+]
 
 
 def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
@@ -45,7 +47,7 @@ def backward(
     """Compute the gradients of `fn(*args, **kwargs)` without autograd. Running statistics stay.
 
     Args:
-        fn: One of the six functions, such as `anynorm.layer_norm`.
+        fn: One of the norm functions, such as `anynorm.layer_norm`.
         grad_output: The gradient of its result.
         *args: Its positional arguments.
         saved: The `Stats` that it returned. They spare a pass over the input, and change no bit.
@@ -84,7 +86,7 @@ def moments(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Stats[Any]:
     Running statistics stay.
 
     Args:
-        fn: One of the six functions, such as `anynorm.group_norm`.
+        fn: One of the norm functions, such as `anynorm.group_norm`.
         *args: Its positional arguments.
         **kwargs: Its keyword arguments.
 
@@ -111,7 +113,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Tell how `fn(*args, **kwargs)` would run. Nothing is compiled or written.
 
     Args:
-        fn: One of the six functions, such as `anynorm.batch_norm`.
+        fn: One of the norm functions, such as `anynorm.batch_norm`.
         *args: Its positional arguments.
         **kwargs: Its keyword arguments.
 
@@ -141,7 +143,7 @@ def prepare(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., 
     """Check and compile `fn(*args, **kwargs)` now, without running it.
 
     Args:
-        fn: One of the six functions, such as `anynorm.rms_norm`.
+        fn: One of the norm functions, such as `anynorm.rms_norm`.
         *args: Its positional arguments.
         **kwargs: Its keyword arguments.
 

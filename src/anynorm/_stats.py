@@ -114,8 +114,8 @@ class Grads(Generic[ArrayT]):
     """The gradients that `backward` returns.
 
     Attributes:
-        input, weight, bias, residual, pre_add, negative_slope: The gradient of the argument of that
-            name, in its shape and dtype; or None if it was not asked for.
+        input, weight, bias, residual, pre_add, negative_slope, gate, pre_gate: The gradient of the
+            argument of that name, in its shape and dtype; or None if it was not asked for.
 
     Example:
         >>> import anynorm, numpy as np
@@ -133,6 +133,8 @@ class Grads(Generic[ArrayT]):
     residual: ArrayT | None = None
     pre_add: ArrayT | None = None
     negative_slope: ArrayT | None = None
+    gate: ArrayT | None = None
+    pre_gate: ArrayT | None = None
 
 
 def stacked(framework: Framework, device: Any, shape: Shape, values: Sequence[Any]) -> Array:

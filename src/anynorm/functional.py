@@ -1,12 +1,14 @@
-"""The six functions. The first five take the arguments of `torch.nn.functional`.
+"""The norm functions. All but `standardize` take the arguments of `torch.nn.functional`.
 
 Each takes NumPy arrays or PyTorch tensors, returns the same kind, and computes
 
-    s = input + pre_add
-    y = activation((s - mean) * rstd * (weight + weight_offset) + bias + residual)
+    s = input * gate_activation(pre_gate) + pre_add
+    z = (s - mean) * rstd * (weight + weight_offset) + bias + residual
+    y = activation(z) * gate_activation(gate)
 
-where `rstd` is `1 / sqrt(var + eps)`. Arrays may have any strides, and any mix of float64, float32,
-bfloat16 and float16. They differ only in the axes over which `mean` and `var` are taken.
+where `rstd` is `1 / sqrt(var + eps)`, or in `normalize` the reciprocal of the L2 norm. They differ
+in the axes over which `mean` and `var` are taken. Arrays may have any strides, and any mix of
+float64, float32, bfloat16 and float16.
 """
 
 from collections.abc import Sequence
@@ -16,11 +18,20 @@ from ._dispatch.entry import dispatch as _dispatch
 from ._dispatch.functions import public as _public
 from ._dispatch.request import AllOptions as _AllOptions
 from ._dispatch.request import Options as _Options
+from ._dispatch.request import RowScaleOptions as _RowScaleOptions
 from ._frameworks.protocol import AnyArray as _AnyArray
 from ._frameworks.protocol import ArrayT as _ArrayT
 from ._stats import Stats as _Stats
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm", "standardize"]
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "normalize",
+    "rms_norm",
+    "standardize",
+]
 
 # Each function has overloads that give the type of its result, by `return_sum` and `return_stats`.
 
@@ -90,8 +101,9 @@ def batch_norm(
         momentum: The share of the batch's statistics in the new running ones.
         eps: Added to the variance.
         channel_axis: The axis of the C channels.
-        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
-            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -176,8 +188,9 @@ def instance_norm(
         momentum: The share of the batch's statistics in the new running ones.
         eps: Added to the variance.
         channel_axis: The axis of the C channels.
-        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
-            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -256,8 +269,9 @@ def group_norm(
         bias: Shaped as a weight may be.
         eps: Added to the variance.
         channel_axis: The axis of the C channels.
-        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
-            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -305,6 +319,11 @@ def layer_norm(
     bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: bool = False,
     return_stats: bool = False, **options: Unpack[_Options],
 ) -> Any: ...
+@overload
+def layer_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None, eps: float = 1e-5, **options: Unpack[_RowScaleOptions],
+) -> tuple[Any, ...]: ...
 # fmt: on
 @_public
 def layer_norm(
@@ -324,8 +343,9 @@ def layer_norm(
             may differ from sample to sample.
         bias: Shaped as a weight may be.
         eps: Added to the variance.
-        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
-            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -369,6 +389,11 @@ def rms_norm(
     eps: float | None = None, *, return_sum: bool = False, return_stats: bool = False,
     **options: Unpack[_Options],
 ) -> Any: ...
+@overload
+def rms_norm(
+    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
+    eps: float | None = None, **options: Unpack[_RowScaleOptions],
+) -> tuple[Any, ...]: ...
 # fmt: on
 @_public
 def rms_norm(
@@ -386,8 +411,9 @@ def rms_norm(
         weight: Shaped `normalized_shape`. With as many axes as the input, such as (B, 1, C), it
             may differ from sample to sample.
         eps: Added to the mean square. None is float64's epsilon for float64, and else float32's.
-        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
-            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -455,8 +481,9 @@ def standardize(
         bias: Likewise.
         eps: Added to the variance.
         center: If false, no mean is subtracted, as in RMS norm.
-        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `weight_offset`, `mask`,
-            `out`, `out_dtype`, `stats`, `return_sum`, `return_stats`, `process_group`, `backend`.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -467,3 +494,76 @@ def standardize(
         [[-1.0, 1.0], [1.0, -1.0]]
     """
     return _dispatch("standardize", (input, axes, weight, bias, eps, center), options)
+
+
+# fmt: off
+@overload
+def normalize(
+    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> _ArrayT: ...
+@overload
+def normalize(
+    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    return_sum: Literal[True], return_stats: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT]: ...
+@overload
+def normalize(
+    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    return_sum: Literal[False] = False, return_stats: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def normalize(
+    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    return_sum: Literal[True], return_stats: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
+@overload
+def normalize(
+    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
+    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
+    return_sum: bool = False, return_stats: bool = False,
+    **options: Unpack[_Options],
+) -> Any: ...
+# fmt: on
+@_public
+def normalize(
+    input: _AnyArray,
+    p: float = 2.0,
+    dim: int | Sequence[int] | None = 1,
+    eps: float = 1e-12,
+    *,
+    weight: _AnyArray | None = None,
+    bias: _AnyArray | None = None,
+    **options: Unpack[_AllOptions],
+) -> Any:
+    """Divide by `max(norm, eps)`, with the L2 norm, as `torch.nn.functional.normalize` does.
+
+    Args:
+        input: Of any shape. The result keeps its memory order.
+        p: Must be 2.
+        dim: The axes that are reduced. None is all of them.
+        eps: The least divisor.
+        weight: It broadcasts to the input's shape, as in NumPy.
+        bias: Likewise.
+        **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
+            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
+            `return_sum`, `return_stats`, `process_group`, `backend`.
+
+    Returns:
+        The result, in the input's shape; with `return_sum` or `return_stats`, a tuple. The
+        statistics are those of RMS norm, so the L2 norm is `sqrt(var * count)`.
+
+    Example:
+        >>> import anynorm, numpy as np
+        >>> anynorm.normalize(np.array([[3.0, -4.0], [0.0, 0.0]])).round(3).tolist()
+        [[0.6, -0.8], [0.0, 0.0]]
+    """
+    return _dispatch("normalize", (input, p, dim, eps, weight, bias), options)

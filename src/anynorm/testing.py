@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ._frameworks import framework_of as _framework_of
+from ._plan.dtypes import FLOATS as _FLOATS
 
 __all__ = ["assert_close"]
 
@@ -80,7 +81,7 @@ def _read(array: Any, name: str) -> tuple[np.ndarray, str]:
     array = np.asarray(array) if isinstance(array, np.generic) else array
     framework = _framework_of(array, f"assert_close: {name}")
     dtype = framework.dtype_name(array.dtype)
-    if dtype is None:
+    if dtype is None or dtype not in _FLOATS:
         raise TypeError(f"assert_close: {name} has dtype {array.dtype}, but must have a float one")
     return framework.to_numpy(array), dtype
 

@@ -1,9 +1,21 @@
-"""A mask makes wav2vec2's first layer independent of the padding, as the example shows."""
+"""`masked` makes a converted model's norms leave padding out."""
 
+import copy
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import anynorm
+from anynorm.testing import assert_close
+
+LENGTH = 6  # Of 9 positions.
+MASK = torch.arange(9).expand(2, 9) < LENGTH
 
 
 @pytest.fixture
@@ -11,14 +23,16 @@ def example(library):
     return runpy.run_path(str(Path(__file__).parents[2] / "examples/padded_speech.py"))
 
 
-def test_a_clip_has_the_same_features_alone_and_in_a_padded_batch(library, example):
-    model = library("transformers.models.wav2vec2.modeling_wav2vec2")
-    layer = model.Wav2Vec2GroupNormConvLayer(model.Wav2Vec2Config(conv_dim=(8,) * 7))
-    clips = [example["chirp"](seconds) for seconds in (0.05, 0.031, 0.004)]
+def test_a_clip_has_the_same_logits_alone_and_in_a_padded_batch(library, example):
+    transformers = library("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = transformers.Wav2Vec2Config(conv_dim=(8,) * 7, num_attention_heads=2, **sizes)
+    clips = [example["chirp"](seconds) for seconds in (0.3, 0.2, 0.05)]
 
-    stock, masked = zip(*example["errors"](layer, clips), strict=True)
+    found = example["errors"](transformers.Wav2Vec2ForCTC(config).eval(), clips)
+    stock, masked = zip(*found, strict=True)
 
-    assert min(stock[1:]) > 0.1
+    assert min(stock[1:]) > 1e-3
     assert max(masked) < 1e-5
 
 
@@ -27,3 +41,116 @@ def test_it_has_with_pretrained_weights(example, capsys):
     example["main"]()
 
     assert capsys.readouterr().out.count("with a mask") == len(example["SECONDS"])
+
+
+def network():
+    norms = nn.BatchNorm1d(4), nn.InstanceNorm1d(4, affine=True), nn.GroupNorm(2, 4)
+    return nn.Sequential(*(layer for norm in norms for layer in (nn.Conv1d(4, 4, 1), norm)))
+
+
+def step(model, run, x):
+    """The output at the positions that count, and then the gradients and buffers."""
+    y = run(x)[..., :LENGTH]
+    (y * torch.arange(y.numel()).reshape(y.shape).cos()).sum().backward()
+    buffers = [each for each in model.buffers() if each.is_floating_point()]
+    return [y.detach(), *(each.grad for each in model.parameters()), *buffers]
+
+
+def watched(model):
+    def run(x):
+        with FlopCounterMode(display=False):  # Unmasked, this gets the stock forwards.
+            return model(x)
+
+    return run
+
+
+ROUTES = {
+    "eager": lambda model: model,
+    "compiled": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
+    "dispatch mode": watched,
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_padded_batch_trains_as_the_one_without_padding_does(route):
+    stock, x = network(), torch.randn(2, 4, 9)
+    model = anynorm.convert(copy.deepcopy(stock))
+    expected = step(stock.double(), stock, x[..., :LENGTH].double())
+    x[..., LENGTH:] = 1e3
+
+    with anynorm.masked(model, MASK):
+        found = step(model, ROUTES[route](model), x)
+
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.double(), theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpointed_region_is_masked_again_in_backward():
+    model, x = anynorm.convert(network()), torch.randn(2, 4, 9, requires_grad=True)
+
+    with anynorm.masked(model, MASK.numpy().astype(int)):
+        (expected,) = torch.autograd.grad(model(x).sin().sum(), x)
+        (found,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sin().sum(), x)
+
+    assert torch.equal(found, expected) and not found[..., LENGTH:].any()
+
+
+def test_a_function_chooses_each_norms_mask_and_layer_norm_gets_none():
+    model = nn.Sequential(nn.GroupNorm(1, 4), nn.AvgPool1d(3), nn.GroupNorm(2, 4), nn.LayerNorm(3))
+    x, asked = torch.randn(2, 4, 9), []
+
+    def mask(module, x):
+        asked.append(module)
+        return MASK[:, ::3] if module is model[2] else None
+
+    expected = model[3](anynorm.group_norm(model[:2](x), 2, mask=MASK[:, None, ::3]))
+    with anynorm.masked(anynorm.convert(model), mask):
+        assert_close(model(x), expected, scale=10)
+    assert asked == [model[0], model[2]]
+
+
+def test_the_block_leaves_nothing_behind_and_may_be_nested():
+    norm, x = anynorm.convert(nn.GroupNorm(1, 4)), torch.randn(2, 4, 9)
+    before = set(vars(norm))
+
+    with pytest.raises(KeyError), anynorm.masked(norm, MASK):
+        with anynorm.masked(norm, ~MASK):
+            assert not norm(x)[..., :LENGTH].any()
+        assert not norm(x)[..., LENGTH:].any()
+        raise KeyError
+
+    assert set(vars(norm)) == before and norm(x).all()
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (MASK[:, :5], r"1 has an input of shape \(2, 4, 9\), so its mask must have shape \(2, 9\)"),
+        (MASK[:, None], r"but has \(2, 1, 9\)"),
+        (MASK[:1], r"but has \(1, 9\)"),
+        (MASK.float().log(), "must be boolean, or hold only 0 and 1"),
+        (lambda module, x: "all", "the mask for 1 is a str, but must be an array"),
+        (None, "mask is a NoneType"),
+    ],
+)
+def test_a_mask_that_does_not_fit_is_refused_before_any_statistic_moves(mask, message):
+    model = anynorm.convert(network())
+
+    with pytest.raises((TypeError, ValueError), match=message), anynorm.masked(model, mask):
+        model(torch.randn(2, 4, 9))
+
+    assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()
+
+
+def test_a_model_that_is_not_converted_is_refused():
+    with pytest.raises(ValueError, match="no converted norm"), anynorm.masked(network(), MASK):
+        pass
+
+
+def test_a_second_thread_cannot_replace_the_mask():
+    model = anynorm.convert(network())
+
+    with anynorm.masked(model, MASK), ThreadPoolExecutor(1) as other:
+        entering = other.submit(anynorm.masked(model, MASK).__enter__)
+        with pytest.raises(RuntimeError, match="another thread is masking this model"):
+            entering.result()

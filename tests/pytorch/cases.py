@@ -35,6 +35,7 @@ def _cases(dtype):
         return {"running_mean": n(6), "running_var": np.abs(n(6)) + np.ones((), dtype)}
 
     stats = anynorm.Stats(45, n(2, 2, dtype="float64"), n(2, 2, dtype="float64") ** 2 + 1)
+    squares = anynorm.Stats(45, 0 * stats.mean, stats.var, centered=False)
     # fmt: off
     return {
         "batch": (anynorm.batch_norm, {
@@ -64,6 +65,14 @@ def _cases(dtype):
         "standardize": (anynorm.standardize, {
             "input": transposed(n(*TOKENS)), "axes": (0, -1), **affine(3, 1),
             "residual": n(*TOKENS), "return_sum": True}),
+        "gated": (anynorm.rms_norm, {
+            "input": n(*TOKENS), "normalized_shape": [7], "weight": n(7), "gate": n(*TOKENS),
+            "residual": n(*TOKENS), "pre_gate": n(2, 1, 7), "pre_add": n(*TOKENS),
+            "gate_activation": quick_gelu, "return_sum": True}),
+        "normalize": (anynorm.normalize, {
+            "input": n(*IMAGE), "eps": 2.5, **affine(6, 1, 1), "return_stats": True}),
+        "normalize-given": (anynorm.normalize, {
+            "input": n(2, 2, 7), "dim": -1, "stats": squares}),
         "masked": (anynorm.instance_norm, {
             "input": n(*IMAGE), **running(), **affine(6), "residual": n(*IMAGE),
             "mask": np.arange(5) < np.array([5, 2]).reshape(2, 1, 1, 1), "return_stats": True}),
@@ -150,7 +159,7 @@ def opcheck(function, leaves):
     for op, args in calls.items():
         tracked = "forward" in op.name()
         args = [
-            arg.detach().requires_grad_(tracked and index < 7) if torch.is_tensor(arg) else arg
+            arg.detach().requires_grad_(tracked and index < 9) if torch.is_tensor(arg) else arg
             for index, arg in enumerate(args)
         ]
         torch.library.opcheck(op, tuple(args))

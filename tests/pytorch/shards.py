@@ -59,6 +59,9 @@ def cases(dtype="float32", mean=3.0):
             ("weight", "pre_add")),
         "standardize": Case(anynorm.standardize, 2, {
             "input": n(*TOKENS, mean=mean), "axes": (0, 1, 2), **affine(3, 1)}),
+        "normalize": Case(anynorm.normalize, 2, {
+            "input": n(*TOKENS, mean=mean), "dim": 2, "eps": 3.0, "gate": n(*TOKENS),
+            "pre_gate": n(3, 1)}, ("gate",)),
     }
     # fmt: on
 

@@ -15,6 +15,7 @@ from anynorm._fusion.graph import operation
 from .cases import IMAGE, assert_same_step, images, network, step
 
 FUSED = ("weight", "bias", "weight_offset", "pre_add", "return_sum", "residual", "negative_slope")
+FUSED += ("pre_gate", "gate")
 
 
 @pytest.fixture(autouse=True)

@@ -34,7 +34,7 @@ def reason(x):
 def to_meta(arguments):
     def moved(value):
         if isinstance(value, anynorm.Stats):
-            return anynorm.Stats(value.count, moved(value.mean), moved(value.var))
+            return anynorm.Stats(value.count, moved(value.mean), moved(value.var), value.centered)
         return value.to("meta") if torch.is_tensor(value) else value
 
     return {name: moved(value) for name, value in arguments.items()}

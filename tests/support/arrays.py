@@ -8,6 +8,10 @@ DTYPES = {
     name: np.dtype(getattr(ml_dtypes, name, name))
     for name in ("float64", "float32", "bfloat16", "float16")
 }
+QUANTIZED = {
+    name: np.dtype(getattr(ml_dtypes, name, name))
+    for name in ("float8_e4m3fn", "float8_e5m2", "int8")
+}
 
 
 def noise(shape, dtype="float32", *, seed=0, mean=0.0, spread=1.0):
@@ -35,7 +39,12 @@ def to_numpy(array):
     """The same dtype, values and (where dense) strides."""
     if isinstance(array, torch.Tensor):
         integers, name = getattr(torch, f"int{8 * array.itemsize}"), dtype_name(array)
-        return array.detach().view(integers).numpy(force=True).view(DTYPES.get(name, name))
+        return (
+            array.detach()
+            .view(integers)
+            .numpy(force=True)
+            .view((DTYPES | QUANTIZED).get(name, name))
+        )
     return np.asarray(array)
 
 

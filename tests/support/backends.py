@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import anynorm
 
-from .arrays import DTYPES
+from .arrays import DTYPES, QUANTIZED
 
 _ALIGNMENT = 16  # Bytes. A GPU kernel is specialised on it.
 
@@ -37,7 +37,7 @@ class Backend:
         return torch.device(self.device).type
 
     def __call__(self, fn, *args, **kwargs):
-        """Run `fn` here. `fn` is one of the six, or `backward`, `explain` or `prepare`.
+        """Run `fn` here. `fn` is a norm function, or `backward`, `explain` or `prepare`.
 
         Arrays are passed as they are, so they must come from `array` or `place`.
         """
@@ -48,7 +48,11 @@ class Backend:
         return self(fn, *self.place(args), **self.place(kwargs))
 
     def dtype(self, name):
-        return getattr(torch, name) if self.is_torch else np.dtype(DTYPES.get(name, name))
+        return (
+            getattr(torch, name)
+            if self.is_torch
+            else np.dtype((DTYPES | QUANTIZED).get(name, name))
+        )
 
     def place(self, value):
         """`value` with every NumPy array in it replaced by `array`'s copy."""

@@ -84,7 +84,10 @@ def check(backend, fn, *args, dy=None, dsum=None, gradients=True, **kwargs):
     _compare("y", result.y, dtype, truth.y, truth.ratio)
     if given.get("return_sum"):
         assert dtype_name(result.sum) == truth.sum_dtype
-        np.testing.assert_array_equal(values(result.sum), truth.sum)
+        if "pre_gate" in given:  # An activation is not exact, so the sum may round the other way.
+            _compare("sum", result.sum, truth.sum_dtype, truth.gated_sum, 1)
+        else:
+            np.testing.assert_array_equal(values(result.sum), truth.sum)
     if result.stats is not None:
         _compare_stats(result.stats, truth, given)
     for name, expected in truth.gradients(dy, dsum).items() if gradients else ():

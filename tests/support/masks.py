@@ -35,7 +35,8 @@ def with_mask(given, mask):
     x = given["input"]
     if isinstance(mask, str):
         mask = random_mask(x, mask)
-    operands = {name: given.get(name) for name in ("input", "residual", "weight", "bias")}
+    names = ("input", "residual", "weight", "bias", "gate", "pre_gate")
+    operands = {name: given.get(name) for name in names}
     full = {name: a for name, a in operands.items() if is_array(a) and a.shape == x.shape}
 
     def grad_output(dy):

@@ -1,4 +1,4 @@
-"""Ordinary arguments for each of the six functions, so that one test can cover them all."""
+"""Ordinary arguments for the norm functions, so that one test can cover them all."""
 
 import anynorm
 

@@ -4,6 +4,7 @@ No norm of PyTorch's is called: only its float64 arithmetic is trusted.
 """
 
 import math
+from functools import reduce
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn import functional as F
 
 from .arrays import dtype_name, is_array, values
 
-OPERANDS = ("input", "weight", "bias", "residual", "pre_add", "negative_slope")
+OPERANDS = ("input", "weight", "bias", "residual", "pre_add", "negative_slope", "gate", "pre_gate")
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -61,29 +62,31 @@ class Truth:
         # Each operand as the formula sees it, so that a gradient's terms can be had unsummed.
         self._terms = {}
         self._norm, self._given = norm, given
+        self._gate_activation = arguments.get("gate_activation", "silu")
         self._shape = shape = tuple(given["input"].shape)
         self._channel = given.get("channel_axis", 1) % max(len(shape), 1)
 
-        s, self.sum_dtype = self._operand("input"), dtype_name(given["input"])
-        if "pre_add" in given:
-            dtypes = (getattr(torch, dtype_name(given[name])) for name in ("input", "pre_add"))
-            dtype = torch.promote_types(*dtypes)
-            s = s + self._operand("pre_add")
-            s = s + (s.to(dtype).double() - s).detach().nan_to_num(0, math.inf, -math.inf)
-            self.sum_dtype = str(dtype).removeprefix("torch.")
         mask = _tensor(given["mask"]) != 0 if "mask" in given else torch.tensor(True)
         self._mask = mask = mask.expand(shape)
+        s, self.sum_dtype = self._sum()
         x_hat = self._standardize(s.where(mask, 0)).where(mask, 0)
         weight = self._operand("weight", 1) + given.get("weight_offset", 0)
         bias, residual = self._operand("bias", 0), self._operand("residual", 0)
         weight, bias, residual = (t.where(mask, 0) for t in (weight, bias, residual))
         z = x_hat * weight + bias + residual
-        y = self._activate(z).where(mask, 0)
+        activated, factor = self._activate(z), self._gate("gate")
+        y = (activated * factor).where(mask, 0)
 
         self._outputs, self._x_hat, self._weight = (y, s), x_hat.detach(), weight.detach()
         sizes = torch.stack([torch.ones_like(z), weight, x_hat * weight, bias, residual])
         self.z, self.sum = values(z), values(s)
-        self.y = Expected(values(y), values(sizes.abs().amax(0).nan_to_num(1, 1)))
+        size = sizes.abs().amax(0).nan_to_num(1, 1)
+        # An activation is accurate relative to 1, or to its argument if that is larger.
+        self._factor = self._gate_size("gate")
+        self._z_size = size.detach()
+        product = self._terms["input"].abs() * self._gate_size("pre_gate")
+        self.gated_sum = Expected(self.sum, values(product.clamp(min=1)))
+        self.y = Expected(values(y), values(size * self._factor))
 
     def gradients(self, dy, dsum=None):
         """An `Expected` for each operand. Its scale is the size of the terms that may cancel."""
@@ -97,10 +100,13 @@ class Truth:
         )
         count = len(self.leaves)
         terms = dict(zip(self._terms, found[count:], strict=True))
+        dgate, dy = dy * self._z_size * self._factor, dy * self._factor
         through = (dy * self._weight * self._rstd).abs() + dsum.abs()
         x_hat = torch.maximum(self._x_hat.abs(), self._typical)
         # An activation's derivative is itself a sum of terms near 1, so `dy` is their size.
-        sizes = {"input": through, "pre_add": through, "weight": dy * x_hat}
+        sizes = {"pre_add": through, "weight": dy * x_hat, "gate": dgate}
+        sizes["input"] = through * self._gate_size("pre_gate")
+        sizes["pre_gate"] = through * self._terms["input"].detach()
         expected = {}
         for (name, leaf), gradient in zip(self.leaves.items(), found, strict=False):
             size = torch.maximum(sizes.get(name, dy).abs(), terms[name].abs()).nan_to_num(0, 0)
@@ -108,6 +114,35 @@ class Truth:
             squares = size.square().sum_to_size(self._placed(name, leaf).shape)
             expected[name] = Expected(values(gradient), math.sqrt(values(squares).max(initial=0)))
         return expected
+
+    def _sum(self):
+        """s, and its dtype."""
+        given, s = self._given, self._operand("input")
+        if "pre_gate" in given:
+            s = self._without_hidden_nan(s) * self._gate("pre_gate")
+        names = [name for name in ("input", "pre_add", "pre_gate") if name in given]
+        dtype = reduce(torch.promote_types, (getattr(torch, dtype_name(given[n])) for n in names))
+        if "pre_add" in given:
+            s = s + self._operand("pre_add")
+            s = s + (s.to(dtype).double() - s).detach().nan_to_num(0, math.inf, -math.inf)
+        return s, str(dtype).removeprefix("torch.")
+
+    def _gate(self, name):
+        if name not in self.leaves:
+            return 1
+        gate, activation = self._without_hidden_nan(self._operand(name)), self._gate_activation
+        if activation == "leaky_relu":
+            return F.leaky_relu(gate, self._given.get("negative_slope", 0.01))
+        return _activated(activation, gate)
+
+    def _without_hidden_nan(self, factor):
+        """In a product, a NaN under the mask would reach the other factor's gradient."""
+        return factor.where(self._mask | (factor.abs() < 1e4), 0)
+
+    def _gate_size(self, name):
+        if name not in self.leaves:
+            return 1
+        return self._without_hidden_nan(self._terms[name].detach()).abs().clamp(min=1)
 
     def _standardize(self, s):
         norm, given, shape = self._norm, self._given, self._shape
@@ -120,9 +155,9 @@ class Truth:
         self.count = math.prod(view[axis] for axis in axes)
         if "mask" in given:
             self.count = count.reshape(kept).numpy()
-        self.centered = given.get("center", norm != "rms_norm")
+        self.centered = given.get("center", norm not in ("rms_norm", "normalize"))
         default = torch.finfo(torch.float64 if self.sum_dtype == "float64" else torch.float32).eps
-        self.eps = given.get("eps", default if norm == "rms_norm" else 1e-5)
+        self.eps = given.get("eps", {"rms_norm": default, "normalize": 1e-12}.get(norm, 1e-5))
 
         def average(t):
             t = t.where(mask, 0)
@@ -144,6 +179,12 @@ class Truth:
             mean, deviation = pivot + rest, s - pivot - rest
             var = average(deviation * deviation)
         rstd = 1 / torch.sqrt((var + self.eps).where(count > 0, 1))
+        if norm == "normalize":
+            if "stats" in given:
+                count = _tensor(given["stats"].count + np.zeros(kept)).reshape(spread)
+            squares = var * count
+            is_short = squares.sqrt() < self.eps
+            rstd = 1 / squares.where(~is_short, 1).sqrt().where(~is_short, self.eps)
         x_hat = deviation * rstd
         self.mean, self.var = (values(t).reshape(kept) for t in (mean, var))
         ratio, self._rstd, self._typical = (
@@ -159,9 +200,7 @@ class Truth:
         if activation == "leaky_relu":
             slope = self._operand("negative_slope", self._given.get("negative_slope", 0.01))
             return torch.where(z > 0, z, z * slope)
-        if callable(activation):
-            return activation(z, _MATH)
-        return ACTIVATIONS[activation](z) if activation else z
+        return _activated(activation, z)
 
     def _operand(self, name, absent=None):
         if name not in self.leaves:
@@ -173,12 +212,18 @@ class Truth:
         """`t` in the shape in which it broadcasts against the input."""
         if name == "negative_slope" and t.numel() == 1:
             return t.reshape(())
-        if name in ("input", "residual", "pre_add") or self._norm not in _HAVE_CHANNELS:
+        if name not in ("weight", "bias", "negative_slope") or self._norm not in _HAVE_CHANNELS:
             return t
         shape = [1] * len(self._shape)
         shape[0] = t.shape[0] if t.ndim == 2 else 1
         shape[self._channel] = t.shape[-1]
         return t.reshape(shape)
+
+
+def _activated(activation, z):
+    if callable(activation):
+        return activation(z, _MATH)
+    return ACTIVATIONS[activation](z) if activation else z
 
 
 _HAVE_CHANNELS = ("batch_norm", "instance_norm", "group_norm")
@@ -193,8 +238,9 @@ def _reduction(norm, given, shape, channel):
     if norm in _HAVE_CHANNELS:
         kept = (channel,) if norm == "batch_norm" else (0, channel)
         return shape, tuple(axis for axis in everything if axis not in kept)
-    if norm == "standardize":
-        return shape, tuple(int(a) % len(shape) for a in np.ravel(given.get("axes", everything)))
+    if norm in ("standardize", "normalize"):
+        axes = given.get("dim", 1) if norm == "normalize" else given.get("axes", everything)
+        return shape, tuple(int(a) % len(shape) for a in np.ravel(axes))
     return shape, tuple(everything[-np.size(given["normalized_shape"]) :])
 
 

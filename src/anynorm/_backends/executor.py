@@ -58,8 +58,8 @@ class Executor:
         available = arrays | fresh
         arrays = {name: available[name] for name in job.views}
         if 0 in job.shape:
-            for output in fresh.values():
-                self.routine.do("{}[...] = 0", output)
+            for name, output in fresh.items():
+                self.routine.do("{}[...] = {}", output, 1 if name == "row_scale" else 0)
         elif self.backend is None:
             self.routine.call(partial(_run_reference, self.framework, job), arrays)
         elif _residual_gradient_is_summed_dy(job):
@@ -184,9 +184,10 @@ def _update_reference(
 
 
 def _residual_gradient_is_summed_dy(job: Job) -> bool:
-    """Without an activation, a broadcast residual's gradient needs no full-size stand-in."""
+    """If it is just `dy`, a broadcast residual's gradient needs no full-size stand-in."""
     view = job.views.get("dresidual")
-    return view is not None and view.shape != job.shape and job.formula.activation is None
+    is_linear = job.formula.activation is None and "gate" not in job.views
+    return view is not None and view.shape != job.shape and is_linear
 
 
 def _without_repeats(view: TensorSpec) -> TensorSpec:

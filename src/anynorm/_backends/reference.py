@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._frameworks.numpy import dtype_of
+from .._plan.activations import Activation
+from .._plan.dtypes import QUANTIZED, SMALLEST_SCALE, Quantized
 from .._plan.job import Job, Running
 
 Values = dict[str, np.ndarray]
@@ -55,7 +57,7 @@ def update(
 
 def _forward(job: Job, inputs: Values) -> Values:
     formula, scalars = job.formula, job.scalars
-    s, mask = inputs["x"], _mask(job, inputs)
+    s, mask = inputs["x"] * _gate(job, inputs, "pre_gate"), _mask(job, inputs)
     if "pre_add" in inputs:
         dtype = dtype_of(formula.sum_dtype)
         s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
@@ -69,15 +71,20 @@ def _forward(job: Job, inputs: Values) -> Values:
             rest = _mean(centered, job, mask)
             mean, centered = mean + rest, centered - rest
         var = _mean(centered * centered, job, mask)
-    rstd = 1 / np.sqrt(var + scalars.eps)
+    rstd, share = 1 / np.sqrt(var + scalars.eps), np.ones(())
+    if formula.is_l2:
+        count = inputs.get("count", mask.sum(axis=job.axes, keepdims=True))
+        length = np.sqrt(var) * np.sqrt(count)
+        rstd, share = 1 / np.maximum(length, scalars.eps), np.where(length < scalars.eps, 0, count)
     x_hat = (s - mean) * rstd
     scale = inputs["weight"] + scalars.offset if "weight" in inputs else np.ones(())
-    y = z = x_hat * scale + inputs.get("bias", 0) + inputs.get("residual", 0)
+    z = x_hat * scale + inputs.get("bias", 0) + inputs.get("residual", 0)
     slope = inputs.get("slope", np.asarray(scalars.slope))
-    if formula.activation is not None:
-        (y,) = formula.activation.value.run(OPERATIONS, z=z, slope=slope)
+    activated = _activate(formula.activation, z, slope)
     return {
-        "y": np.where(mask, y, 0),
+        **_stored(job, inputs, np.where(mask, activated * _gate(job, inputs, "gate"), 0)),
+        "activated": activated,
+        "share": share,  # The factor of `mean_gx`.
         "sum": s,
         "mean": np.broadcast_to(mean, np.shape(var)),
         "var": var,
@@ -92,20 +99,19 @@ def _forward(job: Job, inputs: Values) -> Values:
 
 def _backward(job: Job, inputs: Values, forward: Values) -> Values:
     formula, x_hat, mask = job.formula, forward["x_hat"], _mask(job, inputs)
-    dz, dslope = inputs["dy"], np.zeros(())
-    if formula.activation is not None:
-        dz, dslope = formula.activation.gradient.run(
-            OPERATIONS, z=inputs.get("output", forward["z"]), slope=forward["slope"], dy=dz
-        )
-    dx = g = dz * forward["scale"]
+    z, dy = inputs.get("output", forward["z"]), inputs["dy"]
+    dactivated = dy * _gate(job, inputs, "gate")
+    dz, dslope = _differentiate(formula.activation, z, forward["slope"], dactivated)
+    ds = g = dz * forward["scale"]
     if not formula.constant:
         mean_g = _mean(g, job, mask) if formula.center else 0
-        dx = g - mean_g - x_hat * _mean(g * x_hat, job, mask)
+        ds = g - mean_g - x_hat * _mean(g * x_hat, job, mask) * forward["share"]
     elif "mean_gx" in inputs:
-        dx = g - inputs.get("mean_g", 0) - x_hat * inputs["mean_gx"]
-    dx = np.where(mask, dx * forward["rstd"], 0) + inputs.get("dsum", 0)
+        ds = g - inputs.get("mean_g", 0) - x_hat * inputs["mean_gx"] * forward["share"]
+    ds = np.where(mask, ds * forward["rstd"], 0) + inputs.get("dsum", 0)
     terms = {
         "dresidual": dz,
+        "dgate": _gate_gradient(job, inputs, "gate", dy * forward["activated"]),
         "dweight": dz * x_hat,
         "dbias": dz,
         "dslope": dslope,
@@ -113,7 +119,59 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
         "sum_gx": g * x_hat,
     }
     wanted = {name: np.where(mask, term, 0) for name, term in terms.items() if name in job.outputs}
-    return wanted | {"dx": dx, "dpre_add": dx}
+    counts = mask | ("dsum" in inputs)  # The sum has a gradient even where the mask is false.
+    dpre_gate = _gate_gradient(job, inputs, "pre_gate", ds * inputs["x"])
+    return wanted | {
+        "dx": np.where(counts, ds * _gate(job, inputs, "pre_gate"), 0),
+        "dpre_add": ds,
+        "dpre_gate": np.where(counts, dpre_gate, 0),
+    }
+
+
+def _activate(activation: Activation | None, z: np.ndarray, slope: Any) -> np.ndarray:
+    return z if activation is None else activation.value.run(OPERATIONS, z=z, slope=slope)[0]
+
+
+def _differentiate(
+    activation: Activation | None, z: np.ndarray, slope: Any, dy: np.ndarray
+) -> list[np.ndarray]:
+    """The gradients of `z` and `slope`."""
+    if activation is None:
+        return [dy, np.zeros(())]
+    return activation.gradient.run(OPERATIONS, z=z, slope=slope, dy=dy)
+
+
+def _gate(job: Job, inputs: Values, name: str) -> np.ndarray:
+    if name not in inputs:
+        return np.ones(())
+    return _activate(job.formula.gate_activation, inputs[name], job.scalars.slope)
+
+
+def _gate_gradient(job: Job, inputs: Values, name: str, dfactor: np.ndarray) -> np.ndarray:
+    gate = inputs.get(name, np.zeros(()))
+    return _differentiate(job.formula.gate_activation, gate, job.scalars.slope, dfactor)[0]
+
+
+def _stored(job: Job, inputs: Values, y: np.ndarray) -> Values:
+    """`y` as it is, or as an 8-bit output holds it, and then with its scales."""
+    if "y" not in job.views or job.views["y"].dtype not in QUANTIZED:
+        return {"y": y}
+    limits = QUANTIZED[job.views["y"].dtype]
+    scale = inputs.get("out_scale", np.asarray(job.scalars.out_scale))
+    if "row_scale" in job.views:
+        largest = np.abs(y).max(axis=job.axes, keepdims=True)
+        scale = np.maximum(largest / limits.most, SMALLEST_SCALE).astype(np.float32)
+        scale = np.where(largest == 0, 1, scale)
+    return {"y": _quantize(y / scale, limits), "row_scale": scale}
+
+
+def _quantize(y: np.ndarray, limits: Quantized) -> np.ndarray:
+    y = np.clip(y, limits.least, limits.most)
+    if limits.mantissa is None:
+        return np.rint(np.nan_to_num(y))
+    exponent = np.maximum(np.frexp(y)[1] - 1, limits.least_exponent)
+    step = 2.0 ** (exponent - limits.mantissa)
+    return np.rint(y / step) * step
 
 
 def _mask(job: Job, inputs: Values) -> np.ndarray:

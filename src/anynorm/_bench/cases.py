@@ -9,12 +9,14 @@ from math import prod
 from typing import Any
 
 from .._plan.dtypes import FLOATS, ITEMSIZE
-from .._plan.operands import DIFFERENTIABLE
+from .._plan.operands import DIFFERENTIABLE, GATES
 
 OPS = ("batch", "batch eval", "instance", "group", "layer", "rms")
 LAYOUTS = ("contiguous", "channels_last", "last axis strided")
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu", "prelu")
-FUSIONS = ("broadcast", "pre_add", "modulation", "residual", *ACTIVATIONS)
+# A gate has SiLU. An 8-bit output has a scale for each row.
+OUTPUTS = ("float8_e4m3fn", "int8")
+FUSIONS = ("broadcast", "pre_add", "modulation", "residual", *GATES, *OUTPUTS, *ACTIVATIONS)
 MOMENTUM, LEAK = 0.1, 0.01  # The defaults of anynorm and PyTorch, for peers that have others.
 
 # A case is tiny below this many values, and memory-sized from this many bytes of input.
@@ -70,6 +72,16 @@ class Case:
         return next((word for word in self.fused if word in ACTIVATIONS), None)
 
     @property
+    def quantized(self) -> str | None:
+        """The output's dtype, if that has 8 bits."""
+        return next((word for word in self.fused if word in OUTPUTS), None)
+
+    @property
+    def is_for_pytorch_only(self) -> bool:
+        """Whether it has a gate or an 8-bit output, which the other peers are not taught."""
+        return any(word in self.fused for word in (*GATES, *OUTPUTS))
+
+    @property
     def operands(self) -> dict[str, Shape]:
         """The inputs' shapes. `dy` and `dsum` are the outputs' gradients."""
         shape, fused, per_channel = self.shape, self.fused, (self.channels,)
@@ -82,6 +94,7 @@ class Case:
             "bias": (parameter, (self.affine or modulated) and self.op != "rms"),
             "residual": (shape, "residual" in fused),
             "pre_add": (added, "pre_add" in fused),
+            **{name: (shape, name in fused) for name in GATES},
             "slope": ((1,), "prelu" in fused),
             "dy": (shape, self.backward),
             "dsum": (shape, self.backward and self.returns_sum),
@@ -135,18 +148,20 @@ class Case:
             inputs.append("pre_add")
         if "residual" in self.fused:
             inputs.append("residual")
-        forward = tuple(inputs), self.outputs
+        extras = [name for name in GATES if name in self.fused]
+        forward = (*inputs, *extras), self.outputs
         if not self.backward:
             return [forward]
         reads = ("sum" if self.returns_sum else "x", *self.seeds)
         # Without an activation, the residual is not read again, and its gradient is dy itself.
         if "residual" in self.fused and self.activation:
-            return [forward, ((*reads, "residual"), ("dx", "dresidual"))]
-        return [forward, (reads, ("dx",))]
+            extras.append("residual")
+        return [forward, ((*reads, *extras), ("dx", *("d" + name for name in extras)))]
 
     @property
     def bytes_moved(self) -> int:
-        return self.input_bytes * sum(len(reads + writes) for reads, writes in self.passes)
+        moved = self.input_bytes * sum(len(reads + writes) for reads, writes in self.passes)
+        return moved - self.input_bytes + prod(self.shape) if self.quantized else moved
 
     def norm(self, library: Any, t: dict[str, Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         """The function of `anynorm` or `torch.nn.functional`, and its arguments after the input."""
@@ -163,7 +178,10 @@ class Case:
 
     def fusions(self, t: dict[str, Any]) -> dict[str, Any]:
         """anynorm's keyword arguments for the operations that are fused with the norm."""
-        options: dict[str, Any] = {name: t[name] for name in ("residual", "pre_add") if name in t}
+        names = ("residual", "pre_add", *GATES)
+        options: dict[str, Any] = {name: t[name] for name in names if name in t}
+        if self.quantized:
+            options |= {"out_dtype": self.quantized, "out_scale": "row"}
         if self.activation == "prelu":
             options |= {"activation": "leaky_relu", "negative_slope": t["slope"]}
         elif self.activation:
@@ -261,6 +279,10 @@ def _rules(case: Case) -> dict[str, bool]:
         "modulation is for layer norm with three axes": (
             "modulation" in fused and (op, rank) != ("layer", 3)
         ),
+        "an 8-bit output is for the forward of layer and RMS norm, and there is only one": (
+            bool(case.quantized) and (case.backward or not case.by_row or set(OUTPUTS) <= {*fused})
+        ),
+        "pre_gate does not go with pre_add": "pre_gate" in fused and "pre_add" in fused,
         "broadcast goes with pre_add, and not with layer or RMS norm": (
             "broadcast" in fused and ("pre_add" not in fused or case.by_row)
         ),

@@ -67,8 +67,18 @@ class Contender(ABC):
 def name_results(case: Case, operands: dict[str, Any], results: Any) -> dict[str, Any]:
     """Name the outputs and then the gradients in `results`, and add the running statistics."""
     names = [*case.outputs, *(f"d{name}" for name in case.leaves)]
+    if case.quantized:
+        names.append("scales")
     running = {name: operands[name] for name in case.updated}
     return dict(zip(names, as_tuple(results), strict=True)) | running
+
+
+def dequantized(results: Arrays) -> Arrays:
+    """The results, with an 8-bit output multiplied by its scales."""
+    if "scales" not in results:
+        return results
+    y = results["y"].astype("float32") * results["scales"][..., None]
+    return {name: array for name, array in results.items() if name != "scales"} | {"y": y}
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

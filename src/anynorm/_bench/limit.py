@@ -12,7 +12,7 @@ from .._backends.cpu.jit.compile import load_function, once
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, Code, Type
 from .._plan.spec import ceil_div
 from .cases import Case
-from .contender import Contender, Settings, TimedCall
+from .contender import Contender, Settings, TimedCall, Unsupported
 from .data import Arrays, empty
 
 _LINE = 64
@@ -47,6 +47,8 @@ class _Threaded(Contender):
 
 class Limit(_Threaded):
     def forms(self, case: Case) -> list[str]:
+        if case.quantized:
+            raise Unsupported("its arrays all have one dtype")
         return ["ordinary stores", "non-temporal stores"]
 
     def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from .._plan.dtypes import QUANTIZED
 from .cases import Case
 from .contender import Contender, Settings, TimedCall, name_results
 from .data import Arrays, dtype_of
@@ -73,6 +74,8 @@ def eager(case: Case, t: Tensors) -> Callable[[], Any]:
 
     def forward() -> Any:
         s = t["x"] + t["pre_add"] if "pre_add" in t else t["x"]
+        if "pre_gate" in t:
+            s = s * F.silu(t["pre_gate"])
         y = norm(s, *arguments)
         if modulated:
             y = y * (1 + t["weight"]) + t["bias"]
@@ -82,9 +85,22 @@ def eager(case: Case, t: Tensors) -> Callable[[], Any]:
             y = activation(y)
         if "slope" in t:
             y = F.prelu(y, t["slope"])
+        if "gate" in t:
+            y = y * F.silu(t["gate"])
+        if case.quantized:
+            y, scales = _quantize_rows(y, case.quantized)
+            return (y, s, scales) if returns_sum else (y, scales)
         return (y, s) if returns_sum else y
 
     return forward
+
+
+def _quantize_rows(y: torch.Tensor, dtype: str) -> tuple[torch.Tensor, torch.Tensor]:
+    limits, y = QUANTIZED[dtype], y.float()
+    scales = y.abs().amax(-1) / limits.most
+    y = y / scales[..., None]
+    y = y.round() if limits.mantissa is None else y
+    return y.clamp(limits.least, limits.most).to(getattr(torch, dtype)), scales
 
 
 def step(case: Case, t: Tensors, forward: Callable[[], Any]) -> TimedCall:

@@ -5,11 +5,16 @@ from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from .._plan.operands import GATES
+from .cases import OUTPUTS
 from .results import Results, Row, like_for_like, seconds, speedup
 
 # The least mean lead of each set. The peers gain more from 512-bit vectors than anynorm does.
 _MEAN_LEADS_512_BITS = {"plain": 1.8, "fused": 2.6}
 _MEAN_LEADS_NARROWER = {"plain": 2.2, "fused": 3.0}
+# The rows that have one of some fusions, and their least lead over eager PyTorch.
+_LANGUAGE_LEADS = (("Gated", GATES, 3.0), ("8-bit output", OUTPUTS, 4.0))
+_LANGUAGE_LEAD_OVER_COMPILE = 1.5
 
 
 class Target(NamedTuple):
@@ -53,6 +58,17 @@ def targets_for(vector_bits: int) -> list[Target]:
             )
             for name, bound in mean_leads.items()
         ),
+        *(
+            Target(
+                f"{title}: lead over {peer}",
+                bound,
+                at_least=True,
+                covers=partial(_has_any, words),
+                figure=partial(speedup, allocator="warm", over=peer),
+            )
+            for title, words, over_eager in _LANGUAGE_LEADS
+            for peer, bound in (("eager", over_eager), ("compile", _LANGUAGE_LEAD_OVER_COMPILE))
+        ),
         Target(
             "Cache- and memory-sized: lead, like for like",
             1.0,
@@ -72,6 +88,10 @@ def targets_for(vector_bits: int) -> list[Target]:
 
 def _is_large_and_in(set_name: str, row: Row) -> bool:
     return row["set"] == set_name and row["size"] != "tiny"
+
+
+def _has_any(words: tuple[str, ...], row: Row) -> bool:
+    return row["size"] != "tiny" and any(word in row["fused"] for word in words)
 
 
 def _default_over_warm(row: Row) -> float | None:

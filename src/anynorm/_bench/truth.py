@@ -10,8 +10,11 @@ from math import prod, sqrt
 import ml_dtypes
 import numpy as np
 
+from .._plan.dtypes import QUANTIZED
+from .._plan.operands import GATES
 from ..testing import assert_close
 from .cases import Case
+from .contender import dequantized
 from .data import Arrays, dtype_of, inputs
 from .ours import forward, numpy_step
 
@@ -36,6 +39,7 @@ class Sample:
         return arrays
 
     def of(self, results: Arrays) -> Arrays:
+        results = dequantized(results)
         parts = [{n: _cut(self.case, n, a, p) for n, a in results.items()} for p in self.pieces]
         return _joined(self.case, parts)
 
@@ -56,6 +60,8 @@ class Truth:
         self.expected = _joined(case, parts) | totals
         terms = self.sample.of({n: arrays[n] for n in ("weight", "residual") if n in arrays})
         self._largest_term = max((float(abs(each).max()) for each in terms.values()), default=1)
+        if "gate" in arrays:
+            self._largest_term *= float(abs(arrays["gate"]).max())
 
     def error(self, results: Arrays) -> float:
         """The largest difference, relative to the greater of `_scale` and the largest value."""
@@ -74,6 +80,9 @@ class Truth:
     def assert_promise(self, results: Arrays) -> None:
         """Hold anynorm to its own accuracy promise."""
         for name, want in self.expected.items():
+            if name == "y" and self.case.quantized:
+                _assert_within_half_a_step(results[name], want, self.case.quantized)
+                continue
             assert_close(results[name], want, scale=self._scale(name), gradient=name[0] == "d")
 
     def _scale(self, name: str) -> float:
@@ -84,6 +93,7 @@ class Truth:
 
     def _evaluate(self, arrays: Arrays, piece: slice) -> Arrays:
         case, dtype = _piece_case(self.case, piece), dtype_of(self.case.dtype)
+        case = replace(case, fused=tuple(word for word in case.fused if word != case.quantized))
         t = {n: np.array(_cut(case, n, a, piece), np.float64, order="C") for n, a in arrays.items()}
         if "pre_add" in t:
             # The sum is rounded to the case's dtype, which a float64 call would not do.
@@ -91,6 +101,7 @@ class Truth:
         if case.backward and case.activation in _KINKS:
             linear = replace(case, fused=tuple(set(case.fused) - {case.activation}))
             spare = t | {name: t[name].copy() for name in case.updated}
+            spare.pop("gate", None)
             z = forward(linear, spare, backend="reference")()
             z = z[0] if case.returns_sum else z
             margin = max(8 * float(ml_dtypes.finfo(dtype).eps), 4e-3)
@@ -101,10 +112,19 @@ class Truth:
         return step.read(step.run())
 
 
+def _assert_within_half_a_step(found: np.ndarray, exact: np.ndarray, dtype: str) -> None:
+    limits = QUANTIZED[dtype]
+    step = abs(exact).max(axis=-1, keepdims=True) / limits.most
+    if limits.mantissa is not None:
+        step = np.maximum(abs(exact), step * 2.0**limits.least_exponent) / 2**limits.mantissa
+    if not (abs(found - exact) <= 0.501 * step).all():
+        raise AssertionError(f"y is more than half a step of {dtype} off")
+
+
 def _axis(case: Case, name: str) -> int | None:
     """The axis along which an operand or a result is cut, if it is."""
     name = name.removeprefix("d")
-    if name in ("x", "y", "sum", "residual", "pre_add"):
+    if name in ("x", "y", "sum", "residual", "pre_add", *GATES):
         return len(case.shape) - 2 if case.by_row else 1
     return None if case.by_row or name == "slope" else 0
 

@@ -10,7 +10,7 @@ import anynorm
 
 from .. import _system
 from .cases import Case
-from .contender import OURS, PEERS, Contender, Settings, TimedCall, Unsupported, turn
+from .contender import OURS, PEERS, WITH_AUTOGRAD, Contender, Settings, TimedCall, Unsupported, turn
 from .data import Arrays
 from .truth import Sample
 
@@ -48,12 +48,15 @@ class Server:
         module, cls = _CLASSES[name].split(".")
         self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
         self.computes = name in (*OURS, *PEERS)
+        self.is_other_peer = name in PEERS and name not in WITH_AUTOGRAD
         self.steps: dict[str, TimedCall] = {}
         self.warm, self.retakes = warm, dict[str, int]()
         return self.contender.version
 
     def prepare(self, sample: Sample, only: str | None) -> dict[str, Arrays | Failure]:
         """Build each form, or `only` one, and run it once. The answer has the sampled results."""
+        if self.is_other_peer and sample.case.is_for_pytorch_only:
+            raise Unsupported("the benchmark gives it no gate and no 8-bit output")
         forms = [only] if only else self.contender.forms(sample.case)
         arrays = sample.inputs() if self.computes else {}
         answer: dict[str, Arrays | Failure] = {}

@@ -21,6 +21,7 @@ from .functions import Arguments, Values
 from .guard import Guard, is_plain
 from .request import (
     OPERAND_BY_KEYWORD,
+    counts_of,
     describe,
     field_of,
     is_operand,
@@ -88,13 +89,15 @@ class Binding:
                 operands[OPERAND_BY_KEYWORD[keyword]] = variable
             elif keyword in ("stats", "saved") and value is not None:
                 operands |= self._guard_stats(variable, value)
+                if keyword == "stats" and "count" in self.examples:
+                    operands["count"] = self.routine.read("{}({})", counts_of, variable)
             elif keyword in ("num_groups", "normalized_shape") and _is_integers(value):
                 sizes[keyword] = variable, value
             elif keyword == "momentum":
                 continue  # Each call reads and checks its own.
             elif is_plain(value) or keyword == "out_dtype":
                 guard.require_value(variable, value)
-            elif keyword == "activation":
+            elif keyword in activations.KEYWORDS:
                 # The variables that it closes over may change, so it is traced on every call.
                 self.routine.require("{}({}) == {}", _fingerprint, variable, _fingerprint(value))
             else:

@@ -99,10 +99,11 @@ class Call:
             first, second = problem.specs[name], other[other_name]
             return first.dtype == second.dtype and first.shape == second.shape
 
-        if "x" in wanted and "pre_add" in wanted and is_like("pre_add", problem.specs, "x"):
+        are_summands = "x" in wanted and "pre_add" in wanted and "pre_gate" not in problem.specs
+        if are_summands and is_like("pre_add", problem.specs, "x"):
             shared["pre_add"] = "dx"
-        passes_dy_through = problem.activation is None and not problem.masked
-        if "residual" in wanted and passes_dy_through and is_like("residual", specs, "dy"):
+        passes_dy = "residual" in wanted and problem.passes_dy_to_residual
+        if passes_dy and is_like("residual", specs, "dy"):
             shared["residual"] = "dy"
         return shared
 

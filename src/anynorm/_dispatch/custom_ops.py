@@ -25,7 +25,8 @@ from .._frameworks.torch import compat, guards, marks, tensors
 from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.decomposition import update_running
 from .._frameworks.torch.fallback import checked_momentum
-from .._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, STATISTICS, argument
+from .._plan import activations
+from .._plan.operands import DIFFERENTIABLE, IN_SUM, OPERANDS, RUNNING, STATISTICS, argument
 from .._plan.problem import Problem, Specs
 from .._plan.programs import Program
 from .._plan.request import Request
@@ -38,9 +39,9 @@ from .request import describe
 
 ORDINARY = (Tensor, torch.nn.Parameter, *compat.TRACING_TENSORS)
 
-# In the forward, `mean` and `var` are the given or frozen statistics, if there are any.
+# In the forward, `mean`, `var` and `count` are the given or frozen statistics, if there are any.
 _OPERANDS = tuple(name for name, role in OPERANDS.items() if "forward" in role.read_by)
-_BACKWARD_OPERANDS = (*_OPERANDS, "dy", "dsum", "count", "output")
+_BACKWARD_OPERANDS = (*_OPERANDS, "dy", "dsum", "output")
 _RESULTS = ("y", "sum", *STATISTICS, "count")
 
 
@@ -61,22 +62,22 @@ def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
 
 def run(problem: Problem, arrays: Arrays) -> None:
     """Add to `arrays` what a kernel would, and move any running statistics."""
-    tensors.check_out(arrays)
+    tensors.check_out(problem.request, arrays)
     momentum, out = checked_momentum(problem), arrays.get("y")
     operands = {name: arrays.get(name) for name in _OPERANDS}
     if problem.constant:
         constants = RUNNING if problem.frozen else STATISTICS
         operands |= zip(STATISTICS, (arrays[name].detach() for name in constants), strict=True)
     needs_statistics = problem.request.return_stats or problem.running or problem.group is not None
-    if problem.request.recompute and _can_recompute(problem, arrays):
-        text = to_json(problem, return_stats=True, recompute=True)
-        found = _Recomputed.apply(text, *operands.values())
-    elif needs_statistics or tensors.needs_gradient(arrays):
-        forward = _operators(problem.group, problem.counted).forward
-        found = forward(to_json(problem, return_stats=True), *operands.values())
-    else:
-        found = _INFERENCE(to_json(problem, return_stats=False), *operands.values())
-    arrays |= zip(_RESULTS, found, strict=False)
+    needs_statistics = bool(needs_statistics or tensors.needs_gradient(arrays))
+    recomputes = problem.request.recompute and _can_recompute(problem, arrays)
+    operator = _INFERENCE
+    if recomputes:
+        operator = _Recomputed.apply
+    elif needs_statistics and not problem.scales_rows:
+        operator = _operators(problem.group, problem.counted).forward
+    found = operator(to_json(problem, needs_statistics, recompute=recomputes), *operands.values())
+    arrays |= zip(_result_names(problem, needs_statistics), found, strict=True)
     if problem.group is not None:
         _exempt_from_checkpointing()
     if problem.running:
@@ -95,6 +96,14 @@ def gradients(text: str, counted: bool, wanted: list[bool], arrays: Arrays) -> A
 def _can_recompute(problem: Problem, arrays: Arrays) -> bool:
     wanted = [name for name in problem.differentiable if arrays[name].requires_grad]
     return tensors.needs_gradient(arrays) and problem.can_recompute(wanted)
+
+
+def _result_names(problem: Problem, with_statistics: bool) -> list[str]:
+    """With statistics, an empty array stands for a sum that is not asked for."""
+    names = ["y", "sum"] if with_statistics or problem.request.return_sum else ["y"]
+    if with_statistics:
+        names += [*STATISTICS, "count"] if problem.counted else STATISTICS
+    return [*names, "row_scale"] if problem.scales_rows else names
 
 
 def _exempt_from_checkpointing() -> None:
@@ -127,12 +136,10 @@ def _forward(text: str, *operands: Any) -> Any:
             arrays["y"] = call.executor.allocate(dense((0,), call.problem.y.dtype))
         else:
             arrays = call.forward(arrays)
-        names: Sequence[str] = ("y", "sum")
-        if call.problem.request.return_stats:
-            names = _RESULTS
-            if "sum" not in arrays:
-                arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
-    results = tuple(arrays[name] for name in names if name in arrays)
+        names = _result_names(call.problem, call.problem.request.return_stats)
+        if "sum" in names and "sum" not in arrays:
+            arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
+    results = tuple(arrays[name] for name in names)
     return binding.run(text, call.problem.request.function, results)
 
 
@@ -184,10 +191,11 @@ def _forward_meta(text: str, *operands: Any) -> Any:
     sizes = [
         x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
     ]
-    mean, var = (x.new_empty(sizes, dtype=torch.float64) for _ in STATISTICS)
-    counts = [torch.empty_like(mean)] if problem.counted else []
     y = _empty(x, problem.y)
-    return y.new_empty(0) if _skips_output(problem.request) else y, total, mean, var, *counts
+    found = {"y": y.new_empty(0) if _skips_output(problem.request) else y, "sum": total}
+    found |= {name: x.new_empty(sizes, dtype=torch.float64) for name in (*STATISTICS, "count")}
+    found["row_scale"] = x.new_empty(sizes, dtype=torch.float32)
+    return tuple(found[name] for name in _result_names(problem, problem.request.return_stats))
 
 
 def _output_meta(text: str, *operands: Any) -> Any:
@@ -195,8 +203,7 @@ def _output_meta(text: str, *operands: Any) -> Any:
 
 
 def _inference_meta(text: str, *operands: Any) -> Any:
-    y, total, *_ = _forward_meta(text, *operands)
-    return [y, total] if _from_json(text).return_sum else [y]
+    return list(_forward_meta(text, *operands))
 
 
 def _backward_meta(text: str, wanted: list[bool], *operands: Any) -> Any:
@@ -222,17 +229,18 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.text, *operands = inputs
     y, total, mean, var, *counts = output
     saved = dict(zip(_OPERANDS, operands, strict=True)) | {"mean": mean, "var": var}
-    request = _from_json(ctx.text)
-    summands = saved["x"], saved["pre_add"]
+    if counts:
+        saved["count"] = counts[0]
+    request, problem = _from_json(ctx.text), _traced_problem(ctx.text, operands)
+    summands = [saved[name] for name in IN_SUM]
     # For each operand, the one whose gradient it gets; or "dy" if it gets that as it is.
     ctx.sources = {name: name for name in DIFFERENTIABLE}
-    if request.return_sum and saved["pre_add"] is not None:
+    if problem.sum_replaces_summands:
         saved["x"], saved["pre_add"], ctx.sources["pre_add"] = total, None, "x"
     # Across ranks, backward must run even if only the residual has a gradient here.
-    if request.activation is None and saved["mask"] is None and request.process_group is None:
+    if problem.passes_dy_to_residual and request.process_group is None:
         saved["residual"], ctx.sources["residual"] = None, "dy"
     # Of an operand that is not kept, backward needs only the shape and dtype, so another stands in.
-    problem = _traced_problem(ctx.text, operands)
     wanted = [n for n, tensor in _present(_OPERANDS, operands).items() if tensor.requires_grad]
     kept = problem.kept_for_backward(wanted)
     if "output" in kept and saved["residual"] is not None:
@@ -241,8 +249,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
         saved["x"], saved["pre_add"], ctx.sources["pre_add"] = None, None, "x"
     ctx.sum_dtype = tensors.DTYPES[problem.sum_dtype]
     ctx.operator = _operators(request.process_group, bool(counts)).backward
-    count = counts[0] if counts else None
-    ctx.save_for_backward(*saved.values(), count, y if "output" in kept else None)
+    ctx.save_for_backward(*saved.values(), y if "output" in kept else None)
     ctx.has_dsum = request.return_sum and any(t is not None and t.requires_grad for t in summands)
     ctx.mark_non_differentiable(mean, var, *counts, *([] if ctx.has_dsum else [total]))
 
@@ -258,11 +265,11 @@ def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
     wanted = [name in sources.values() for name in DIFFERENTIABLE]
     found = {"dy": dy}
     if any(wanted):
-        x, *saved, count, output = ctx.saved_tensors
+        x, *saved, output = ctx.saved_tensors
         if x is None:
             x = (dy if output is None else output).to(ctx.sum_dtype)
         dsum_or_none = dsum if ctx.has_dsum else None
-        gradients = ctx.operator(ctx.text, wanted, x, *saved, dy, dsum_or_none, count, output)
+        gradients = ctx.operator(ctx.text, wanted, x, *saved, dy, dsum_or_none, output)
         found |= zip(_names(wanted), gradients, strict=True)
     # Autograd fits a shared gradient to each operand's shape and dtype.
     return None, *(found[sources[name]] if name in sources else None for name in _OPERANDS)
@@ -278,7 +285,9 @@ class _Recomputed(torch.autograd.Function):
         forward = _operators(request.process_group, problem.counted).forward
         _, total, mean, var, *counts = forward(text, *operands)
         given |= {"mean": mean, "var": var}
-        if request.return_sum and given["pre_add"] is not None:
+        if counts:
+            given["count"] = counts[0]
+        if problem.sum_replaces_summands:
             given |= {"x": total, "pre_add": None}
         with marks.marking(given["x"]):
             y = _OUTPUT(text, *given.values())
@@ -360,8 +369,10 @@ def to_json(
 @lru_cache(1024)
 def _from_json(text: str) -> Request:
     request = Request(*json.loads(text))
-    if isinstance(request.activation, list):
-        request = request._replace(activation=Program.from_json(request.activation))
+    for keyword in activations.KEYWORDS:
+        if isinstance(steps := getattr(request, keyword), list):
+            program: Any = Program.from_json(steps)
+            request = request._replace(**{keyword: program})
     return request if request.axes is None else request._replace(axes=tuple(request.axes))
 
 
@@ -370,9 +381,10 @@ def _restore(text: str, specs: Specs) -> tuple[Request, Specs]:
     request = _from_json(text)
     if rank := len(request.normalized_shape):
         request = request._replace(normalized_shape=specs["x"].shape[-rank:])
-    restored = {n: spec for n, spec in specs.items() if n in _OPERANDS and n not in STATISTICS}
+    statistics = {name: specs[name] for name in (*STATISTICS, "count") if name in specs}
+    restored = {n: spec for n, spec in specs.items() if n in _OPERANDS and n not in statistics}
     if request.stats_centered is not None:
-        restored |= {name: specs[name] for name in STATISTICS}
+        restored |= statistics
     elif request.training is False:
         for name, spec in zip(RUNNING, (specs["mean"], specs["var"]), strict=True):
             # Backward gets forward's copies of them, which for instance norm repeat over the batch.

@@ -1,4 +1,4 @@
-"""A call of one of the six functions, as a single node of Dynamo's graph."""
+"""A call of a norm function, as a single node of Dynamo's graph."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -47,19 +47,28 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
         return untraced(entry.public, **arguments)
     if tracing.blocks:
         plain[RECOMPUTE] = True
-    if callable(options.get("activation")):
-        # Running the function here makes Dynamo guard the values that it closes over.
-        plain["activation"] = activations.record(options["activation"])
+    for keyword in activations.KEYWORDS:
+        if callable(options.get(keyword)):
+            # Running the function here makes Dynamo guard the values that it closes over.
+            plain[keyword] = activations.record(options[keyword], keyword)
     if isinstance(stats, Stats):
         plain["stats"] = {"mean": stats.mean, "var": stats.var, "centered": stats.centered}
+        plain["stats"]["count"] = stats.count if function == "normalize" else None
     if group is not None:
         plain["process_group"] = {"name": group_name(group)}
     found = node(function, **plain)
     if not options.get("return_stats"):
         return found
-    *rest, mean, var, counts = found
-    centered = function != "rms_norm" and bool(arguments.get("center", True))
-    return (*rest, Stats(_count(arguments, mean, counts), mean, var, centered))
+    place = _place_of_stats(options)
+    mean, var, counts = found[place : place + 3]
+    centered = function not in ("rms_norm", "normalize") and bool(arguments.get("center", True))
+    stats = Stats(_count(arguments, mean, counts), mean, var, centered)
+    return (*found[:place], stats, *found[place + 3 :])
+
+
+def _place_of_stats(options: Arguments) -> int:
+    """Among the results."""
+    return 2 if options.get("return_sum") else 1
 
 
 @torch.compiler.allow_in_graph
@@ -82,22 +91,24 @@ def _run(function: str, plain: Arguments, in_module: bool) -> Any:
         found = FUNCTIONS[function].public(**arguments)
     if not plain.get("return_stats"):
         return found
-    *rest, stats = found
+    place = _place_of_stats(plain)
+    stats = found[place]
     count = stats.count
     if not isinstance(count, torch.Tensor):
         # Sizes give it, unless it is over ranks. The node's results must be tensors either way.
         over_ranks = count is not None and plain.get("process_group") is not None
         count = torch.full_like(stats.mean, count) if over_ranks else stats.mean.new_empty(0)
-    return (*rest, stats.mean, stats.var, count)
+    return (*found[:place], stats.mean, stats.var, count, *found[place + 1 :])
 
 
 def restore(plain: Arguments) -> Arguments:
     """The function's own arguments, from the plain data that `record` has made of them."""
     arguments = dict(plain)
-    if isinstance(recording := plain.get("activation"), tuple):
-        arguments["activation"] = activations.replay(recording)
+    for keyword in activations.KEYWORDS:
+        if isinstance(recording := plain.get(keyword), tuple):
+            arguments[keyword] = activations.replay(recording)
     if isinstance(stats := plain.get("stats"), dict):
-        arguments["stats"] = Stats(None, **stats)
+        arguments["stats"] = Stats(**stats)
     if isinstance(group := plain.get("process_group"), dict):
         arguments["process_group"] = compat.find_group(group["name"])
     return arguments

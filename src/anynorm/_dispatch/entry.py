@@ -1,4 +1,4 @@
-"""Where a call of one of the six functions arrives."""
+"""Where a call of a norm function arrives."""
 
 from collections.abc import Callable
 from sys import modules
@@ -62,7 +62,7 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
 
 
 def _write_forward(binding: Binding, call: Call) -> Any:
-    """Write the body of one of the six functions, and give what it is to return."""
+    """Write the body of a norm function, and give what it is to return."""
     if call.framework.needs_gradient(binding.examples):
         from .gradients import recorded_forward  # Only PyTorch records gradients.
 

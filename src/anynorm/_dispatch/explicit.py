@@ -8,6 +8,7 @@ from typing import Any
 from .._frameworks import find_framework
 from .._frameworks.protocol import Arrays, Framework, Variables
 from .._plan.problem import Problem
+from .._plan.quantization import refuse_gradient
 from .._stats import Grads, Stats
 from .binding import Binding, read_for_kernels
 from .call import Call
@@ -37,6 +38,7 @@ def backward(owner: Hashable, function: Function, values: Values, options: Argum
     arguments = function.arguments(*args, **options)
     given = _backward_arrays(grad_output, grad_sum, saved, arguments.get("stats"))
     request, operands = read_for_kernels(function.name, arguments, given)
+    refuse_gradient(request)
     wanted = None if wrt is None else _wanted(wrt, operands)
 
     keywords = (*function.keywords[: len(args)], *_BACKWARD_KEYWORDS)

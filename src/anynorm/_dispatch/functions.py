@@ -1,4 +1,4 @@
-"""The table of the six public functions, and the naming of their errors."""
+"""The table of the public norm functions, and the naming of their errors."""
 
 import inspect
 from collections.abc import Callable
@@ -11,8 +11,9 @@ Arguments = dict[str, Any]  # Arguments by keyword.
 
 _OPTIONS_HELP = """
 Options:
-    With s = input + pre_add, the result is
-    activation((s - mean) * rstd * (weight + weight_offset) + bias + residual).
+    With s = input * gate_activation(pre_gate) + pre_add, the result is
+    activation((s - mean) * rstd * (weight + weight_offset) + bias + residual)
+    * gate_activation(gate).
 
     activation: "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish",
         "sigmoid", "tanh", or a function such as `lambda z, m: z * m.sigmoid(1.702 * z)`.
@@ -20,14 +21,22 @@ Options:
         the weight, makes it PReLU.
     residual: Added after the norm and before the activation. It broadcasts.
     pre_add: Added before the norm. It broadcasts.
+    gate: Its activation multiplies the result. It broadcasts.
+    pre_gate: Its activation multiplies the input. It broadcasts.
+    gate_activation: That of both gates, "silu" by default. Any that `activation` takes, or
+        None for a plain product.
     weight_offset: Added to the weight; 1.0 gives Gemma's RMS norm.
     mask: Boolean, and broadcasts. Where it is false, values count for nothing and the result
         is 0.
     out: Where the result goes. It may be the input or the residual.
-    out_dtype: The result's dtype; by default that of s.
+    out_dtype: The result's dtype; by default that of s. float8_e4m3fn, float8_e5m2 and int8
+        store the result over `out_scale`, rounded and saturated, and have no gradient.
+    out_scale: A number, or an array of one value. In layer and RMS norm, "row" gives each row
+        its own scale, and returns those in float32.
     stats: A `Stats` to use, as constants, in place of the input's own.
     return_sum: Return s too.
-    return_stats: Return the `Stats` too. Extra results come in the order (y, sum, stats).
+    return_stats: Return the `Stats` too. Extra results come in the order (y, sum, stats,
+        row scales).
     process_group: A `torch.distributed` group, on whose other ranks the reduced axes continue.
     backend: "cpu", "triton" or "reference"; by default the input's device decides.
 """
@@ -36,7 +45,7 @@ Options:
 class Function(NamedTuple):
     public: Callable[..., Any]
     signature: inspect.Signature
-    keywords: tuple[str, ...]  # Its named parameters, without the options that all six share.
+    keywords: tuple[str, ...]  # Its named parameters, without the options that they all share.
     positional: int  # How many of those may be passed by position.
     defaults: Arguments
 
@@ -62,7 +71,7 @@ FUNCTIONS: dict[str, Function] = {}
 
 
 def public(function: F) -> F:
-    """Enter one of the six functions in the table, and add the shared options to its help."""
+    """Enter a norm function in the table, and add the shared options to its help."""
     signature = inspect.signature(function)
     keywords = tuple(name for name in signature.parameters if name != "options")
     positional = function.__code__.co_argcount

@@ -8,7 +8,7 @@ from .._backends.raw import RawArray
 from .._frameworks.protocol import Arrays, Variables
 from .._frameworks.torch import autograd, compat, tensors
 from .._frameworks.torch.decomposition import Decomposition
-from .._plan.operands import SUMMANDS
+from .._plan.operands import IN_SUM, SUMMANDS
 from .._plan.problem import Problem
 from .._symbolic.sizes import Sizes, substitute
 from . import cache, recomputation
@@ -20,7 +20,7 @@ from .later import Kept, LaterPass
 
 def recorded_forward(binding: Binding, call: Call) -> Variables:
     """Write `call.forward`, and then the step that attaches its outputs to autograd's graph."""
-    tensors.check_out(binding.examples)
+    tensors.check_out(call.problem.request, binding.examples)
     problem, routine = call.problem, call.routine
     arrays = call.forward(binding.arrays, binding.variables.get("momentum"), keep_stats=True)
 
@@ -33,7 +33,7 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
         [arrays[name] for name in problem.differentiable],
         y=arrays["y"],
         total=arrays.get("sum"),
-        total_has_gradient=any(name in wanted for name in SUMMANDS),
+        total_has_gradient=any(name in wanted for name in IN_SUM),
         saved=tuple(kept.saved.values()),
         held=kept.held(routine),
         backward=backward(call, tuple(kept.saved), kept, wanted),
@@ -46,8 +46,8 @@ def _kept(problem: Problem, arrays: Variables, wanted: tuple[str, ...]) -> Kept:
     """For each operand of the backward pass, the array of the forward pass that is kept for it."""
     available = arrays | {"output": arrays["y"]}
     kept = {name: available[name] for name in problem.kept_for_backward(wanted)}
-    if problem.request.return_sum and "pre_add" in kept:
-        # The caller holds the sum anyway, and it is one array to read in place of two.
+    if problem.sum_replaces_summands and "pre_add" in kept:
+        # The caller holds the sum anyway.
         kept["x"] = arrays["sum"]
         del kept["pre_add"]
     raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
@@ -61,6 +61,7 @@ class _Backward(LaterPass):
         """`saved` names the tensors that come before `dy`."""
         super().__init__(forward, (*saved, "dy", "dsum"), kept)
         self.wanted, self.saved = wanted, tuple(kept.saved)
+        self.has_pre_gate = "pre_gate" in self.problem.specs
 
     def run(self, values: Values) -> tuple[Any, ...]:
         return cache.try_run(self, values, {}) or self._first_call(values)

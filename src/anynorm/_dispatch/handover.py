@@ -25,7 +25,8 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     """Why Inductor should get this norm of `x` as stock operators, or None if it should not."""
     request = problem.request
     has_own_statistics = request.return_stats or problem.given or problem.group is not None
-    if has_own_statistics or problem.masked or "pre_add" in problem.specs or request.backend:
+    changes_input = "pre_add" in problem.specs or "pre_gate" in problem.specs
+    if has_own_statistics or problem.masked or changes_input or request.backend:
         return None
     if problem.frozen:
         return "its statistics are fixed, so Inductor fuses it or folds it into a convolution"

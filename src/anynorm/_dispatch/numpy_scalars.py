@@ -11,7 +11,7 @@ import torch
 from .._frameworks.torch import compat
 from .functions import Arguments
 
-_INTEGERS = ("num_groups", "normalized_shape", "axes", "channel_axis")
+_INTEGERS = ("num_groups", "normalized_shape", "axes", "dim", "channel_axis")
 _SEQUENCES = (tuple, list)  # PyTorch 2.7's Dynamo cannot trace a union of types.
 _NUMPY = (np.ndarray, np.generic)
 _ARRAYS = (torch.Tensor, *_NUMPY)

@@ -62,13 +62,15 @@ def noted_for(compiled: compat.Compiled) -> list[Outcome]:
 def fused_into(problem: Problem) -> str:
     """What a call does beyond the norm, in the order in which it does so."""
     request, specs = problem.request, problem.specs
-    steps = [name for name in ("pre_add", "mask") if name in specs]
+    steps = [name for name in ("pre_gate", "pre_add", "mask") if name in specs]
     if request.weight_offset:
         steps.append("weight_offset")
     if "residual" in specs:
         steps.append("residual")
     if request.activation is not None:
         steps.append(request.activation if isinstance(request.activation, str) else "activation")
+    if "gate" in specs:
+        steps.append("gate")
     return "with " + ", ".join(steps) if steps else "alone"
 
 

@@ -73,7 +73,7 @@ def wrapper(call: Call, arrays: Variables, kept: Kept, wanted: Collection[str]) 
     small = [name for name in names if name not in large]
     if any(problem.specs[name].may_overlap_itself for name in small):
         return ()  # Its copy would not be expanded, and so might take another kernel.
-    shared = [name for name in kept.saved if name in (*large, "mask", *STATISTICS)]
+    shared = [name for name in kept.saved if name in (*large, "mask", "count", *STATISTICS)]
     extra = [name for name in large if name not in shared]
     again = _OutputAgain(call, (*small, *shared, *extra), kept)
     saving = routine.call(

@@ -8,8 +8,9 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 
 from .._frameworks import find_framework, framework_of
-from .._frameworks.protocol import AnyArray, Arrays, Description
+from .._frameworks.protocol import AnyArray, Array, Arrays, Description
 from .._plan import activations
+from .._plan.dtypes import QUANTIZED
 from .._plan.operands import OPERANDS, argument
 from .._plan.request import Request, finite
 from .._stats import Stats
@@ -20,13 +21,17 @@ ActivationName = Literal[
 ]
 
 
-class Options(TypedDict, total=False):
-    """The keywords that all six functions share, apart from those that add a result."""
+Activation = ActivationName | Callable[[Any, Any], Any] | None
 
-    activation: ActivationName | Callable[[Any, Any], Any] | None
+
+class _SharedOptions(TypedDict, total=False):
+    activation: Activation
     negative_slope: float | AnyArray
     residual: AnyArray | None
     pre_add: AnyArray | None
+    gate: AnyArray | None
+    pre_gate: AnyArray | None
+    gate_activation: Activation
     weight_offset: float
     out: AnyArray | None
     out_dtype: Any
@@ -36,9 +41,23 @@ class Options(TypedDict, total=False):
     backend: Literal["cpu", "triton", "reference"] | None
 
 
-class AllOptions(Options, total=False):
+class _ExtraResults(TypedDict, total=False):
     return_sum: bool
     return_stats: bool
+
+
+class Options(_SharedOptions, total=False):
+    """The keywords that all the norm functions share, apart from those that add a result."""
+
+    out_scale: float | AnyArray | None
+
+
+class RowScaleOptions(_SharedOptions, _ExtraResults):
+    out_scale: Literal["row"]
+
+
+class AllOptions(_SharedOptions, _ExtraResults, total=False):
+    out_scale: float | AnyArray | Literal["row"] | None
 
 
 OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
@@ -50,6 +69,7 @@ _OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE}
 # The request's field for each argument that has another name.
 _FIELDS = {
     "use_input_stats": "training",
+    "dim": "axes",
     "stats": "stats_centered",
     KEEPS_OUTPUT: "keeps_output",
     RECOMPUTE: "recompute",
@@ -66,6 +86,8 @@ def read_arrays(function: str, arguments: Arguments) -> Arrays:
             arrays[OPERAND_BY_KEYWORD[keyword]] = value
         elif keyword == "stats" and value is not None:
             arrays["mean"], arrays["var"] = check_stats(keyword, value).mean, value.var
+            if function == "normalize":
+                arrays["count"] = counts_of(value)
     return {name: arrays[name] for name in OPERANDS if name in arrays}
 
 
@@ -77,6 +99,8 @@ def read_request(function: str, arguments: Arguments, arrays: Arrays) -> Request
         is_absent = value is None and (
             keyword in AllOptions.__optional_keys__ or keyword in OPERAND_BY_KEYWORD
         )
+        if keyword == "gate_activation":  # Here it stands for a plain product.
+            is_absent = False
         if not (is_absent or is_operand(keyword, value)):
             fields[field_of(keyword)] = plain_value(keyword, value)
     if "out_dtype" in fields:
@@ -84,7 +108,7 @@ def read_request(function: str, arguments: Arguments, arrays: Arrays) -> Request
         if fields["out_dtype"] is None:
             raise TypeError(
                 f"out_dtype={arguments['out_dtype']!r} must be float64, float32, bfloat16 or "
-                f"float16, as a {framework.NAME} has them"
+                f"float16, or one of {', '.join(QUANTIZED)}, as a {framework.NAME} has them"
             )
     elif "y" not in arrays:
         fields["out_dtype"] = framework.autocast(function, arrays)
@@ -105,7 +129,7 @@ def describe(arrays: Arrays) -> dict[str, Description]:
 
 
 def is_operand(keyword: str, value: Any) -> bool:
-    if keyword == "negative_slope":  # It may be a number instead.
+    if keyword in ("negative_slope", "out_scale"):  # These may be numbers instead.
         return find_framework(value) is not None or hasattr(value, "__torch_function__")
     return keyword in OPERAND_BY_KEYWORD and value is not None
 
@@ -126,6 +150,17 @@ def check_stats(keyword: str, stats: Any) -> Stats[Any]:
     if not isinstance(stats, Stats):
         raise TypeError(f"{keyword} is a {type(stats).__name__}, but must be an anynorm.Stats")
     return stats
+
+
+def counts_of(stats: Stats[Any]) -> Array:
+    """An array with each statistic's count, which an L2 norm multiplies its mean square by."""
+    if stats.count is None:
+        raise ValueError("stats has count=None, but must tell how many values are behind it")
+    counts = framework_of(stats.var, "stats.var").widen(
+        stats.var < stats.var
+    )  # Zeros, even at NaN.
+    counts += stats.count
+    return counts
 
 
 def _integer(keyword: str, value: Any) -> int:
@@ -163,7 +198,11 @@ def _name(keyword: str, value: Any) -> Any:
 
 
 def _activation(keyword: str, value: Any) -> Any:
-    return activations.trace(value) if callable(value) else _name(keyword, value)
+    return activations.trace(value, keyword) if callable(value) else _name(keyword, value)
+
+
+def _scale(keyword: str, value: Any) -> float | str:
+    return value if isinstance(value, str) else _number(keyword, value)
 
 
 def _group_name(keyword: str, value: Any) -> str:
@@ -195,6 +234,9 @@ _READERS: Mapping[str, Reader] = {
     "stats_centered": lambda keyword, stats: bool(stats.centered),
     "process_group": _group_name,
     "activation": _activation,
+    "gate_activation": _or_none(_activation),
+    "out_scale": _scale,
+    "p": _number,
     "negative_slope": _number,
     "weight_offset": _number,
     "out_dtype": _unchanged,

@@ -15,12 +15,14 @@ def at_once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def results(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: Apply = at_once) -> Any:
-    """`y`, or the tuple `(y, sum, stats)` as far as those are asked for."""
+    """`y`, or the tuple `(y, sum, stats, row scales)` as far as those are asked for."""
     found = [arrays["y"]]
     if problem.request.return_sum:
         found.append(arrays["sum"])
     if problem.request.return_stats:
         found.append(statistics(problem, arrays, given, apply))
+    if problem.scales_rows:
+        found.append(arrays["row_scale"])
     return tuple(found) if len(found) > 1 else found[0]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._plan.dtypes import FLOATS, ITEMSIZE
+from .._plan.dtypes import ITEMSIZE, OUTPUT_DTYPES
 from .._plan.operands import argument
 from .._plan.spec import Shape, TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
@@ -42,21 +42,21 @@ def describe(operand: str, array: Any) -> Description:
 
 @cache
 def dtype_of(name: str) -> np.dtype:
-    if name != "bfloat16":
+    if not name.startswith(("bfloat", "float8")):
         return np.dtype(name)
     import ml_dtypes  # Its import can take most of a second, which other programs are spared.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def dtype_name(dtype: Any) -> str | None:
-    if isinstance(dtype, str) and dtype in FLOATS:
+    if isinstance(dtype, str) and dtype in OUTPUT_DTYPES:
         return dtype  # NumPy knows the name of bfloat16 only once `ml_dtypes` is imported.
     try:
         name = np.dtype(dtype).name
     except (TypeError, SyntaxError):
         return None
-    return name if name in FLOATS else None
+    return name if name in OUTPUT_DTYPES else None
 
 
 def fallback_reason(arrays: Arrays) -> None:

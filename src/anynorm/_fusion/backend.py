@@ -136,7 +136,7 @@ def _mark_for_recomputation(norm: Match, objection: Callable[[Match], Any]) -> N
 
 def _handover_reason(norm: Match) -> str | None:
     if norm.result.target is dynamo.norm:
-        return None  # Whoever calls one of the six functions gets a kernel, and all its promises.
+        return None  # Whoever calls a norm function gets a kernel, and all its promises.
     x, y = value(norm.arguments["input"]), value(norm.result)
     return handover.reason(_checked(norm), x, y.requires_grad)
 
@@ -154,13 +154,18 @@ def _separate_neighbours(match: Match, objection: Callable[[Match], Any]) -> dic
 
 
 def _note(norm: Match, is_kernel: bool, words: str) -> None:
-    name = norm.function if len(norm.nodes) == 1 else "written-out RMS norm"
+    name = norm.function
+    if len(norm.nodes) > 1:
+        name = "written-out layer norm" if norm.arguments["center"] else "written-out RMS norm"
     outcomes.note(norm.result.meta, is_kernel, name, words)
 
 
 def _with_dtype(match: Match) -> Match:
     """Casts, promotion and autocast have all had their say in the example's dtype."""
-    dtypes = {value(node).dtype for node in (match.result, *match.operands("input", "pre_add"))}
+    dtypes = {
+        value(node).dtype
+        for node in (match.result, *match.operands("input", "pre_add", "pre_gate"))
+    }
     if dtypes in ({torch.float32}, {torch.float64}) and not match.has("out_dtype"):
         return match
     return match.before(out_dtype=value(match.result).dtype)

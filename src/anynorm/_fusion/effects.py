@@ -123,10 +123,11 @@ class Effects:
         """
         if not value(match.result).requires_grad:
             return True
-        saved = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if match.has("activation") else [Saved.ALWAYS]
+        needs_z = match.has("activation", "gate")
+        saved = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
         # Fusion adds no mask and no statistics, so the original call has saved those too.
         keywords = [argument(name) for name in DIFFERENTIABLE if OPERANDS[name].saved in saved]
-        if match.sum:  # It is saved in place of its two terms.
+        if match.sum and not match.has("pre_gate"):  # It is saved in place of its two terms.
             others = [keyword for keyword in keywords if keyword not in ("input", "pre_add")]
             memory = self._union([match.sum, *match.operands(*others)])
         else:

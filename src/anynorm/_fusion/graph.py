@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .._frameworks.torch import compat
 from .._frameworks.torch.tensors import DTYPES
+from .._plan.dtypes import FLOATS
 
 # A function from these modules mutates an argument only if its name or its keywords say so.
 _STOCK = {"_operator", "builtins", "math", *compat.STOCK_MODULES}
@@ -65,7 +66,7 @@ def operand_pairs(node: Any, *operations: str) -> list[tuple[Any, Any]]:
 
 def is_float(argument: Any) -> bool:
     found = value(argument)
-    return isinstance(found, torch.Tensor) and found.dtype in DTYPES.values()
+    return isinstance(found, torch.Tensor) and found.dtype in map(DTYPES.get, FLOATS)
 
 
 def is_number(argument: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A call of one of the six functions, and the nodes that it could replace."""
+"""A call of a norm function, and the nodes that it could replace."""
 
 from dataclasses import dataclass, replace
 from typing import Any

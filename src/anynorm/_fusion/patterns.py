@@ -1,6 +1,6 @@
-"""Finding norms: calls of PyTorch's functions or ours, and RMS norms that are written out."""
+"""Finding norms: calls of PyTorch's functions or ours, and those that are written out."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -9,7 +9,17 @@ from torch.nn import functional as F
 from .. import functional
 from .._dispatch import dynamo
 from .._dispatch.functions import FUNCTIONS
-from .graph import bind, is_float, is_number, operand_pairs, operation, upcast_source, value
+from .._plan.spec import Shape
+from .graph import (
+    bind,
+    is_float,
+    is_number,
+    operand_pairs,
+    operation,
+    stock_name,
+    upcast_source,
+    value,
+)
 from .match import Match
 
 _PARAMETERS = {name: function.keywords for name, function in FUNCTIONS.items()}
@@ -33,7 +43,8 @@ def find(node: Node) -> Match | None:
     found = called(node)
     if found is None:
         return _written_out(node)
-    return None if any(map(found.arguments.get, ("return_sum", "return_stats", "out"))) else found
+    has_more_results = any(map(found.arguments.get, ("return_sum", "return_stats")))
+    return None if has_more_results or found.has("out", "out_scale") else found
 
 
 def called(node: Node) -> Match | None:
@@ -54,41 +65,84 @@ def called(node: Node) -> Match | None:
 
 
 def _written_out(node: Node) -> Match | None:
-    """Match an RMS norm written as `x * rsqrt(mean(x ** 2) + eps)`, or as `x / sqrt(...)`."""
+    """Match a norm written as `x * rsqrt(mean(x ** 2) + eps)`, or as `x / sqrt(...)`.
+
+    It is a layer norm if `x` is itself some input less its mean.
+    """
     for x, root in operand_pairs(node, "mul"):
-        if _power(root) == -0.5 and (found := _rms(node, x, root)):
+        if _power(root) == -0.5 and (found := _scaled_by_root(node, x, root)):
             return found
     for x, root in operand_pairs(node, "div", "truediv")[:1]:
         if _power(root) == 0.5:
-            return _rms(node, x, root)
+            return _scaled_by_root(node, x, root)
     return None
 
 
-def _rms(node: Node, x: Any, root: Node) -> Match | None:
+def _scaled_by_root(node: Node, x: Any, root: Node) -> Match | None:
     """Match `node`, which scales `x` by `root`, if that is a root of `mean(x ** 2) + eps`."""
     total: Any = root.args[0]
-    terms = [
-        t for t in operand_pairs(total, "add") if operation(t[0]) == "mean" and is_number(t[1])
-    ]
-    if not terms:
+    for spread, eps in operand_pairs(total, "add"):
+        if is_number(eps) and is_float(x) and (axes := _reduced_axes(spread)):
+            found = _layer(x, spread, axes) or _rms(x, spread)
+            if found is None:
+                return None
+            # Unlike PyTorch's norms, standardize keeps the memory order, as these operations do.
+            arguments = {"input": found.input, "axes": axes, "eps": eps, "center": found.center}
+            return Match("standardize", arguments, (*found.nodes, spread, total, root, node), node)
+    return None
+
+
+class _Spread(NamedTuple):
+    """What a variance or a mean square is taken of."""
+
+    input: Node
+    center: bool
+    nodes: tuple[Node, ...]  # Those between the input and the reduction.
+
+
+def _rms(x: Node, spread: Node) -> _Spread | None:
+    square: Any = spread.args[0]
+    if operation(spread) != "mean" or _power(square) != 2:
         return None
-    mean, eps = terms[0]
-    given = bind(mean, "input", "dim", "keepdim")
-    square, axes = given["input"], given.get("dim", given.get("axis"))
-    keeps = given.get("keepdim", given.get("keepdims"))
-    if keeps is not True or "dtype" in given or _power(square) != 2 or not is_float(x):
-        return None
-    axes = (axes,) if isinstance(axes, int) else axes
-    if not isinstance(axes, tuple | list) or {type(axis) for axis in axes} != {int}:
-        return None
+    if (squared := square.args[0]) is x:
+        return _Spread(x, False, (square,))
     # T5 upcasts only the copy of x that it squares.
-    squared = square.args[0]
-    cast = () if squared is x else (squared,)
-    if cast and upcast_source(squared) is not x:
+    return _Spread(x, False, (squared, square)) if upcast_source(squared) is x else None
+
+
+def _layer(deviation: Node, spread: Node, axes: Shape) -> _Spread | None:
+    terms = operand_pairs(deviation, "sub")
+    if not terms or stock_name(deviation) != "sub":
         return None
-    # Unlike rms_norm, standardize keeps the memory order, as these operations do.
-    arguments = {"input": x, "axes": tuple(axes), "eps": eps, "center": False}
-    return Match("standardize", arguments, (*cast, square, mean, total, root, node), node)
+    x, mean = terms[0]
+    if operation(mean) != "mean" or mean.args[0] is not x or _reduced_axes(mean) != axes:
+        return None
+    source: Any = spread.args[0]
+    if operation(spread) == "var":
+        return _Spread(x, True, (mean, deviation)) if source is x else None
+    # The deviation may have been computed a second time for the variance.
+    again: Any = source.args[0] if _power(source) == 2 else None
+    if operand_pairs(again, "sub")[:1] != terms[:1] or stock_name(again) != "sub":
+        return None
+    return _Spread(x, True, tuple(dict.fromkeys((mean, deviation, again, source))))
+
+
+def _reduced_axes(node: Any) -> Shape | None:
+    """The axes of a mean or a biased variance that keeps them, or None for any other node."""
+    if operation(node) not in ("mean", "var") or not node.args:
+        return None
+    if operation(node) == "mean":
+        given = bind(node, "input", "dim", "keepdim")
+    else:
+        given = bind(node, "input", "dim", "unbiased", "keepdim")
+        if given.get("correction", given.get("unbiased", True)) not in (0, False):
+            return None
+    axes: Any = given.get("dim", given.get("axis"))
+    axes = (axes,) if isinstance(axes, int) else axes
+    if given.get("keepdim", given.get("keepdims")) is not True or "dtype" in given:
+        return None
+    are_integers = isinstance(axes, tuple | list) and {type(axis) for axis in axes} == {int}
+    return tuple(axes) if are_integers else None
 
 
 def _power(node: Any) -> float | None:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from .._dispatch.request import KEEPS_OUTPUT
 from .._frameworks.torch.meta import layout
+from . import gates
 from .effects import USED_ELSEWHERE, is_in_place
 from .graph import (
     bind,
@@ -47,6 +48,16 @@ def after(match: Match) -> Iterator[Match]:
     is_cast = cast_source(node) is y and dtype_holds(node, x)
     if is_cast or _is_no_op_dropout(node):
         yield match.then(node)
+    if not match.has("gate"):
+        yield from _within_formula(match, node)
+        for first, factor in operand_pairs(node, "mul"):
+            if first is y and is_float(factor):
+                yield from gates.gated(match, node, factor)
+
+
+def _within_formula(match: Match, node: Node) -> Iterator[Match]:
+    """The matches in which `node` becomes a weight, a bias, a residual or the activation."""
+    y = match.result
     if match.has("activation"):
         return
     # The fused call gives 0 at masked positions, so only operations that map 0 to 0 may be fused.
@@ -75,6 +86,9 @@ def before(match: Match) -> Iterator[Match]:
                 yield match.before(weight, weight=base, weight_offset=float(offset))
     if (source := upcast_source(weight)) is not None:
         yield match.before(weight, weight=source)
+    yield from gates.without_upcasts(match)
+    if not match.has("pre_gate"):
+        yield from gates.pre_gated(match)
     if match.has("pre_add"):
         return
     # RMS norm's default eps depends on the input's dtype.
@@ -82,7 +96,7 @@ def before(match: Match) -> Iterator[Match]:
         match.function != "rms_norm" or match.has("eps")
     ):
         yield match.before(x, input=source)
-    for first, second in operand_pairs(x, "add"):
+    for first, second in () if match.has("pre_gate") else operand_pairs(x, "add"):
         if is_float(first) and is_float(second) and same_shape(first, x):
             fused = match.before(x, input=first, pre_add=second)
             # In training, prefer to return the sum. Backward then keeps that one tensor instead of
@@ -95,7 +109,7 @@ def before(match: Match) -> Iterator[Match]:
 def declined(match: Match) -> tuple[Node, str] | None:
     """An activation or add of the result for which `after` proposes nothing, and the reason."""
     y = match.result
-    for node in () if match.has("activation") else y.users:
+    for node in () if match.has("activation", "gate") else y.users:
         is_activation = bool(node.args) and node.args[0] is y and _activation(match, node)
         is_add = not match.has("residual") and any(
             first is y and is_float(term) for first, term in operand_pairs(node, "add")

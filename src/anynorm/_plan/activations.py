@@ -69,6 +69,8 @@ def _gelu_tanh(z: Any, m: Any) -> Any:
     return z * m.sigmoid(c * (scale + scale * 0.044715 * (c * c)))
 
 
+KEYWORDS = ("activation", "gate_activation")  # The arguments that take one.
+
 BUILT_IN: dict[str, Function] = {
     "relu": lambda z, m: m.maximum(z, 0),
     "relu6": lambda z, m: _clamp(z, m, 0, 6),
@@ -82,18 +84,18 @@ BUILT_IN: dict[str, Function] = {
 }
 
 
-def trace(function: Function) -> Program:
+def trace(function: Function, keyword: str = "activation") -> Program:
     """Equal formulas give equal programs, so a lambda written inside a loop compiles once."""
-    result = _run(function)
+    result = _run(function, keyword)
     return result.tape.program(result)
 
 
-def record(function: Function) -> Recording:
+def record(function: Function, keyword: str = "activation") -> Recording:
     """Trace `function` into plain data, which can be an argument of a node in an FX graph.
 
     Unlike `trace`, this can itself be traced by TorchDynamo, where a constant may be symbolic.
     """
-    result = _run(function)
+    result = _run(function, keyword)
     return tuple(result.tape.steps), result.index
 
 
@@ -103,7 +105,7 @@ def replay(recording: Recording) -> Function:
     return lambda z, m: z.tape.replay(steps)[result]
 
 
-def _run(function: Function) -> Node:
+def _run(function: Function, keyword: str) -> Node:
     tape = Tape(MAX_OPERATIONS)
     try:
         result = tape.node(function(tape.input("z"), _Math(tape)))
@@ -111,28 +113,28 @@ def _run(function: Function) -> Node:
             raise TypeError("it returns a comparison")
     except (TypeError, AttributeError) as error:
         raise TypeError(
-            f"activation={function!r} must be a function of (z, m) made of arithmetic and "
+            f"{keyword}={function!r} must be a function of (z, m) made of arithmetic and "
             f"m.exp, tanh, sigmoid, erf, maximum, minimum and where: {error}"
         ) from error
     except LimitError as error:
-        raise ValueError(f"activation={function!r} cannot be compiled: {error}") from None
+        raise ValueError(f"{keyword}={function!r} cannot be compiled: {error}") from None
     except RecursionError:
         raise ValueError(
-            f"activation={function!r} recurses too deeply for Python to run it; "
+            f"{keyword}={function!r} recurses too deeply for Python to run it; "
             f"it may have at most {MAX_OPERATIONS} operations"
         ) from None
     return result
 
 
 @lru_cache(maxsize=256)
-def define(activation: str | Program) -> Activation:
+def define(activation: str | Program, keyword: str = "activation") -> Activation:
     """The programs for a built-in activation's name, or for the result of `trace`."""
     if isinstance(activation, Program):
         differentiable = break_ties_to_the_left(activation)
         return Activation(activation, differentiate(differentiable), differentiable)
     if activation not in BUILT_IN:
         raise ValueError(
-            f"activation={activation!r} must be None, a function of (z, m), or one of "
+            f"{keyword}={activation!r} must be None, a function of (z, m), or one of "
             + ", ".join(BUILT_IN)
         )
     # These are written so that their ties fall as those of PyTorch's own activations do.

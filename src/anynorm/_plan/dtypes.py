@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Dtype(NamedTuple):
     itemsize: int
-    is_float: bool
+    is_float: bool  # Whether kernels can compute from it. The 8-bit floats are only ever stored.
     triton: str  # Its name in a Triton signature.
 
 
@@ -18,10 +18,48 @@ DTYPES = {
     "bfloat16": Dtype(2, is_float=True, triton="bf16"),
     "float16": Dtype(2, is_float=True, triton="fp16"),
     "bool": Dtype(1, is_float=False, triton="i8"),  # Only for a mask. Any byte but 0 is true.
+    # Kernels make the bits of these themselves, so every GPU can store them.
+    "float8_e4m3fn": Dtype(1, is_float=False, triton="i8"),
+    "float8_e5m2": Dtype(1, is_float=False, triton="i8"),
+    "int8": Dtype(1, is_float=False, triton="i8"),
 }
+
+
+class Format(NamedTuple):
+    bits: int
+    mantissa: int
+    bias: int
+
+
+WIDE_FORMATS = {"float32": Format(32, 23, 127), "float64": Format(64, 52, 1023)}
+
+
+class Quantized(NamedTuple):
+    """The values that an 8-bit output can hold.
+
+    Kernels round to them by adding a power of two so large that the sum's last place is one step
+    of the dtype. The sum's last bits then count the steps. In a float, a normal number has so
+    counted its leading 1 as well, which stands for the first step of its exponent.
+    """
+
+    least: float
+    most: float
+    mantissa: int | None = None  # The bits after the point, in a float.
+    least_exponent: int = 0  # That of its smallest normal number.
+
+
+QUANTIZED = {
+    "float8_e4m3fn": Quantized(-448.0, 448.0, mantissa=3, least_exponent=-6),
+    "float8_e5m2": Quantized(-57344.0, 57344.0, mantissa=2, least_exponent=-14),
+    "int8": Quantized(-128.0, 127.0),
+}
+FLOAT8_NAN = 0x7F  # In both formats.
+# Kernels multiply by a scale's reciprocal. From this on up to its reciprocal, both are normal.
+SMALLEST_SCALE = 2.0**-126
 
 FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.is_float)
 HALVES = tuple(name for name in FLOATS if DTYPES[name].itemsize == 2)
+OUTPUT_DTYPES = (*FLOATS, *QUANTIZED)
 ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 
 

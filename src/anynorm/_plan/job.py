@@ -1,24 +1,33 @@
 """One forward, backward or moments computation, in a form that is the same for every norm.
 
-    s = x + pre_add                                     rounded to `sum_dtype`; stored as `sum`
-    x_hat = (s - mean) / sqrt(var + eps)
-    y = activation(x_hat * (weight + offset) + bias + residual, slope)
+    s = x * gate_activation(pre_gate) + pre_add         stored as `sum`
+    x_hat = (s - mean) * rstd
+    z = x_hat * (weight + offset) + bias + residual
+    y = activation(z, slope) * gate_activation(gate)
+
+With a `pre_add`, s is rounded to `sum_dtype`. `rstd` is 1 / sqrt(var + eps) or, in an L2 norm,
+1 / max(sqrt(var * count), eps), where `count` is an operand unless the shape tells it.
+
+An 8-bit `y` is divided by a scale, rounded to nearest even and saturated. The scale is the operand
+`out_scale`, or the output `row_scale`, or else a scalar. A row's scale is its largest magnitude
+over the dtype's, but at least `SMALLEST_SCALE`; it is 1 for a row of zeros.
 
 Backward reads `mean`, `var`, `dy` and `dsum` (the gradient of `sum`), and writes the gradient of
 each operand under its name with a `d` in front. Any operand but `x` may be absent.
 
-With z as the activation's argument, and `mean_g` and `mean_gx` as the means of g and g * x_hat over
-the values behind each statistic:
+With `mean_g` and `mean_gx` as the means of g and g * x_hat over the values behind each statistic:
 
-    g = dy * activation'(z) * (weight + offset)
-    dx = (g - mean_g - x_hat * mean_gx) / sqrt(var + eps) + dsum
+    g = dy * gate_activation(gate) * activation'(z) * (weight + offset)
+    ds = (g - mean_g - x_hat * mean_gx) * rstd + dsum
+
+An L2 norm multiplies `mean_gx` by `count`, or by 0 where `eps` has taken the norm's place.
 
 The output of ReLU, leaky or not, has the sign of its argument. So a backward job that has the
 operand `output`, which is the forward's `y`, takes that for z. With constant statistics, no
 `dweight` and no z to compute, the values of `x` do not matter, and any array may stand in for it.
 
-Where `mask` is false, values are ignored, even NaN. There `y` and `dresidual` are 0, and `dx` and
-`dpre_add` equal `dsum`. The mask has no effect on `sum`. A masked job that writes `mean` and `var`
+Where `mask` is false, values are ignored, even NaN. There `y`, `dresidual` and `dgate` are 0, and
+ds equals `dsum`. The mask has no effect on `sum`. A masked job that writes `mean` and `var`
 also writes `count`, the number of values behind each, and both are 0 where `count` is 0. A masked
 backward that computes `mean_g` and `mean_gx` itself divides by `count`.
 
@@ -42,6 +51,7 @@ class Scalars(NamedTuple):
     eps: float = 0.0
     slope: float = 0.0  # Leaky ReLU's slope, unless there is an operand of that name.
     offset: float = 0.0  # Added to the weight.
+    out_scale: float = 1.0  # That of an 8-bit output, unless there is an operand for it.
 
 
 class Formula(NamedTuple):
@@ -56,6 +66,8 @@ class Formula(NamedTuple):
     # The dtype of the arithmetic, float32 or float64. It is float32 only if eps is large enough to
     # keep rstd * weight from overflowing.
     compute: str
+    gate_activation: Activation | None = None  # None if there is no gate, or it is a plain factor.
+    is_l2: bool = False
 
 
 @dataclass(frozen=True)

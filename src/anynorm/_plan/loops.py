@@ -93,6 +93,15 @@ def nest(loops: list[Axes], kinds: Kinds) -> Nest | None:
     return found._replace(outer=((),) * (OUTER_LOOPS - len(kept)) + tuple(kept))
 
 
+def as_rows(found: Nest) -> Nest | None:
+    """`found` as a row sweep, if it is one or its statistics have a single value each."""
+    if found.sweep == "rows":
+        return found
+    if found.run or found.fold or found.outer[0]:
+        return None
+    return Nest("rows", (*found.outer[1:], found.lane), (), ())
+
+
 def folded(rows: Nest, kinds: Kinds) -> Nest | None:
     """A column sweep in place of the row sweep of a batch norm on few pixels, or else None.
 

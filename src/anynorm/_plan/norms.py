@@ -1,4 +1,4 @@
-"""What each of the six functions reduces, and where its parameters lie.
+"""What each norm function reduces, and where its parameters lie.
 
 Error messages here and in `problem` leave out the function's name; the call path puts it in front.
 """
@@ -23,6 +23,7 @@ class Norm:
     center: bool = True
     groups: int | None = None  # Splits the channel axis into (groups, channels per group).
     channel_axis: int | None = None
+    is_l2: bool = False  # It divides by the root of the sum of squares, not of their mean.
     # Whether a parameter may have further axes of size 1, as PyTorch's batch norm allows.
     takes_unit_axes: bool = False
 
@@ -157,12 +158,23 @@ def _layer_or_rms(request: Request, shape: Shape) -> Norm:
 
 
 def _standardize(request: Request, shape: Shape) -> Norm:
+    return Norm(shape, _reduced_axes("axes", request, shape), None, "input", request.center)
+
+
+def _normalize(request: Request, shape: Shape) -> Norm:
+    if request.p != 2:
+        raise ValueError(f"p={request.p} must be 2; torch.nn.functional.normalize has the others")
+    axes = _reduced_axes("dim", request, shape)
+    return Norm(shape, axes, None, "input", center=False, is_l2=True)
+
+
+def _reduced_axes(keyword: str, request: Request, shape: Shape) -> Shape:
     rank = len(shape)
     given = tuple(range(rank)) if request.axes is None else request.axes
     reduced = sorted({axis % rank for axis in given if -rank <= axis < rank})
     if len(reduced) != len(given):
-        raise ValueError(f"axes={given} must be distinct axes of the input, of shape {shape}")
-    return Norm(shape, tuple(reduced), None, "input", request.center)
+        raise ValueError(f"{keyword}={given} must be distinct axes of the input, of shape {shape}")
+    return tuple(reduced)
 
 
 _DEFINITIONS = {
@@ -172,6 +184,7 @@ _DEFINITIONS = {
     "layer_norm": _layer_or_rms,
     "rms_norm": _layer_or_rms,
     "standardize": _standardize,
+    "normalize": _normalize,
 }
 
 

@@ -25,7 +25,7 @@ class Saved(Enum):
 
     NEVER = auto()
     ALWAYS = auto()
-    WITH_ACTIVATION = auto()  # It only shifts the activation's argument.
+    WITH_ACTIVATION = auto()  # It only shifts z, which an activation or a gate needs.
 
 
 class Role(NamedTuple):
@@ -59,11 +59,15 @@ OPERANDS = {
         may_be_out=True,
     ),
     "pre_add": Role("pre_add", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, has_gradient=True),
+    "gate": Role("gate", Extent.BROADCAST, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True),
+    "pre_gate": Role("pre_gate", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, has_gradient=True),
     "slope": Role(
         "negative_slope", Extent.PARAMETER, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True
     ),
     "mask": Role("mask", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, is_boolean=True),
+    "out_scale": Role("out_scale", Extent.PARAMETER, ("forward",)),  # It has one value.
     "y": Role("out", Extent.INPUT),
+    "row_scale": Role(None, Extent.STATISTIC),  # An output, in float32.
     "sum": Role(None, Extent.INPUT),
     # The forward's `y`, where backward reads it: `Problem.kept_for_backward` says when.
     "output": Role("output", Extent.INPUT, _BACKWARD),
@@ -74,7 +78,7 @@ OPERANDS = {
     # From here on all are float64, except for a mean and variance that the caller gives.
     "mean": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
     "var": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
-    "count": Role(None, Extent.STATISTIC, _BACKWARD, Saved.ALWAYS),
+    "count": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
     "sum_g": Role(None, Extent.STATISTIC),
     "sum_gx": Role(None, Extent.STATISTIC),
     "mean_g": Role(None, Extent.STATISTIC, _BACKWARD),
@@ -102,6 +106,9 @@ PER_STATISTIC = _with_extent(Extent.STATISTIC)
 _LARGE = _with_extent(Extent.INPUT, Extent.BROADCAST)
 STREAMS = (*_LARGE, *_gradients_of(_LARGE))
 INPUT_STREAMS = tuple(name for name in _LARGE if OPERANDS[name].read_by)
+
+GATES = ("gate", "pre_gate")
+IN_SUM = ("x", "pre_add", "pre_gate")  # What s is computed from.
 
 # Pairs that always go together.
 SUMMANDS = ("x", "pre_add")

@@ -11,7 +11,7 @@ from math import prod
 
 from .dtypes import ITEMSIZE
 from .job import Job
-from .loops import Axes, Kinds, Nest, adjacent, coalesce, folded, nest
+from .loops import Axes, Kinds, Nest, adjacent, as_rows, coalesce, folded, nest
 from .operands import BROADCAST_GRADIENTS, PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, STREAMS
 from .plan import Access, Copy, KernelKey, Loop, Operand, Plan
 from .spec import TensorSpec, dense
@@ -70,6 +70,8 @@ def _best(job: Job) -> "_Fit":
     kinds, fits = _kinds(job), []
     for order, anchors in _candidates(job, kinds):
         found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
+        if found is not None and "row_scale" in job.views:
+            found = as_rows(found)  # Only a row sweep can find the largest output of a statistic.
         if found is None:
             continue
         if columns := folded(found, kinds):
@@ -244,7 +246,8 @@ class _Fit:
             view = job.views.get(home)
             return view is not None and (view.shape, view.steps, view.dtype) == wanted
 
-        if name == "dpre_add":  # Until it is summed over its broadcasts, this gradient is dx.
+        if name == "dpre_add" and "pre_gate" not in job.views:
+            # Until it is summed over its broadcasts, this gradient is dx.
             return "dx" if suits("dx") else None
         if name not in STREAMS or name in job.outputs:
             return None

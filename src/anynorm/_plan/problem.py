@@ -3,12 +3,15 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import reduce
 
-from . import activations, norms
+from . import activations, norms, quantization
 from .dtypes import promote
 from .job import Formula, Job, Running, Scalars
 from .operands import (
     DIFFERENTIABLE,
+    GATES,
+    IN_SUM,
     MEANS,
     OPERANDS,
     PARAMETER_GRADIENTS,
@@ -61,11 +64,17 @@ class Problem:
         self.counted = self.group is not None or "count" in self.statistics
 
         self.differentiable = tuple(name for name in DIFFERENTIABLE if name in specs)
-        self.sum_dtype = promote(x.dtype, specs.get("pre_add", x).dtype)
+        self.sum_dtype = reduce(promote, (specs[name].dtype for name in IN_SUM if name in specs))
+        self.is_gated = any(name in specs for name in GATES)
         self.activation = None
         if request.activation is not None:
             self.activation = activations.define(request.activation)
-        self.scalars = Scalars(self._eps(), request.negative_slope, request.weight_offset)
+        self.gate_activation = self._gate_activation()
+        self.scales_rows = request.out_scale == quantization.ROW
+        out_scale = quantization.checked_scale(request, specs)
+        self.scalars = Scalars(
+            self._eps(), request.negative_slope, request.weight_offset, out_scale
+        )
         self._check_options()
         self._check_statistics()
         self.y = self._output()
@@ -73,8 +82,8 @@ class Problem:
         dtypes = [self.y.dtype, *(specs[name].dtype for name in self.differentiable)]
         needs_float64 = "float64" in dtypes or self.scalars.eps < _SMALLEST_FLOAT32_EPS
         self.compute = "float64" if needs_float64 else "float32"
-        if self.activation is not None:
-            self.activation.check_constants(self.compute)
+        for activation in filter(None, (self.activation, self.gate_activation)):
+            activation.check_constants(self.compute)
 
     @property
     def needed_by_backward(self) -> tuple[str, ...]:
@@ -82,8 +91,19 @@ class Problem:
         present = {*self.specs, *STATISTICS}
         if self.counted:
             present.add("count")
-        rules = [Saved.ALWAYS] if self.activation is None else [Saved.ALWAYS, Saved.WITH_ACTIVATION]
+        needs_z = self.activation is not None or "gate" in self.specs
+        rules = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
         return tuple(n for n, role in OPERANDS.items() if n in present and role.saved in rules)
+
+    @property
+    def passes_dy_to_residual(self) -> bool:
+        """Whether the residual's gradient is the output's."""
+        return self.activation is None and not self.masked and "gate" not in self.specs
+
+    @property
+    def sum_replaces_summands(self) -> bool:
+        """Whether backward can read the returned sum, which is one array in place of two."""
+        return self.request.return_sum and "pre_add" in self.specs and "pre_gate" not in self.specs
 
     def kept_for_backward(self, wanted: Collection[str]) -> tuple[str, ...]:
         """The least that autograd must keep for the gradients of the `wanted` operands.
@@ -91,6 +111,8 @@ class Problem:
         If the request allows it, the "output" is kept wherever that spares a large operand.
         Whatever reads the output keeps it too, as a rule.
         """
+        if self.is_gated:
+            return self.needed_by_backward
         kept = list(self.needed_by_backward)
         is_relu = self.request.activation in ("relu", "leaky_relu") and "slope" not in self.specs
         may_keep_output = self.request.keeps_output and is_relu and self.scalars.slope >= 0
@@ -120,11 +142,14 @@ class Problem:
         fresh = {} if self.has_out else {"y": self.y}
         if self.request.return_sum:
             fresh["sum"] = self.y.like(self.sum_dtype)
+        if self.scales_rows:
+            fresh["row_scale"] = dense(self.norm.stats_shape, "float32")
         if self.frozen:
             views |= {"mean": self.views["running_mean"], "var": self.views["running_var"]}
         elif self.partial:
-            views |= self._views(self.statistics_specs(STATISTICS))
-        elif not self.given and (keep_stats or self.request.return_stats or self.running):
+            names = (*STATISTICS, "count") if self.norm.is_l2 else STATISTICS
+            views |= self._views(self.statistics_specs(names))
+        elif not self.given and (keep_stats or self._needs_statistics):
             fresh |= self.statistics_specs(self.statistics)
         views |= self._views(fresh)
         return self._job("forward", views, tuple({"y": self.y} | fresh), fresh)
@@ -146,7 +171,8 @@ class Problem:
     def backward(self, specs: Specs, wanted: Collection[str]) -> Job:
         """`specs` describes the arrays as they are now: autograd may hand back other strides."""
         views = self._views(specs)
-        if self.partial or "count" not in self.statistics:
+        divides_by_count = "count" in self.statistics and not self.partial
+        if not (divides_by_count or (self.norm.is_l2 and (self.given or self.partial))):
             views.pop("count", None)
         if "output" in views:
             views = {n: v for n, v in views.items() if OPERANDS[n].saved != Saved.WITH_ACTIVATION}
@@ -195,6 +221,8 @@ class Problem:
             has_offset=self.scalars.offset != 0,
             sum_dtype=self.sum_dtype,
             compute=self.compute,
+            gate_activation=self.gate_activation,
+            is_l2=norm.is_l2,
         )
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
@@ -221,7 +249,7 @@ class Problem:
     def _view(self, name: str, spec: TensorSpec) -> TensorSpec:
         """Check an operand's shape, and lay it over the norm's axes."""
         norm = self.norm
-        if name == "slope" and spec.size == 1:
+        if name == "out_scale" or (name == "slope" and spec.size == 1):
             return norm.view(dense((), spec.dtype))
         match OPERANDS[name].extent:
             case Extent.PARAMETER:
@@ -245,10 +273,24 @@ class Problem:
                 f"input of shape {self.norm.input_shape}"
             )
 
+    @property
+    def _needs_statistics(self) -> bool:
+        """A masked L2 norm passes its counts from one GPU kernel to the next in their array."""
+        is_masked_l2 = self.norm.is_l2 and self.masked
+        return self.request.return_stats or self.running is not None or is_masked_l2
+
+    def _gate_activation(self) -> activations.Activation | None:
+        chosen = self.request.gate_activation
+        if chosen == "leaky_relu" and "slope" in self.specs:
+            raise ValueError("gate_activation='leaky_relu' needs a number as negative_slope")
+        # A wrong name is refused even where there is no gate.
+        defined = None if chosen is None else activations.define(chosen, "gate_activation")
+        return defined if self.is_gated else None
+
     def _eps(self) -> float:
         eps = self.request.eps
         if eps is None:
-            if self.norm.center:
+            if self.norm.center or self.norm.is_l2:
                 raise TypeError("eps=None must be a number")
             return 2.0**-52 if self.sum_dtype == "float64" else 2.0**-23
         if eps < 0:

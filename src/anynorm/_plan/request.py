@@ -10,7 +10,7 @@ from .spec import Shape
 
 
 class Request(NamedTuple):
-    """The arguments of one of the six functions, as plain values that cannot change.
+    """The arguments of one of the norm functions, as plain values that cannot change.
 
     Nothing is known yet about whether they fit each other or the arrays; `Problem` checks that.
     A function leaves the fields that it has no argument for at their defaults.
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     normalized_shape: Shape = ()
     axes: Shape | None = None
     center: bool = True
+    p: float = 2.0  # The exponent of `normalize`.
 
     # Where the statistics come from.
     training: bool | None = None  # None for a norm that cannot have running statistics.
@@ -36,8 +37,10 @@ class Request(NamedTuple):
     activation: str | Program | None = None
     negative_slope: float = 0.01
     weight_offset: float = 0.0
+    gate_activation: str | Program | None = "silu"
 
     out_dtype: str | None = None
+    out_scale: float | str | None = None  # A number or "row". An array is an operand instead.
     return_sum: bool = False
     return_stats: bool = False
     backend: str | None = None

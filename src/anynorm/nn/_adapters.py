@@ -12,7 +12,7 @@ from .._frameworks.torch.compat import own_children
 from . import _fusing, _probe, _sync
 from ._classes import Converted, EqualToStock, Forward, core_class
 from ._recipes import Recipe
-from ._runs import note
+from ._runs import normalize, note
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
 # do things that a probe cannot see, so it is left alone until it is registered.
@@ -25,6 +25,7 @@ class Adapter(NamedTuple):
     name: str  # What `report` calls the class.
     forward: Forward
     base: type[Converted] = Converted  # The first base of the converted class.
+    has_channels: bool = False  # Whether it is a batch or a group norm, and so takes a mask.
 
 
 _REGISTERED: dict[type, Adapter] = {}
@@ -107,7 +108,7 @@ def _lazy_reason(module: Any) -> str:
 
 @cache
 def _from_recipe(recipe: Recipe, stock: Forward) -> Adapter:
-    return Adapter(recipe.name, recipe.forward(stock))
+    return Adapter(recipe.name, recipe.forward(stock), has_channels=recipe.form.has_channels)
 
 
 SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence, _fusing.Block)
@@ -122,12 +123,10 @@ def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Ten
     """The forward of diffusers' `AdaGroupNorm`, whose scale and shift come from an embedding."""
     scale, shift = self.linear(self.act(emb) if self.act else emb).chunk(2, dim=1)
     scale, shift = (each.expand(x.shape[0], -1) for each in (scale, shift))
-    note(self, x)
     if x.dtype != scale.dtype:
         options["out_dtype"] = torch.promote_types(x.dtype, scale.dtype)
-    return functional.group_norm(
-        x, self.num_groups, scale, shift, self.eps, weight_offset=1.0, **options
-    )
+    arguments = x, self.num_groups, scale, shift, self.eps
+    return normalize(self, functional.group_norm, *arguments, weight_offset=1.0, **options)
 
 
 @cache
@@ -141,7 +140,8 @@ def _modulated(cls: Any) -> Adapter | None:
             agrees = _probe.agree([found], [example.forward(x, emb)])
         except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
             return None
-    return Adapter("modulated group norm", _modulated_forward) if agrees else None
+    adapter = Adapter("modulated group norm", _modulated_forward, has_channels=True)
+    return adapter if agrees else None
 
 
 def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
@@ -164,7 +164,9 @@ def _synchronized(cls: Any) -> Adapter | None:
         example, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
         example.drop, example.act = nn.Tanh(), nn.ReLU6()
         agrees = _probe.agree([_synchronized_forward(example, x)], [example.forward(x)])
-    adapter = Adapter("synchronized batch norm", _synchronized_forward, _sync.Synchronized)
+    adapter = Adapter(
+        "synchronized batch norm", _synchronized_forward, _sync.Synchronized, has_channels=True
+    )
     return adapter if agrees else None
 
 

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._frameworks.torch.hooks import recomputing
 from . import _routing, _tracing
-from ._runs import RECOMPUTES
+from ._runs import MASKING, RECOMPUTES, refuse_mask
 
 Forward = Callable[..., Any]
 
@@ -89,14 +89,17 @@ class Converted(metaclass=EqualToStock):
 
 def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:
     """A forward that runs `ours` where kernels can run, and otherwise that of the class `stock`."""
-    base, replaced = Converted, stock.forward  # The function below cannot see this file's globals.
+    # The function below cannot see this file's globals.
+    base, replaced, masking, refuse = Converted, stock.forward, MASKING, refuse_mask
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may have kept this method since before `revert`, or patched the stock class.
         if isinstance(self, base) and stock.forward is replaced:
             x = args[0] if args else next(iter(kwargs.values()), None)
-            if takes_kernels(self, x):
+            # The stock forward would ignore a mask, which the functions apply on any device.
+            if takes_kernels(self, x) or masking in self.__dict__:
                 return ours(self, *args, **kwargs)
+        refuse(self, "its stock class's forward has been replaced")
         return stock.forward(self, *args, **kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but takes its names from this function's

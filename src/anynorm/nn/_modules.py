@@ -11,7 +11,7 @@ from .._frameworks.torch import compat
 from .._frameworks.torch.compat import parameter
 from ._classes import Converted, unconverted
 from ._routing import takes_kernels
-from ._runs import normalize
+from ._runs import normalize, refuse_mask
 
 
 def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
@@ -80,6 +80,7 @@ class _InstanceNorm(Converted):
             return self._normalize(input)
         if input.dim() == self._RANK - 1 and input.shape[0] == self.num_features:
             return self._normalize(input.unsqueeze(0)).squeeze(0)
+        refuse_mask(self, "its input has another number of axes or channels")
         return self._stock.forward(self, input)  # It raises, or warns of the number of channels.
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:

@@ -10,7 +10,7 @@ from .._frameworks.torch.compat import parameter
 from . import _fusing
 from ._classes import Forward
 from ._modules import as_nchw_parameter, batch_norm
-from ._runs import normalize, note_words
+from ._runs import normalize, note_words, refuse_mask
 
 
 def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
@@ -72,6 +72,11 @@ class Form(NamedTuple):
     rank: int | None = None  # The number of axes that the input must have; None allows any.
     needs: str | None = None  # An attribute of the module that this form reads, and others do not.
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether it is a batch or a group norm, whose statistics span the spatial axes."""
+        return self.run in (_group, _batch, _frozen)
+
 
 # The probe takes the first that matches. Forms of one name differ in the result's memory order.
 FORMS = (
@@ -118,7 +123,7 @@ class Recipe(NamedTuple):
         run, rank, eps = self.form.run, self.form.rank, self.eps
         has_weight, has_bias, has_tail = self.has_weight, self.has_bias, self.has_tail
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
-        per_channel = self.form.run in (_group, _batch, _frozen)
+        per_channel = self.form.has_channels
         weight_rank, is_frozen = self.weight_rank, self.form.run is _frozen
         if self.offset:
             fixed["weight_offset"] = self.offset
@@ -134,6 +139,7 @@ class Recipe(NamedTuple):
                 or (weight is not None and weight.dim() != weight_rank)
                 or (is_frozen and _has_trained_statistics(self))
             ):
+                refuse_mask(self, "the probe covered no such input")
                 note_words(self, "its stock forward: the probe covered no such input")
                 return stock(self, x)
             options = dict(fixed)

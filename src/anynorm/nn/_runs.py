@@ -35,6 +35,9 @@ class Record:
 RECORDS: dict[int, Record] = {}
 _EMPTY = Record()
 
+# Inside `masked`, a module has this attribute: a function from it and its input to their mask.
+MASKING = "_anynorm_masking"
+
 
 def normalize(module: Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`function(*args, **options)`, with a note of where it runs for `module`.
@@ -42,6 +45,8 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     In a model this code is out of the processor's caches on every call, and each further function
     on the way costs about a microsecond.
     """
+    if MASKING in module.__dict__:
+        options["mask"] = module.__dict__[MASKING](module, args[0])
     if is_dynamo_compiling():
         from .._dispatch.dynamo import record_for_module  # It is slow to import.
 
@@ -54,6 +59,12 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     if x.nbytes < RECYCLED_FROM:
         return function(*args, **options)
     return run_in_model(function, args, options)
+
+
+def refuse_mask(module: Module, reason: str) -> None:
+    """For a call that is about to run a stock forward, which would ignore the mask."""
+    if MASKING in module.__dict__:
+        raise ValueError(f"masked: {module.__dict__[MASKING].name} cannot take a mask: {reason}")
 
 
 def note(module: Module, x: Any, activation: str | None = None) -> None:

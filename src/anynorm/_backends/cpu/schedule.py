@@ -62,6 +62,8 @@ class Schedule:
             return ceil_div(units, shares) / units
 
         self.split = busiest(tiling.tasks) > SPLIT_GAIN * busiest(tiling.tasks * tiling.chunks)
+        if "row_scale" in plan.key.names:  # One thread must see all the outputs of a row.
+            self.split = False
         shares = smaller(shares, tiling.tasks * where(self.split, tiling.chunks, 1))
         is_backward = plan.key.formula.step == "backward"
         reduces = is_backward or not plan.key.formula.constant
@@ -92,6 +94,8 @@ class Schedule:
         tiling, plan = self.tiling, self.tiling.plan
         line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
         itemsize = min(ITEMSIZE[s.dtype] for s in tiling.streams if s.dtype != "bool")
+        if itemsize == 1:  # A span of an 8-bit output is half a cache line at most.
+            return False
         if self._transposes:  # The kernel tests the alignment of each output by itself.
             return True
         if not tiling.rows:
@@ -123,7 +127,7 @@ class Schedule:
             words[f"{loop}.copies"] = where(count > 1, copies, 0)  # From one piece's to the next's.
             copies *= count
         words |= {"gradients.size": plan.parameters, "gradients.copies": copies}
-        words["per_count"] = 1 / plan.count
+        words |= {"values": plan.count, "per_count": 1 / plan.count}
         if plan.key.summed:
             words["summed.size"], words["summed.copies"] = tiling.summed()
         return words | {

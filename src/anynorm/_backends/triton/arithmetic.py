@@ -1,10 +1,10 @@
-"""Conversions between float dtypes, and the operations of activation programs."""
+"""Conversions between dtypes, and the operations of activation programs."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..._plan.dtypes import HALVES
+from ..._plan.dtypes import FLOAT8_NAN, HALVES, QUANTIZED, WIDE_FORMATS
 from ..._plan.programs import Program
 from .source import Value
 
@@ -13,6 +13,8 @@ def convert(value: Value, dtype: str) -> Value:
     """Convert with a single rounding, to nearest even."""
     if value.dtype == dtype:
         return value
+    if dtype in QUANTIZED:
+        return _quantized(value, dtype).to("int8")
     # The interpreter truncates to bfloat16 and misreads its subnormals.
     by_bits = value.source.interpreted
     if value.dtype == "bfloat16" and by_bits:
@@ -26,6 +28,24 @@ def convert(value: Value, dtype: str) -> Value:
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return rounded.where(value <= value, 0x7FC0).to("int16").to(dtype, bitcast=True)
     return value.to(dtype)
+
+
+def _quantized(value: Value, dtype: str) -> Value:
+    """The bytes of an 8-bit dtype in the low bits of wide integers, as `Quantized` describes."""
+    limits, (bits, mantissa, bias) = QUANTIZED[dtype], WIDE_FORMATS[value.dtype]
+    integer, is_number = f"int{bits}", value <= value
+    if limits.mantissa is None:
+        value = value.where(is_number, 0).call("minimum", limits.most).call("maximum", limits.least)
+        return (value + 1.5 * 2.0**mantissa).to(integer, bitcast=True)
+
+    size = value.call("abs").call("minimum", limits.most)
+    exponent = size.to(integer, bitcast=True) >> mantissa
+    exponent = exponent.call("maximum", bias + limits.least_exponent)
+    large = ((exponent + (mantissa - limits.mantissa)) << mantissa).to(value.dtype, bitcast=True)
+    steps = (size + large).to(integer, bitcast=True)
+    magnitude = steps + ((exponent - (bias + limits.least_exponent)) << limits.mantissa)
+    sign = (value.to(integer, bitcast=True) >> (bits - 8)) & 0x80
+    return magnitude.where(is_number, FLOAT8_NAN) | sign
 
 
 def _round_to_odd(value: Value) -> Value:

@@ -1,7 +1,7 @@
 """The kernels of a backward pass.
 
-g = dy * activation'(z) * weight
-dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat)) + dsum
+g = dy * gate_activation(gate) * activation'(z) * weight
+ds = rstd * (g - mean(g) - x_hat * mean(g * x_hat)) + dsum
 """
 
 import operator
@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from ..._plan.operands import MEANS, SUMS
+from ..._plan.operands import IN_SUM, MEANS, SUMS
 from ..._plan.plan import Plan
 from . import resident, schedule, sums
 from .arithmetic import evaluate
@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
     key, names = plan.key, set(plan.key.names)
     first = 0 if key.formula.center else 1
-    takes_means = not key.formula.constant and bool({"dx", "dpre_add"} & names)
+    takes_means = not key.formula.constant and any("d" + name in names for name in IN_SUM)
     means = MEANS[first:] if takes_means or "mean_gx" in names else ()
     gradients = (*key.parameter_gradients, *key.summed)  # The outputs that are sums.
 
@@ -56,7 +56,8 @@ def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
 
 
 def _terms(builder: KernelBuilder, at: Tile) -> Terms:
-    x_hat, dz, dslope = builder.x_hat(at, builder.stored_moments(at)), at["dy"], None
+    x_hat = builder.x_hat(at, builder.stored_moments(at))
+    dz, dslope = builder.gated(at, "gate", at["dy"]), None
     if builder.formula.activation:
         program = builder.formula.activation.gradient
         z = at["output"] if "output" in builder.names else builder.z(at, x_hat)
@@ -127,18 +128,52 @@ def _write(
     builder: KernelBuilder, at: Tile, means: dict[str, Value], gradients: Sequence[str]
 ) -> sums.Summands:
     """Store one tile's full-sized gradients, and give its terms of the summed ones."""
-    x_hat, dz, _, g = terms = _terms(builder, at)
-    if "mean_g" in means:
-        g -= means["mean_g"]
-    if "mean_gx" in means:
-        g = x_hat.call("fma", -means["mean_gx"], g)
-    dx = builder.masked(at, g * builder.rstd(builder.stored_moments(at)))
-    if "dsum" in builder.names:
-        dx += at["dsum"]
+    terms = _terms(builder, at)
+    found = _gradients_from_sum(builder, at, _sum_gradient(builder, at, terms, means))
+    found["dresidual"] = terms.dz
+    if "dgate" in builder.names:
+        dfactor = at["dy"] * builder.activated(at, builder.z(at, terms.x_hat))
+        found["dgate"] = builder.masked(at, _gate_gradient(builder, at, "gate", dfactor))
     summands = _summands(terms, gradients)
-    for name, value in {"dx": dx, "dpre_add": dx, "dresidual": dz}.items():
+    for name, value in found.items():
         if name in gradients:
             summands[name] = at.inside(value)
         elif name in builder.names:
             at[name] = value
     return summands
+
+
+def _sum_gradient(builder: KernelBuilder, at: Tile, terms: Terms, means: dict[str, Value]) -> Value:
+    g, moments = terms.g, builder.stored_moments(at)
+    if "mean_g" in means:
+        g -= means["mean_g"]
+    if mean_gx := means.get("mean_gx"):
+        if builder.formula.is_l2:
+            length, least = builder.l2_length(at, moments)
+            count = builder.count(at).to(mean_gx.dtype)
+            mean_gx *= count.like(0).where(length < least, count)
+        g = terms.x_hat.call("fma", -mean_gx, g)
+    ds = builder.masked(at, g * builder.rstd(at, moments))
+    return ds + at["dsum"] if "dsum" in builder.names else ds
+
+
+def _gradients_from_sum(builder: KernelBuilder, at: Tile, ds: Value) -> dict[str, Value]:
+    """Those of the operands that make up s."""
+    if "pre_gate" not in builder.names:
+        return {"dx": ds, "dpre_add": ds}
+    products = {
+        "dx": builder.gated(at, "pre_gate", ds),
+        "dpre_gate": _gate_gradient(builder, at, "pre_gate", ds * at["x"]),
+    }
+    if (
+        "dsum" not in builder.names
+    ):  # Where the mask is false, ds is 0 but a factor may be NaN.
+        products = {name: builder.masked(at, value) for name, value in products.items()}
+    return products | {"dpre_add": ds}
+
+
+def _gate_gradient(builder: KernelBuilder, at: Tile, name: str, dfactor: Value) -> Value:
+    """From the gradient of a gate's activation to that of the gate."""
+    if (activation := builder.formula.gate_activation) is None:
+        return dfactor
+    return evaluate(activation.gradient, at[name], slope=builder.scalar("slope"), dy=dfactor)[0]

@@ -1,7 +1,7 @@
-"""The arithmetic that forward and backward share, from the input to the activation's argument."""
+"""The arithmetic that forward and backward share, from the input to the activation."""
 
 from ..._plan.plan import Plan
-from .arithmetic import convert, narrow_rsqrt, split
+from .arithmetic import convert, evaluate, narrow_rsqrt, split
 from .moments import Moments, reciprocal
 from .source import Value
 from .streams import reads
@@ -43,29 +43,63 @@ class KernelBuilder:
         return self.masked(at, value) if self.is_masked else at.inside(value)
 
     def input(self, at: Tile) -> Value:
-        """The values to normalize: x, or x + pre_add rounded to the sum's dtype."""
+        """The values to normalize, s."""
         if "pre_add" not in self.names:
-            return at["x"]
-        rounded = convert(at["x"] + at["pre_add"], self.formula.sum_dtype)
-        return convert(rounded, self.formula.compute)
+            return self.gated(at, "pre_gate", at["x"])
+        if "pre_gate" in self.names:
+            total = at["x"].call("fma", self._gate(at, "pre_gate"), at["pre_add"])
+        else:
+            total = at["x"] + at["pre_add"]
+        return convert(convert(total, self.formula.sum_dtype), self.formula.compute)
+
+    def gated(self, at: Tile, name: str, value: Value) -> Value:
+        """`value`, multiplied by the activation of the gate `name` if there is one."""
+        return value * self._gate(at, name) if name in self.names else value
+
+    def _gate(self, at: Tile, name: str) -> Value:
+        if (activation := self.formula.gate_activation) is None:
+            return at[name]
+        return evaluate(activation.value, at[name], slope=self.scalar("slope"))[0]
 
     def stored_moments(self, at: Tile) -> Moments:
         var = convert(at.load("var"), "float64")
         mean = convert(at.load("mean"), "float64") if self.formula.center else var.like(0)
         return Moments(mean, var)
 
-    def rstd(self, moments: Moments) -> Value:
-        total = moments.var + self.scalar("eps", "float64")
-        return narrow_rsqrt(total) if self.formula.compute == "float32" else total.call("rsqrt")
+    def count(self, at: Tile) -> Value:
+        """The number of values behind a statistic, here and in any other tiles or ranks."""
+        if "count" in self.names:
+            return convert(at.load("count"), "float64")
+        return self.sweep.source.real("values", self.plan.count)
 
-    def x_hat(self, at: Tile, moments: Moments) -> Value:
+    def rstd(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
+        """An L2 norm needs the `count`, which by default is the stored one."""
+        is_narrow = self.formula.compute == "float32"
+        if not self.formula.is_l2:
+            total = moments.var + self.scalar("eps", "float64")
+            return narrow_rsqrt(total) if is_narrow else total.call("rsqrt")
+        length, least = self.l2_length(at, moments, count)
+        length = least.where(length < least, length)
+        return narrow_rsqrt(length) if is_narrow else 1 / length
+
+    def l2_length(
+        self, at: Tile, moments: Moments, count: Value | None = None
+    ) -> tuple[Value, Value]:
+        """The L2 norm and eps. In a float32 call both are squared, which spares float64 roots."""
+        count = count.to("float64") if count else self.count(at)
+        eps = self.scalar("eps", "float64")
+        if self.formula.compute == "float32":
+            return moments.var * count, eps * eps
+        return moments.var.call("sqrt") * count.call("sqrt"), eps
+
+    def x_hat(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """Every kernel starts from the float64 moments, so saved ones give the same bits."""
         centered = self.input(at)
         if self.formula.center:
             parts = split(moments.mean) if self.formula.compute == "float32" else [moments.mean]
             for part in parts:
                 centered -= part
-        return centered * self.rstd(moments)
+        return centered * self.rstd(at, moments, count)
 
     def weight(self, at: Tile) -> Value | None:
         if "weight" not in self.names:
@@ -86,6 +120,11 @@ class KernelBuilder:
         else:
             z = x_hat * weight if weight else x_hat
         return z + at["residual"] if "residual" in self.names else z
+
+    def activated(self, at: Tile, z: Value) -> Value:
+        if (activation := self.formula.activation) is None:
+            return z
+        return evaluate(activation.value, z, slope=self.slope(at))[0]
 
     def before_stores(self) -> None:
         """Make all threads finish their loads, if a copy of an input borrows an output's memory.

@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from ..._frameworks.protocol import Arrays
-from ..._plan.dtypes import DTYPES
+from ..._plan.dtypes import DTYPES, QUANTIZED
 from .sequence import Sequence as KernelSequence
 from .source import Code, Kernel
 from .streams import ACCESS
@@ -123,7 +123,11 @@ def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
 
 def _interpret(kernel: Kernel, arrays: Arrays, momentum: tuple[float, ...]) -> None:
     numbers = (*kernel.numbers, *(momentum if kernel.code.takes_momentum else ()))
-    _function(kernel.code)[kernel.programs,](*(arrays[n].data for n in kernel.arrays), *numbers)
+    tensors = [arrays[name].data for name in kernel.arrays]
+    for i, parameter in enumerate(kernel.code.parameters):
+        if parameter.dtype.removeprefix("*") in QUANTIZED:  # Kernels store the bits.
+            tensors[i] = tensors[i].view(torch.int8)
+    _function(kernel.code)[kernel.programs,](*tensors, *numbers)
 
 
 @cache

@@ -1,14 +1,14 @@
 """The kernels of a forward or moments pass."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from ..._plan.job import Running
 from ..._plan.plan import Plan
-from . import merge, resident, schedule
-from .arithmetic import evaluate
+from . import merge, resident, scales, schedule
 from .builder import KernelBuilder
 from .moments import Member, Moments, Summary, summarize
-from .source import Kernel
+from .source import Kernel, Value
 from .tiles import Context, Tile
 
 
@@ -16,7 +16,7 @@ def kernels(
     plan: Plan, context: Context, processors: int, running: Running | None
 ) -> Iterator[Kernel]:
     """A merge among them also makes the update of `running`, if that has one instance."""
-    formula = plan.key.formula
+    formula, scales_rows = plan.key.formula, "row_scale" in plan.key.names
     if not formula.constant:
         if tiling := resident.whole(plan, processors):
             yield _whole(KernelBuilder("forward", plan, tiling, context))
@@ -26,12 +26,17 @@ def kernels(
         yield builder.sweep.finish()
         has_one_instance = running is not None and running.instances == 1
         merging = merge.Merge(plan, builder.sweep.tiling, running if has_one_instance else None)
-        if formula.step == "forward" and schedule.is_cache_sized(plan):
+        # `merge_apply` would not wait for the counts or the scales that other programs store.
+        needs_more = scales_rows or (formula.is_l2 and builder.is_masked)
+        if formula.step == "forward" and schedule.is_cache_sized(plan) and not needs_more:
             tiling = schedule.merging_apply(plan, processors, merging.chunks)
             builder = KernelBuilder("merge_apply", plan, tiling, context)
             yield _apply(builder, merging.inside(builder.sweep))
             return
         yield merging.kernel(context)
+    if scales_rows:
+        builder = KernelBuilder("largest", plan, schedule.reduce(plan), context)
+        yield from scales.of_split_rows(builder, partial(_output, builder, None, None))
     if formula.step == "forward":
         yield _apply(KernelBuilder("apply", plan, schedule.apply(plan, processors), context))
 
@@ -41,7 +46,9 @@ def _whole(builder: KernelBuilder) -> Kernel:
     summary = _summary(builder)
     moments = summary.widened()
     if builder.formula.step == "forward":
-        _write_all(builder, moments)
+        output = partial(_output, builder, moments, summary.size)
+        scale = scales.of_whole_rows(builder, output) if "row_scale" in builder.names else None
+        _write(builder, output, scale)
     stored = moments._asdict() | {"count": summary.size}
     for name, value in stored.items():
         if name in builder.names:
@@ -50,7 +57,7 @@ def _whole(builder: KernelBuilder) -> Kernel:
 
 
 def _apply(builder: KernelBuilder, moments: Moments | None = None) -> Kernel:
-    _write_all(builder, moments)
+    _write(builder, partial(_output, builder, moments, None))
     return builder.sweep.finish()
 
 
@@ -70,18 +77,22 @@ def _summary(builder: KernelBuilder) -> Summary:
     return summarize(sweep, read, count.to(compute), builder.formula.center)
 
 
-def _write_all(builder: KernelBuilder, moments: Moments | None) -> None:
-    """By default, with the moments that are stored."""
+def _output(
+    builder: KernelBuilder, moments: Moments | None, count: Value | None, at: Tile
+) -> Value:
+    """y, before any scale. By default the moments and their count are the stored ones."""
+    x_hat = builder.x_hat(at, moments or builder.stored_moments(at), count)
+    y = builder.gated(at, "gate", builder.activated(at, builder.z(at, x_hat)))
+    return builder.masked(at, y)
+
+
+def _write(builder: KernelBuilder, output: scales.Output, row_scale: Value | None = None) -> None:
     with builder.sweep.visit(builder.reads) as tiles:
         builder.before_stores()
         for at in tiles:
-            _write(builder, at, moments or builder.stored_moments(at))
-
-
-def _write(builder: KernelBuilder, at: Tile, moments: Moments) -> None:
-    y = builder.z(at, builder.x_hat(at, moments))
-    if builder.formula.activation:
-        (y,) = evaluate(builder.formula.activation.value, y, slope=builder.slope(at))
-    if "sum" in builder.names:
-        at["sum"] = builder.input(at)
-    at["y"] = builder.masked(at, y)
+            y = output(at)
+            if scale := row_scale or scales.stored(builder, at):
+                y *= 1 / scale
+            if "sum" in builder.names:
+                at["sum"] = builder.input(at)
+            at["y"] = y

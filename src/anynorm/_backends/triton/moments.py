@@ -13,6 +13,7 @@ There are three passes over what a program holds.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..._plan.dtypes import WIDE_FORMATS
 from .source import Value
 from .tiles import Sweep, Tile
 
@@ -45,15 +46,6 @@ class Member(NamedTuple):
     size: Value | None = None
 
 
-class _Format(NamedTuple):
-    bits: int
-    mantissa: int
-    bias: int
-
-
-_FORMATS = {"float32": _Format(32, 23, 127), "float64": _Format(64, 52, 1023)}
-
-
 def summarize(sweep: Sweep, read: Callable[[Tile], Member], count: Value, center: bool) -> Summary:
     """The summary of each statistic's members in the tiles of `sweep`, `count` values in all."""
     largest, scale, unscale = _largest(sweep, read)
@@ -81,7 +73,7 @@ def reciprocal(count: Value) -> Value:
 def _largest(sweep: Sweep, read: Callable[[Tile], Member]) -> tuple[Value, Value, Value]:
     """The number of the largest magnitude, the power of two that scales it, and its reciprocal."""
     dtype = sweep.context.compute
-    bits, mantissa, bias = _FORMATS[dtype]
+    bits, mantissa, bias = WIDE_FORMATS[dtype]
 
     def key(value: Value) -> Value:
         """With the sign rotated to the end, the bits order by magnitude, and NaN comes last."""

@@ -11,6 +11,7 @@ from itertools import product
 from math import gcd, log2
 from typing import NamedTuple
 
+from ..._plan.operands import GATES
 from ..._plan.plan import Plan
 from ..._plan.spec import ceil_div, round_up
 from . import schedule, streams
@@ -42,6 +43,7 @@ BACKWARD = Aim(per_thread=16, per_statistic=6)
 # and two running gradients. If these would take more registers than the two limits below, it holds
 # only the gradients, and reads the rest again from the cache.
 BACKWARD_REGISTERS = {False: 3, True: 5}  # By whether the plan is crosswise.
+GATE_REGISTERS = 2  # For each gate: its own value, and the one that it multiplies.
 HELD_IN_THREAD = 160
 HELD_IN_PROGRAM = 40 << 10
 REREADING_THREADS = 256  # More would have 128 registers each, of which the gradients take half.
@@ -158,7 +160,7 @@ def _fits(plan: Plan, cut: Cut) -> bool:
     gradients = max(len(key.parameter_gradients), 2 if key.formula.center else 1)
     taken = cut.per_thread * (gradients * words + _bytes_read(plan) / 4)
     has_room = cut.threads <= REREADING_THREADS and taken <= REREADING_REGISTERS
-    return has_room and key.formula.activation is None
+    return has_room and key.formula.activation is None and key.formula.gate_activation is None
 
 
 def _bytes_read(plan: Plan) -> int:
@@ -169,7 +171,8 @@ def _bytes_read(plan: Plan) -> int:
 def _rereads(plan: Plan, cut: Cut) -> bool:
     if plan.key.formula.step != "backward":
         return False
-    each = BACKWARD_REGISTERS[plan.key.crosswise] * streams.words(plan)
+    gates = sum(name in plan.key.names for name in GATES)
+    each = (BACKWARD_REGISTERS[plan.key.crosswise] + gates * GATE_REGISTERS) * streams.words(plan)
     return cut.values * each > HELD_IN_PROGRAM or cut.per_thread * each > HELD_IN_THREAD
 
 

@@ -43,7 +43,7 @@ def sequence(
     `processors` counts the device's multiprocessors.
     """
     key, compute = plan.key, plan.key.formula.compute
-    totals = (*MEANS, *SUMS, *key.parameter_gradients, *key.summed)
+    totals = (*MEANS, *SUMS, *key.parameter_gradients, *key.summed, "row_scale")
     dtypes = dict.fromkeys((*STATISTICS, *merge.OWN), "float64")
     dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *map(sums.partial, totals)), compute)
     dtypes |= {operand.name: operand.dtype for operand in key.operands}
@@ -73,8 +73,10 @@ def sequence(
 def _number_statistics(plan: Plan) -> Plan:
     """Add strides for `STATISTIC`, and for the scratch arrays that have a value per statistic."""
     formula = plan.key.formula
-    # If the plan writes statistics or sums, those are dense, and `STATISTIC` takes their strides.
+    # What the plan writes for each statistic is dense, and `STATISTIC` takes its strides.
     output = "sum_gx" if formula.step == "backward" or formula.constant else "var"
+    if "row_scale" in plan.key.names:
+        output = "row_scale"
     written = output in plan.key.names
     reduced = [plan.run, plan.fold]
     if plan.key.sweep == "rows":

@@ -37,14 +37,10 @@ def store(
         total = sweep.total(summand, result)
         if name in MEANS:
             total *= factor(at)
-        size, rows = tiling.size(result), tiling.partial_sums(result)
-        if rows == 1:
+        if tiling.partial_sums(result) == 1:
             sweep.store(name, *at.locate(result), total)
-            return
-        offset, row, mask = locate_partial(at, result)
-        row_size = sweep.integer(f"{sweep.layout(result)}_size", size, tiling.multiple(result))
-        sweep.source.scratch[partial(name)] = rows * size
-        sweep.store(partial(name), offset + row * row_size, mask, total)
+        else:
+            store_partial(at, name, result, total)
 
     accumulated = []
     with sweep.visit(reads) as tiles:
@@ -57,6 +53,16 @@ def store(
                 finish(at, name, summand)
     for place, name, total in accumulated:
         finish(sweep.tile(place), name, total)
+
+
+def store_partial(at: Tile, name: str, result: str, value: Value) -> None:
+    """Store this program's part of `name`, which has the strides of `result`."""
+    sweep, tiling = at.sweep, at.sweep.tiling
+    size = tiling.size(result)
+    offset, row, mask = locate_partial(at, result)
+    row_size = sweep.integer(f"{sweep.layout(result)}_size", size, tiling.multiple(result))
+    sweep.source.scratch[partial(name)] = tiling.partial_sums(result) * size
+    sweep.store(partial(name), offset + row * row_size, mask, value)
 
 
 def locate_partial(at: Tile, result: str) -> tuple[Value, Value, Value | None]:

@@ -20,6 +20,7 @@ class Backward(Protocol):
     """The backward pass of one kind of call."""
 
     function: str  # The name of the norm.
+    has_pre_gate: bool
 
     def run(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """From the saved tensors, `dy`, `dsum` and whatever else was held, to the gradients."""
@@ -72,6 +73,8 @@ class _Norm(torch.autograd.Function):
             from .untraced import untraced
 
             return untraced(_Norm.backward, ctx, dy, dsum)
+        if dy is None and dsum is not None and ctx.backward_pass.has_pre_gate:
+            dy = torch.zeros_like(dsum)  # The sum's gradient has yet to pass through the product.
         if dy is None:  # Only the sum was used, so nothing that was saved is needed.
             return ctx.backward_pass.run((dy, dsum, *ctx.held))
         try:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._plan.operands import RUNNING, STATISTICS
+from ..._plan.activations import Activation
+from ..._plan.operands import IN_SUM, PARAMETERS, RUNNING, STATISTICS
 from ..._plan.problem import Problem
 from ..protocol import Arrays
 
@@ -22,8 +23,12 @@ class Decomposition:
     def __init__(self, problem: Problem, arrays: Arrays, wide: bool) -> None:
         self.problem, self.norm, self.arrays = problem, problem.norm, arrays
         self.dtype = torch.float64 if wide else getattr(torch, problem.compute)
-        self.sum = self._sum()
-        s, self.count = self._grouped(self._masked(self.sum)), None
+        self.sum = self._sum(arrays)
+        s = self._masked(self.sum)
+        if "pre_gate" in arrays and "mask" in arrays:
+            # Autograd would multiply the zero gradient of the padding by a factor that may be NaN.
+            s = self._sum(arrays | {n: self._masked(arrays[n]) for n in IN_SUM if n in arrays})
+        s, self.count = self._grouped(s), None
         if "count" in problem.statistics:
             # In integers: a sum of float32 ones stops at 2^24.
             self.count = self._total(self._grouped(arrays["mask"].expand_as(self.sum)).long())
@@ -43,7 +48,7 @@ class Decomposition:
             self.mean = torch.zeros_like(self.var)
         # Without a value or an eps, rstd would be infinite, and its derivative NaN.
         var = self.var if self.count is None else self.var.where(self.count > 0, 1)
-        self.rstd = torch.rsqrt(var + problem.scalars.eps)
+        self.rstd, self.share = self._rstd(var)
         self.x_hat = z = self._masked(self._ungrouped(deviation * self.rstd))
         if "weight" in arrays:
             z = z * self._scale()
@@ -66,7 +71,8 @@ class Decomposition:
     def gradients(self, wanted: Collection[str]) -> Arrays:
         """From `dy` and `dsum` among the arrays, each in the shape and dtype of its operand."""
         problem, arrays = self.problem, self.arrays
-        dz, dslope = self._masked(arrays["dy"].to(self.dtype)), None
+        dy = self._masked(arrays["dy"].to(self.dtype))
+        dz, dslope = self._masked(gated(problem, arrays, "gate", dy)), None
         if problem.activation is not None:
             program = problem.activation.gradient
             z = arrays["output"].to(self.dtype) if "output" in arrays else self.z
@@ -75,22 +81,71 @@ class Decomposition:
         found: Arrays = {"residual": dz, "bias": dz, "slope": dslope}
         if "weight" in wanted:
             found["weight"] = dz * self.x_hat
-        if "x" in wanted or "pre_add" in wanted:
+        if "gate" in wanted:
+            dfactor = dy * activate(problem, arrays, self.z)
+            found["gate"] = self._masked(self._gate_gradient("gate", dfactor))
+        if any(name in wanted for name in IN_SUM):
             g = self._grouped(dz * self._scale() if "weight" in arrays else dz)
             if not problem.constant:
                 x_hat = self._grouped(self.x_hat)
                 along = x_hat * self._average(g * x_hat)
+                along = along if self.share is None else along * self.share
                 g = (g - self._average(g) if self.norm.center else g) - along
-            dx = self._masked(self._ungrouped(g * self.rstd))
-            found["x"] = found["pre_add"] = dx + arrays["dsum"] if "dsum" in arrays else dx
+            ds = self._masked(self._ungrouped(g * self.rstd))
+            found |= self._gradients_from_sum(ds + arrays["dsum"] if "dsum" in arrays else ds)
         return {name: self._summed_to_operand(name, found[name]) for name in wanted}
 
-    def _sum(self) -> Tensor:
-        rounded = summed(self.problem, self.arrays)
-        if "pre_add" not in self.arrays or rounded.element_size() > 2:
-            return rounded.to(self.dtype)
-        # The value is rounded to a half type, but its gradient must not be before it is summed.
-        exact = self._operand("x") + self._operand("pre_add")
+    def _gradients_from_sum(self, ds: Tensor) -> Arrays:
+        if "pre_gate" not in self.arrays:
+            return {"x": ds, "pre_add": ds}
+        products = {
+            "x": gated(self.problem, self.arrays, "pre_gate", ds),
+            "pre_gate": self._gate_gradient("pre_gate", ds * self._operand("x")),
+        }
+        if "dsum" not in self.arrays:
+            products = {name: self._masked(each) for name, each in products.items()}
+        return products | {"pre_add": ds}
+
+    def _gate_gradient(self, name: str, dfactor: Tensor) -> Tensor:
+        activation, gate = self.problem.gate_activation, self._operand(name)
+        if activation is None:
+            return dfactor
+        slope = self.problem.scalars.slope
+        found, _ = activation.gradient.run(_operations(gate), z=gate, slope=slope, dy=dfactor)
+        return found.expand_as(dfactor)
+
+    def _rstd(self, var: Tensor) -> tuple[Tensor, Tensor | None]:
+        """With it comes an L2 norm's factor of the mean of g * x_hat."""
+        eps = self.problem.scalars.eps
+        if not self.norm.is_l2:
+            return torch.rsqrt(var + eps), None
+        count: Any = self.count
+        if self.problem.given:
+            count = self._over_axes(self.arrays["count"])
+        elif count is None:
+            count = math.prod(self.sum.shape[axis] for axis in self.norm.axes)
+        squares = var * count
+        # A root of 0 would have no derivative, even where `eps` takes its place.
+        is_clamped = (squares.detach().sqrt() < eps) | (squares == 0)
+        rstd = (
+            squares.where(~is_clamped, 1).rsqrt().where(~is_clamped, 1 / eps if eps else math.inf)
+        )
+        return rstd, (~is_clamped).to(var.dtype) * count
+
+    def _sum(self, arrays: Arrays) -> Tensor:
+        problem = self.problem
+        if "pre_gate" in arrays:
+            exact = gated(problem, arrays, "pre_gate", arrays["x"].to(self.dtype))
+            if "pre_add" not in arrays:
+                return exact
+            exact = exact + arrays["pre_add"].to(self.dtype)
+            rounded = exact.to(getattr(torch, problem.sum_dtype))
+        else:
+            rounded = summed(problem, arrays)
+            if "pre_add" not in arrays or rounded.element_size() > 2:
+                return rounded.to(self.dtype)
+            exact = self._operand("x") + self._operand("pre_add")
+        # The value is rounded, but its gradient must not be before it is summed.
         return exact + (rounded - exact).detach().nan_to_num(0, math.inf, -math.inf)
 
     def _summed_to_operand(self, name: str, gradient: Tensor) -> Tensor:
@@ -140,7 +195,19 @@ def widest(device: torch.device) -> torch.dtype:
 
 def summed(problem: Problem, arrays: Arrays) -> Tensor:
     x, dtype = arrays["x"], getattr(torch, problem.sum_dtype)
+    if "pre_gate" in arrays:
+        x = gated(problem, arrays, "pre_gate", x.to(dtype))
     return x.to(dtype) + arrays["pre_add"].to(dtype) if "pre_add" in arrays else x
+
+
+def gated(problem: Problem, arrays: Arrays, name: str, values: Tensor) -> Tensor:
+    """`values`, multiplied by the activation of the gate `name` if there is one."""
+    if name not in arrays:
+        return values
+    gate = arrays[name].to(values.dtype)
+    if name == "gate":
+        gate = masked(arrays, gate)
+    return values * _run(problem.gate_activation, gate, problem.scalars.slope)
 
 
 def masked(arrays: Arrays, values: Tensor) -> Tensor:
@@ -149,10 +216,13 @@ def masked(arrays: Arrays, values: Tensor) -> Tensor:
 
 
 def activate(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor:
-    if problem.activation is None:
+    return _run(problem.activation, z, _slope(problem, arrays, z))
+
+
+def _run(activation: Activation | None, z: Tensor, slope: Any) -> Tensor:
+    if activation is None:
         return z
-    program = problem.activation.differentiable
-    (y,) = program.run(_operations(z), z=z, slope=_slope(problem, arrays, z))
+    (y,) = activation.differentiable.run(_operations(z), z=z, slope=slope)
     return y.expand_as(z)
 
 
@@ -188,7 +258,7 @@ def placed(problem: Problem, name: str, operand: Tensor) -> Tensor:
     axis = problem.norm.channel_axis
     if name == "slope" and problem.specs[name].size == 1:
         return operand.reshape(())
-    if axis is None or name in ("x", "residual", "pre_add"):
+    if axis is None or name not in PARAMETERS:
         return operand
     if problem.norm.takes_unit_axes and operand.ndim != 1:
         operand = operand.reshape(-1)

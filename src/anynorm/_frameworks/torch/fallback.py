@@ -7,14 +7,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._plan import activations
+from ..._plan.dtypes import QUANTIZED
 from ..._plan.operands import RUNNING
 from ..._plan.problem import Problem
 from ..._plan.request import finite
 from ..protocol import Arrays
 from . import compat
-from .decomposition import Decomposition, activate, masked, placed, summed, update_running
+from .decomposition import Decomposition, activate, gated, masked, placed, summed, update_running
 from .guards import is_exporting
 from .meta import arrange, layout
+from .quantization import quantized
 from .tensors import DTYPES, check_out
 
 
@@ -25,7 +27,7 @@ def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
     is written out with its accuracy. But a device that has none should run at its usual speed, and
     an exported model should name its norms, so those take PyTorch's own.
     """
-    check_out(arrays)
+    check_out(problem.request, arrays)
     momentum, is_stock = checked_momentum(problem), is_exporting() or not has_backend
     if is_stock and _has_stock_norm(problem, momentum):
         s = summed(problem, arrays)
@@ -40,7 +42,10 @@ def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
         if problem.running:
             update_running(problem, arrays, momentum)
     y = _stock_activation(problem, arrays, z) if is_stock else None
-    y = masked(arrays, activate(problem, arrays, z) if y is None else y)
+    y = activate(problem, arrays, z) if y is None else y
+    y = masked(arrays, gated(problem, arrays, "gate", y))
+    if problem.y.dtype in QUANTIZED:
+        y = quantized(problem, arrays, y)
     y = y.to(DTYPES[problem.y.dtype])
     if problem.request.return_sum:
         s = s.to(DTYPES[problem.sum_dtype], copy="pre_add" not in arrays)
@@ -108,6 +113,8 @@ def _stock_norm(problem: Problem, s: Tensor, arrays: Arrays, momentum: float) ->
 
 def _norm_over_axes(problem: Problem, s: Tensor, weight: Any, bias: Any) -> Tensor:
     axes, eps = problem.norm.axes, problem.scalars.eps
+    if problem.norm.is_l2:
+        return F.normalize(s, dim=axes, eps=eps)  # type: ignore[arg-type]
     last = tuple(range(s.ndim - len(axes), s.ndim))
     s = _moved(s, axes, last)
     # Under the tracer the sizes would be tensors, and ONNX takes only constants here.

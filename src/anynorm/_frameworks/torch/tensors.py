@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._plan.dtypes import FLOATS, ITEMSIZE
-from ..._plan.operands import DIFFERENTIABLE, argument
+from ..._plan.dtypes import ITEMSIZE, OUTPUT_DTYPES
+from ..._plan.operands import DIFFERENTIABLE, IN_SUM, argument
+from ..._plan.quantization import refuse_gradient
+from ..._plan.request import Request
 from ..._plan.spec import TensorSpec, dense
 from ..._symbolic.routine import Routine, Variable
 from ..protocol import Arrays, Description, check_dtype, wrong_type
@@ -45,7 +47,7 @@ def describe(operand: str, tensor: Any) -> Description:
 
 def dtype_name(dtype: Any) -> str | None:
     name = _NAMES.get(dtype) if isinstance(dtype, torch.dtype) else dtype
-    return name if isinstance(name, str) and name in FLOATS else None
+    return name if isinstance(name, str) and name in OUTPUT_DTYPES else None
 
 
 def autocast(function: str, arrays: Arrays) -> str | None:
@@ -53,9 +55,9 @@ def autocast(function: str, arrays: Arrays) -> str | None:
     device = arrays["x"].device
     if not guards.is_autocast_on(device):
         return None
-    if any(getattr(arrays.get(name), "dtype", None) == torch.float64 for name in ("x", "pre_add")):
+    if any(getattr(arrays.get(name), "dtype", None) == torch.float64 for name in IN_SUM):
         return None
-    stock = "layer_norm" if function == "standardize" else function
+    stock = "layer_norm" if function in ("standardize", "normalize") else function
     return "float32" if compat.autocast_widens(stock, device) else None
 
 
@@ -70,9 +72,12 @@ def needs_gradient(arrays: Arrays) -> bool:
     return _first_that_requires_grad(arrays) is not None
 
 
-def check_out(arrays: Arrays) -> None:
-    """Refuse `out` if autograd would have to record the call, as PyTorch's operators do."""
-    if "y" in arrays and (cause := _first_that_requires_grad(arrays)):
+def check_out(request: Request, arrays: Arrays) -> None:
+    """If autograd would have to record the call, refuse `out` and an 8-bit output."""
+    if (cause := _first_that_requires_grad(arrays)) is None:
+        return
+    refuse_gradient(request)
+    if "y" in arrays:
         raise ValueError(
             f"out cannot be used while grad mode is on and {argument(cause)} requires grad"
         )

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from ...._plan.dtypes import HALVES, ITEMSIZE
+from ...._plan.dtypes import HALVES, ITEMSIZE, QUANTIZED
 from .access import CACHE_LINE, load, store, store_non_temporal
 from .instruction_sets import PORTABLE, InstructionSet
+from .quantize import quantize
 from .spans import Span
 from .trace import INDEX, INT, Type, Value
 
@@ -101,6 +102,8 @@ class Memory(NamedTuple):
 
     def _encode(self, span: Span, value: Value, exact: bool) -> Value:
         """The bits to store, in the order of memory."""
+        if self.dtype in QUANTIZED:
+            return span.to_memory_order(quantize(value, self.dtype)).to("i8")
         value = value.to("float32" if self.dtype in HALVES else self.dtype)
         value = span.code.like(value, Type(value.type.element, span.width))
         if self.dtype == "bfloat16" and exact:

@@ -1,13 +1,14 @@
 """The backward kernel.
 
-dz = dy * activation'(z)        g = dz * weight
-dx = rstd * (g - mean(g) - x_hat * mean(g * x_hat))
+dz = dy * gate_activation(gate) * activation'(z)        g = dz * weight
+ds = rstd * (g - mean(g) - x_hat * mean(g * x_hat))
 """
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
+from ...._plan.operands import IN_SUM
 from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
 from . import formula
@@ -22,15 +23,14 @@ _COLLECTED = Type("float64", 16)
 
 def backward(sweep: Sweep) -> None:
     operands, gradients = sweep.frame.operands, sweep.key.parameter_gradients
-    needs_dx = "dx" in operands or "dpre_add" in operands
-    takes_means = needs_dx and not sweep.formula.constant
+    needs_ds = any("d" + name in operands for name in IN_SUM)
+    takes_means = needs_ds and not sweep.formula.constant
     means = _sums_for_means(sweep) if takes_means or "sum_gx" in operands else {}
     # The gradients of crosswise parameters are summed in the apply pass, and others before it.
     applied = gradients if sweep.key.crosswise else ()
     reduced = list(dict.fromkeys([*means.values(), *(n for n in gradients if n not in applied)]))
-    applies = needs_dx or "dresidual" in operands or bool(applied)
-    activation = sweep.formula.activation
-    is_worth_keeping = reduced and applies and activation and is_costly(activation.gradient)
+    applies = needs_ds or "dresidual" in operands or "dgate" in operands or bool(applied)
+    is_worth_keeping = reduced and applies and _is_dz_costly(sweep)
     stash = sweep.stash(sweep.compute) if is_worth_keeping else Stash()
 
     def reduce(at: Position) -> list[Factors]:
@@ -42,13 +42,17 @@ def backward(sweep: Sweep) -> None:
         dz = stash.get(at, lambda: _activation_gradient(sweep, at, "z"))
         # Everything is read before anything is written, since an output may overwrite an input.
         terms = _terms(sweep, at, dz, applied)
-        if needs_dx:
-            dx = _input_gradient(sweep, at, dz, takes_means or "mean_gx" in at)
-            for name in ("dx", "dpre_add"):
-                if name in at:
-                    at[name] = dx
+        outputs: dict[str, Value] = {}
+        if needs_ds:
+            ds = _sum_gradient(sweep, at, dz, takes_means or "mean_gx" in at)
+            outputs |= _gradients_from_sum(sweep, at, ds)
         if "dresidual" in at:
-            at["dresidual"] = at.masked(dz)
+            outputs["dresidual"] = at.masked(dz)
+        if "dgate" in at:
+            dfactor = at["dy"] * formula.activated(sweep, at, _z(sweep, at))
+            outputs["dgate"] = at.masked(_gate_gradient(sweep, at, "gate", dfactor))
+        for name, value in outputs.items():
+            at[name] = value
         return terms
 
     scale = partial(formula.scale, sweep)
@@ -66,6 +70,14 @@ def backward(sweep: Sweep) -> None:
             sweep.apply(write)
 
 
+def _is_dz_costly(sweep: Sweep) -> bool:
+    activation = sweep.formula.activation
+    if activation is not None and is_costly(activation.gradient):
+        return True
+    # For the gate's own gradient, the apply pass evaluates its activation anyway.
+    return formula.is_costly_gate(sweep, "gate") and "dgate" not in sweep.frame.operands
+
+
 def _sums_for_means(sweep: Sweep) -> dict[str, str]:
     """Which sums give the means of g ("g") and of g * x_hat ("gx").
 
@@ -78,15 +90,36 @@ def _sums_for_means(sweep: Sweep) -> dict[str, str]:
 
 def _activation_gradient(sweep: Sweep, at: Position, of: Literal["z", "slope"]) -> Value:
     """The gradient of one of the activation's two arguments."""
+    dy = formula.gated(sweep, at, "gate", at["dy"])
     if sweep.formula.activation is None:
-        return at["dy"]
-    if "output" in at:
-        z = at["output"]
-    else:
-        x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
-        z = formula.before_activation(sweep, at, x_hat)
-    dz, dslope = formula.evaluate(sweep, at, sweep.formula.activation.gradient, z=z, dy=at["dy"])
+        return dy
+    z = at["output"] if "output" in at else _z(sweep, at)
+    dz, dslope = formula.evaluate(sweep, at, sweep.formula.activation.gradient, z=z, dy=dy)
     return dz if of == "z" else dslope
+
+
+def _z(sweep: Sweep, at: Position) -> Value:
+    x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
+    return formula.before_activation(sweep, at, x_hat)
+
+
+def _gate_gradient(sweep: Sweep, at: Position, name: str, dfactor: Value) -> Value:
+    """From the gradient of a gate's activation to that of the gate."""
+    if (activation := sweep.formula.gate_activation) is None:
+        return dfactor
+    return formula.evaluate(sweep, at, activation.gradient, z=at[name], dy=dfactor)[0]
+
+
+def _gradients_from_sum(sweep: Sweep, at: Position, ds: Value) -> dict[str, Value]:
+    """Those that are wanted of the operands that make up s."""
+    found = {"dx": ds, "dpre_add": ds}
+    if "pre_gate" in at:
+        products = {"dx": formula.gated(sweep, at, "pre_gate", ds)}
+        if "dpre_gate" in at:
+            products["dpre_gate"] = _gate_gradient(sweep, at, "pre_gate", ds * at["x"])
+        # Where the mask is false, ds is 0 unless the sum has a gradient, but a factor may be NaN.
+        found |= products if "dsum" in at else {n: at.masked(v) for n, v in products.items()}
+    return {name: value for name, value in found.items() if name in at}
 
 
 def _terms(sweep: Sweep, at: Position, dz: Value, names: Sequence[str]) -> list[Factors]:
@@ -125,12 +158,17 @@ def _derive_correction(sweep: Sweep, sums: dict[str, str] | None) -> None:
 
     for entry in sweep.statistic_entries():
         mean_gx = mean(entry, "gx")
+        if sweep.formula.is_l2:
+            is_clamped = formula.l2_length(sweep, entry) < sweep.frame.number("eps", "float64")
+            mean_gx *= sweep.code.where(is_clamped, 0, formula.count(sweep, entry)).to(
+                sweep.compute
+            )
         entry["tilt"] = -mean_gx * entry["rstd"]
         if sweep.formula.center:
             entry["shift"] = -sweep.code.fma(mean_gx, entry["low"], mean(entry, "g"))
 
 
-def _input_gradient(sweep: Sweep, at: Position, dz: Value, has_means: bool) -> Value:
+def _sum_gradient(sweep: Sweep, at: Position, dz: Value, has_means: bool) -> Value:
     code, weight = sweep.code, formula.scale(sweep, at)
     g = (dz,) if weight is None else (dz, weight)
     if not has_means:

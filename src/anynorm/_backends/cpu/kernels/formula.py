@@ -7,7 +7,7 @@ from ...._plan.operands import MEANS, PARAMETERS, STATISTICS
 from ...._plan.programs import Program
 from ..jit.trace import Type, Value
 from ..jit.vector import rounded
-from .elementary import operations
+from .elementary import is_costly, operations
 from .places import Entry, Position, Total
 from .sweep import Sweep
 
@@ -45,12 +45,29 @@ def derive(sweep: Sweep) -> None:
     """From the statistics to the tables that `standardized` reads."""
     code, compute, eps = sweep.code, sweep.compute, sweep.frame.number("eps", "float64")
     for entry in sweep.statistic_entries():
+        if sweep.formula.is_l2:
+            length = l2_length(sweep, entry)
+            entry["rstd"] = 1 / code.where(length < eps, eps, length)
+            continue
         entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry[Total("var")] + eps)
         if sweep.formula.center:
             # The mean as a high and a low part: x - high is exact when the two are close.
             entry["high"] = high = entry[Total("mean")].to(compute)
             low = (high.to("float64") - entry[Total("mean")]) * rstd
             entry["low"] = low if compute == "float32" else code.like(0, low.type)
+
+
+def l2_length(sweep: Sweep, entry: Entry) -> Value:
+    """The root of the sum of squares. That sum itself may overflow."""
+    root, var = partial(sweep.code.intrinsic, "sqrt"), entry[Total("var")]
+    return root(var) * root(count(sweep, entry))
+
+
+def count(sweep: Sweep, entry: Entry) -> Value:
+    """The number of values behind a statistic, here and in any other tiles or ranks."""
+    if "count" in sweep.frame.operands or sweep.has_mask:
+        return entry[Total("count")]
+    return sweep.frame.number("values", "float64")
 
 
 def absorb_parameters(sweep: Sweep) -> Standardize | None:
@@ -81,8 +98,35 @@ def absorb_parameters(sweep: Sweep) -> Standardize | None:
 
 
 def summed_input(sweep: Sweep, at: Position) -> Value:
-    """s = x + pre_add."""
-    return rounded(at["x"] + at["pre_add"], sweep.formula.sum_dtype) if "pre_add" in at else at["x"]
+    """s = x * gate_activation(pre_gate) + pre_add."""
+    if "pre_add" not in at:
+        return gated(sweep, at, "pre_gate", at["x"])
+    if "pre_gate" not in at:
+        return rounded(at["x"] + at["pre_add"], sweep.formula.sum_dtype)
+    s = sweep.code.fma(at["x"], _gate(sweep, at, "pre_gate"), at["pre_add"])
+    return rounded(s, sweep.formula.sum_dtype)
+
+
+def gated(sweep: Sweep, at: Position, name: str, value: Value) -> Value:
+    """`value`, multiplied by the activation of the gate `name` if there is one."""
+    return value * _gate(sweep, at, name) if name in at else value
+
+
+def _gate(sweep: Sweep, at: Position, name: str) -> Value:
+    if (activation := sweep.formula.gate_activation) is None:
+        return at[name]
+    return evaluate(sweep, at, activation.value, z=at[name])[0]
+
+
+def activated(sweep: Sweep, at: Position, z: Value) -> Value:
+    activation = sweep.formula.activation
+    return z if activation is None else evaluate(sweep, at, activation.value, z=z)[0]
+
+
+def is_costly_gate(sweep: Sweep, name: str) -> bool:
+    """Whether there is a gate `name`, with an activation that is worth keeping in a stash."""
+    activation = sweep.formula.gate_activation
+    return name in sweep.frame.operands and activation is not None and is_costly(activation.value)
 
 
 def standardized(sweep: Sweep, at: Position, s: Value) -> Value:

@@ -5,34 +5,33 @@ from functools import partial
 from ...._plan.dtypes import HALVES
 from ...._plan.operands import STATISTICS
 from ..jit.trace import Value
-from . import formula, moments
+from . import formula, moments, scales
 from .places import Position, Total
 from .stash import Stash
 from .sweep import Factors, Sweep
 
 
 def forward(sweep: Sweep) -> None:
-    constant, activation = sweep.formula.constant, sweep.formula.activation
-
-    # Rounding a sum to a half type takes more instructions than all the rest.
-    rounds = "pre_add" in sweep.frame.operands and sweep.formula.sum_dtype in HALVES
-    has_two_passes = sweep.formula.step == "forward" and not constant
-    stash = sweep.stash(sweep.formula.sum_dtype) if rounds and has_two_passes else Stash()
+    constant = sweep.formula.constant
+    stash = _stash(sweep) if sweep.formula.step == "forward" and not constant else Stash()
 
     def source(at: Position) -> Value:
         s = formula.summed_input(sweep, at)
         stash.put(at, s)
         return s
 
-    def write(absorbed: formula.Standardize | None, at: Position) -> list[Factors]:
+    def results(absorbed: formula.Standardize | None, at: Position) -> tuple[Value, Value]:
+        """s and y."""
         s = stash.get(at, lambda: formula.summed_input(sweep, at))
         x_hat = absorbed(at, s) if absorbed else formula.standardized(sweep, at, s)
-        y = formula.before_activation(sweep, at, x_hat, absorbed is not None)
-        if activation:
-            (y,) = formula.evaluate(sweep, at, activation.value, z=y)
+        z = formula.before_activation(sweep, at, x_hat, absorbed is not None)
+        return s, at.masked(formula.gated(sweep, at, "gate", formula.activated(sweep, at, z)))
+
+    def write(absorbed: formula.Standardize | None, at: Position) -> list[Factors]:
+        s, y = results(absorbed, at)
         if "sum" in at:
             at["sum"] = s
-        at["y"] = at.masked(y)
+        at["y"] = scales.divide(sweep, at, y)
         return []
 
     if not constant:
@@ -43,7 +42,17 @@ def forward(sweep: Sweep) -> None:
         if sweep.formula.step == "forward":
             formula.fetch(sweep, statistics=constant)
             formula.derive(sweep)
-            sweep.apply(partial(write, formula.absorb_parameters(sweep)))
+            absorbed = formula.absorb_parameters(sweep)
+            if "row_scale" in sweep.frame.operands:
+                scales.measure_rows(sweep, lambda at: results(absorbed, at)[1])
+            sweep.apply(partial(write, absorbed))
+
+
+def _stash(sweep: Sweep) -> Stash:
+    """A place for s, if that is costly. Rounding it to a half type is, more than all the rest."""
+    if "pre_add" in sweep.frame.operands and sweep.formula.sum_dtype in HALVES:
+        return sweep.stash(sweep.formula.sum_dtype)
+    return sweep.stash(sweep.compute) if formula.is_costly_gate(sweep, "pre_gate") else Stash()
 
 
 def _finish(sweep: Sweep) -> None:

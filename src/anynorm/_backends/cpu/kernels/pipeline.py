@@ -22,7 +22,8 @@ def gains_from_pipelining(sweep: Sweep) -> bool:
     formula = sweep.formula
     if formula.step != "forward" or not sweep.frame.instruction_set.pipelines_rows:
         return False
-    has_costly_activation = formula.activation is not None and is_costly(formula.activation.value)
+    activations = filter(None, (formula.activation, formula.gate_activation))
+    has_costly_activation = any(is_costly(each.value) for each in activations)
     return has_costly_activation or sweep.frame.operands["x"].dtype in HALVES
 
 

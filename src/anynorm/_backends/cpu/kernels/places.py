@@ -143,7 +143,11 @@ class Position:
             )
         elif self.span.streaming and self.span.count is not None:
             non_temporal = frame["non_temporal"] > 0
-        self.memory(name).store(self.span, value, non_temporal, exact=name == "sum")
+        self.memory(name).store(self.span, value, non_temporal, exact=self.is_exact(name))
+
+    def is_exact(self, name: str) -> bool:
+        """Whether an output's values have been rounded to its dtype already."""
+        return name == "sum" and ("pre_add" in self or "pre_gate" not in self)
 
     def memory(self, name: str, ahead: Value | None = None) -> Memory:
         """Where an operand's line starts, or so many elements `ahead` of that."""

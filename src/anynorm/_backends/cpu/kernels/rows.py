@@ -154,7 +154,7 @@ class Rows(Sweep):
                 cover = Cover(
                     *chunk.inner, self.span_width, self.width, self.paired, streaming, doubled
                 )
-                for line in self._lines(chunk):
+                for line in self.lines(chunk):
                     if streaming:
                         positions = self._streaming_positions(line, cover, chunk)
                     else:
@@ -249,7 +249,7 @@ class Rows(Sweep):
                 for which, value in enumerate(found.values):
                     self.partial(chunk.number, which).store(Span(statistic), value)
 
-    def _lines(self, chunk: Chunk) -> Iterator[Line]:
+    def lines(self, chunk: Chunk) -> Iterator[Line]:
         """Loop over a chunk's lines in the order of memory, where the run may be the outer loop."""
 
         def steps() -> tuple[Value, Value, Value]:

@@ -167,9 +167,9 @@ class Sweep(ABC):
         names = [name for name in INPUT_STREAMS if name in self.key.names]
         if phase == "apply":
             return names
-        # This one is only ever added to the result.
-        unread = "dsum" if self.formula.step == "backward" else "residual"
-        return [name for name in names if name != unread]
+        # These only ever change the result.
+        unread = ("dsum",) if self.formula.step == "backward" else ("residual", "gate")
+        return [name for name in names if name not in unread]
 
     def stash(self, dtype: str) -> Stash:
         """A place for one value at each position of the tile. By default there is none."""

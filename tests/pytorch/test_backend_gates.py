@@ -1,0 +1,113 @@
+"""Gates, L2 norms and written-out layer norms, as `backend="anynorm"` finds them."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import anynorm
+
+from .cases import images
+from .test_backend import fresh_dynamo, ln, rewritten, rms, wide  # noqa: F401
+
+X, ROW, SAMPLE = (2, 3, 5), (5,), (2, 1, 5)
+
+
+def qwen3_next(x, w, gate):
+    return (w * rms(wide(x)).to(x.dtype) * F.silu(wide(gate))).to(x.dtype)
+
+
+def mamba2(x, w, gate):
+    return w * rms(wide(x) * F.silu(wide(gate))).to(x.dtype)
+
+
+def dit(x, branch, gate):
+    x = x + gate * branch
+    return ln(x), x * 2
+
+
+def cohere(x, w):
+    mean = x.mean(-1, keepdim=True)
+    variance = (x - mean).pow(2).mean(-1, keepdim=True)
+    return w * ((x - mean) * torch.rsqrt(variance + 1e-5))
+
+
+def textbook(x):
+    variance = x.var(-1, unbiased=False, keepdim=True)
+    return (x - x.mean(-1, keepdim=True)) / torch.sqrt(variance + 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "fused", "left"),
+    [
+        (qwen3_next, (X, ROW, X), "weight gate", []),
+        (mamba2, (X, ROW, X), "weight pre_gate", []),
+        (dit, (X, X, SAMPLE), "pre_add return_sum pre_gate", ["mul"]),
+        (cohere, (X, (3, 5)), "weight", []),
+        (textbook, (X,), "", []),
+        (lambda x, w: F.normalize(x, dim=1) * w, (X, (3, 1)), "weight", []),
+        (lambda x, g: ln(x).relu() * g, (X, X), "gate relu", []),
+        # Nothing can follow a gate in the formula, and the two gates have one activation.
+        (lambda x, g: (ln(x) * g).relu() + x, (X, X), "gate", ["relu", "add"]),
+        (lambda x, g: ln(x * g.tanh()) * F.silu(g), (X, X), "gate", ["tanh", "mul"]),
+        (lambda x, g: anynorm.layer_norm(x + g, 5, pre_gate=g), (X, X), "pre_gate", ["add"]),
+    ],
+)
+def test_it_is_fused_and_gives_the_same_results(function, shapes, fused, left):
+    graph = rewritten(function, *shapes)
+
+    assert (graph.norms, graph.operations) == ([fused], left)
+
+
+def test_a_gate_in_a_half_type_is_read_as_it_is():
+    graph = rewritten(qwen3_next, X, ROW, X, dtype=torch.bfloat16)
+
+    assert (graph.norms, graph.operations) == (["weight gate"], [])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.normalize(x, p=1),
+        lambda x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-5).sqrt(),
+    ],
+    ids=["L1 norm", "unbiased variance"],
+)
+def test_another_formula_is_left_alone(function):
+    assert rewritten(function, X).norms == []
+
+
+def test_a_gate_that_is_overwritten_before_backward_is_left_alone():
+    def overwrites(x, gate):
+        y = ln(x) * gate.sigmoid()
+        gate.mul_(2)
+        return y
+
+    assert "sigmoid" in rewritten(overwrites, X, X).operations
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+@pytest.mark.parametrize("scale", ["row", 0.02, torch.tensor(0.02)], ids=str)
+def test_an_8_bit_output_compiles_with_all_its_results(compiler, scale):
+    def norm(x, skip):
+        options = {"return_sum": True, "return_stats": True, "out_scale": scale}
+        y, total, stats, *scales = anynorm.rms_norm(
+            x, 5, pre_add=skip, out_dtype=torch.int8, **options
+        )
+        return y, total, stats.var, *scales
+
+    x, skip = images(*X), images(*X, seed=1)
+
+    found = torch.compile(norm, backend=compiler, fullgraph=True)(x, skip)
+
+    assert len(found) == len(norm(x, skip)) and all(map(torch.equal, found, norm(x, skip)))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_stock_operators_give_the_same_8_bit_output(dtype):
+    def norm(x):
+        return anynorm.layer_norm(x, 5, out_dtype=dtype, out_scale="row")
+
+    (y, scales), (expected, expected_scales) = torch.vmap(norm)(images(*X)), norm(images(*X))
+
+    assert y.dtype == dtype and torch.equal(y.float(), expected.float())
+    anynorm.testing.assert_close(scales, expected_scales)
