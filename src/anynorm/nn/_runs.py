@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
@@ -17,6 +17,7 @@ from .._backends import default_backend
 from .._dispatch.request import RECOMPUTE
 from .._frameworks.recycling import RECYCLED_FROM
 from .._frameworks.torch.allocation import run_in_model
+from ._inputs import Copies, run_in_training
 
 # The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
 RECOMPUTES = "_anynorm_recomputes"
@@ -28,6 +29,7 @@ class Record:
     # A test that a call is like the last that was examined, and whether that one took kernels.
     last: tuple[Callable[[Module, Any], bool] | None, bool] = None, False
     noted: tuple[str | None, ...] = ()  # The activations that have been put in `ran` since then.
+    copies: Copies = field(default_factory=dict)
     left_because: str | None = None
 
 
@@ -56,6 +58,8 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     x, activation = args[0], options.get("activation")
     if activation not in RECORDS.get(id(module), _EMPTY).noted:
         note(module, x, activation)
+    if is_grad_enabled():
+        return run_in_training(module, record_of(module).copies, function, args, options)
     if x.nbytes < RECYCLED_FROM:
         return function(*args, **options)
     return run_in_model(function, args, options)
