@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,12 @@ CONVNEXT = "transformers.models.convnext.modeling_convnext.ConvNextLayerNorm"
 BATCH_NORM_ACT = "timm.layers.BatchNormAct2d"
 ADN = "monai.networks.blocks.ADN"
 MONAI = {"in_channels": 8, "norm_dim": 2, "norm": "instance"}
+WAN = "diffusers.models.autoencoders.autoencoder_kl_wan.WanRMS_norm"
+
+
+def modeling(model, name):
+    return f"transformers.models.{model}.modeling_{model}.{name}"
+
 
 # The class, its arguments, its input's shape, and what `report` then says.
 CASES = [
@@ -50,6 +57,15 @@ CASES = [
     (ADN, (), MONAI | {"act": ("gelu", {"approximate": "tanh"})}, IMAGE, "cpu with gelu_tanh"),
     (ADN, (), MONAI | {"ordering": "AN", "act": "tanh"}, IMAGE, "ran on cpu\n"),
     (ADN, (), MONAI | {"act": "relu"}, IMAGE[1:], "ran on cpu\n"),
+    (modeling("olmo", "OlmoLayerNorm"), (8,), {}, TOKENS, "layer norm; ran on cpu"),
+    (modeling("detr", "DetrFrozenBatchNorm2d"), (8,), {}, IMAGE, "frozen batch norm; ran on cpu"),
+    (modeling("cohere", "CohereLayerNorm"), ((5, 8),), {}, TOKENS, "layer norm; ran on cpu"),
+    (modeling("chameleon", "ChameleonLayerNorm"), ((5, 8),), {}, TOKENS, "layer norm; ran on cpu"),
+    (modeling("squeezebert", "SqueezeBertLayerNorm"), (5,), {}, TOKENS, "channels; ran on cpu"),
+    (WAN, (8,), {"images": False}, (*IMAGE, 2), "scaled L2 norm over channels; ran on cpu"),
+    (WAN, (8, False), {"bias": True}, TOKENS, "scaled L2 norm; ran on cpu"),
+    ("diffusers.models.normalization.LpNorm", (), {}, TOKENS, "L2 norm; ran on cpu"),
+    ("timm.layers.FilterResponseNormAct2d", (8,), {}, IMAGE, "over pixels; ran on cpu with relu"),
 ]
 each_case = pytest.mark.parametrize(
     ("path", "args", "kwargs", "shape", "words"),
@@ -111,7 +127,13 @@ IMPOSTORS = {
     "eps outside the root": lambda self, x: (
         self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
     ),
-    "eps ignored": lambda self, x: nn.functional.rms_norm(x, (8,), self.weight, 1e-6),
+    "eps by dtype": lambda self, x: nn.functional.rms_norm(
+        x, (8,), self.weight, 1e-6 if x.dtype == torch.float32 else 1e-3
+    ),
+    "eps of the dtype": lambda self, x: nn.functional.rms_norm(x, (8,), self.weight),
+    "a literal eps outside the root": lambda self, x: (
+        self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6)
+    ),
     "weight first": lambda self, x: rms(self, self.weight * x),
     "weight unused": rms,
     "clamped": lambda self, x: self.weight * rms(self, x.clamp(-500, 500)),
@@ -120,7 +142,8 @@ IMPOSTORS = {
         self.weight * nn.functional.dropout(rms(self, x), 0.1, self.training)
     ),
     "by rank": lambda self, x: self.weight * rms(self, x) * (2 if x.dim() == 3 else 1),
-    "gated": lambda self, x, gate=None: self.weight * rms(self, x),
+    "gate added": lambda self, x, gate: self.weight * rms(self, x) + nn.functional.silu(gate),
+    "another default": lambda self, x, factor=2: self.weight * rms(self, x) * (factor or 1),
     "raises": lambda self, x: x.no_such_method(),
 }
 
@@ -134,6 +157,81 @@ def test_the_right_name_with_another_formula_is_left_alone(build, monkeypatch, f
 
     assert type(converted(norm)) is type(norm)
     assert "skipped: 1" in anynorm.report(norm)
+
+
+GATED = [
+    (modeling("qwen3_next", "Qwen3NextRMSNormGated"), (8,), "a silu gate after it"),
+    (modeling("mamba2", "Mamba2RMSNormGated"), (8, 4), "grouped RMS norm with a silu gate before"),
+    (modeling("falcon_h1", "FalconH1RMSNormGated"), (8, 0.1, 2), "grouped RMS norm with a silu"),
+]
+
+
+class WithGate(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        return self.norm(x[0], gate=x[1])
+
+
+@pytest.mark.parametrize(("path", "args", "words"), GATED, ids=lambda each: str(each)[-24:])
+def test_a_gated_norm_gives_the_stock_results_and_dtypes(build, path, args, words):
+    stock, x = WithGate(build(path, *args)), noise(2, *TOKENS)
+    ours = converted(stock)
+
+    assert_like_float64(ours, stock, x)
+    assert_like_float64(torch.compile(ours, fullgraph=True, backend="aot_eager"), stock, x)
+
+    assert words in anynorm.report(ours) and "; ran on cpu\n" in anynorm.report(ours)
+    for inputs in [(x[0], x[1].bfloat16()), (x[0].bfloat16(), x[1])]:
+        assert ours.norm(*inputs).dtype == stock.norm(*inputs).dtype
+
+
+def test_a_gate_that_is_left_out_or_broadcasts_is_treated_as_the_stock_class_treats_it(build):
+    required, optional = (build(path, *args) for path, args, _ in GATED[:2])
+    x, gate = noise(*TOKENS), noise(8, seed=1)
+
+    assert_like_float64(converted(optional), optional, x)
+    assert torch.equal(converted(required)(x, gate), required(x, gate))
+    with pytest.raises((AttributeError, TypeError)):
+        converted(required)(x)
+
+
+def test_a_further_argument_that_is_no_gate_sends_the_call_to_the_stock_forward(build, monkeypatch):
+    stock, x = build(LLAMA, 8), noise(*TOKENS)
+
+    def forward(self, x, skip=None):
+        return self.weight * rms(self, x if skip is None else x + skip)
+
+    monkeypatch.setattr(type(stock), "forward", forward)
+    ours = converted(stock)
+
+    assert_like_float64(ours, stock, x)
+    assert "stock" not in anynorm.report(ours)
+    assert torch.equal(ours(x, x.flip(0)), stock(x, x.flip(0)))
+
+
+def test_a_literal_eps_counts_and_an_attribute_that_is_ignored_does_not(build, monkeypatch):
+    stock = build(LLAMA, 8, 0.1)
+
+    def forward(self, x):
+        return nn.functional.rms_norm(x, (8,), self.weight, 3e-7)
+
+    monkeypatch.setattr(type(stock), "forward", forward)
+    ours = converted(stock)
+
+    assert_like_float64(ours, stock, noise(*TOKENS) * 1e-3)
+    assert "ran on cpu" in anynorm.report(ours)
+
+
+@pytest.mark.slow
+def test_nearly_all_the_libraries_norm_classes_are_converted_and_none_wrongly():
+    script = Path(__file__).parents[2] / "benchmarks" / "norm_classes.py"
+
+    output = subprocess.run([sys.executable, script], check=True, capture_output=True, text=True)
+
+    assert float(re.search(r"compute a norm, or (.*)%", output.stdout)[1]) >= 97
 
 
 def test_what_only_resembles_a_known_norm_is_left_alone(build):

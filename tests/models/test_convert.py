@@ -112,7 +112,7 @@ def test_a_registered_class_is_converted_but_not_its_subclass():
     assert type(converted(Child())) is Child
 
 
-@pytest.mark.parametrize("args", [(Scale(), scale_forward), (int, scale_forward), (Scale, None)])
+@pytest.mark.parametrize("args", [(Scale(), scale_forward), (int, scale_forward), (Scale, 3)])
 def test_register_refuses_wrong_arguments(args):
     with pytest.raises(TypeError, match="register: "):
         anynorm.nn.register(*args)

@@ -15,6 +15,9 @@ WAV2VEC2 |= {"num_attention_heads": 2, "num_conv_pos_embedding_groups": 2}
 WHISPER = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "num_mel_bins": 8}
 WHISPER |= {"max_source_positions": 10, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
 T5 = {"vocab_size": 20, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+MAMBA2 = {"num_heads": 4, "head_dim": 8, "n_groups": 2, "state_size": 4, "chunk_size": 4}
+QWEN3_NEXT = {"layer_types": ["linear_attention"], "mlp_only_layers": [0], "use_cache": False}
+QWEN3_NEXT |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
 
 TRANSFORMERS = {
     "resnet": (
@@ -29,6 +32,10 @@ TRANSFORMERS = {
     "whisper": (WHISPER, {"input_features": noise(2, 8, 20), "decoder_input_ids": IDS}),
     "llama": (TEXT | HEADS, {"input_ids": IDS}),
     "gemma3_text": (TEXT | HEADS, {"input_ids": IDS}),
+    "olmo": (TEXT | HEADS, {"input_ids": IDS}),
+    "cohere": (TEXT | HEADS | {"use_qk_norm": True}, {"input_ids": IDS}),
+    "mamba2": (TEXT | MAMBA2, {"input_ids": IDS}),
+    "qwen3_next": (TEXT | HEADS | QWEN3_NEXT, {"input_ids": IDS}),
     "t5": (T5, {"input_ids": IDS, "decoder_input_ids": IDS}),
 }
 

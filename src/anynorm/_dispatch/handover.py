@@ -25,7 +25,9 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     """Why Inductor should get this norm of `x` as stock operators, or None if it should not."""
     request = problem.request
     has_own_statistics = request.return_stats or problem.given or problem.group is not None
-    changes_input = "pre_add" in problem.specs or "pre_gate" in problem.specs
+    # The shift below must be that of the values that are normalized.
+    is_gated = "pre_gate" in problem.specs and problem.norm.center
+    changes_input = "pre_add" in problem.specs or is_gated
     if has_own_statistics or problem.masked or changes_input or request.backend:
         return None
     if problem.frozen:

@@ -11,8 +11,10 @@ from .. import functional
 from .._frameworks.torch.compat import own_children
 from . import _fusing, _probe, _sync
 from ._classes import Converted, EqualToStock, Forward, core_class
+from ._examples import example
 from ._recipes import Recipe
 from ._runs import normalize, note
+from ._stand_ins import TAILS
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
 # do things that a probe cannot see, so it is left alone until it is registered.
@@ -28,31 +30,41 @@ class Adapter(NamedTuple):
     has_channels: bool = False  # Whether it is a batch or a group norm, and so takes a mask.
 
 
-_REGISTERED: dict[type, Adapter] = {}
+_REGISTERED: dict[type, Adapter | None] = {}  # None for a class whose modules are to be probed.
 
 
-def register(cls: type[nn.Module], forward: Callable[..., Any]) -> None:
+def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) -> None:
     """Teach `convert` a norm class of your own.
 
-    A registration takes precedence over what `convert` knows by itself. It is not checked, so run
-    `verify` on a model that uses it.
+    Without `forward`, the class is probed: run on random inputs, and compared with the known
+    formulas. `convert` then does so for each of its modules that has other settings.
 
     Args:
         cls: A subclass of `torch.nn.Module`. Only this exact class is converted, not its
             subclasses.
-        forward: Converted modules call `forward(module, ...)` in place of their own forward.
+        forward: Converted modules call `forward(module, ...)` in place of their own forward. It
+            takes precedence over what `convert` knows by itself. It is not checked, so run
+            `verify` on a model that uses it.
+
+    Raises:
+        ValueError: If no formula fits an example of the class. Where its constructor's arguments
+            cannot be guessed there is no example, and `report` tells what `convert` has found.
 
     Example:
         >>> import anynorm, torch
         >>> class UnitRMS(torch.nn.Module):
         ...     def forward(self, x):
         ...         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
-        >>> anynorm.nn.register(UnitRMS, lambda module, x: anynorm.rms_norm(x, 2, eps=1e-6))
+        >>> anynorm.nn.register(UnitRMS)
         >>> anynorm.convert(UnitRMS())(torch.tensor([[3.0, -3.0]]))
         tensor([[ 1.0000, -1.0000]])
     """
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise TypeError(f"register: cls={cls!r} must be a subclass of torch.nn.Module")
+    if forward is None:
+        _check_example(cls)
+        _REGISTERED[cls] = None
+        return
     if not callable(forward):
         raise TypeError(f"register: forward={forward!r} must be a function of (module, input)")
 
@@ -61,6 +73,15 @@ def register(cls: type[nn.Module], forward: Callable[..., Any]) -> None:
         return forward(self, *args, **kwargs)
 
     _REGISTERED[cls] = Adapter("registered", recording_forward)
+
+
+def _check_example(cls: type[nn.Module]) -> None:
+    with _probe.isolated():
+        module = example(cls)
+    if module is not None and isinstance(reason := _probe.identify(module), str):
+        raise ValueError(
+            f"register: {cls.__name__} cannot be converted, since {reason}. Pass a forward for it."
+        )
 
 
 def registered(cls: type) -> Adapter | None:
@@ -78,7 +99,7 @@ def looks_like_a_norm(module: nn.Module) -> bool:
     return (
         named
         and not normalizes_weights
-        and set(own_children(module)) <= {"drop", "act", "parametrizations"}
+        and set(own_children(module)) - {"parametrizations"} in map(set, TAILS)
     )
 
 
@@ -90,11 +111,11 @@ def find(module: nn.Module) -> Adapter | str | None:
     cls = core_class(type(module))
     if known := _KNOWN.get((cls.__module__.partition(".")[0], cls.__name__)):
         return known(cls) or "its forward is not the one that anynorm knows"
-    if not looks_like_a_norm(module):
+    if cls not in _REGISTERED and not looks_like_a_norm(module):
         return None
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return _lazy_reason(module)
-    if not cls.__module__.startswith(_PROBED):
+    if cls not in _REGISTERED and not cls.__module__.startswith(_PROBED):
         return "its class is unknown; anynorm.nn.register can add it"
     recipe = _probe.identify(module)
     return recipe if isinstance(recipe, str) else _from_recipe(recipe, cls.forward)
@@ -134,10 +155,10 @@ def _modulated(cls: Any) -> Adapter | None:
     """The adapter for `AdaGroupNorm`, if it agrees with the installed version on an example."""
     with _probe.isolated():
         try:
-            example = cls(embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3).float()
+            module = cls(embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3).float()
             x, emb = torch.randn(3, 6, 4, 2).float(), torch.randn(3, 5).float()
-            found = _modulated_forward(example, x, emb, backend="reference")
-            agrees = _probe.agree([found], [example.forward(x, emb)])
+            found = _modulated_forward(module, x, emb, backend="reference")
+            agrees = _probe.agree([found], [module.forward(x, emb)])
         except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
             return None
     adapter = Adapter("modulated group norm", _modulated_forward, has_channels=True)
@@ -161,9 +182,9 @@ def _synchronized(cls: Any) -> Adapter | None:
     """The adapter for `SyncBatchNormAct`, if it agrees with that class on an example."""
     with _probe.isolated():
         # In eval mode, which needs no other rank.
-        example, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
-        example.drop, example.act = nn.Tanh(), nn.ReLU6()
-        agrees = _probe.agree([_synchronized_forward(example, x)], [example.forward(x)])
+        module, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
+        module.drop, module.act = nn.Tanh(), nn.ReLU6()
+        agrees = _probe.agree([_synchronized_forward(module, x)], [module.forward(x)])
     adapter = Adapter(
         "synchronized batch norm", _synchronized_forward, _sync.Synchronized, has_channels=True
     )

@@ -8,7 +8,7 @@ import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,29 @@ from torch.nn import functional as F
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.dtypes import FLOATS
 from ._classes import Forward
-from ._recipes import FORMS, Dtypes, Form, Recipe
+from ._forms import FORMS, LAST
+from ._recipes import Dtypes, Gate, Recipe
 from ._stand_ins import (
-    Slot,
+    EPS,
+    TRACKED,
     Subject,
     describe,
     example_input,
     has_only_widths,
+    literal_eps,
     noise,
     resized,
     stand_in,
 )
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
+# A class that accepts inputs of both the usual ranks is taken to treat all ranks alike.
+_USUAL_RANKS, _OTHER_RANKS = (4, 3), (5, 2)
+_GATES = [
+    Gate(keyword, activation)
+    for keyword in ("gate", "pre_gate")
+    for activation in ("silu", "sigmoid")
+]
 _FOUND: dict[tuple[Any, ...], Recipe | str] = {}
 
 
@@ -83,76 +93,148 @@ def _close(a: Tensor, b: Tensor) -> bool:
 
 
 def _search(subject: Subject) -> Recipe | str:
-    """Try each form in turn."""
-    names = subject.tensors.keys() | subject.settings.keys()
-    has = "weight" in names, "bias" in names, bool(subject.children)
-    weight = subject.tensors.get("weight", Slot(None, False))
-    # Each try takes milliseconds, so the forms whose attributes the module has come first.
-    forms = [form for form in FORMS if form.needs in names]
-    forms += [form for form in FORMS if form.needs is None]
-    for form, offset in itertools.product(forms, (0.0, 1.0)):
-        recipe = Recipe(form, subject.eps, *has, offset, len(weight.shape or ()))
-        if _matches(recipe, subject):
-            dtypes = _dtypes(subject, form, autocast=False)
-            # Under autocast the class may accept more pairs of dtypes, which fall back to the stock
-            # forward. But the pairs that it accepts anyway must give the same dtype.
-            if not set(dtypes) <= set(_dtypes(subject, form, autocast=True)):
-                return "it has a rule of its own for autocast"
-            with _WideningMode():
-                y = stand_in(subject).forward(example_input(subject, form, 4))
-            return recipe._replace(dtypes=dtypes, follows_autocast=y.dtype == torch.float64)
+    """Try each candidate in turn."""
+    for recipe in _candidates(subject):
+        if not (ranks := _matching_ranks(recipe, subject)):
+            continue
+        x = example_input(subject, recipe.form, ranks[0])
+        dtypes = _dtypes(recipe, subject, x, autocast=False)
+        # Under autocast the class may accept more dtypes, which fall back to the stock forward.
+        # But those that it accepts anyway must give the same dtype.
+        if not set(dtypes) <= set(_dtypes(recipe, subject, x, autocast=True)):
+            return "it has a rule of its own for autocast"
+        with _WideningMode():
+            y = stand_in(subject).forward(x, *([x] if recipe.gate else []))
+        return recipe._replace(
+            ranks=None if ranks == _USUAL_RANKS else ranks,
+            dtypes=dtypes,
+            follows_autocast=y.dtype == torch.float64,
+        )
     return "a probe found it to compute no formula that anynorm has"
 
 
-def _matches(recipe: Recipe, subject: Subject) -> bool:
-    """Whether `recipe` agrees with the module at each rank, mode and memory order tried."""
+def _candidates(subject: Subject) -> Iterator[Recipe]:
+    """Each try takes milliseconds, so the likely recipes come first."""
+    present = subject.tensors.keys() | subject.settings.keys()
+    forms = [form for form in FORMS if form.needs in present]
+    forms += [form for form in FORMS if form.needs is None]
+    gates = [*_GATES, None] if len(subject.arguments) > 1 else [None]
+    # A class may have an attribute for eps, and still use a literal.
+    attributes = [subject.eps, None] if subject.eps else [None]
+    for attribute, (weight, bias), form in itertools.product(attributes, _roles(subject), forms):
+        eps = attribute or literal_eps(subject.cls, 1e-12 if form.is_l2 else 1e-5)
+        shape = subject.tensors[weight].shape if weight else None
+        offsets = (0.0, 1.0) if shape is not None else (0.0,)
+        for offset, gate in itertools.product(offsets, gates if form.axis == LAST else [None]):
+            if eps is not None:
+                operands = weight, bias, subject.tail, offset, gate, len(shape or ())
+                yield Recipe(form, subject.arguments, eps, *operands)
+
+
+def _roles(subject: Subject) -> list[tuple[str | None, str | None]]:
+    """Which of the module's tensors may be its weight, and which its bias."""
+    names = [name for name in subject.tensors if name not in TRACKED]
+    if len(names) == 2:
+        first, second = sorted(names, key=lambda name: name.startswith("b"))
+        return [(first, second)] if "weight" in names else [(first, second), (second, first)]
+    if not names:
+        return [(None, None)]
+    (name,) = names
+    roles: list[tuple[str | None, str | None]] = [(None, name) if name == "bias" else (name, None)]
+    # Some classes keep a buffer of ones only to hand it to other libraries' kernels.
+    return [*roles, (None, None)] if subject.tensors[name].is_buffer else roles
+
+
+class _Trial(NamedTuple):
+    """One call, on which a recipe must agree with the class."""
+
+    rank: int
+    training: bool
+    contiguous: bool
+    has_gate: bool
+
+
+def _results(subject: Subject, forward: Forward, recipe: Recipe, trial: _Trial) -> list[Any] | None:
+    """The output, the gradients and the buffers after one call, or None if that fails."""
+    eps = EPS if isinstance(recipe.eps, str) else recipe.eps
+    module = stand_in(subject._replace(least_variance=eps / EPS)).train(trial.training)
+    x = example_input(subject, recipe.form, trial.rank, eps)
+    inputs = [x, 2 * noise(x.shape, seed=5)] if trial.has_gate else [x]
+    if not trial.contiguous:
+        inputs = [_permuted(each, recipe) for each in inputs]
+    leaves = [*(each.requires_grad_() for each in inputs), *module.parameters()]
+    try:
+        y = forward(module, *inputs)
+        if y.shape != x.shape:  # A weight that is meant for another rank has broadcast it.
+            return None
+        gradients = torch.autograd.grad(y, leaves, noise(y.shape, seed=1), allow_unused=True)
+    except Exception:  # Another library's code, on an input that may not suit it.
+        return None
+    return [y.detach(), *gradients, *module.buffers()]
+
+
+def _permuted(x: Tensor, recipe: Recipe) -> Tensor:
+    """Channels-last for an image. A sequence has two axes swapped, as its heads and tokens."""
+    axis, place = 1, min(2, x.dim() - 1) if recipe.form.axis == LAST else -1
+    if recipe.form.axis == LAST and recipe.weight_rank > 1:
+        axis, place = 0, 1  # Along a weight's own axes, its order competes with the input's.
+    return x.movedim(axis, place).contiguous().movedim(place, axis)
+
+
+def _matching_ranks(recipe: Recipe, subject: Subject) -> tuple[int, ...]:
+    """The ranks of input at which `recipe` agrees with the class. At the usual ones it must."""
 
     def refuse_fallback(*args: Any) -> None:
         raise LookupError
 
-    dtypes = tuple(((torch.float32, weight), torch.float32) for weight in (torch.float32, None))
+    optional = (torch.float32, None)
+    keys = itertools.product([torch.float32], optional, optional)
     # The reference back end needs no compilation, which keeps `convert` quick.
-    ours = recipe._replace(dtypes=dtypes).forward(refuse_fallback, backend="reference")
-    form = recipe.form
-    for rank, training, contiguous in itertools.product((4, 3), (True, False), (True, False)):
-        if form.rank not in (None, rank):
-            continue
-        # The non-contiguous input is channels-last for an image, and has heads and tokens swapped
-        # for a sequence.
-        place = 1 if contiguous else -1 if form.axis == 1 else 2
-        try:
-            x = example_input(subject, form, rank).movedim(1, place).contiguous().movedim(place, 1)
-            found = _results(ours, stand_in(subject).train(training), x)
-            expected = _results(subject.cls.forward, stand_in(subject).train(training), x)
-        except Exception:  # Another library's code, on an input that may not suit it.
-            return False
-        if not agree(found, expected) or found[0].stride() != expected[0].stride():
+    any_call = recipe._replace(dtypes=tuple((key, torch.float32) for key in keys))
+    ours = any_call.forward(refuse_fallback, backend="reference")
+    accepted = []
+    for rank in (*_USUAL_RANKS, *_OTHER_RANKS):
+        agrees = _agrees_at(rank, ours, recipe, subject)
+        if agrees:
+            accepted.append(rank)
+        elif agrees is False and rank in _USUAL_RANKS:
+            return ()
+        if tuple(accepted) == _USUAL_RANKS:
+            break
+    # In a matrix the channels are the last axis too, so that alone identifies no form.
+    return () if accepted == [2] else tuple(accepted)
+
+
+def _agrees_at(rank: int, ours: Forward, recipe: Recipe, subject: Subject) -> bool | None:
+    """The result is None if the class refuses inputs of this rank."""
+    both, gates = (True, False), (True, False) if recipe.gate else (False,)
+    for trial in itertools.starmap(_Trial, itertools.product([rank], both, both, gates)):
+        expected = _results(subject, subject.cls.forward, recipe, trial)
+        if expected is None:
+            if trial.contiguous and trial.has_gate == bool(recipe.gate):
+                return None
+            continue  # It may need its gate, or a layout that it can view.
+        found = _results(subject, ours, recipe, trial)
+        if not (found and agree(found, expected) and found[0].stride() == expected[0].stride()):
             return False
     return True
 
 
-def _results(forward: Forward, module: nn.Module, x: Tensor) -> list[Any]:
-    """The output, the gradients of the input and parameters, and the buffers after one call."""
-    x = x.detach().requires_grad_()
-    y = forward(module, x)
-    leaves = [x, *module.parameters()]
-    gradients = torch.autograd.grad(y, leaves, noise(y.shape, seed=1), allow_unused=True)
-    return [y.detach(), *gradients, *module.buffers()]
-
-
-def _dtypes(subject: Subject, form: Form, autocast: bool) -> Dtypes:
-    """The output's dtype for each pair of input and weight dtypes that the module accepts."""
+def _dtypes(recipe: Recipe, subject: Subject, x: Tensor, autocast: bool) -> Dtypes:
+    """The output's dtype for each combination of the operands' dtypes that the module accepts."""
     found = {}
-    x = example_input(subject, form, 4)
-    for x_dtype, dtype in itertools.product(_FLOATS, _FLOATS):
+    for dtype in _FLOATS:
         module = stand_in(subject).to(dtype)
-        weight = getattr(module, "weight", None)
-        try:
-            with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
-                y = module.forward(x.to(x_dtype))
-        except Exception:
-            continue  # Such a call falls back to the stock forward, which raises its own error.
-        found[x_dtype, None if weight is None else dtype] = y.dtype
+        has_weight = recipe.weight is not None and getattr(module, recipe.weight) is not None
+        gates = (None, *_FLOATS) if recipe.gate else (None,)
+        for x_dtype, gate_dtype in itertools.product(_FLOATS, gates):
+            inputs = [x.to(each, copy=True) for each in (x_dtype, gate_dtype) if each]
+            try:
+                with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
+                    y = module.forward(*inputs)
+            except Exception:
+                continue  # Such a call falls back to the stock forward, which raises its own error.
+            found[x_dtype, dtype if has_weight else None, gate_dtype] = y.dtype
     return tuple(found.items())
 
 

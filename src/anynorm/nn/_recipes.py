@@ -1,164 +1,132 @@
-"""The formulas that other libraries' norm classes compute, and forwards that run them."""
+"""What a probe has found out about a norm class, and the forward that is built from that."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import functional
 from .._frameworks.torch.compat import parameter
 from . import _fusing
 from ._classes import Forward
-from ._modules import as_nchw_parameter, batch_norm
-from ._runs import normalize, note_words, refuse_mask
+from ._forms import Form
+from ._runs import note_words, refuse_mask
+
+# The dtypes of the input, the weight and the gate. None stands for one that is absent.
+Operands = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
+Dtypes = tuple[tuple[Operands, torch.dtype], ...]
 
 
-def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-    return normalize(module, functional.layer_norm, x, x.shape[-1], weight, bias, eps, **options)
+class Gate(NamedTuple):
+    """What a forward does with its second argument."""
 
-
-def _rms(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-    return normalize(module, functional.rms_norm, x, x.shape[-1], weight, eps, **options)
-
-
-def _permuted(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
-    """Layer norm over the channels of an image, by permuting them to the last axis and back."""
-    return _layer(module, x.permute(0, 2, 3, 1), *operands, **options).permute(0, 3, 1, 2)
-
-
-def _written_out(axis: int, center: bool) -> Forward:
-    """The form of a norm over `axis` that a class writes out in elementwise operators.
-
-    Such operators keep the input's memory order, and so does `standardize`.
-    """
-
-    def run(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-        if axis == 1:
-            weight, bias = as_nchw_parameter(weight), as_nchw_parameter(bias)
-        return normalize(
-            module, functional.standardize, x, axis, weight, bias, eps, center=center, **options
-        )
-
-    return run
-
-
-def _group(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
-    return normalize(module, functional.group_norm, x, module.num_groups, *operands, **options)
-
-
-def _batch(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
-    return batch_norm(module, x, **options)
-
-
-def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-    """Batch norm that always uses its running statistics, even in training."""
-    mean, var = module.running_mean, module.running_var
-    return normalize(
-        module, functional.batch_norm, x, mean, var, weight, bias, False, 0.0, eps, **options
-    )
-
-
-def _has_trained_statistics(module: Any) -> bool:
-    """Written-out frozen batch norms give their statistics a gradient, which kernels do not."""
-    return module.running_mean.requires_grad or module.running_var.requires_grad
-
-
-class Form(NamedTuple):
-    """One kind of norm that a class may turn out to compute."""
-
-    name: str
-    run: Forward  # Called as `run(module, x, weight, bias, eps, **options)`.
-    axis: int  # The axis of the channels.
-    rank: int | None = None  # The number of axes that the input must have; None allows any.
-    needs: str | None = None  # An attribute of the module that this form reads, and others do not.
-
-    @property
-    def has_channels(self) -> bool:
-        """Whether it is a batch or a group norm, whose statistics span the spatial axes."""
-        return self.run in (_group, _batch, _frozen)
-
-
-# The probe takes the first that matches. Forms of one name differ in the result's memory order.
-FORMS = (
-    Form("RMS norm", _written_out(-1, center=False), -1),
-    Form("RMS norm", _rms, -1),
-    Form("layer norm", _layer, -1),
-    Form("layer norm", _written_out(-1, center=True), -1),
-    Form("layer norm over channels", _permuted, 1, 4),
-    Form("layer norm over channels", _written_out(1, center=True), 1, 4),
-    Form("RMS norm over channels", _written_out(1, center=False), 1, 4),
-    Form("group norm", _group, 1, needs="num_groups"),
-    Form("batch norm", _batch, 1, 4, needs="momentum"),
-    Form("frozen batch norm", _frozen, 1, 4, needs="running_mean"),
-)
-
-Dtypes = tuple[tuple[tuple[torch.dtype, torch.dtype | None], torch.dtype], ...]
+    keyword: str  # "gate" or "pre_gate".
+    activation: str
 
 
 class Recipe(NamedTuple):
     """All that the probe has found out about a class, from which its new forward is built."""
 
     form: Form
-    eps: str  # The name of the attribute that holds eps.
-    has_weight: bool  # Whether the attribute exists; it may still be None.
-    has_bias: bool
-    has_tail: bool  # The children `drop` and `act` follow the norm, as in timm.
+    arguments: tuple[str, ...]  # The names of the forward's, the input's first.
+    eps: str | float  # The name of the attribute that holds it, or the literal in the forward.
+    weight: str | None  # The name of the attribute, which may still hold None.
+    bias: str | None
+    tail: tuple[str, ...]  # The children that follow the norm, as timm's `drop` and `act` do.
     offset: float = 0.0  # Added to the weight.
-    weight_rank: int = (
-        1  # That of the probe's weight, which is a guess if the module's was sharded.
-    )
-    dtypes: Dtypes = ()  # The output's dtype for each pair of the input's and the weight's.
+    gate: Gate | None = None
+    weight_rank: int = 1  # That of the probe's weight: a guess, if the module's was sharded.
+    ranks: tuple[int, ...] | None = None  # The numbers of axes that an input may have, or any.
+    dtypes: Dtypes = ()  # The output's dtype, for each combination that the class accepts.
     # Whether the class returns whatever dtype PyTorch's norm function gives, without casting back.
     follows_autocast: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.form.name} with 1 + weight" if self.offset else self.form.name
+        additions = ["1 + weight"] if self.offset else []
+        if self.gate:
+            place = "before" if self.gate.keyword == "pre_gate" else "after"
+            additions.append(f"a {self.gate.activation} gate {place} it")
+        return f"{self.form.name} with {' and '.join(additions)}" if additions else self.form.name
 
     def forward(self, stock: Forward, **fixed: Any) -> Forward:
         """Build a forward that replaces `stock`, and passes the options `fixed` on every call.
 
-        It falls back to `stock` for any input that the probe did not cover.
+        It falls back to `stock` for any call that the probe did not cover.
         """
-        run, rank, eps = self.form.run, self.form.rank, self.eps
-        has_weight, has_bias, has_tail = self.has_weight, self.has_bias, self.has_tail
+        run, per_channel, is_frozen = self.form.run, self.form.has_channels, self.form.is_frozen
+        names, ranks, weight_rank, tail = self.arguments, self.ranks, self.weight_rank, self.tail
+        eps, weight_name, bias_name = self.eps, self.weight, self.bias
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
-        per_channel = self.form.has_channels
-        weight_rank, is_frozen = self.weight_rank, self.form.run is _frozen
+        gate_keyword, gate_activation = self.gate or (None, None)
         if self.offset:
             fixed["weight_offset"] = self.offset
 
-        def forward(self: Any, x: Any = None, /, **by_name: Any) -> Any:
-            if x is None and len(by_name) == 1:
-                (x,) = by_name.values()
-            weight = parameter(self, "weight") if has_weight else None
-            dtype = dtypes.get((x.dtype, None if weight is None else weight.dtype))
+        def forward(self: Any, /, *args: Any, **by_name: Any) -> Any:
+            if len(args) == 1 and not by_name:
+                x, gate = args[0], None
+            else:
+                x, gate = _input_and_gate(names, args, by_name)
+            weight = None if weight_name is None else parameter(self, weight_name)
+            dtype = None
+            if isinstance(x, Tensor):
+                weight_dtype = None if weight is None else weight.dtype
+                dtype = dtypes.get((x.dtype, weight_dtype, None if gate is None else gate.dtype))
             if (
                 dtype is None
-                or (rank is not None and x.dim() != rank)
+                or (ranks is not None and x.dim() not in ranks)
                 or (weight is not None and weight.dim() != weight_rank)
                 or (is_frozen and _has_trained_statistics(self))
             ):
                 refuse_mask(self, "the probe covered no such input")
                 note_words(self, "its stock forward: the probe covered no such input")
-                return stock(self, x)
+                return stock(self, *args, **by_name)
             options = dict(fixed)
-            if not follows_autocast and not (dtype is x.dtype is torch.float32):
+            if gate is not None:
+                options.update({str(gate_keyword): gate, "gate_activation": gate_activation})
                 options["out_dtype"] = dtype
-            fused = None
-            if has_tail and _fusing.is_no_op(self.drop):
-                fused = _fusing.activation_options(self.act, per_channel)
-                if fused and run is _frozen:
-                    fused = _fusing.without_more_memory(self.act, fused)
-                options.update(fused or {})
+            elif not follows_autocast and not (dtype is x.dtype is torch.float32):
+                options["out_dtype"] = dtype
+            fused = _fused_tail(self, tail, per_channel, is_frozen) if tail else None
+            options.update(fused or {})
             y = run(
                 self,
                 x,
                 weight,
-                parameter(self, "bias") if has_bias else None,
-                getattr(self, eps),
+                None if bias_name is None else parameter(self, bias_name),
+                getattr(self, eps) if isinstance(eps, str) else eps,
                 **options,
             )
-            return self.act(self.drop(y)) if has_tail and not fused else y
+            for name in () if fused else tail:
+                y = getattr(self, name)(y)
+            return y
 
         return forward
+
+
+def _input_and_gate(
+    names: tuple[str, ...], args: tuple[Any, ...], by_name: dict[str, Any]
+) -> tuple[Any, Tensor | None]:
+    """The first two arguments. The input is None if the others are anything but that one gate."""
+    is_bound = len(args) <= len(names) and all(name in names[len(args) :] for name in by_name)
+    values = [*args, *[by_name.get(name) for name in names[len(args) :]], None]
+    x, gate, others = values[0], values[1], values[2:]
+    if not is_bound or any(other is not None for other in others):
+        return None, None
+    is_like_x = isinstance(x, Tensor) and isinstance(gate, Tensor) and gate.shape == x.shape
+    return (x, gate) if gate is None or is_like_x else (None, None)
+
+
+def _fused_tail(
+    module: Any, tail: tuple[str, ...], per_channel: bool, is_frozen: bool
+) -> dict[str, Any] | None:
+    """The options that do what the children `tail` do, if there are any."""
+    if len(tail) > 1 and not _fusing.is_no_op(getattr(module, tail[0])):
+        return None
+    activation = getattr(module, tail[-1])
+    fused = _fusing.activation_options(activation, per_channel)
+    return _fusing.without_more_memory(activation, fused) if fused and is_frozen else fused
+
+
+def _has_trained_statistics(module: Any) -> bool:
+    """Written-out frozen batch norms give their statistics a gradient, which kernels do not."""
+    return module.running_mean.requires_grad or module.running_var.requires_grad

@@ -1,7 +1,9 @@
 """Stand-ins for a norm module, which a probe can run without touching the module itself."""
 
 import inspect
+from collections.abc import Iterator
 from numbers import Integral, Real
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +12,17 @@ from torch.nn.utils import parametrize
 
 from .._frameworks.torch.compat import own_buffers, own_children, own_parameters
 from ._classes import core_class, saved_forwards
-from ._recipes import Form
+from ._forms import Form
 
-# The parameters and buffers that a plain norm may have, by their names in PyTorch's modules.
-_TENSORS = {"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}
+# The buffers of PyTorch's batch norm. Besides them, a plain norm has at most a weight and a bias.
+TRACKED = ("running_mean", "running_var", "num_batches_tracked")
+# The children that may follow a plain norm, in their order.
+TAILS = ((), ("drop", "act"), ("act",), ("activation",))
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # Those that every module has.
 # This eps is large, so that results differ visibly if a class ignores it or adds it outside the
 # square root.
-_EPS = 0.3
+EPS = 0.3
+_LARGEST_LITERAL_EPS = 0.1
 # The settings that may state the number of channels, and the number that a probe prefers.
 _WIDTHS = ("normalized_shape", "num_features", "num_channels")
 _WIDTH = 12
@@ -35,28 +40,33 @@ class Subject(NamedTuple):
 
     cls: Any
     settings: dict[str, Any]  # The plain attributes that the module's own class has set.
-    eps: str  # The name of the one that holds eps.
+    eps: str | None  # The name of the one that holds eps.
     tensors: dict[str, Slot]
-    children: tuple[str, ...]
+    tail: tuple[str, ...]
+    arguments: tuple[str, ...]  # The names of the forward's.
+    least_variance: float = 1.0  # The size of the running variance that a stand-in gets.
 
 
 def describe(module: nn.Module) -> Subject | str:
     """The subject of a probe of `module`, or the reason why it is no plain norm."""
     cls, tensors = core_class(type(module)), _tensors(module)
-    children = tuple(name for name in own_children(module) if name != "parametrizations")
+    children = set(own_children(module)) - {"parametrizations"}
     # Accelerate's hook would make each module a new case to probe.
     others = {*_MODULE_ATTRIBUTES, *tensors, *saved_forwards(module), "forward", "_hf_hook"}
     settings = {name: value for name, value in vars(module).items() if name not in others}
-    if len(inspect.signature(cls.forward).parameters) != 2:
-        return "its forward takes more than an input"
+    _, *arguments = inspect.signature(cls.forward).parameters.values()
+    if not _are_input_and_gate(arguments):
+        return "its forward takes more than an input and a gate"
     if hasattr(module, "process_group"):
         return "it takes statistics across processes"
-    if set(children) not in (set(), {"drop", "act"}) or not set(tensors) <= _TENSORS:
+    tail = next((tail for tail in TAILS if set(tail) == children), None)
+    if tail is None or len(tensors.keys() - set(TRACKED)) > 2:
         return "it has parameters or children that a plain norm has not"
-    eps = [n for n in ("variance_epsilon", "eps", "epsilon") if isinstance(settings.get(n), Real)]
-    if not eps:
-        return "it has no eps attribute"
-    subject = Subject(cls, settings | {eps[0]: _EPS}, eps[0], tensors, children)
+    eps = next((n for n, v in settings.items() if "eps" in n.split("_") and _is_number(v)), None)
+    eps = next((n for n in ("variance_epsilon", "epsilon") if _is_number(settings.get(n))), eps)
+    if eps is not None:
+        settings[eps] = EPS
+    subject = Subject(cls, settings, eps, tensors, tail, tuple(each.name for each in arguments))
     # Between calls, a sharded model keeps only a part of each weight, or nothing.
     width = _stated_width(subject)
     if width or any(slot.shape == (0,) for slot in tensors.values()):
@@ -64,9 +74,43 @@ def describe(module: nn.Module) -> Subject | str:
     return subject
 
 
+def _are_input_and_gate(arguments: list[inspect.Parameter]) -> bool:
+    """Whether a call that leaves out all but the first one or two passes None for the others."""
+    if not arguments or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in arguments):
+        return False
+    is_gate_plain = all(p.default is None or p.default is p.empty for p in arguments[1:2])
+    return is_gate_plain and all(p.default is None for p in arguments[2:])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def literal_eps(cls: type, default: float) -> float | None:
+    """The one small number in the methods of `cls`, or else the `default` of PyTorch's function.
+
+    With several, the class may choose among them by something that a probe does not vary.
+    """
+    found = set()
+    for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
+        for name, method in vars(base).items():
+            method = inspect.unwrap(method)
+            if name != "__init__" and inspect.isfunction(method):
+                numbers = (*_constants(method.__code__), *(method.__defaults__ or ()))
+                found |= {n for n in numbers if type(n) is float and 0 < n <= _LARGEST_LITERAL_EPS}
+    return None if len(found) > 1 else next(iter(found), default)
+
+
+def _constants(code: CodeType) -> Iterator[Any]:
+    for constant in code.co_consts:
+        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
+
+
 def has_only_widths(subject: Subject) -> bool:
     """Whether the module has no size but its width, and no setting that could hold one."""
     others = [value for name, value in subject.settings.items() if name not in _WIDTHS]
+    if "scale" in subject.settings:  # As a rule, it is the root of the width.
+        return False
     are_plain = all(value is None or isinstance(value, bool | float | str) for value in others)
     shapes = [slot.shape for slot in subject.tensors.values() if slot.shape]
     # A weight of one value may be meant to broadcast.
@@ -106,26 +150,33 @@ def stand_in(subject: Subject) -> nn.Module:
             tensor = None
         elif name == "num_batches_tracked":
             tensor = torch.full(shape, 2)
+        elif name == "running_var":
+            tensor = noise(shape, seed).abs() * subject.least_variance
         else:
-            tensor = noise(shape, seed).abs() if name == "running_var" else noise(shape, seed)
+            tensor = noise(shape, seed)
         if is_buffer:
             nn.Module.register_buffer(module, name, tensor)
         else:
             parameter = None if tensor is None else nn.Parameter(tensor)
             nn.Module.register_parameter(module, name, parameter)
-    if subject.children:
-        # These two functions do not commute, so the result shows which is applied first.
-        module.drop, module.act = nn.Softplus(), nn.Softsign()
+    # These two functions do not commute, so the result shows which is applied first.
+    for name, layer in zip(subject.tail, (nn.Softplus, nn.Softsign), strict=False):
+        module.add_module(name, layer())
     return module
 
 
-def example_input(subject: Subject, form: Form, rank: int) -> Tensor:
-    """A random input of `rank` axes, with the module's number of channels on the form's axis."""
-    sizes = [slot.shape[-1] for slot in subject.tensors.values() if slot.shape]
-    channels = sizes[0] if sizes else _stated_width(subject) or _WIDTH
-    shape = [2, 3, 2][: rank - 1]
-    shape.insert(form.axis % rank, channels)
-    x = noise(shape, seed=0) + 0.5
+def example_input(subject: Subject, form: Form, rank: int, eps: float = EPS) -> Tensor:
+    """A random input of `rank` axes that fits the module. In its first sample, `eps` matters."""
+    shapes = [slot.shape for slot in subject.tensors.values() if slot.shape]
+    vectors = [shape[0] for shape in shapes if len(shape) == 1]
+    sizes = [2, 3, 2, 2][: rank - 1]
+    sizes.insert(form.axis % rank, vectors[0] if vectors else _stated_width(subject) or _WIDTH)
+    for shape in shapes:
+        if 1 < len(shape) <= rank:  # It broadcasts against the last axes.
+            for axis in range(-len(shape), 0):
+                sizes[axis] = shape[axis] if shape[axis] > 1 else sizes[axis]
+    x = noise(sizes, seed=0) + 0.5
+    x[0] *= eps / sizes[form.axis] ** 0.5 if form.is_l2 else (eps / EPS) ** 0.5
     x[1] *= 1000  # Large values reveal a class that clamps its input.
     return x
 
@@ -137,7 +188,7 @@ def noise(shape: Any, seed: int) -> Tensor:
 def _tensors(module: nn.Module) -> dict[str, Slot]:
     # FSDP and pruning turn parameters into plain attributes.
     tensors: dict[str, Any] = {
-        n: t for n, t in vars(module).items() if n in _TENSORS and isinstance(t, Tensor)
+        n: t for n, t in vars(module).items() if isinstance(t, Tensor) and "eps" not in n
     }
     tensors.update(own_parameters(module).items())
     if parametrize.is_parametrized(module):

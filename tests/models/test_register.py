@@ -1,0 +1,96 @@
+"""`register` without a forward probes a user's own class."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import anynorm
+
+from .common import assert_like_float64, converted, noise, shaken
+
+
+class Textbook(nn.Module):
+    def __init__(self, dim, eps=1e-3):
+        super().__init__()
+        self.eps, self.gain = eps, nn.Parameter(torch.ones(dim))
+
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True) + self.eps).sqrt() * self.gain
+
+
+class WrittenOut(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(config.width))
+        self.scale = nn.Parameter(torch.ones(config.width))
+
+    def forward(self, x):
+        var, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+        return (x - mean) * (var + 1e-4).rsqrt() * self.scale + self.shift
+
+
+class Unit(nn.Module):
+    def forward(self, x):
+        return F.normalize(x, dim=-1)
+
+
+class Unbiased(Textbook):
+    def forward(self, x):
+        return (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + self.eps) * self.gain
+
+
+class Config:
+    width = 8
+
+
+@pytest.fixture(autouse=True)
+def empty_registry(monkeypatch):
+    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
+
+
+@pytest.mark.parametrize(
+    ("stock", "words"),
+    [(Textbook(8), "RMS norm"), (WrittenOut(Config), "layer norm"), (Unit(), "L2 norm")],
+    ids=lambda each: type(each).__name__,
+)
+def test_a_class_with_a_known_formula_is_converted_once_it_is_registered(stock, words):
+    assert type(converted(shaken(stock))) is type(stock)
+
+    anynorm.nn.register(type(stock))
+    ours = pickle.loads(pickle.dumps(converted(stock)))
+
+    assert_like_float64(ours, stock, noise(3, 5, 8) / 30)
+    assert f"{words}; ran on cpu" in anynorm.report(ours)
+
+
+def test_a_class_with_another_formula_is_refused_and_stays_unknown():
+    with pytest.raises(ValueError, match=r"Unbiased cannot be converted, since .* no formula"):
+        anynorm.nn.register(Unbiased)
+
+    assert type(converted(Unbiased(8))) is Unbiased
+
+
+@pytest.mark.parametrize(("base", "words"), [(Textbook, "converted: 1"), (Unbiased, "no formula")])
+def test_a_class_that_cannot_be_built_is_probed_by_convert(base, words):
+    class Picky(base):
+        def __init__(self, table):
+            super().__init__(table["width"])
+
+    anynorm.nn.register(Picky)
+
+    assert words in anynorm.report(converted(Picky({"width": 8})))
+
+
+def test_registering_draws_none_of_the_callers_random_numbers():
+    class Random(Textbook):
+        def __init__(self, dim):
+            super().__init__(dim)
+            nn.init.normal_(self.gain)
+
+    state = torch.get_rng_state()
+    anynorm.nn.register(Random)
+
+    assert torch.equal(torch.get_rng_state(), state)
