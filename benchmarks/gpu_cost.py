@@ -41,6 +41,9 @@ CASES = [
     "batch 256x64x56x56 channels_last bfloat16 relu both",
     "batch 256x64x56x56 channels_last bfloat16 relu both ranks=8",
     "batch 16x256x4000 float32 both masked",
+    "rms 262144x128 bfloat16 gate both",
+    "rms 16384x4096 bfloat16 pre_gate both",
+    "rms 16384x4096 bfloat16 pre_add float8_e4m3fn forward",
 ]
 
 

@@ -74,6 +74,8 @@ def stream_accesses(binary, code, plan):
             accesses[line] = access[1]
     widths = {line: set() for line in accesses}
     for line, instruction in _instructions(binary):
+        if line not in widths:  # LLVM may give a load the line of the conversion after it.
+            line -= 1
         if line in widths and (bits := _bits(instruction)):
             widths[line].add(bits)
     found = {name: [] for name in accesses.values()}

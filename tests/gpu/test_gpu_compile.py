@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,9 @@ def test_kernels_compile_with_128_bit_accesses_and_no_spills(arguments):
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES, kernel
         for name, widths in kernel["bits"].items() if kernel["aligned"] else ():
-            assert set(widths) == {128}, (name, kernel)
+            # A thread stores the 8-bit outputs of the values that it has loaded together.
+            is_narrow = name == "y" and re.search("bfloat16.*(int8|float8)", kernel["case"])
+            assert set(widths) == {64 if is_narrow else 128}, (name, kernel)
 
 
 def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch():

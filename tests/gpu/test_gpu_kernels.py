@@ -24,6 +24,7 @@ from support import (
     values,
 )
 from support.masks import with_mask
+from support.quantized import check_quantized, largest_of
 
 pytestmark = [
     pytest.mark.interpreter,
@@ -69,6 +70,35 @@ def test_a_split_reduction_takes_every_fusion(backend, small_tiles, sweep):
     fn, given = long_case(sweep, length=300)
 
     check(backend, fn, **with_every_fusion(given))
+
+
+@pytest.mark.parametrize("sweep", ["layer", "group-last"])
+def test_a_split_reduction_takes_both_gates(backend, small_tiles, sweep):
+    fn, given = long_case(sweep, length=300)
+    x = given["input"]
+
+    check(backend, fn, **given, gate=x[::-1].copy(order="K"), pre_gate=np.cos(x))
+
+
+@pytest.mark.parametrize("mask", [None, "full"])
+def test_a_split_l2_norm_divides_by_the_root_of_all_its_values(backend, small_tiles, mask):
+    given = {"input": noise((2, 700))}
+
+    check(backend, anynorm.normalize, **(with_mask(given, mask) if mask else given))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_a_split_row_is_scaled_by_its_largest_output(backend, small_tiles, dtype):
+    x = noise((3, 2, 1101))[..., :1100]  # With its gaps, a row of two axes is two loops.
+
+    check_quantized(backend, layer_norm, dtype, "row", input=x, normalized_shape=1100)
+    y, scales = backend.run(
+        layer_norm, x, (2, 1100), out_dtype=backend.dtype(dtype), out_scale="row"
+    )
+
+    exact = layer_norm(x.astype(float), (2, 1100), backend="reference")
+    assert_close(scales, abs(exact).max((1, 2)) / largest_of(dtype))
+    assert (abs(values(y)).max((1, 2)) == largest_of(dtype)).all()
 
 
 @pytest.mark.parametrize(("dtype", "spread"), [("float64", 1e150), ("bfloat16", 1e30)])

@@ -165,9 +165,7 @@ def _gradients_from_sum(builder: KernelBuilder, at: Tile, ds: Value) -> dict[str
         "dx": builder.gated(at, "pre_gate", ds),
         "dpre_gate": _gate_gradient(builder, at, "pre_gate", ds * at["x"]),
     }
-    if (
-        "dsum" not in builder.names
-    ):  # Where the mask is false, ds is 0 but a factor may be NaN.
+    if "dsum" not in builder.names:  # Where the mask is false, ds is 0 but a factor may be NaN.
         products = {name: builder.masked(at, value) for name, value in products.items()}
     return products | {"dpre_add": ds}
 

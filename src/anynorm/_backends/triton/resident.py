@@ -16,7 +16,7 @@ from ..._plan.plan import Plan
 from ..._plan.spec import ceil_div, round_up
 from . import schedule, streams
 from .streams import ACCESS, LINE, MOST_PADDING, SECTOR, halvings, next_power_of_two
-from .tiling import STATISTIC, Tiling
+from .tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 
 # All sizes are in float32 values.
 MOST_VALUES = 16384  # In a program.
@@ -26,8 +26,6 @@ MOST_TILES = 13  # Enough to cover a row of any length within MOST_PADDING.
 LEAST_CUT = 32  # A shorter statistic is one tile.
 LEAST_ODD_CUT = 256  # Likewise, if its lines allow no wide access.
 
-# A thread adds up at most this many values of a tile one after another, which bounds the error.
-MOST_IN_SEQUENCE = 16
 # Each thread finishes each of its statistics itself, with a few float64 operations.
 STATISTICS_PER_THREAD = 4
 
@@ -50,6 +48,7 @@ REREADING_THREADS = 256  # More would have 128 registers each, of which the grad
 REREADING_REGISTERS = 208  # For the gradients and the loads in flight, of a thread's 255.
 MOST_REREAD = 8  # Values of a tile in a thread.
 
+SCALING_REGISTERS = 128  # The most that a thread can have in the largest program.
 RESIDENT_THREADS = 512  # The threads of backward programs that fit on one multiprocessor.
 PREFETCH_BYTES = 32 << 10  # Shared memory for prefetched rows. Every target has 48 KiB.
 
@@ -90,6 +89,9 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     )
     rereads = _rereads(plan, cut)
     tiling = Tiling(axes, cut.threads, rereads=rereads)
+    if "row_scale" in key.names:
+        # It holds its outputs too. Left to choose, ptxas spills some of them to fit more programs.
+        return tiling._replace(registers=SCALING_REGISTERS)
     if not (key.crosswise and key.parameter_gradients):
         return tiling
     # Partial parameter gradients for every tile would be larger than the input, so each program

@@ -105,12 +105,15 @@ def merge_moments(statistics: Loop, chunks: Loop, by_rows: bool) -> Tiling:
 
     It has the threads of `apply`, and a position for each of them. So Triton lays it out alike
     there and in a kernel of its own, and the size of the batch, which chooses, changes no bit.
+    Triton also gives one layout to a kernel's tiles of one shape, so these have more axes than any
+    of `apply`.
     """
     most = 1 if by_rows else MOMENTS_MERGE_STATISTICS
     block = min(max(next_power_of_two(chunks.size), STREAM_THREADS // most), MOMENTS_MERGE_TILE)
     across = Axis((statistics,), min(MOMENTS_MERGE_TILE // block, most), batched=True)
     down = Axis((chunks,), block, steps=ceil_div(chunks.size, block), contiguous=True)
-    return Tiling((across, down), STREAM_THREADS, loop_axis=1 if down.steps > 1 else None)
+    loop_axis = 1 if down.steps > 1 else None
+    return Tiling((across, down), STREAM_THREADS, loop_axis, unit_axes=2)
 
 
 def merge(partial_sums: Loop, results: Loop, in_float64: bool) -> Tiling:

@@ -13,7 +13,7 @@ from ..._plan.operands import PARAMETER_GRADIENTS, PARAMETERS
 from ..._plan.spec import ceil_div
 from .arithmetic import convert
 from .source import Kernel, Source, Value
-from .tiling import STATISTIC, Tiling
+from .tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 
 # Indices are int32 below this. It is half of their range, which leaves room for the masked
 # positions past an axis's end.
@@ -50,7 +50,8 @@ class Sweep:
         self._prefix = f"{name}_" if host else ""
         self.index_type = "int32" if tiling.reach() < NARROW_REACH else "int64"
         self.zero = self.source.emit(f"tl.full((), 0, tl.{self.index_type})", dtype=self.index_type)
-        self._tiled = [i for i, axis in enumerate(self.axes) if axis.block > 1]
+        self._tiled: list[int | None] = [None] * tiling.unit_axes
+        self._tiled += [i for i, axis in enumerate(self.axes) if axis.block > 1]
         self._layouts: dict[tuple[tuple[int, ...], ...], str] = {}
         self._chosen: dict[int, tuple[Value, Value]] = {}
         self.chunks = self._locate()
@@ -109,9 +110,18 @@ class Sweep:
 
     def total(self, value: Value, result: str, function: str = "sum") -> Value:
         """Sum a whole tile over the axes that `result` does not vary along."""
+        shape = self.tiling.shape
         for dimension, i in enumerate(self._tiled):
-            if self.axes[i].sums_into(result):
-                value = value.call(function, options=f"{dimension}, keep_dims=True")
+            if i is None or not self.axes[i].sums_into(result):
+                continue
+            if self.source.interpreted and shape[dimension] > MOST_IN_SEQUENCE:
+                # NumPy would add a whole column in sequence, where a GPU has a tree of short runs.
+                runs = [*shape[:dimension], shape[dimension] // MOST_IN_SEQUENCE, MOST_IN_SEQUENCE]
+                runs += shape[dimension + 1 :]
+                value = self.source.emit(f"tl.reshape({{}}, {runs})", value)
+                value = value.call(function, options=str(dimension + 1))
+            value = value.call(function, options=f"{dimension}, keep_dims=True")
+            shape[dimension] = 1
         return value
 
     def corner(self) -> "Tile":

@@ -15,6 +15,8 @@ from ..._plan.spec import ceil_div, round_up
 # The name of a virtual array with one element for each statistic and no gaps. Its strides are 0
 # along the reduced loops, and only there.
 STATISTIC = "statistic"
+# A thread adds up at most this many values of a tile one after another, which bounds the error.
+MOST_IN_SEQUENCE = 16
 
 
 class Axis(NamedTuple):
@@ -76,6 +78,7 @@ class Tiling(NamedTuple):
     reverse: bool = False  # Run the last chunk first, which the previous kernel left in the cache.
     registers: int | None = None  # The limit for each thread. By default ptxas chooses.
     rereads: bool = False  # Load the tiles again after their sums, since they outgrow registers.
+    unit_axes: int = 0  # Further axes of size 1, in front of a tile's own.
 
     @property
     def programs(self) -> int:
@@ -83,7 +86,7 @@ class Tiling(NamedTuple):
 
     @property
     def shape(self) -> list[int]:
-        return [axis.block for axis in self.axes if axis.block > 1]
+        return [1] * self.unit_axes + [axis.block for axis in self.axes if axis.block > 1]
 
     @property
     def padding(self) -> float:
