@@ -1,5 +1,6 @@
 """One suite for every back end: a test that takes `backend` runs on each of them."""
 
+import importlib
 import os
 import sys
 import tempfile
@@ -69,3 +70,10 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.slow)
         kept.append(item)
     items[:] = kept
+
+
+@pytest.fixture(scope="session")
+def library():
+    """Imports a model library when a test needs it: together they take ten seconds."""
+    importlib.import_module("models.libraries")
+    return importlib.import_module

@@ -213,8 +213,9 @@ def test_the_profiler_shows_each_call_under_its_name(device):
         step()
 
     counts = {each.key: each.count for each in profile.key_averages() if "anynorm" in each.key}
-    names = ["anynorm.group_norm", "anynorm.layer_norm"]
-    if device == "cpu":  # The fallback's backward is PyTorch's own.
+    names = ["anynorm.group_norm"]
+    if device == "cpu":  # Elsewhere the module's forward is the stock one, and so is all backward.
+        names.append("anynorm.layer_norm")
         names += [f"{name}_backward" for name in names]
     assert counts == dict.fromkeys(names, 2)
 

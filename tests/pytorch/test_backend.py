@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -270,9 +269,9 @@ LEFT_ALONE = {
     lambda x, r: ln(s := x + r) + s: ["residual"],
     lambda x, r: ln(x[0]) + r: [""],
     lambda x, r: gn(x).relu() + r: ["relu"],
-    lambda x, r: ln(x) * r: [""],
+    lambda x, r: ln(x) * r: ["gate"],  # Not the weight, since it differs from row to row.
     lambda x, r: F.hardtanh(gn(x)): [""],
-    lambda x, r: gn(x[:, :4, :, :4]) * r[0, 0, 0, :4]: [""],  # Along the width, not the channels.
+    lambda x, r: gn(x[:, :4, :, :4]) * r[0, 0, 0, :4]: ["gate"],  # Not along the channels.
     lambda x, r: F.prelu(ln(x[:, :5]), r[0, 0, 0]): [""],
     lambda x, r: x * torch.rsqrt(r.pow(2).mean(-1, keepdim=True) + 1e-6): [],
     lambda x, r: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-6): [],
@@ -434,8 +433,9 @@ def hidden_state(output):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_every_norm_add_and_relu_of_a_resnet_is_fused(training):
+def test_every_norm_add_and_relu_of_a_resnet_is_fused(library, training):
     torch.manual_seed(0)
+    transformers = library("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1])
     model = transformers.ResNetModel(config).train(training)
     graph, norms = compare(model, images(2, 3, 32, 32), hidden_state)
@@ -445,8 +445,9 @@ def test_every_norm_add_and_relu_of_a_resnet_is_fused(training):
     assert not {"batch_norm", "relu"} & set(graph.operations)
 
 
-def test_every_norm_add_and_relu6_of_a_mobilenet_is_fused():
+def test_every_norm_add_and_relu6_of_a_mobilenet_is_fused(library):
     torch.manual_seed(0)
+    transformers = library("transformers")
     config = transformers.MobileNetV2Config(depth_multiplier=0.1, finegrained_output=False)
     # In float64, since 52 layers of batch statistics magnify float32's rounding past any check.
     model = transformers.MobileNetV2Model(config).to(
@@ -460,7 +461,8 @@ def test_every_norm_add_and_relu6_of_a_mobilenet_is_fused():
     assert not {"batch_norm", "hardtanh"} & set(graph.operations)
 
 
-def test_every_norm_and_residual_add_of_a_llama_is_fused():
+def test_every_norm_and_residual_add_of_a_llama_is_fused(library):
+    transformers = library("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=9, num_hidden_layers=2, use_cache=False, **sizes)

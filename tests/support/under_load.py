@@ -134,6 +134,7 @@ def starved():
     running[...] = 0
     _, unlimited = limits = resource.getrlimit(resource.RLIMIT_AS)
     for megabytes in itertools.count(1):
+        anynorm.empty_cache()  # What the last try has left there would add to this one's room.
         resource.setrlimit(resource.RLIMIT_AS, (address_space() + (megabytes << 20), unlimited))
         try:
             grads, y = call()

@@ -353,6 +353,11 @@ STOCK_MODULES = {
 INDUCTOR_MODE_OPTIONS = "torch._inductor.list_mode_options"  # For an error message.
 
 
+def is_dynamo_imported() -> bool:
+    """Until then nothing has been compiled. Importing it takes a second."""
+    return "torch._dynamo" in sys.modules
+
+
 def is_inductor_tracing() -> bool:
     """Whether the present operators are being traced for Inductor. It is False if in doubt."""
     if "torch._inductor.compile_fx" not in sys.modules:

@@ -4,7 +4,6 @@ PyTorch runs only the innermost pair of hooks. So these hand every tensor that t
 to the pair outside them, and a pair inside them takes precedence.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -105,7 +104,7 @@ def _pack(outer: Any, tensor: Tensor) -> Handle:
 
 def _outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
     """Between the graphs of a compiled function, Dynamo would take up every frame of a hook."""
-    if "torch._dynamo" not in sys.modules:
+    if not compat.is_dynamo_imported():
         return function(*arguments)
     from .untraced import untraced
 
