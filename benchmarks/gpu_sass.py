@@ -84,4 +84,5 @@ def _dump(binary, option):
         file.write(binary.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.check_output(command, text=True)
+        # Its warnings, about the format of the file, would bury the table.
+        return subprocess.run(command, text=True, capture_output=True, check=True).stdout
