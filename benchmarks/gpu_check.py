@@ -26,7 +26,6 @@ import pytest
 import torch
 
 from anynorm import _backends
-from anynorm._backends.cpu.thread_count import usable_cores
 from anynorm._bench import cases
 
 FORMAT = 1
@@ -35,7 +34,7 @@ ROOT = Path(__file__).parents[1]
 DEADLINES = {"tests": 240, "train": 270, "prepare": 360, "measure": 450}
 GRACE = 15  # Seconds for a process to finish what it began before the deadline.
 MOST_WORKERS = 16  # Each holds a CUDA context and a workload's tensors.
-OPTIONAL = ("llvmlite", "hypothesis")
+OPTIONAL = ("llvmlite", "hypothesis", "loky", "platformdirs")
 # Compiling for all the tests would take most of their time even on 16 cores. So by default a test
 # function runs with one of its sets of parameters for every so many processes, and at least one.
 WORKERS_PER_VARIANT = 4
@@ -253,7 +252,8 @@ def main():
     parser.add_argument("--all-tests", action="store_true", help="every test, and nothing else")
     parser.add_argument("--tests", default="", help="all the tests that pytest's -k selects")
     parser.add_argument("--cases", default="", help="only the workloads with this in their name")
-    parser.add_argument("--workers", type=int, default=min(usable_cores(), MOST_WORKERS))
+    cores = len(os.sched_getaffinity(0))  # A GPU machine may lack the CPU back end's libraries.
+    parser.add_argument("--workers", type=int, default=min(cores, MOST_WORKERS))
     arguments = parser.parse_args()
     if arguments.show:
         try:

@@ -1,6 +1,6 @@
 """Count what the GPU kernels execute, and estimate the share of a copy's speed that this allows.
 
-    python benchmarks/gpu_cost.py [CASE ...] [--targets sm_89 sm_90]
+    python benchmarks/gpu_cost.py [CASE ...] [--target sm_89 | --target sm_90]
 
 It needs no GPU. A case is written as for `anynorm bench --case`, and may add `masked` or `ranks=N`.
 The exit status is 1 if a bound is broken. docs/gpu.md has the bounds and the method.
@@ -41,6 +41,9 @@ CASES = [
     "batch 256x64x56x56 channels_last bfloat16 relu both",
     "batch 256x64x56x56 channels_last bfloat16 relu both ranks=8",
     "batch 16x256x4000 float32 both masked",
+    "batch 256x2048x7x7 bfloat16 relu both",
+    "instance 1024x512x7x7 bfloat16 both",
+    "layer 8192x8192 bfloat16 gelu both masked",
     "rms 262144x128 bfloat16 gate both",
     "rms 16384x4096 bfloat16 pre_gate both",
     "rms 16384x4096 bfloat16 pre_add float8_e4m3fn forward",
@@ -179,7 +182,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", default=CASES, metavar="CASE")
-    parser.add_argument("--targets", nargs="+", default=list(CHIPS), choices=CHIPS)
+    parser.add_argument("--target", choices=CHIPS, help="only this one")
     arguments = parser.parse_args()
     try:
         variants = [Variant.parse(text) for text in arguments.cases]
@@ -190,7 +193,7 @@ def main():
     print(f"Triton {triton.__version__}. Instructions and float64 operations are for each value.")
     broken = []
     for variant in variants:
-        for target in arguments.targets:
+        for target in [arguments.target] if arguments.target else CHIPS:
             case, chip = variant.case, CHIPS[target]
             passes = record(variant, chip.processors).items()
             for (step, found), (reads, writes) in zip(passes, case.passes, strict=True):

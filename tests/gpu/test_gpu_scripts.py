@@ -31,7 +31,7 @@ def test_a_few_cases_keep_the_bounds_on_their_cost():
 
 
 def test_a_broken_bound_is_named_and_fails_the_count():
-    output = costs("layer 4194304x4 float32", "--targets", "sm_89", status=1)
+    output = costs("layer 4194304x4 float32", "--target", "sm_89", status=1)
 
     assert re.search(r"BROKEN layer 4194304x4 .* float64 operations for each value", output)
 

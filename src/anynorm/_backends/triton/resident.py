@@ -24,7 +24,7 @@ MOST_PER_THREAD = 64
 THREADS = (128, 64, 256, 512)  # In order of preference.
 MOST_TILES = 13  # Enough to cover a row of any length within MOST_PADDING.
 LEAST_CUT = 32  # A shorter statistic is one tile.
-LEAST_ODD_CUT = 256  # Likewise, if its lines allow no wide access.
+LEAST_ODD_LANES = 4  # In a tile of lines that allow no wide access.
 
 # Each thread finishes each of its statistics itself, with a few float64 operations.
 STATISTICS_PER_THREAD = 4
@@ -48,7 +48,7 @@ REREADING_THREADS = 256  # More would have 128 registers each, of which the grad
 REREADING_REGISTERS = 208  # For the gradients and the loads in flight, of a thread's 255.
 MOST_REREAD = 8  # Values of a tile in a thread.
 
-SCALING_REGISTERS = 128  # The most that a thread can have in the largest program.
+AMPLE_REGISTERS = 128  # The most that a thread can have in the largest program.
 RESIDENT_THREADS = 512  # The threads of backward programs that fit on one multiprocessor.
 PREFETCH_BYTES = 32 << 10  # Shared memory for prefetched rows. Every target has 48 KiB.
 
@@ -89,9 +89,10 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     )
     rereads = _rereads(plan, cut)
     tiling = Tiling(axes, cut.threads, rereads=rereads)
-    if "row_scale" in key.names:
-        # It holds its outputs too. Left to choose, ptxas spills some of them to fit more programs.
-        return tiling._replace(registers=SCALING_REGISTERS)
+    if key.formula.step != "backward" and ("row_scale" in key.names or cut.access == 1):
+        # It holds its outputs or their addresses too. Left to choose, ptxas spills some of those,
+        # to fit more programs.
+        return tiling._replace(registers=AMPLE_REGISTERS)
     if not (key.crosswise and key.parameter_gradients):
         return tiling
     # Partial parameter gradients for every tile would be larger than the input, so each program
@@ -114,10 +115,12 @@ def _cuts(plan: Plan) -> Iterator[Cut]:
     run, lane = plan.run.size, plan.lane.size
     by_rows, itemsize = plan.key.sweep == "rows", streams.itemsize(plan, ["x"])
     widest = gcd(lane, ACCESS // itemsize)
-    is_cut = plan.count >= (LEAST_CUT if widest >= 4 else LEAST_ODD_CUT)
-    most_tiles = MOST_TILES if is_cut else 1
+    most_tiles = MOST_TILES if plan.count >= LEAST_CUT else 1
     runs = halvings(next_power_of_two(run), ceil_div(run, most_tiles))
-    lanes = halvings(next_power_of_two(lane), SECTOR // itemsize)
+    # Such lines share their sectors with the next, so narrow tiles waste none. They leave a thread
+    # enough values of its statistic to repay finishing it.
+    is_odd = by_rows and widest < 4
+    lanes = halvings(next_power_of_two(lane), LEAST_ODD_LANES if is_odd else SECTOR // itemsize)
     # A thread takes the values of one access from each tile, and in columns each is a statistic.
     narrow = min(widest, STATISTICS_PER_THREAD)
     accesses = sorted({widest, narrow}) if by_rows else [narrow]
@@ -156,6 +159,8 @@ def _fits(plan: Plan, cut: Cut) -> bool:
     # It then works on one tile after another, so each should be small.
     if key.sweep == "columns" or cut.per_thread // cut.tiles > MOST_REREAD:
         return False
+    if cut.access == 1:  # The addresses of the two readings would take all the registers.
+        return False
     if not key.crosswise:
         return True
     # A centred norm is taken to have a bias, so that asking for its gradient changes no other.
@@ -175,6 +180,8 @@ def _rereads(plan: Plan, cut: Cut) -> bool:
         return False
     gates = sum(name in plan.key.names for name in GATES)
     each = (BACKWARD_REGISTERS[plan.key.crosswise] + gates * GATE_REGISTERS) * streams.words(plan)
+    if cut.access == 1 or "mask" in plan.key.names:
+        each += 1  # The address of each value, or its flag.
     return cut.values * each > HELD_IN_PROGRAM or cut.per_thread * each > HELD_IN_THREAD
 
 
