@@ -333,7 +333,7 @@ def test_clear_removes_the_entries_and_nothing_else(folder, capsys):
     _cli.main(["cache", "clear"])
     for key in "ab":
         disk_cache.write(key, bytes(1 << 20))
-    others = [folder / "notes.txt", folder.parent / "mine.kernel"]
+    others = [folder / "notes.txt", folder / "gauss.kernel", folder.parent / "mine.kernel"]
     for path in others:
         path.touch()
     assert _cli.cache.describe().startswith(f"{folder} (2 files of 2.0 MiB")

@@ -71,6 +71,7 @@ def test_the_default_respects_a_containers_quota(machine, files, expected):
         ({"PYTHON_CPU_COUNT": "3"}, 3),
         ({"PYTHON_CPU_COUNT": "3", "OMP_NUM_THREADS": "5"}, 3),
         ({"LOKY_MAX_CPU_COUNT": "6"}, 6),
+        ({"LOKY_MAX_CPU_COUNT": "1.5"}, 16),
         ({"PYTHON_CPU_COUNT": "default"}, 16),
         *(({"OMP_NUM_THREADS": text}, 16) for text in ("", "0", "-2", "1.5", "many")),
     ],

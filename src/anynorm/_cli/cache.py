@@ -30,6 +30,9 @@ def describe() -> str:
         return "off, since ANYNORM_CACHE_DIR is empty or the user has no home folder"
     if os.path.exists(folder) and not disk_cache.is_trusted(folder):
         return f"{folder} (unused, since it is another user's or others may write to it)"
+    nearest = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return f"{folder} ({_size(disk_cache.entries())}; nothing can be written there)"
     return f"{folder} ({_size(disk_cache.entries())}; at most {disk_cache.MAX_BYTES >> 20} MiB)"
 
 

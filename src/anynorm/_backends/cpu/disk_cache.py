@@ -7,19 +7,20 @@ and nobody but this user can have written it. Whatever goes wrong here costs onl
 
 import hashlib
 import os
+import re
 import stat
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-
-import platformdirs
 
 from ... import _system
 
 MAX_BYTES = 128 << 20
 
 _SUFFIX = ".kernel"
+_OUR_NAMES = re.compile(r"([0-9a-f]{64}|unfinished-\w+)\.kernel")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -37,10 +38,18 @@ def folder() -> Path | None:
     chosen = os.environ.get("ANYNORM_CACHE_DIR")
     try:
         if chosen is None:
+            import platformdirs
+
             chosen = platformdirs.user_cache_dir("anynorm", appauthor=False, opinion=False)
-        return Path(chosen, "kernels").expanduser() if chosen else None
-    except RuntimeError:  # The user has no home, as is common in containers.
+        return _absolute(chosen) / "kernels" if chosen else None
+    except (OSError, RuntimeError):  # As in a container whose user has no home.
         return None
+
+
+@cache
+def _absolute(chosen: str) -> Path:
+    """A relative path must not follow the working directory around."""
+    return Path(chosen).expanduser().absolute()
 
 
 def is_trusted(path: Path) -> bool:
@@ -92,7 +101,7 @@ def entries() -> list[Entry]:
     with suppress(OSError), os.scandir(directory) as files:
         for file in files:
             with suppress(OSError):  # Another process may have removed it.
-                if file.name.endswith(_SUFFIX) and not file.is_dir(follow_symlinks=False):
+                if _OUR_NAMES.fullmatch(file.name) and not file.is_dir(follow_symlinks=False):
                     status = file.stat(follow_symlinks=False)
                     found.append(Entry(status.st_mtime, status.st_size, file.path))
     return found

@@ -73,7 +73,10 @@ def usable_cores() -> int:
     runtime = openmp.shared_runtime()
     bound_cores = runtime.bound_cores if runtime else 0
     with _system.on_any_core() if bound_cores else nullcontext():
-        cores = cpu_count()
+        try:
+            cores = cpu_count()
+        except ValueError:  # LOKY_MAX_CPU_COUNT holds no count, and is ignored like the others.
+            cores = _system.allowed_cores() or 1
     # Shares are equal, so one on an efficiency core would hold up the rest.
     return min(limit for limit in (cores, bound_cores, _system.performance_cores()) if limit)
 
