@@ -27,7 +27,7 @@ def test_it_takes_other_dtypes_and_long_statistics(backend, dtype):
     check(backend, normalize, channels_last(noise((2, 40_001, 1, 2), dtype)))
 
 
-@pytest.mark.parametrize("dim", [1, (2, 3), None], ids=str)
+@pytest.mark.parametrize("dim", [1, (2, 3), (), None], ids=str)
 def test_it_means_what_pytorchs_does(dim):
     x = channels_last(noise(SHAPE, "float64"))
     x = torch.from_numpy(x)

@@ -154,3 +154,48 @@ def test_a_second_thread_cannot_replace_the_mask():
         entering = other.submit(anynorm.masked(model, MASK).__enter__)
         with pytest.raises(RuntimeError, match="another thread is masking this model"):
             entering.result()
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
+def test_a_compiled_model_follows_the_block_in_and_out(compiler):
+    torch.compiler.reset()
+    model, x = anynorm.convert(nn.Sequential(nn.GroupNorm(2, 4))), torch.randn(2, 4, 9)
+    compiled = torch.compile(model, backend=compiler, fullgraph=True)
+
+    for _ in range(2):
+        assert_close(compiled(x), model(x))
+        with anynorm.masked(model, MASK):
+            padded = compiled(x)
+        assert_close(padded[..., :LENGTH], model(x[..., :LENGTH]))
+
+
+@pytest.mark.parametrize(
+    ("path", "args", "shape"),
+    [
+        ("timm.layers.FilterResponseNormAct2d", (4,), (2, 4, 3, 9)),
+        (
+            "diffusers.models.autoencoders.autoencoder_kl_minimax_h3.MiniMaxH3VideoGroupNorm",
+            (2, 4),
+            (2, 4, 2, 3, 9),
+        ),
+    ],
+)
+def test_a_written_out_norm_over_pixels_takes_the_mask(library, path, args, shape):
+    module, _, name = path.rpartition(".")
+    stock, x = getattr(library(module), name)(*args), torch.randn(shape)
+    ours = anynorm.convert(copy.deepcopy(stock))
+
+    with anynorm.masked(ours, MASK[0].expand(2, *shape[2:])):
+        padded = ours(x)
+
+    assert_close(padded[..., :LENGTH], stock.double()(x[..., :LENGTH].double()))
+
+
+def test_what_would_lose_the_mask_warns_or_raises():
+    model = anynorm.convert(nn.Sequential(nn.GroupNorm(2, 4), nn.GroupNorm(2, 4)), exclude="1")
+
+    with pytest.warns(UserWarning, match="padding still counts in 1,"), anynorm.masked(model, MASK):
+        with pytest.raises(ValueError, match="0 cannot take a mask: a tracer"):
+            torch.fx.symbolic_trace(model)
+        with pytest.raises(ValueError, match="0 cannot take a mask: verify"):
+            anynorm.verify(model, torch.randn(2, 4, 9))

@@ -94,3 +94,57 @@ def test_registering_draws_none_of_the_callers_random_numbers():
     anynorm.nn.register(Random)
 
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def rms(x, eps):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def notes_its_calls(self, x):
+    self.last = float(x.detach().sum())
+    return rms(x, self.eps) * self.gain
+
+
+NEARLY = {
+    "a least eps": lambda self, x: rms(x, max(self.eps, 0.2)) * self.gain,
+    "heads of a fixed size": lambda self, x: (
+        rms(x.unflatten(-1, (-1, min(32, x.shape[-1]))), self.eps).flatten(-2) * self.gain
+    ),
+    "a clamped weight": lambda self, x: rms(x, self.eps) * self.gain.clamp(-8, 8),
+    "a clamped gate": lambda self, x, z: rms(x, self.eps) * self.gain * F.silu(z.clamp(max=20)),
+    "another branch for inference": lambda self, x: (
+        rms(x, self.eps) * self.gain * (1 if torch.is_grad_enabled() else 2)
+    ),
+    "a side effect": notes_its_calls,
+}
+
+
+@pytest.mark.parametrize("forward", NEARLY.values(), ids=NEARLY)
+def test_a_class_that_is_nearly_a_known_norm_is_refused(forward):
+    with pytest.raises(ValueError, match="no formula"):
+        anynorm.nn.register(type("Nearly", (Textbook,), {"forward": forward}))
+
+
+def test_a_rank_at_which_a_class_differs_takes_its_stock_forward():
+    def forward(self, x):
+        return rms(x, self.eps) * self.gain * (2 if x.dim() == 2 else 1)
+
+    stock = shaken(type("ByRank", (Textbook,), {"forward": forward})(8))
+    anynorm.nn.register(type(stock))
+
+    for shape in [(3, 8), (3, 5, 8)]:
+        assert_like_float64(converted(stock), stock, noise(*shape))
+
+
+def test_an_activation_after_the_gate_stays_after_it():
+    class GateThenAct(Textbook):
+        def __init__(self, dim):
+            super().__init__(dim)
+            self.act = nn.SiLU()
+
+        def forward(self, x, gate):
+            return self.act(super().forward(x) * F.silu(gate))
+
+    anynorm.nn.register(GateThenAct)
+
+    assert "1 converted" in anynorm.verify(GateThenAct(8), noise(3, 8), noise(3, 8, seed=1))

@@ -164,7 +164,8 @@ def _standardize(request: Request, shape: Shape) -> Norm:
 def _normalize(request: Request, shape: Shape) -> Norm:
     if request.p != 2:
         raise ValueError(f"p={request.p} must be 2; torch.nn.functional.normalize has the others")
-    axes = _reduced_axes("dim", request, shape)
+    # As in PyTorch, no axes at all stand for every axis.
+    axes = _reduced_axes("dim", request, shape) or tuple(range(len(shape)))
     return Norm(shape, axes, None, "input", center=False, is_l2=True)
 
 

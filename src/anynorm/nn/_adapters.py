@@ -27,7 +27,7 @@ class Adapter(NamedTuple):
     name: str  # What `report` calls the class.
     forward: Forward
     base: type[Converted] = Converted  # The first base of the converted class.
-    has_channels: bool = False  # Whether it is a batch or a group norm, and so takes a mask.
+    takes_mask: bool = False  # Whether its statistics span the spatial axes.
 
 
 _REGISTERED: dict[type, Adapter | None] = {}  # None for a class whose modules are to be probed.
@@ -37,14 +37,14 @@ def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) ->
     """Teach `convert` a norm class of your own.
 
     Without `forward`, the class is probed: run on random inputs, and compared with the known
-    formulas. `convert` then does so for each of its modules that has other settings.
+    formulas. `convert` then does so for each of its modules that has other settings. A
+    probe cannot see all that code may do, so run `verify` on a model that uses the class.
 
     Args:
         cls: A subclass of `torch.nn.Module`. Only this exact class is converted, not its
             subclasses.
         forward: Converted modules call `forward(module, ...)` in place of their own forward. It
-            takes precedence over what `convert` knows by itself. It is not checked, so run
-            `verify` on a model that uses it.
+            takes precedence over what `convert` knows by itself. It is not checked.
 
     Raises:
         ValueError: If no formula fits an example of the class. Where its constructor's arguments
@@ -78,7 +78,7 @@ def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) ->
 def _check_example(cls: type[nn.Module]) -> None:
     with _probe.isolated():
         module = example(cls)
-    if module is not None and isinstance(reason := _probe.identify(module), str):
+    if module is not None and isinstance(reason := _probe.identify(module, True), str):
         raise ValueError(
             f"register: {cls.__name__} cannot be converted, since {reason}. Pass a forward for it."
         )
@@ -117,7 +117,7 @@ def find(module: nn.Module) -> Adapter | str | None:
         return _lazy_reason(module)
     if cls not in _REGISTERED and not cls.__module__.startswith(_PROBED):
         return "its class is unknown; anynorm.nn.register can add it"
-    recipe = _probe.identify(module)
+    recipe = _probe.identify(module, at_own_width=cls in _REGISTERED)
     return recipe if isinstance(recipe, str) else _from_recipe(recipe, cls.forward)
 
 
@@ -129,7 +129,7 @@ def _lazy_reason(module: Any) -> str:
 
 @cache
 def _from_recipe(recipe: Recipe, stock: Forward) -> Adapter:
-    return Adapter(recipe.name, recipe.forward(stock), has_channels=recipe.form.has_channels)
+    return Adapter(recipe.name, recipe.forward(stock), takes_mask=recipe.form.spans_pixels)
 
 
 SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence, _fusing.Block)
@@ -161,7 +161,7 @@ def _modulated(cls: Any) -> Adapter | None:
             agrees = _probe.agree([found], [module.forward(x, emb)])
         except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
             return None
-    adapter = Adapter("modulated group norm", _modulated_forward, has_channels=True)
+    adapter = Adapter("modulated group norm", _modulated_forward, takes_mask=True)
     return adapter if agrees else None
 
 
@@ -186,7 +186,7 @@ def _synchronized(cls: Any) -> Adapter | None:
         module.drop, module.act = nn.Tanh(), nn.ReLU6()
         agrees = _probe.agree([_synchronized_forward(module, x)], [module.forward(x)])
     adapter = Adapter(
-        "synchronized batch norm", _synchronized_forward, _sync.Synchronized, has_channels=True
+        "synchronized batch norm", _synchronized_forward, _sync.Synchronized, takes_mask=True
     )
     return adapter if agrees else None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import functional
 from ._classes import Forward
 from ._modules import batch_norm
-from ._runs import normalize
+from ._runs import mask_option, normalize
 
 LAST, CHANNELS = -1, 1  # The axes that a weight may lie along.
 
@@ -67,8 +67,8 @@ def _grouped_rms(setting: str) -> Forward:
         for name in ("gate", "pre_gate"):
             if name in options:
                 options[name] = options[name].unflatten(-1, parts)
-        weight = None if weight is None else weight.unflatten(-1, parts)
-        arguments = x.unflatten(-1, parts), -1, weight, None, eps
+        weight, bias = (None if t is None else t.unflatten(-1, parts) for t in (weight, bias))
+        arguments = x.unflatten(-1, parts), -1, weight, bias, eps
         y = normalize(module, functional.standardize, *arguments, center=False, **options)
         return y.flatten(-2)
 
@@ -79,7 +79,9 @@ def _l2(axis: int, is_scaled: bool) -> Forward:
     """The form of `F.normalize`. If `is_scaled`, the module's number `scale` multiplies it."""
 
     def run(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-        if is_scaled:
+        if is_scaled and weight is None:
+            weight = _constant(module.scale, x)
+        elif is_scaled:
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) * module.scale
         options |= {"weight": _along(axis, x, weight), "bias": _along(axis, x, bias)}
         return normalize(module, functional.normalize, x, 2, axis, eps, **options)
@@ -87,11 +89,15 @@ def _l2(axis: int, is_scaled: bool) -> Forward:
     return run
 
 
+def _constant(number: float, x: Tensor) -> Tensor:
+    """A weight of one value, which loses nothing that a norm of `x` computes."""
+    return x.new_full((1,), number, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
 def _root_of_sum(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Any:
     """x / sqrt(sum(x * x) + eps), which is a scaled RMS norm."""
-    width, dtype = x.shape[-1], torch.promote_types(x.dtype, torch.float32)
-    factor = x.new_full((1,), width**-0.5, dtype=dtype)
-    arguments = x, -1, factor, None, eps / width
+    width = x.shape[-1]
+    arguments = x, -1, _constant(width**-0.5, x), None, eps / width
     return normalize(module, functional.standardize, *arguments, center=False, **options)
 
 
@@ -103,6 +109,8 @@ def _by_frame(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **option
     """Group norm of each frame of a video, shaped (N, C, T, H, W)."""
     groups = (module.num_groups, -1)
     weight, bias = (None if t is None else t.view(*groups, 1, 1, 1) for t in (weight, bias))
+    mask = mask_option(module, x).get("mask")
+    options["mask"] = None if mask is None else mask.unsqueeze(1)
     arguments = x.unflatten(1, groups), (2, 4, 5), weight, bias, eps
     y = normalize(module, functional.standardize, *arguments, **options)
     return y.flatten(1, 2).contiguous()
@@ -128,10 +136,11 @@ class Form(NamedTuple):
     axis: int
     needs: str | None = None  # An attribute of the module that this form reads, and others do not.
     is_l2: bool = False  # Its eps is compared with a norm, not added to a variance.
+    spans_pixels: bool = False  # Its statistics do, so that padding would change them.
 
     @property
     def has_channels(self) -> bool:
-        """Whether it is a batch or a group norm, whose statistics span the spatial axes."""
+        """Whether it is a call of batch or group norm, which lay a PReLU's slopes on axis 1."""
         return self.run in (_group, _batch, _frozen)
 
     @property
@@ -148,8 +157,10 @@ FORMS = (
     Form("layer norm over channels", _permuted, CHANNELS),
     Form("layer norm over channels", _written_out(CHANNELS, center=True), CHANNELS),
     Form("RMS norm over channels", _written_out(CHANNELS, center=False), CHANNELS),
-    Form("RMS norm over pixels", _written_out(CHANNELS, center=False, over_pixels=True), CHANNELS),
-    Form("instance norm", _written_out(CHANNELS, center=True, over_pixels=True), CHANNELS),
+    *(
+        Form(name, _written_out(CHANNELS, center, over_pixels=True), CHANNELS, spans_pixels=True)
+        for name, center in (("RMS norm over pixels", False), ("instance norm", True))
+    ),
     Form("L2 norm", _l2(LAST, is_scaled=False), LAST, is_l2=True),
     Form("L2 norm over channels", _l2(CHANNELS, is_scaled=False), CHANNELS, is_l2=True),
     Form("L2 norm with eps under the root", _root_of_sum, LAST),
@@ -159,8 +170,8 @@ FORMS = (
         Form("grouped RMS norm", _grouped_rms(setting), LAST, setting)
         for setting in ("group_size", "n_groups", "num_groups")
     ),
-    Form("group norm", _group, CHANNELS, "num_groups"),
-    Form("group norm of each frame", _by_frame, CHANNELS, "num_groups"),
-    Form("batch norm", _batch, CHANNELS, "momentum"),
-    Form("frozen batch norm", _frozen, CHANNELS, "running_mean"),
+    Form("group norm", _group, CHANNELS, "num_groups", spans_pixels=True),
+    Form("group norm of each frame", _by_frame, CHANNELS, "num_groups", spans_pixels=True),
+    Form("batch norm", _batch, CHANNELS, "momentum", spans_pixels=True),
+    Form("frozen batch norm", _frozen, CHANNELS, "running_mean", spans_pixels=True),
 )

@@ -1,6 +1,7 @@
 """`masked`, which gives a converted model's batch, instance and group norms a padding mask."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,7 +29,8 @@ def masked(model: nn.Module, mask: MaskFunction | Any) -> Iterator[None]:
     inside the block too.
 
     Args:
-        model: A model that `convert` has converted. Norms that it has left alone get no mask.
+        model: A model that `convert` has converted. Norms that it has left alone get no mask,
+            and a warning names them.
         mask: An array shaped (N, *spatial), without a channel axis, which is true or 1 where a
             position counts. Or a function `(module, input)` that gives such an array for each
             norm, or None for no mask.
@@ -49,8 +51,12 @@ def masked(model: nn.Module, mask: MaskFunction | Any) -> Iterator[None]:
     source = mask if callable(mask) else _as_flags(mask, "mask")
     modules = dict(checked("masked", model).named_modules())
     norms = {name: module for name, module in modules.items() if _takes_a_mask(module)}
-    if not norms and any(isinstance(module, _CHANNEL_NORMS) for module in modules.values()):
+    left = [n for n, each in modules.items() if isinstance(each, _CHANNEL_NORMS) and n not in norms]
+    if left and not norms:
         raise ValueError("masked: model has no converted norm; call anynorm.convert(model) first")
+    if left:
+        message = f"masked: padding still counts in {', '.join(left)}, which cannot take a mask"
+        warnings.warn(message, stacklevel=3)
     with _lock:
         outer = {name: vars(module).get(MASKING) for name, module in norms.items()}
         if any(each and each.thread != threading.get_ident() for each in outer.values()):
@@ -95,7 +101,7 @@ class _Masking:
 
 def _takes_a_mask(module: nn.Module) -> bool:
     if (adapter := adapter_of(module)) is not None:
-        return adapter.has_channels
+        return adapter.takes_mask
     return isinstance(module, Converted) and isinstance(module, _CHANNEL_NORMS)
 
 

@@ -33,36 +33,41 @@ from ._stand_ins import (
 )
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
-# A class that accepts inputs of both the usual ranks is taken to treat all ranks alike.
+# A class that agrees at all these ranks is taken to treat every rank alike.
 _USUAL_RANKS, _OTHER_RANKS = (4, 3), (5, 2)
 _GATES = [
     Gate(keyword, activation)
     for keyword in ("gate", "pre_gate")
-    for activation in ("silu", "sigmoid")
+    for activation in ("silu", "sigmoid", "gelu", None)
 ]
-_FOUND: dict[tuple[Any, ...], Recipe | str] = {}
+# With each result is its subject, which keeps alive the objects whose identity is in the key.
+_FOUND: dict[tuple[Any, ...], tuple[Recipe | str, Subject]] = {}
+_PLAIN = (type(None), bool, int, float, str, tuple, list, torch.dtype)
 
 
-def identify(module: nn.Module) -> Recipe | str:
+def identify(module: nn.Module, at_own_width: bool = False) -> Recipe | str:
     """The recipe that reproduces the results, gradients, strides and dtypes of `module`.
 
-    If there is none, the result is the reason.
+    If there is none, the result is the reason. `at_own_width` is for classes that no test has seen,
+    whose formula might change with the width.
     """
     subject = describe(module)
     if isinstance(subject, str):
         return subject
     # One probe serves all the widths of a class, unless another setting may depend on the width.
-    if has_only_widths(subject) and isinstance(found := _probe(resized(subject)), Recipe):
+    may_resize = has_only_widths(subject) and not at_own_width
+    if may_resize and isinstance(found := _probe(resized(subject)), Recipe):
         return found
     return _probe(subject)
 
 
 def _probe(subject: Subject) -> Recipe | str:
-    key = (subject.cls, subject.cls.forward, repr(subject[1:]))
+    settings = {n: v if isinstance(v, _PLAIN) else id(v) for n, v in subject.settings.items()}
+    key = (subject.cls, subject.cls.forward, repr((settings, *subject[2:])))
     if key not in _FOUND:
         with isolated():
-            _FOUND[key] = _search(subject)
-    return _FOUND[key]
+            _FOUND[key] = _search(subject), subject
+    return _FOUND[key][0]
 
 
 @contextmanager
@@ -89,7 +94,7 @@ def agree(ours: list[Any], theirs: list[Any]) -> bool:
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).abs().max() <= 1e-4 * b.abs().max())
+    return bool((a - b).abs().max() <= 2e-5 * b.abs().max())
 
 
 def _search(subject: Subject) -> Recipe | str:
@@ -106,7 +111,7 @@ def _search(subject: Subject) -> Recipe | str:
         with _WideningMode():
             y = stand_in(subject).forward(x, *([x] if recipe.gate else []))
         return recipe._replace(
-            ranks=None if ranks == _USUAL_RANKS else ranks,
+            ranks=None if ranks == (*_USUAL_RANKS, *_OTHER_RANKS) else ranks,
             dtypes=dtypes,
             follows_autocast=y.dtype == torch.float64,
         )
@@ -148,29 +153,51 @@ def _roles(subject: Subject) -> list[tuple[str | None, str | None]]:
 class _Trial(NamedTuple):
     """One call, on which a recipe must agree with the class."""
 
-    rank: int
-    training: bool
-    contiguous: bool
-    has_gate: bool
+    training: bool = True
+    contiguous: bool = True
+    has_gate: bool = True  # If the recipe has one.
+    has_own_eps: bool = False  # The module's own, in place of a large one.
+    gain: float = 1.0  # The size of the weights and the gate. A large one reveals a clamp.
+    records_gradient: bool = True
 
 
-def _results(subject: Subject, forward: Forward, recipe: Recipe, trial: _Trial) -> list[Any] | None:
-    """The output, the gradients and the buffers after one call, or None if that fails."""
-    eps = EPS if isinstance(recipe.eps, str) else recipe.eps
-    module = stand_in(subject._replace(least_variance=eps / EPS)).train(trial.training)
-    x = example_input(subject, recipe.form, trial.rank, eps)
-    inputs = [x, 2 * noise(x.shape, seed=5)] if trial.has_gate else [x]
+_TRIALS = (_Trial(), _Trial(training=False, contiguous=False), _Trial(has_gate=False))
+# These run at the first rank that the class accepts.
+_FURTHER_TRIALS = (
+    _Trial(contiguous=False, gain=100.0),
+    _Trial(training=False, has_own_eps=True, records_gradient=False),
+)
+
+
+def _results(
+    subject: Subject, forward: Forward, recipe: Recipe, rank: int, trial: _Trial
+) -> list[Any] | None:
+    """The output, the gradients and the state after one call, or None if that fails."""
+    eps = recipe.eps
+    if isinstance(eps, str):
+        eps = float(subject.settings[eps] or 1e-7) if trial.has_own_eps else EPS
+    module = stand_in(subject, eps / EPS, trial.gain).train(trial.training)
+    if subject.eps is not None and not trial.has_own_eps:
+        setattr(module, subject.eps, EPS)
+    x = example_input(subject, recipe.form, rank, eps)
+    inputs = [x, 2 * trial.gain * noise(x.shape, 5)] if recipe.gate and trial.has_gate else [x]
     if not trial.contiguous:
         inputs = [_permuted(each, recipe) for each in inputs]
     leaves = [*(each.requires_grad_() for each in inputs), *module.parameters()]
+    attributes = dict(vars(module))
+    gradients: tuple[Tensor, ...] = ()
     try:
-        y = forward(module, *inputs)
+        with torch.set_grad_enabled(trial.records_gradient):
+            y = forward(module, *inputs)
         if y.shape != x.shape:  # A weight that is meant for another rank has broadcast it.
             return None
-        gradients = torch.autograd.grad(y, leaves, noise(y.shape, seed=1), allow_unused=True)
+        if trial.records_gradient:
+            gradients = torch.autograd.grad(y, leaves, noise(y.shape, seed=1), allow_unused=True)
     except Exception:  # Another library's code, on an input that may not suit it.
         return None
-    return [y.detach(), *gradients, *module.buffers()]
+    # A class that notes something on each call would no longer do so.
+    writes = sum(attributes.get(name) is not value for name, value in vars(module).items())
+    return [y.detach(), *gradients, *module.buffers(), torch.tensor(writes)]
 
 
 def _permuted(x: Tensor, recipe: Recipe) -> Tensor:
@@ -192,29 +219,31 @@ def _matching_ranks(recipe: Recipe, subject: Subject) -> tuple[int, ...]:
     # The reference back end needs no compilation, which keeps `convert` quick.
     any_call = recipe._replace(dtypes=tuple((key, torch.float32) for key in keys))
     ours = any_call.forward(refuse_fallback, backend="reference")
-    accepted = []
+    accepted: list[int] = []
     for rank in (*_USUAL_RANKS, *_OTHER_RANKS):
-        agrees = _agrees_at(rank, ours, recipe, subject)
+        trials = _TRIALS if accepted else (*_TRIALS, *_FURTHER_TRIALS)
+        agrees = _agrees_at(rank, trials, ours, recipe, subject)
         if agrees:
             accepted.append(rank)
         elif agrees is False and rank in _USUAL_RANKS:
             return ()
-        if tuple(accepted) == _USUAL_RANKS:
-            break
     # In a matrix the channels are the last axis too, so that alone identifies no form.
     return () if accepted == [2] else tuple(accepted)
 
 
-def _agrees_at(rank: int, ours: Forward, recipe: Recipe, subject: Subject) -> bool | None:
+def _agrees_at(
+    rank: int, trials: tuple[_Trial, ...], ours: Forward, recipe: Recipe, subject: Subject
+) -> bool | None:
     """The result is None if the class refuses inputs of this rank."""
-    both, gates = (True, False), (True, False) if recipe.gate else (False,)
-    for trial in itertools.starmap(_Trial, itertools.product([rank], both, both, gates)):
-        expected = _results(subject, subject.cls.forward, recipe, trial)
+    for trial in trials:
+        if not (trial.has_gate or recipe.gate):
+            continue
+        expected = _results(subject, subject.cls.forward, recipe, rank, trial)
         if expected is None:
-            if trial.contiguous and trial.has_gate == bool(recipe.gate):
+            if trial is trials[0]:
                 return None
             continue  # It may need its gate, or a layout that it can view.
-        found = _results(subject, ours, recipe, trial)
+        found = _results(subject, ours, recipe, rank, trial)
         if not (found and agree(found, expected) and found[0].stride() == expected[0].stride()):
             return False
     return True

@@ -20,7 +20,7 @@ class Gate(NamedTuple):
     """What a forward does with its second argument."""
 
     keyword: str  # "gate" or "pre_gate".
-    activation: str
+    activation: str | None
 
 
 class Recipe(NamedTuple):
@@ -45,7 +45,7 @@ class Recipe(NamedTuple):
         additions = ["1 + weight"] if self.offset else []
         if self.gate:
             place = "before" if self.gate.keyword == "pre_gate" else "after"
-            additions.append(f"a {self.gate.activation} gate {place} it")
+            additions.append(f"a {self.gate.activation or 'plain'} gate {place} it")
         return f"{self.form.name} with {' and '.join(additions)}" if additions else self.form.name
 
     def forward(self, stock: Forward, **fixed: Any) -> Forward:
@@ -75,6 +75,7 @@ class Recipe(NamedTuple):
                 dtype is None
                 or (ranks is not None and x.dim() not in ranks)
                 or (weight is not None and weight.dim() != weight_rank)
+                or (weight is not None and weight_rank > 1 and not _fits(weight, x))
                 or (is_frozen and _has_trained_statistics(self))
             ):
                 refuse_mask(self, "the probe covered no such input")
@@ -86,7 +87,9 @@ class Recipe(NamedTuple):
                 options["out_dtype"] = dtype
             elif not follows_autocast and not (dtype is x.dtype is torch.float32):
                 options["out_dtype"] = dtype
-            fused = _fused_tail(self, tail, per_channel, is_frozen) if tail else None
+            # In the formula, the activation comes before a gate.
+            can_fuse = tail and "gate" not in options
+            fused = _fused_tail(self, tail, per_channel, is_frozen) if can_fuse else None
             options.update(fused or {})
             y = run(
                 self,
@@ -125,6 +128,12 @@ def _fused_tail(
     activation = getattr(module, tail[-1])
     fused = _fusing.activation_options(activation, per_channel)
     return _fusing.without_more_memory(activation, fused) if fused and is_frozen else fused
+
+
+def _fits(weight: Tensor, x: Tensor) -> bool:
+    """Whether the weight broadcasts to the input's shape, and does not enlarge the result."""
+    sizes = zip(weight.shape[::-1], x.shape[::-1], strict=False)
+    return weight.dim() <= x.dim() and all(own == 1 or own == size for own, size in sizes)
 
 
 def _has_trained_statistics(module: Any) -> bool:

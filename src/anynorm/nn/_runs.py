@@ -47,9 +47,10 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     In a model this code is out of the processor's caches on every call, and each further function
     on the way costs about a microsecond.
     """
-    if MASKING in module.__dict__:
-        options["mask"] = module.__dict__[MASKING](module, args[0])
-    if is_dynamo_compiling():
+    is_traced = is_dynamo_compiling()
+    if (is_traced or MASKING in module.__dict__) and "mask" not in options:
+        options |= mask_option(module, args[0])
+    if is_traced:
         from .._dispatch.dynamo import record_for_module  # It is slow to import.
 
         if getattr(module, RECOMPUTES, False):
@@ -65,10 +66,21 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     return run_in_model(function, args, options)
 
 
+def masking(module: Module) -> Any:
+    """Dynamo notices when an attribute comes or goes, but not when a key of `__dict__` does."""
+    return getattr(module, MASKING, None) if is_dynamo_compiling() else vars(module).get(MASKING)
+
+
+def mask_option(module: Module, x: Tensor) -> dict[str, Tensor | None]:
+    """The mask for the input `x` of a module inside `masked`. Elsewhere the result is empty."""
+    source = masking(module)
+    return {} if source is None else {"mask": source(module, x)}
+
+
 def refuse_mask(module: Module, reason: str) -> None:
     """For a call that is about to run a stock forward, which would ignore the mask."""
-    if MASKING in module.__dict__:
-        raise ValueError(f"masked: {module.__dict__[MASKING].name} cannot take a mask: {reason}")
+    if (source := masking(module)) is not None:
+        raise ValueError(f"masked: {source.name} cannot take a mask: {reason}")
 
 
 def note(module: Module, x: Any, activation: str | None = None) -> None:

@@ -1,6 +1,7 @@
 """Stand-ins for a norm module, which a probe can run without touching the module itself."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from numbers import Integral, Real
 from types import CodeType
@@ -44,7 +45,6 @@ class Subject(NamedTuple):
     tensors: dict[str, Slot]
     tail: tuple[str, ...]
     arguments: tuple[str, ...]  # The names of the forward's.
-    least_variance: float = 1.0  # The size of the running variance that a stand-in gets.
 
 
 def describe(module: nn.Module) -> Subject | str:
@@ -62,10 +62,9 @@ def describe(module: nn.Module) -> Subject | str:
     tail = next((tail for tail in TAILS if set(tail) == children), None)
     if tail is None or len(tensors.keys() - set(TRACKED)) > 2:
         return "it has parameters or children that a plain norm has not"
-    eps = next((n for n, v in settings.items() if "eps" in n.split("_") and _is_number(v)), None)
-    eps = next((n for n in ("variance_epsilon", "epsilon") if _is_number(settings.get(n))), eps)
+    eps = _eps_attribute(cls, settings)
     if eps is not None:
-        settings[eps] = EPS
+        settings[eps] = getattr(module, eps)
     subject = Subject(cls, settings, eps, tensors, tail, tuple(each.name for each in arguments))
     # Between calls, a sharded model keeps only a part of each weight, or nothing.
     width = _stated_width(subject)
@@ -82,8 +81,15 @@ def _are_input_and_gate(arguments: list[inspect.Parameter]) -> bool:
     return is_gate_plain and all(p.default is None for p in arguments[2:])
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+def _eps_attribute(cls: type, settings: dict[str, Any]) -> str | None:
+    """It may be the class's own, and may hold None for PyTorch's default."""
+    attributes = {**vars(cls), **settings}
+    named = [name for name in attributes if {"eps", "epsilon"} & set(name.split("_"))]
+    for name in ("variance_epsilon", "eps", "epsilon", *named):
+        value = attributes.get(name, False)
+        if value is None or (isinstance(value, Real) and not isinstance(value, bool)):
+            return name
+    return None
 
 
 def literal_eps(cls: type, default: float) -> float | None:
@@ -96,7 +102,8 @@ def literal_eps(cls: type, default: float) -> float | None:
         for name, method in vars(base).items():
             method = inspect.unwrap(method)
             if name != "__init__" and inspect.isfunction(method):
-                numbers = (*_constants(method.__code__), *(method.__defaults__ or ()))
+                named = map(method.__globals__.get, method.__code__.co_names)
+                numbers = (*_constants(method.__code__), *(method.__defaults__ or ()), *named)
                 found |= {n for n in numbers if type(n) is float and 0 < n <= _LARGEST_LITERAL_EPS}
     return None if len(found) > 1 else next(iter(found), default)
 
@@ -108,7 +115,7 @@ def _constants(code: CodeType) -> Iterator[Any]:
 
 def has_only_widths(subject: Subject) -> bool:
     """Whether the module has no size but its width, and no setting that could hold one."""
-    others = [value for name, value in subject.settings.items() if name not in _WIDTHS]
+    others = [v for name, v in subject.settings.items() if name not in (*_WIDTHS, subject.eps)]
     if "scale" in subject.settings:  # As a rule, it is the root of the width.
         return False
     are_plain = all(value is None or isinstance(value, bool | float | str) for value in others)
@@ -140,8 +147,11 @@ def resized(subject: Subject, width: int = _WIDTH) -> Subject:
     return subject._replace(settings=settings, tensors=tensors)
 
 
-def stand_in(subject: Subject) -> nn.Module:
-    """A module of the same class and settings, with no hooks and with random float32 tensors."""
+def stand_in(subject: Subject, least_variance: float = 1.0, gain: float = 1.0) -> nn.Module:
+    """A module of the same class and settings, with no hooks and with random float32 tensors.
+
+    Its running variance has about the size `least_variance`, and its other tensors that of `gain`.
+    """
     module = object.__new__(subject.cls)
     nn.Module.__init__(module)
     vars(module).update(subject.settings)
@@ -151,9 +161,9 @@ def stand_in(subject: Subject) -> nn.Module:
         elif name == "num_batches_tracked":
             tensor = torch.full(shape, 2)
         elif name == "running_var":
-            tensor = noise(shape, seed).abs() * subject.least_variance
+            tensor = noise(shape, seed).abs() * least_variance
         else:
-            tensor = noise(shape, seed)
+            tensor = noise(shape, seed) * gain
         if is_buffer:
             nn.Module.register_buffer(module, name, tensor)
         else:
@@ -170,7 +180,7 @@ def example_input(subject: Subject, form: Form, rank: int, eps: float = EPS) -> 
     shapes = [slot.shape for slot in subject.tensors.values() if slot.shape]
     vectors = [shape[0] for shape in shapes if len(shape) == 1]
     sizes = [2, 3, 2, 2][: rank - 1]
-    sizes.insert(form.axis % rank, vectors[0] if vectors else _stated_width(subject) or _WIDTH)
+    sizes.insert(form.axis % rank, vectors[0] if vectors else _free_width(subject))
     for shape in shapes:
         if 1 < len(shape) <= rank:  # It broadcasts against the last axes.
             for axis in range(-len(shape), 0):
@@ -179,6 +189,12 @@ def example_input(subject: Subject, form: Form, rank: int, eps: float = EPS) -> 
     x[0] *= eps / sizes[form.axis] ** 0.5 if form.is_l2 else (eps / EPS) ** 0.5
     x[1] *= 1000  # Large values reveal a class that clamps its input.
     return x
+
+
+def _free_width(subject: Subject) -> int:
+    """For a module without a weight: larger than any size in its settings, and a multiple of it."""
+    sizes = [each for each in subject.settings.values() if type(each) is int and 1 < each <= 1024]
+    return _stated_width(subject) or _WIDTH * math.lcm(*sizes[:2])
 
 
 def noise(shape: Any, seed: int) -> Tensor:

@@ -15,7 +15,7 @@ from .._frameworks.torch.compat import tree_leaves, tree_map
 from ._classes import core_class, set_class, stock_class, unconverted
 from ._convert import checked, replacement
 from ._fusing import DROPOUTS, Block
-from ._runs import left_because
+from ._runs import left_because, refuse_mask
 
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
 Classes = dict[str, type]  # By the module's name.
@@ -58,6 +58,8 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
           gradients: 4, apart by ...
     """
     stock_classes, our_classes = _classes(checked("verify", model))
+    for module in model.modules():
+        refuse_mask(module, "verify compares it with its stock forward")
     norms = [name for name, cls in our_classes.items() if not issubclass(cls, Block)]
     with _trial(model, our_classes) as trial:
         found = _run(trial, inputs, keywords)
