@@ -169,3 +169,23 @@ def test_llama_recomputes_with_and_without_its_own_checkpointing(library, checkp
 def test_recompute_must_be_a_flag():
     with pytest.raises(TypeError, match="convert: recompute='yes' must be True or False"):
         anynorm.convert(Network(), recompute="yes")
+
+
+class Registered(nn.Sequential):
+    def __init_subclass__(cls, *, name):
+        raise AssertionError("a converted class must not be registered")
+
+
+def test_the_models_own_class_is_not_told_of_its_converted_twin_which_pickles_as_it():
+    model = anynorm.convert(Registered(nn.LayerNorm(4), nn.Linear(4, 4)), recompute=True)
+
+    assert type(model) is not Registered
+    assert pickle.loads(pickle.dumps(type(model))) is Registered
+    assert pickle.loads(pickle.dumps(type(model[0]))) is anynorm.nn.LayerNorm
+
+
+def test_a_transform_inside_the_block_gets_advice():
+    with pytest.raises(RuntimeError) as caught, anynorm.recompute():
+        torch.func.grad(torch.sum)(torch.ones(2))
+
+    assert "anynorm's recompute" in caught.value.__notes__[0]

@@ -1,5 +1,7 @@
 """Gates, L2 norms and written-out layer norms, as `backend="anynorm"` finds them."""
 
+import re
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -18,6 +20,11 @@ def qwen3_next(x, w, gate):
 
 def mamba2(x, w, gate):
     return w * rms(wide(x) * F.silu(wide(gate))).to(x.dtype)
+
+
+def grouped(x, w, gate):
+    groups = (wide(x) * F.silu(wide(gate))).view(*x.shape[:-1], 2, -1)
+    return w * rms(groups).view(x.shape).to(x.dtype)
 
 
 def dit(x, branch, gate):
@@ -41,6 +48,7 @@ def textbook(x):
     [
         (qwen3_next, (X, ROW, X), "weight gate", []),
         (mamba2, (X, ROW, X), "weight pre_gate", []),
+        (grouped, ((2, 3, 6), (6,), (2, 3, 6)), "weight pre_gate", [*["unflatten"] * 3, "flatten"]),
         (dit, (X, X, SAMPLE), "pre_add return_sum pre_gate", ["mul"]),
         (cohere, (X, (3, 5)), "weight", []),
         (textbook, (X,), "", []),
@@ -56,6 +64,51 @@ def test_it_is_fused_and_gives_the_same_results(function, shapes, fused, left):
     graph = rewritten(function, *shapes)
 
     assert (graph.norms, graph.operations) == ([fused], left)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("model", "name", "args", "gate"),
+    [
+        ("qwen3_next", "Qwen3NextRMSNormGated", (8,), "gate"),
+        ("mamba2", "Mamba2RMSNormGated", (8, 4), "pre_gate"),
+        ("falcon_h1", "FalconH1RMSNormGated", (8, 1e-6, 2), "gate"),
+    ],
+)
+def test_the_gates_of_transformers_own_classes_are_fused(library, model, name, args, gate, dtype):
+    cls = getattr(library(f"transformers.models.{model}.modeling_{model}"), name)
+    norm = cls(*args).to(dtype)
+    norm.weight.data += images(8, seed=2).to(dtype) / 4
+    inputs = [images(2, 3, 8, seed=seed).to(dtype).requires_grad_() for seed in (0, 1)]
+    compiled = torch.compile(norm, backend="anynorm")
+
+    def results(module):
+        y = module(*inputs)
+        return y, *torch.autograd.grad(y.square().sum(), [*inputs, norm.weight])
+
+    tolerance = 16 * torch.finfo(dtype).eps  # The stock class rounds several times.
+    for found, expected in zip(results(compiled), results(norm), strict=True):
+        assert (found - expected).norm() <= tolerance * expected.norm()
+    assert re.search(rf"with.* {gate}\b", anynorm.report(compiled))
+
+
+def test_a_leaky_gate_keeps_its_own_slope():
+    def function(x, gate):
+        y = anynorm.layer_norm(x, 5, pre_gate=gate, gate_activation="leaky_relu")
+        return F.leaky_relu(y, 0.5)
+
+    assert rewritten(function, X, X).operations == ["leaky_relu"]
+
+
+def test_a_wider_factor_without_axes_does_not_change_the_default_eps():
+    def function(x, factor):
+        return F.rms_norm(x * factor, (5,))
+
+    x, factor = images(*X) * 1e-4, torch.tensor(2.0, dtype=torch.float64)
+
+    found = torch.compile(function, backend="anynorm")(x, factor)
+
+    anynorm.testing.assert_close(found, function(x, factor))
 
 
 def test_a_gate_in_a_half_type_is_read_as_it_is():

@@ -152,6 +152,22 @@ def test_the_back_end_fuses_no_activation_at_the_price_of_memory(activation):
         assert_close(gradient, expected, gradient=True)
 
 
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda x, other, constant: (F.group_norm(x, 2) + other) * constant,
+        lambda x, other, constant: (F.group_norm(x, 2) + other) * constant[:, :1],
+        lambda x, other, constant: F.group_norm(x * constant + other, 2),
+    ],
+)
+def test_nor_does_it_fuse_a_gate_at_that_price(block):
+    torch.compiler.reset()
+    inputs = [images(*SHAPE, seed=seed).requires_grad_(seed < 2) for seed in range(3)]
+    compiled = torch.compile(block, backend="anynorm")
+
+    assert large_tensors(lambda: compiled(*inputs)) <= large_tensors(lambda: block(*inputs))
+
+
 def test_a_changed_input_gets_autograds_error_and_advice():
     h = images().requires_grad_() * 2
     h += anynorm.rms_norm(h, 5)

@@ -46,7 +46,8 @@ class Network(nn.Module):
 
 def outcome(size, prepare):
     """A step's results, and how many tensors of the input's size the next one keeps."""
-    model, x = Network(size), images(4, 8, size, size)
+    # Inductor may keep a channels-last copy of any other input.
+    model, x = Network(size), images(4, 8, size, size).to(memory_format=torch.channels_last)
     run = prepare(model)
     results = copy.deepcopy(step(model, x, run=run.__call__))
     return results, round(kept_bytes(lambda: run(x), [x, *model.parameters()]) / x.nbytes)
@@ -119,7 +120,8 @@ def test_the_custom_operators_recompute_with_every_keyword(name):
     (found, kept), (expected, plain) = run(anynorm.recompute), run(nullcontext)
 
     assert_same(found, expected)
-    has_large_residual_or_no_input = name in ("standardize", "masked", "instance-eval")
+    with_constant_statistics = ("instance-eval", "normalize-given")
+    has_large_residual_or_no_input = name in ("standardize", "masked", *with_constant_statistics)
     assert kept == plain if has_large_residual_or_no_input else kept < plain
 
 
@@ -170,3 +172,35 @@ def test_compiled_autograd_makes_outputs_again():
             torch.compile(lambda loss: loss.backward(), backend="eager")(loss)
 
     assert_same(*([parameter.grad for parameter in model.parameters()] for model in models))
+
+
+def kept_by_a_small_model(prepare, block=nullcontext):
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(24, 24), nn.RMSNorm(24), nn.Linear(24, 24)), images(50, 24)
+    run = prepare(model)
+
+    def forward():
+        with block():
+            return run(x)
+
+    return round(kept_bytes(forward, [x, *model.parameters()]) / x.nbytes)
+
+
+@pytest.mark.slow
+def test_inductors_cache_tells_a_graph_that_recomputes_from_one_that_does_not():
+    kept = [kept_by_a_small_model(with_option(inductor=True, recompute=r)) for r in (0, 1, 0)]
+
+    assert kept == [2, 1, 2]
+
+
+def test_a_block_around_a_compiled_model_reaches_its_graph():
+    prepare = with_convert(False, backend="aot_eager", fullgraph=True)
+    model = prepare(nn.Sequential(nn.GroupNorm(2, 4), nn.Conv1d(4, 4, 1)))
+    x, storages = images(2, 4, 50).requires_grad_(), []
+
+    for block in (nullcontext, anynorm.recompute, nullcontext):
+        with block():
+            saved = model(x).grad_fn.saved_tensors
+        storages.append(sum(each.shape == x.shape for each in saved))
+
+    assert storages == [2, 1, 2]

@@ -108,3 +108,13 @@ def test_it_tells_why_something_was_left(function):
 def test_a_function_that_is_not_compiled_is_refused():
     with pytest.raises(TypeError, match="report: model is a function"):
         anynorm.report(model)
+
+
+def test_the_back_end_leaves_an_excluded_norm_alone_even_if_it_was_converted_before():
+    network = anynorm.convert(anynorm.convert(model()), exclude="0")
+    compiled = torch.compile(network, backend="anynorm")
+
+    compiled(images())
+
+    assert type(network[0].norm) is nn.BatchNorm2d
+    assert "left: 1\n  1 batch_norm (0.norm): it is excluded" in anynorm.report(compiled)

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
-from .._frameworks.torch import compat, guards, marks, tensors
+from .._frameworks.torch import compat, guards, hooks, marks, tensors
 from .._frameworks.torch.collectives import group_name
 from .._frameworks.torch.untraced import untraced
 from .._plan import activations
@@ -45,7 +45,7 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
     plain = with_plain_numbers(arguments)
     if plain is None:
         return untraced(entry.public, **arguments)
-    if tracing.blocks:
+    if tracing.blocks or hooks.state.is_open:
         plain[RECOMPUTE] = True
     for keyword in activations.KEYWORDS:
         if callable(options.get(keyword)):

@@ -36,6 +36,16 @@ class _Notes(NamedTuple):
 _NOTES: dict[int, list[_Notes]] = {}
 
 
+# The modules that `convert` was told to exclude, by `id`. The back end leaves them alone too.
+EXCLUDED: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+
+
+def is_excluded(node_meta: Mapping[str, Any]) -> bool:
+    # Dynamo keys the modules around a node by their `id`, with "@" and a count for later calls.
+    keys = {key.partition("@")[0] for key in node_meta.get("nn_module_stack") or ()}
+    return any(key.isdigit() and int(key) in EXCLUDED for key in keys)
+
+
 def note(node_meta: Mapping[str, Any], is_kernel: bool, norm: str, words: str) -> None:
     """Note the outcome for the norm at a node of Dynamo's graph."""
     outcome = Outcome(is_kernel, norm, words, _where(node_meta), node_meta.get("stack_trace") or "")

@@ -25,6 +25,8 @@ def recompute() -> AbstractContextManager[None]:
     and the statistics that the norm keeps anyway. Gradients have the same bits. Only the forward
     pass need be inside the block. For a whole model, see `convert(model, recompute=True)`.
 
+    An output may be written to, but not through its `data`, which hides the write from autograd.
+
     Returns:
         A context manager.
 

@@ -12,11 +12,11 @@ from .._dispatch import dynamo, handover, outcomes
 from .._dispatch.request import RECOMPUTE
 from .._frameworks.torch import compat, marks, meta
 from .._frameworks.torch.allocation import run_in_model
-from .._frameworks.torch.hooks import recomputing
+from .._frameworks.torch.hooks import recomputing, state
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.problem import Problem
 from .._plan.spec import Shape, TensorSpec
-from . import patterns, rules
+from . import groups, patterns, rules
 from .effects import Effects, order_mutations, reshapes_in_place
 from .graph import operation, same_shape, value
 from .match import Match, emitted
@@ -50,6 +50,7 @@ def compile_graph(
     graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
     # `convert(recompute=True)` and `with recompute()` ask for it on their norms' nodes.
     recompute = recompute or any(RECOMPUTE in n.kwargs for each in graphs for n in each.graph.nodes)
+    recompute = recompute or (inductor and state.is_open)  # A block around the compiled call.
     for each in graphs:
         rewrite(each.graph, inductor, recompute)
         each.recompile()
@@ -73,6 +74,7 @@ def rewrite(graph: Graph, inductor: bool, recompute: bool) -> None:
         return
 
     order_mutations(graph)
+    groups.move_views(graph)
     effects, replaced = Effects(graph), set[Node]()
     for node in list(graph.nodes):
         if node in replaced:
@@ -96,14 +98,18 @@ def _rewrite_norm(
         problem = _problem(match)
         return problem if isinstance(problem, str) else effects.objection(match)
 
-    if reason := objection(norm):
+    is_ours = norm.result.target in (dynamo.norm, dynamo.module_norm)
+    is_excluded = not is_ours and outcomes.is_excluded(norm.result.meta)
+    if reason := "it is excluded" if is_excluded else objection(norm):
         _note(norm, False, reason)
         return ()
     if inductor and (reason := _handover_reason(norm)):
         _note(norm, False, reason)
-        if recompute and handover.can_repeat(_checked(norm)):
-            _mark_for_recomputation(norm, objection)
-        if not handover.needs_shift(_checked(norm)):
+        repeats = recompute and handover.can_repeat(_checked(norm))
+        if repeats:
+            _mark_tail(norm, objection)
+        # The key of AOTAutograd's cache has no marks, so the graph's code must show the request.
+        if not (repeats or handover.needs_shift(_checked(norm))):
             return ()
         _replace(graph, norm, dynamo.module_norm)
         return norm.nodes
@@ -120,17 +126,15 @@ def _rewrite_norm(
     return match.nodes
 
 
-def _mark_for_recomputation(norm: Match, objection: Callable[[Match], Any]) -> None:
-    """Have Inductor repeat in backward what a kernel would: a norm that it runs, and its tail."""
+def _mark_tail(norm: Match, objection: Callable[[Match], Any]) -> None:
+    """Have Inductor repeat in backward what a kernel would fuse. The norm marks itself."""
     match = norm
     while larger := next((each for each in rules.after(match) if not objection(each)), None):
         if larger.has("residual"):
             break
         match = larger
     for node in match.nodes:
-        # A norm that is replaced marks its own operators, and leaves out those of the statistics.
-        is_replaced = node in norm.nodes and handover.needs_shift(_checked(norm))
-        if same_shape(node, match.result) and not is_replaced:
+        if same_shape(node, match.result) and node not in norm.nodes:
             marks.mark(node)
 
 

@@ -221,6 +221,8 @@ def _changes_modes(node: Node) -> bool:
 
     Such calls are recognized by neither taking nor returning a tensor or a symbolic number.
     """
+    if node.target is compat.LOG_API_USAGE:  # A module has been built, as `ACT2FN[name]` does.
+        return False
     data = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
     involved = compat.tree_leaves([value(each) for each in (node, *node.all_input_nodes)])
     return node.op.startswith("call") and not any(isinstance(each, data) for each in involved)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from .._plan.operands import GATES
-from .graph import is_float, operand_pairs, operation, same_shape, upcast_source, value
+from .graph import dtype_holds, is_float, operand_pairs, operation, same_shape, upcast_source, value
 from .match import Match
 
 _ACTIVATIONS = ("silu", "sigmoid", "tanh", "relu")
@@ -28,11 +28,17 @@ def pre_gated(match: Match) -> Iterator[Match]:
         for first, factor in operand_pairs(product, "mul"):
             if not (is_float(first) and is_float(factor) and same_shape(first, match.result)):
                 continue
-            # Stock operators keep the sum alone unless the gate needs a gradient.
-            is_trained = value(factor).requires_grad or not value(match.result).requires_grad
+            # With an add, backward keeps three operands. Stock operators keep the sum, and each
+            # factor only for the gradient of the other.
+            keeps_factor = value(first).requires_grad or not same_shape(factor, first)
+            is_trained = value(factor).requires_grad and keeps_factor
+            keeps_no_more = other is None or is_trained or not value(match.result).requires_grad
             # Where both factors are large, the one with an activation is the gate.
             is_gate = operation(factor) in _ACTIVATIONS or operation(first) not in _ACTIVATIONS
-            if is_gate and (other is None or is_trained):
+            # A factor without axes does not promote the product, as a `pre_gate` does.
+            if not (dtype_holds(product, first) and dtype_holds(product, factor)):
+                continue
+            if is_gate and keeps_no_more:
                 ordered = match.before(product, input=first, pre_add=other)
                 yield from _with_factor(ordered, "pre_gate", factor)
 

@@ -50,8 +50,10 @@ def after(match: Match) -> Iterator[Match]:
         yield match.then(node)
     if not match.has("gate"):
         yield from _within_formula(match, node)
+        # A gated call computes its result again in backward.
+        keeps_more = value(node).requires_grad and _needs_more_for_argument(match)
         for first, factor in operand_pairs(node, "mul"):
-            if first is y and is_float(factor):
+            if first is y and is_float(factor) and not keeps_more:
                 yield from gates.gated(match, node, factor)
 
 
@@ -144,6 +146,8 @@ def _is_no_op_dropout(node: Node) -> bool:
 def _activation(match: Match, node: Node) -> dict[str, Any] | None:
     """The options that make the norm apply the activation `node`, or None if it cannot."""
     name = operation(node)
+    if name in ("leaky_relu", "prelu") and match.arguments.get("gate_activation") == "leaky_relu":
+        return None  # The two would share one slope.
     if name in ACTIVATIONS:
         return {"activation": name}
     if name == "gelu":

@@ -5,7 +5,9 @@ is a subclass of its stock class, has the same name, and compares and hashes equ
 tells them apart: in this package, never use `==`, `in` or a dictionary for that.
 """
 
+import copyreg
 import functools
+import operator
 from abc import ABCMeta
 from collections.abc import Callable
 from types import FunctionType, MethodType
@@ -16,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._frameworks.torch.hooks import recomputing
 from . import _routing, _tracing
-from ._runs import MASKING, RECOMPUTES, refuse_mask
+from ._runs import RECOMPUTES, masking, refuse_mask
 
 Forward = Callable[..., Any]
 
@@ -53,6 +55,15 @@ class EqualToStock(ABCMeta):
         return _Bases(vars(type)["__mro__"].__get__(cls))
 
 
+def _reduce_class(cls: type) -> Any:
+    """A class that `convert` has made cannot be found by name, so it pickles as the stock one."""
+    is_made = "_adapter" in vars(cls)
+    return (operator.getitem, ([unconverted(cls)], 0)) if is_made else cls.__qualname__
+
+
+copyreg.pickle(EqualToStock, _reduce_class)
+
+
 # TorchScript takes the annotations of the first base that has any, so these classes declare none.
 class Converted(metaclass=EqualToStock):
     """The first base of a converted class, which names its stock class with the keyword `stock`.
@@ -61,7 +72,9 @@ class Converted(metaclass=EqualToStock):
     """
 
     def __init_subclass__(cls, stock: Any = None, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
+        # A hook of the stock class's, such as a registry, is not meant for its converted twin.
+        if stock is None and "_stock" not in vars(cls):
+            super().__init_subclass__(**keywords)
         if stock is not None:
             converted: Any = cls
             converted._stock = stock
@@ -74,6 +87,7 @@ class Converted(metaclass=EqualToStock):
         if nn.Module.__call__ is not _UNPATCHED_CALL and _tracing.is_active():
             converted = core_class(type(self))
             if stock := stock_class(self):
+                refuse_mask(self, "a tracer would record its stock forward")
                 _tracing.keep_stock_modules((*args, *kwargs.values()), stock_class)
                 set_class(self, stock)
                 try:
@@ -90,14 +104,15 @@ class Converted(metaclass=EqualToStock):
 def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:
     """A forward that runs `ours` where kernels can run, and otherwise that of the class `stock`."""
     # The function below cannot see this file's globals.
-    base, replaced, masking, refuse = Converted, stock.forward, MASKING, refuse_mask
+    base: Any = Converted
+    replaced, masking_of, refuse = stock.forward, masking, refuse_mask
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may have kept this method since before `revert`, or patched the stock class.
         if isinstance(self, base) and stock.forward is replaced:
             x = args[0] if args else next(iter(kwargs.values()), None)
             # The stock forward would ignore a mask, which the functions apply on any device.
-            if takes_kernels(self, x) or masking in self.__dict__:
+            if takes_kernels(self, x) or masking_of(self) is not None:
                 return ours(self, *args, **kwargs)
         refuse(self, "its stock class's forward has been replaced")
         return stock.forward(self, *args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from .._dispatch.outcomes import EXCLUDED
 from . import _adapters, _modules, _recomputing, _runs
 from ._adapters import Adapter
 from ._classes import EqualToStock, core_class, saved_forwards, set_class, stock_class
@@ -34,7 +35,7 @@ def convert(
 
     Args:
         model: Any `torch.nn.Module`, which may itself be a norm.
-        exclude: The modules to leave as they are, with all that they contain. Each item is a class
+        exclude: The modules that are to be stock, with all that they contain. Each item is a class
             (with its subclasses), a module, or a pattern such as "encoder.*.norm1" for the names
             that `model.named_modules()` gives.
         recompute: Train in less memory: keep no norm's output for backward, but make it again then,
@@ -52,6 +53,12 @@ def convert(
     if not isinstance(recompute, bool):
         raise TypeError(f"convert: recompute={recompute!r} must be True or False")
     left = dict.fromkeys(excluded(checked("convert", model), exclude), "it is excluded")
+    for module in model.modules():
+        if module in left:
+            _revert(module)  # An earlier call may have converted it.
+            EXCLUDED[id(module)] = module
+        else:
+            EXCLUDED.pop(id(module), None)
     left = _blocks_to_quantize(model) | left
     for module in model.modules():
         if module in left:
@@ -84,13 +91,18 @@ def revert(model: M) -> M:
         True
     """
     for module in checked("revert", model).modules():
-        if stock := stock_class(module):
-            set_class(module, stock)
-        if isinstance(vars(module).get("cls_to_become"), EqualToStock):
-            del module.cls_to_become
-        vars(module).pop(RECOMPUTES, None)
-        _runs.forget(module)
+        _revert(module)
     return model
+
+
+def _revert(module: nn.Module) -> None:
+    if stock := stock_class(module):
+        set_class(module, stock)
+    if isinstance(vars(module).get("cls_to_become"), EqualToStock):
+        del module.cls_to_become
+    vars(module).pop(RECOMPUTES, None)
+    EXCLUDED.pop(id(module), None)
+    _runs.forget(module)
 
 
 def checked(function: str, model: M) -> M:

@@ -341,6 +341,7 @@ TRACING_TENSORS = tuple(cls for cls in (FakeTensor, _FunctionalTensor) if cls is
 
 # The targets of the nodes that switch grad mode in Dynamo's graph.
 SET_GRAD_ENABLED = _graphs_need("torch._C:_set_grad_enabled")
+LOG_API_USAGE = _find("torch._C:_log_api_usage_once")
 ENTER_INFERENCE_MODE = _graphs_need("torch.autograd.grad_mode:_enter_inference_mode")
 
 # Where the stock functions in such a graph are defined. One that is not found here is merely

@@ -31,7 +31,15 @@ def recomputing() -> Iterator[None]:
     """Inside, autograd gets a handle in place of each tensor that can be made again."""
     with ExitStack() as stack:
         _outside_dynamo(_open, stack)
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if "support saved tensor hooks" in str(error):
+                error.add_note(
+                    "Those are the hooks of anynorm's recompute. Ask for it only in the parts of "
+                    "the model that are not around this transform."
+                )
+            raise
 
 
 def _open(stack: ExitStack) -> None:
