@@ -40,9 +40,7 @@ def test_a_gated_rms_norm_follows_its_formula(backend, keyword, dtype):
     check(backend, rms_norm, **arguments(rms_norm, x), **{keyword: like(x, 5)})
 
 
-@pytest.mark.parametrize(
-    "gate_activation", [None, "leaky_relu", lambda z, m: m.sigmoid(z) * 2], ids=str
-)
+@pytest.mark.parametrize("gate_activation", [None, "leaky_relu", lambda z, m: m.sigmoid(z) * 2])
 def test_both_gates_go_with_every_other_fusion(backend, gate_activation):
     x = noise(TOKENS)
     names = ("gate", "pre_gate", "pre_add", "residual")
@@ -58,6 +56,19 @@ def test_both_gates_go_with_every_other_fusion(backend, gate_activation):
 def test_gates_work_in_every_sweep(backend, sweep):
     for lane, run in [(3, 7), (50, 5), (130, 300)]:
         fn, given = sweep_case(sweep, lane, run)
+        x = given["input"]
+
+        check(backend, fn, **given, gate=like(x, 5), pre_gate=like(x, 6))
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_gates_are_right_for_every_tail_length(backend, sweep, dtype):
+    # Fewer values than these can be nearly equal, and then magnify the rounding of their products.
+    for lane, run in [*((n, 5) for n in range(5, 70)), *((19, n) for n in range(5, 35))]:
+        fn, given = sweep_case(sweep, lane, run, dtype)
         x = given["input"]
 
         check(backend, fn, **given, gate=like(x, 5), pre_gate=like(x, 6))

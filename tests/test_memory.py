@@ -106,6 +106,16 @@ def test_fused_operands_stay_inside_their_arrays(guard, sweep):
         guard.run(fn, given)
 
 
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_gates_and_8_bit_outputs_stay_inside_their_arrays(guard, sweep):
+    for lane, run in TAILS[1::3]:
+        fn, given = sweep_case(sweep, lane, run)
+        guard.run(fn, given | {"gate": given["input"], "pre_gate": given["input"]})
+        for guard.side in ("before", "after"):
+            scale = "row" if sweep == "layer" else 0.1
+            fn(**guard.copy(given), out_dtype=np.int8, out_scale=scale)
+
+
 @pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])
 def test_the_sums_of_broadcast_gradients_stay_inside_their_arrays(small_machine, guard, sweep):
     for lane, run in [*TAILS[1::3], (67, 301), (20_003, 2)]:

@@ -94,8 +94,11 @@ def cases(draw, fused):
     operands = dict.fromkeys(names, parameters)
     if fused:
         added = st.one_of(st.just(shape), broadcast_shapes(shape))
-        operands |= {"residual": draw(added), "pre_add": draw(added)}
+        operands |= {"residual": draw(added), "pre_add": draw(added), "gate": draw(added)}
         operands = {name: size for name, size in operands.items() if draw(st.booleans())}
+        # Beside a `pre_add`, the sum is rounded, and a tie may go either way.
+        if "pre_add" not in operands and draw(st.booleans()):
+            operands["pre_gate"] = draw(added)
         case["activation"] = draw(st.sampled_from([None, *oracle.ACTIVATIONS]))
         case["out_dtype"] = draw(st.one_of(st.none(), dtypes))
         case["return_sum"] = draw(st.booleans())

@@ -116,6 +116,16 @@ def test_a_given_scale_works_in_every_sweep(backend, sweep):
         check_quantized(backend, fn, "float8_e4m3fn", 0.01, **given)
 
 
+@pytest.mark.only("cpu")
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("sweep", SWEEPS)
+def test_every_tail_length_is_stored(backend, sweep):
+    for lane, run in [*((n, 3) for n in range(2, 67)), *((19, n) for n in range(2, 35))]:
+        fn, given = sweep_case(sweep, lane, run, "bfloat16")
+
+        check_quantized(backend, fn, "float8_e4m3fn", "row" if sweep == "layer" else 0.01, **given)
+
+
 @pytest.mark.interpreter
 def test_a_scale_that_is_an_array_is_read_on_every_call(backend):
     x = noise((2, 6, 5, 7))

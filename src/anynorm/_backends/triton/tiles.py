@@ -286,7 +286,10 @@ class Tile:
         """The offsets into an array, and the mask of those that are in bounds."""
         sweep, layout = self.sweep, self.sweep.layout(name)
         multiple = sweep.tiling.multiple(name)
-        is_parameter = name in (*PARAMETERS, *PARAMETER_GRADIENTS)
+        # The size of the batch chooses which outer loop a tile spans. So a parameter that varies
+        # along one of them is indexed along all, or the compiler would lay it out in two ways.
+        varies = any(axis.batched and axis.stride(name) for axis in sweep.axes)
+        skips_batch = name in PARAMETER_GRADIENTS or (name in PARAMETERS and not varies)
         # A mask that is broadcast over rows is still loaded as a full tile. Otherwise Triton would
         # give it its own layout, and convert the values to that layout through shared memory.
         repeats = name == "mask" and sweep.axes[-1].stride(name) == 1
@@ -294,7 +297,7 @@ class Tile:
         for i, axis in enumerate(sweep.axes):
             stride = axis.stride(name)
             # A batch of one has stride 0, and must get the code of any other.
-            stays = (axis.batched and not is_parameter) or (repeats and axis.block > 1)
+            stays = (axis.batched and not skips_batch) or (repeats and axis.block > 1)
             if stride == 0 and not stays:
                 continue
             masks.append(self.masks.get(i))

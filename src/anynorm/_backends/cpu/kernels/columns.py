@@ -55,7 +55,7 @@ class Columns(Sweep):
         return chunk.runs
 
     def stash(self, dtype: str) -> Stash:
-        return self._stages.stash(dtype)
+        return self._stages.stash()
 
     def locate(self, name: str, line: Line) -> Memory:
         if name in self._stages:

@@ -16,7 +16,7 @@ from ...._plan.dtypes import HALVES
 from ..jit.spans import Span
 from ..jit.trace import BOOL, INDEX, Type, Value, Variable
 from ..jit.vector import Memory, halve
-from ..tiling.rows import SLOTS_BY_LINE
+from ..tiling.rows import SLOTS_BY_LINE, sums_an_activation
 from .places import Chunk, Line, Position
 from .sweep import Factors, Sweep, Terms
 
@@ -150,10 +150,9 @@ class _Segment:
         width, paired = sweep.width, sweep.paired
         self._sweep, self._start, self._may_stream = sweep, start, may_stream
         self._dtype = retry_in or sweep.compute
-        # Two vectors hide the latency of an addition. An activation's derivative hides it too, and
-        # needs the registers.
-        has_derivative = sweep.formula.activation and sweep.formula.step == "backward"
-        self._vectors = 1 if has_derivative or self._dtype != sweep.compute else 2
+        # Two vectors hide the latency of an addition. An activation hides it too, and needs the
+        # registers.
+        self._vectors = 1 if sums_an_activation(sweep.key) or self._dtype != sweep.compute else 2
         self._span_width = sweep.span_width if retry_in is None else width
         self._step = max(self._span_width, self._vectors * width)
         self._end = start + ((stop - start) & -self._step)

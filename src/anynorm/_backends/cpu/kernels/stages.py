@@ -39,11 +39,11 @@ class Stages:
     def stride(self) -> Value:
         return self._sweep.frame["stage.stride"]
 
-    def stash(self, dtype: str) -> Stash:
+    def stash(self) -> Stash:
         """Staged tiles are narrow. One that is a single block has room for one more stage."""
         sweep, frame = self._sweep, self._sweep.frame
-        # A sum in a half type is no quicker to fetch than to round again.
-        if not self._tables or dtype != sweep.compute:
+        # Moments visit their values in other spans than `apply` does, which a stash cannot serve.
+        if not self._tables or sweep.formula.step != "backward":
             return Stash()
         return Stash((frame["run.size"] <= frame["block"]) & ~sweep.split)
 

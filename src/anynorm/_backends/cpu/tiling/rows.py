@@ -1,7 +1,7 @@
 """The tiling of a row sweep."""
 
 from ...._plan.dtypes import HALVES
-from ...._plan.plan import Plan
+from ...._plan.plan import KernelKey, Plan
 from ...._plan.spec import round_up
 from ..jit.instruction_sets import InstructionSet
 from ..jit.sizes import any_of, larger, smaller, where
@@ -26,6 +26,13 @@ WIDENED_ROWS = 8
 STASH_VALUES = 65536  # As float32, they fill half a common L2 cache.
 
 
+def sums_an_activation(key: KernelKey) -> bool:
+    """Whether the terms of the sums take an activation, or its derivative, to compute."""
+    formula, is_backward = key.formula, key.formula.step == "backward"
+    has_gate = "pre_gate" in key.names or (is_backward and "gate" in key.names)
+    return bool((is_backward and formula.activation) or (has_gate and formula.gate_activation))
+
+
 class RowTiling(Tiling):
     def __init__(self, plan: Plan, instruction_set: InstructionSet) -> None:
         self._is_half = any(o.name == "x" and o.dtype in HALVES for o in plan.key.operands)
@@ -36,7 +43,7 @@ class RowTiling(Tiling):
         plan, steps = self.plan, self.steps
         steps["inner"] = even_step(plan.lane.size, ROW_CHUNK, 2 * self.width)
         steps["run"] = even_step(plan.run.size, ROW_CHUNK // steps["inner"])
-        group = larger(1, ROW_SEGMENT // steps["inner"])
+        group = larger(1, smaller(ROW_SEGMENT, self._longest_segment()) // steps["inner"])
         # Short lines are summed in groups, but backward needs one weight for a whole group.
         if plan.key.formula.step == "backward" and not plan.key.crosswise:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
@@ -86,17 +93,20 @@ class RowTiling(Tiling):
             return self._instruction_set.outruns_cache
         return True
 
+    def _longest_segment(self) -> int:
+        """Gradients have a looser bound than outputs, so an accumulator may take twice as many
+        values. With an activation there are half as many accumulators."""
+        key = self.plan.key
+        most = 2 * ROW_SEGMENT if key.formula.step == "backward" else ROW_SEGMENT
+        return most // 2 if sums_an_activation(key) else most
+
     def _cut_segments(self, statistics: int) -> None:
         """Segments are as equal as can be, since those of one length share a loop."""
-        plan, formula = self.plan, self.plan.key.formula
-        # Gradients have a looser bound than outputs, so an accumulator may take twice as many
-        # values. With an activation it already does, because there are half as many accumulators.
-        is_plain_backward = formula.step == "backward" and not formula.activation
-        most = 2 * ROW_SEGMENT if is_plain_backward else ROW_SEGMENT
+        plan, most = self.plan, self._longest_segment()
         self.words["segment"] = even_step(self.steps["inner"], most, 2 * self.width)
         # Long lines are summed one statistic at a time, which keeps to the order of memory.
         # For half types, fewer loops to set up matter more, up to the same length in bytes.
-        longest = 2 * ROW_SEGMENT if is_plain_backward or self._is_half else ROW_SEGMENT
+        longest = 2 * ROW_SEGMENT if most > ROW_SEGMENT or self._is_half else ROW_SEGMENT
         self.words["together"] = where(plan.lane.size <= longest, statistics, 1)
 
     def _fit_tallies(self, statistics: int) -> int:
