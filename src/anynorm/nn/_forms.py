@@ -28,7 +28,8 @@ def _in_rows(x: Tensor, operand: Tensor | None) -> Tensor | None:
 
 
 def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
-    weight, bias = _in_rows(x, weight), _in_rows(x, bias)
+    if weight is not None and weight.dim() > 1:
+        weight, bias = _in_rows(x, weight), _in_rows(x, bias)
     return normalize(module, functional.layer_norm, x, x.shape[-1], weight, bias, eps, **options)
 
 

@@ -87,10 +87,10 @@ class Recipe(NamedTuple):
                 options["out_dtype"] = dtype
             elif not follows_autocast and not (dtype is x.dtype is torch.float32):
                 options["out_dtype"] = dtype
-            # In the formula, the activation comes before a gate.
-            can_fuse = tail and "gate" not in options
-            fused = _fused_tail(self, tail, per_channel, is_frozen) if can_fuse else None
-            options.update(fused or {})
+            fused = None
+            if tail and "gate" not in options:  # In the formula, an activation precedes a gate.
+                fused = _fused_tail(self, tail, per_channel, is_frozen)
+                options.update(fused or {})
             y = run(
                 self,
                 x,
