@@ -84,3 +84,13 @@ def test_a_model_that_writes_to_no_input_pays_for_a_copy_in_its_first_step_only(
     assert kept_bytes(lambda: norm(x), ignored=[x]) == 0
     with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*rms_norm.*exclude="):
         gradient(norm, x.detach(), in_place=True)
+
+
+def test_a_sample_out_of_attention_trains_in_the_layout_that_the_stock_norm_gives_it():
+    stock = nn.GroupNorm(2, 4)
+    x = noise(1, 36, 4).transpose(1, 2).reshape(1, 4, 6, 6).requires_grad_()
+
+    found, expected = converted(stock)(x), stock(x)
+
+    assert found.stride() == expected.stride()
+    torch.testing.assert_close(found, expected)

@@ -42,6 +42,8 @@ def run_in_training(
 ) -> Any:
     """`function(*args, **options)`, on a copy of the input if the model may write to that."""
     x = args[0]
+    if function is functional.group_norm and _passes_for_channels_first(x):
+        return run_in_model(function, (x.contiguous(), *args[1:]), options)
     situation = x.dtype, x.is_contiguous()
     if situation not in copies:
         copies[situation] = _Need.PERHAPS if _stock_keeps_a_copy(module, function, x) else _Need.NO
@@ -53,6 +55,17 @@ def run_in_training(
         watcher, version = compat.version_watcher(x), compat.version(x)
         y.grad_fn.register_prehook(partial(_decide, copies, situation, watcher, version))
     return y
+
+
+def _passes_for_channels_first(x: Tensor) -> bool:
+    """Whether PyTorch takes this channels-last sample for another layout, by its batch stride.
+
+    Its group norm then makes it contiguous, and so do its convolutions. If the norm alone kept it
+    channels-last, the layouts of the following layers would mix, which costs copies in backward.
+    """
+    if x.ndim not in _CHANNELS_LAST or x.shape[0] != 1 or x.is_contiguous():
+        return False
+    return x.stride(0) < x.stride(2) * x.shape[2]
 
 
 def _decide(copies: Copies, situation: Hashable, watcher: Tensor, version: int, _: Any) -> None:
