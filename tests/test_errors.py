@@ -63,7 +63,7 @@ MISTAKES = [
     (batch_norm, {"out": noise((2, 6, 4))}, ValueError, r"out has shape \(2, 6, 4\)"),
     (batch_norm, {"out": noise(SHAPE, "float16")}, TypeError, "out has dtype float16"),
     (batch_norm, {"out": expanded(noise(SHAPE))}, ValueError, "out .*not overlap"),
-    (batch_norm, {"out_dtype": np.int8}, TypeError, "out_dtype=.*int8"),
+    (batch_norm, {"out_dtype": np.int16}, TypeError, "out_dtype=.*int16"),
     (batch_norm, {"backend": "fast"}, ValueError, "backend='fast'.*reference"),
     (batch_norm, {"activaton": "relu"}, TypeError, "unexpected keyword argument 'activaton'"),
     (instance_norm, {"input": noise((2, 6, 1)), "out": None}, ValueError, "more than 1 value"),

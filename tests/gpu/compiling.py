@@ -68,13 +68,14 @@ def stream_accesses(binary, code, plan):
     """For each load or store of each large array, the width in bits of its narrowest access."""
     full = [loop for loop in plan.loops if loop.size > 1]
     large = [name for name in streams.streams(plan) if all(loop.strides[name] for loop in full)]
-    accesses = {}
-    for line, text in enumerate(code.text.splitlines(), 1):
+    accesses, lines = {}, code.text.splitlines()
+    for line, text in enumerate(lines, 1):
         if (access := re.search(r"tl\.(?:load|store)\((\w+) ", text)) and access[1] in large:
             accesses[line] = access[1]
     widths = {line: set() for line in accesses}
     for line, instruction in _instructions(binary):
-        if line not in widths:  # LLVM may give a load the line of the conversion after it.
+        # LLVM may give a load the line of the conversion after it.
+        if 0 < line <= len(lines) and ".to(" in lines[line - 1]:
             line -= 1
         if line in widths and (bits := _bits(instruction)):
             widths[line].add(bits)

@@ -88,7 +88,7 @@ def test_every_keyword_gives_the_same_bits(backend, name):
     made = check_call(backend, *case(name))
 
     # These keep no input, or no residual, to make the output from.
-    assert made == (name not in ("instance-eval", "standardize", "masked"))
+    assert made == (name not in ("instance-eval", "normalize-given", "standardize", "masked"))
 
 
 @pytest.mark.interpreter

@@ -68,11 +68,15 @@ def with_flat_parameters(model):
     return wrapped(model)
 
 
+class Layers(nn.Sequential):
+    """`fully_shard` remembers classes, and other tests have given it a stock `Sequential`."""
+
+
 def trained(wrap, recompute):
     """Each block ends in a norm, whose output is needed while the block's parameters are away."""
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(3)]
-    model = wrap(anynorm.convert(nn.Sequential(*blocks, nn.Linear(8, 2)), recompute=recompute))
+    blocks = [Layers(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(3)]
+    model = wrap(anynorm.convert(Layers(*blocks, nn.Linear(8, 2)), recompute=recompute))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with counted_recomputations() as made:
         for step in range(2):

@@ -245,8 +245,9 @@ def parse(text: str) -> Case:
         raise ValueError(f"{text!r} must name a norm and a shape, as 'layer 8x197x768' does")
     shape = tuple(map(int, sizes.split("x")))
     size = "memory" if prod(shape) * ITEMSIZE[dtype] >= _MEMORY_BYTES else "cache"
+    is_language = not {*GATES, *OUTPUTS}.isdisjoint(fused)
     case = Case(
-        set="fused" if fused else "plain",
+        set="language" if is_language else "fused" if fused else "plain",
         size="tiny" if prod(shape) < _TINY_VALUES else size,
         source="",
         op=op,

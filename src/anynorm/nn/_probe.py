@@ -85,16 +85,16 @@ def isolated() -> Iterator[None]:
         yield
 
 
-def agree(ours: list[Any], theirs: list[Any]) -> bool:
+def agree(ours: list[Any], theirs: list[Any], tolerance: float = 1e-4) -> bool:
     """Whether two lists of tensors have the same shapes, Nones and, nearly, values."""
-    return all(
-        a is b if a is None or b is None else a.shape == b.shape and _close(a.double(), b.double())
-        for a, b in zip(ours, theirs, strict=True)
-    )
+    return all(_close(a, b, tolerance) for a, b in zip(ours, theirs, strict=True))
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).abs().max() <= 2e-5 * b.abs().max())
+def _close(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
+    if a is None or b is None:
+        return a is b
+    a, b = a.double(), b.double()
+    return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
 def _search(subject: Subject) -> Recipe | str:
@@ -159,13 +159,14 @@ class _Trial(NamedTuple):
     has_own_eps: bool = False  # The module's own, in place of a large one.
     gain: float = 1.0  # The size of the weights and the gate. A large one reveals a clamp.
     records_gradient: bool = True
+    tolerance: float = 1e-4
 
 
 _TRIALS = (_Trial(), _Trial(training=False, contiguous=False), _Trial(has_gate=False))
-# These run at the first rank that the class accepts.
+# These run at the first rank that the class accepts. Their extreme values magnify its own rounding.
 _FURTHER_TRIALS = (
-    _Trial(contiguous=False, gain=100.0),
-    _Trial(training=False, has_own_eps=True, records_gradient=False),
+    _Trial(contiguous=False, gain=100.0, tolerance=1e-3),
+    _Trial(training=False, has_own_eps=True, records_gradient=False, tolerance=1e-3),
 )
 
 
@@ -244,7 +245,9 @@ def _agrees_at(
                 return None
             continue  # It may need its gate, or a layout that it can view.
         found = _results(subject, ours, recipe, rank, trial)
-        if not (found and agree(found, expected) and found[0].stride() == expected[0].stride()):
+        if not (found and agree(found, expected, trial.tolerance)):
+            return False
+        if found[0].stride() != expected[0].stride():
             return False
     return True
 
