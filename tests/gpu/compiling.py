@@ -72,16 +72,18 @@ def stream_accesses(binary, code, plan):
     for line, text in enumerate(lines, 1):
         if (access := re.search(r"tl\.(?:load|store)\((\w+) ", text)) and access[1] in large:
             accesses[line] = access[1]
-    widths = {line: set() for line in accesses}
+    widths, strays = {line: set() for line in accesses}, []
     for line, instruction in _instructions(binary):
-        # LLVM may give a load the line of the conversion after it.
-        if 0 < line <= len(lines) and ".to(" in lines[line - 1]:
-            line -= 1
-        if line in widths and (bits := _bits(instruction)):
+        bits = _bits(instruction)
+        if line in widths and bits:
             widths[line].add(bits)
+        elif bits and not re.search("weight|bias|slope", lines[line - 1]):
+            strays.append(bits)
+    # For AMD, LLVM gives some accesses a neighbour's line. Those serve the lines without any.
+    strays.sort()
     found = {name: [] for name in accesses.values()}
     for line, name in accesses.items():
-        found[name].append(min(widths[line], default=0))
+        found[name].append(min(widths[line]) if widths[line] else strays.pop() if strays else 0)
     return found
 
 
