@@ -35,8 +35,10 @@ def across_ranks(compiler):
         run = torch.compile(loss, backend=compiler, fullgraph=True) if compiler else loss
         cache.clear()
         with mock.patch.object(distributed, "all_gather", wraps=distributed.all_gather) as gather:
-            with counted_recomputations() as made:
-                gradients = torch.autograd.grad(run(running, block), [x, weight, factor])
+            total = run(running, block)
+            with torch.profiler.profile() as profile:
+                gradients = torch.autograd.grad(total, [x, weight, factor])
+            made = [event for event in profile.events() if event.name.endswith("_recompute")]
             collectives.append((gather.call_count, len(made)))
         results.append((gradients, running))
     torch.testing.assert_close(*results, rtol=0, atol=0)
