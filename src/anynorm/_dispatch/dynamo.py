@@ -35,7 +35,9 @@ def record_for_module(public: Callable[..., Any], values: Values, options: Argum
 def _record(node: Callable[..., Any], function: str, values: Values, options: Arguments) -> Any:
     """A node's arguments and results may be only tensors and plain data."""
     entry = FUNCTIONS[function]
-    arguments = {**entry.defaults, **dict(zip(entry.keywords, values, strict=False)), **options}
+    # PyTorch 2.7's Dynamo cannot trace `zip` with `strict=False`.
+    given = {entry.keywords[index]: value for index, value in enumerate(values)}
+    arguments = {**entry.defaults, **given, **options}
     x, stats, group = arguments["input"], options.get("stats"), options.get("process_group")
     if not isinstance(x, torch.Tensor) or (group is not None and compat.MISSING_FOR_RANKS):
         return untraced(entry.public, **arguments)

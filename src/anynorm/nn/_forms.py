@@ -84,7 +84,7 @@ def _l2(axis: int, is_scaled: bool) -> Forward:
             weight = _constant(module.scale, x)
         elif is_scaled:
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) * module.scale
-        options |= {"weight": _along(axis, x, weight), "bias": _along(axis, x, bias)}
+        options["weight"], options["bias"] = _along(axis, x, weight), _along(axis, x, bias)
         return normalize(module, functional.normalize, x, 2, axis, eps, **options)
 
     return run

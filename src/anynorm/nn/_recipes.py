@@ -132,8 +132,8 @@ def _fused_tail(
 
 def _fits(weight: Tensor, x: Tensor) -> bool:
     """Whether the weight broadcasts to the input's shape, and does not enlarge the result."""
-    sizes = zip(weight.shape[::-1], x.shape[::-1], strict=False)
-    return weight.dim() <= x.dim() and all(own == 1 or own == size for own, size in sizes)
+    axes = range(-weight.dim(), 0)
+    return weight.dim() <= x.dim() and all(weight.shape[a] in (1, x.shape[a]) for a in axes)
 
 
 def _has_trained_statistics(module: Any) -> bool:

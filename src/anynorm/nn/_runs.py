@@ -49,7 +49,7 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     """
     is_traced = is_dynamo_compiling()
     if (is_traced or MASKING in module.__dict__) and "mask" not in options:
-        options |= mask_option(module, args[0])
+        options.update(mask_option(module, args[0]))
     if is_traced:
         from .._dispatch.dynamo import record_for_module  # It is slow to import.
 
