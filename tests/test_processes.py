@@ -182,3 +182,22 @@ def test_info_tells_the_machine_and_the_versions():
     assert all(
         lines[label] for label in ("anynorm", "CPU", "cache", "GPU", "numpy", "llvmlite", "torch")
     )
+
+
+def test_ctrl_c_waits_until_the_compiler_has_returned():
+    output = script("""
+        import signal
+        from anynorm._backends.cpu.jit.compile import once
+
+        @once
+        def compiling():
+            signal.raise_signal(signal.SIGINT)
+            print("finished")
+
+        try:
+            compiling()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """)
+
+    assert output.split() == ["finished", "interrupted"]

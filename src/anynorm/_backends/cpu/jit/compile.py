@@ -7,8 +7,10 @@ allocator reserves no room for one, so the process would abort.
 
 import atexit
 import hashlib
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -69,9 +71,30 @@ class ObjectCode(NamedTuple):
     data: bytes
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Python's signal handlers, which run in the main thread.
+
+    An exception such as Ctrl-C's, raised inside llvmlite, can leave an object to be freed twice.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = signal.valid_signals() if is_main else set()
+    handlers: dict[int, Any] = {n: each for n in numbers if callable(each := signal.getsignal(n))}
+    pending: dict[int, Any] = {}
+    try:
+        for number in handlers:
+            signal.signal(number, pending.__setitem__)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in pending.items():
+            handlers[number](number, frame)
+
+
 def once(function: F) -> Any:
     """Cache a function that compiles. LLVM is not thread-safe, so they all share one lock."""
-    cached = cache(function)
+    cached = cache(_uninterrupted()(function))
 
     @wraps(function)
     def locked(*args: Any) -> Any:
