@@ -189,6 +189,9 @@ def test_ctrl_c_waits_until_the_compiler_has_returned():
         import signal
         from anynorm._backends.cpu.jit.compile import once
 
+        # A background job starts with this signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
         @once
         def compiling():
             signal.raise_signal(signal.SIGINT)
