@@ -28,6 +28,7 @@ class Adapter(NamedTuple):
     forward: Forward
     base: type[Converted] = Converted  # The first base of the converted class.
     takes_mask: bool = False  # Whether its statistics span the spatial axes.
+    is_registered: bool = False  # Whether the forward is a user's own, given to `register`.
 
 
 _REGISTERED: dict[type, Adapter | None] = {}  # None for a class whose modules are to be probed.
@@ -72,7 +73,7 @@ def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) ->
         note(self, (*args, *kwargs.values(), None)[0])
         return forward(self, *args, **kwargs)
 
-    _REGISTERED[cls] = Adapter("registered", recording_forward)
+    _REGISTERED[cls] = Adapter("registered", recording_forward, is_registered=True)
 
 
 def _check_example(cls: type[nn.Module]) -> None:
