@@ -9,6 +9,7 @@ from .._frameworks.protocol import Arrays, Framework, Variables
 from .._plan import planner
 from .._plan.job import Formula, Job, Running, Scalars
 from .._plan.operands import PER_STATISTIC, RUNNING, STATISTICS
+from .._plan.plan import Plan
 from .._plan.spec import TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
 from . import default_backend, load_backend, raw, reference
@@ -46,10 +47,12 @@ class Executor:
         arrays: Variables,
         as_raw: Collection[str] = (),
         update: Update | None = None,
+        checksum: bool = False,
     ) -> Variables:
         """Compute `job` from `arrays`, and return its fresh outputs, some `as_raw` arrays.
 
-        Any `update` follows it, with the statistics that the job has written or read.
+        Any `update` follows it, with the statistics that the job has written or read. With
+        `checksum`, the result has that of `y` too, if the kernel could take it along the way.
         """
         fresh: Variables = {
             name: raw.allocate(self.routine, spec) if name in as_raw else self.allocate(spec)
@@ -65,8 +68,8 @@ class Executor:
         elif _residual_gradient_is_summed_dy(job):
             self._run_with_summed_dy(job, self.backend, arrays)
         else:
-            self._run_planned(job, self.backend, available, update)
-            return fresh  # That has made the update.
+            # That makes the update too.
+            return fresh | self._run_planned(job, self.backend, available, update, checksum)
         if update:
             self._update(update, available)
         return fresh
@@ -94,9 +97,17 @@ class Executor:
             )
 
     def _run_planned(
-        self, job: Job, backend: Backend, arrays: Variables, update: Update | None = None
-    ) -> None:
-        """Launch the job's kernel, on dense stand-ins for the operands that it cannot reach."""
+        self,
+        job: Job,
+        backend: Backend,
+        arrays: Variables,
+        update: Update | None = None,
+        checksum: bool = False,
+    ) -> Variables:
+        """Launch the job's kernel, on dense stand-ins for the operands that it cannot reach.
+
+        The result has the checksum, if one was taken.
+        """
         plan, stand_ins = planner.plan(job, backend.SUMS), {}
         for name, spec, home in plan.copies:
             stand_ins[name] = self._view(arrays[home], spec) if home else self.allocate(spec)
@@ -104,6 +115,9 @@ class Executor:
                 source = self._view(arrays[name], _without_repeats(job.views[name]))
                 self.assign(stand_ins[name], source)
         operands = {name: arrays[name] for name in job.views} | stand_ins
+        if checksum and backend.CHECKSUMS and _stores_y_directly(job, plan):
+            plan = replace(plan, key=plan.key._replace(takes_checksum=True))
+            operands["checksum"] = raw.integer(self.routine)
         if update and isinstance(backend, DeviceBackend) and not stand_ins.keys() & PER_STATISTIC:
             operands |= {name: arrays[name] for name in update.running.operands}
             backend.launch_and_update(
@@ -118,6 +132,9 @@ class Executor:
                 self.assign(self._view(arrays[name], job.views[name]), total)
         if update:
             self._update(update, arrays)
+        if plan.key.takes_checksum:
+            return {"checksum": self.routine.evaluate("{}[0]", operands["checksum"])}
+        return {}
 
     def _run_with_summed_dy(self, job: Job, backend: Backend, arrays: Variables) -> None:
         """Run the job without `dresidual`, and then sum `dy` into that."""
@@ -188,6 +205,12 @@ def _residual_gradient_is_summed_dy(job: Job) -> bool:
     view = job.views.get("dresidual")
     is_linear = job.formula.activation is None and "gate" not in job.views
     return view is not None and view.shape != job.shape and is_linear
+
+
+def _stores_y_directly(job: Job, plan: Plan) -> bool:
+    """Whether the kernel stores its vectors straight into a `y` that is known to have no gaps."""
+    is_vector = any(name == "y" and access == "vector" for name, _, access in plan.key.operands)
+    return is_vector and "y" in job.fresh and all(copy.name != "y" for copy in plan.copies)
 
 
 def _without_repeats(view: TensorSpec) -> TensorSpec:

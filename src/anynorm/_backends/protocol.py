@@ -18,6 +18,8 @@ class Backend(Protocol):
     SYMBOLIC_SIZES: bool
     # Whether a `RawArray` may stand for an operand.
     RAW_ARRAYS: bool
+    # Whether its kernels can take the checksum of `y` as they store it, into a `RawArray`.
+    CHECKSUMS: bool
 
     def check(self, framework: Framework, device: Any) -> None:
         """Raise if this back end cannot run that framework's arrays on this device."""

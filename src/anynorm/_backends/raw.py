@@ -8,12 +8,12 @@ import ctypes
 from array import array
 from typing import Any
 
-from .._plan.spec import TensorSpec
+from .._plan.spec import TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
 
 
 class RawArray(Variable):
-    """A routine's variable that holds an `array.array` of bytes, laid out as `spec`."""
+    """A routine's variable that holds an `array.array`, laid out as `spec`."""
 
     def __init__(self, routine: Routine, variable: Variable, spec: TensorSpec) -> None:
         super().__init__(variable.name)
@@ -22,6 +22,11 @@ class RawArray(Variable):
 
 def allocate(routine: Routine, spec: TensorSpec) -> RawArray:
     return RawArray(routine, routine.evaluate("{} * {}", array("B", [0]), spec.nbytes), spec)
+
+
+def integer(routine: Routine) -> RawArray:
+    """A zero of 32 bits, which is also the array's one item."""
+    return RawArray(routine, routine.evaluate("{}[:]", array("i", [0])), dense((4,), "int8"))
 
 
 def copy_from(routine: Routine, address: Any, spec: TensorSpec) -> RawArray:

@@ -1,5 +1,6 @@
 """The formulas in float64 NumPy. They share the definitions with the kernels, and nothing else."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import numpy as np
 
 from .._frameworks.numpy import dtype_of
 from .._plan.activations import Activation
+from .._plan.checksum import STEP, mix
 from .._plan.dtypes import QUANTIZED, SMALLEST_SCALE, Quantized
 from .._plan.job import Job, Running
 
@@ -53,6 +55,13 @@ def update(
     with np.errstate(all="ignore"):
         correction = running.correction if count is None else count / (count - 1)
         return moved(running_mean, mean, 1), moved(running_var, var * correction, 2)
+
+
+def checksum(address: int, size: int, word_bytes: int) -> int:
+    """That of `size` words of memory."""
+    words = np.frombuffer(ctypes.string_at(address, size * word_bytes), f"u{word_bytes}")
+    offsets = (np.arange(size) * word_bytes).astype(np.uint32)
+    return int(mix(words + offsets * np.uint32(STEP)).sum(dtype=np.uint32).view(np.int32))
 
 
 def _forward(job: Job, inputs: Values) -> Values:

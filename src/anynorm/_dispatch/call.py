@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from math import prod
+from typing import Any
 
 from .._backends import raw
 from .._backends.executor import Executor, Update
@@ -10,6 +11,7 @@ from .._plan.operands import RUNNING, STATISTICS
 from .._plan.problem import Problem, Specs
 from .._plan.request import finite
 from .._symbolic.routine import Variable
+from .checksum import checksum as checksum_of
 from .overlap import check_overlap
 
 # Up to this many statistics are kept in raw arrays. Unlike saved tensors, those escape a user's
@@ -32,9 +34,16 @@ class Call:
             self.written += RUNNING
 
     def forward(
-        self, arrays: Variables, momentum: Variable | None = None, keep_stats: bool = False
+        self,
+        arrays: Variables,
+        momentum: Variable | None = None,
+        keep_stats: bool = False,
+        checksum: bool = False,
     ) -> Variables:
-        """`arrays` with `y`, any returned `sum`, and any statistics that are returned or kept."""
+        """`arrays` with `y`, any returned `sum`, and any statistics that are returned or kept.
+
+        With `checksum`, that of `y` is among them under this name.
+        """
         problem = self.problem
         # All that can be refused comes before any collective, and before anything is written.
         if problem.running:
@@ -43,7 +52,9 @@ class Call:
         if problem.frozen:
             arrays = arrays | {"mean": arrays["running_mean"], "var": arrays["running_var"]}
         update = Update(problem.running, momentum) if problem.running and momentum else None
-        arrays = arrays | self._normalize(arrays, keep_stats, update)
+        arrays = arrays | self._normalize(arrays, keep_stats, update, checksum)
+        if checksum:
+            arrays["checksum"] = self._checksum(arrays)
         if problem.has_out:
             self.routine.call(self.framework.mark_written, arrays["y"])
         if problem.constant and (keep_stats or problem.request.return_stats):
@@ -56,9 +67,13 @@ class Call:
             return self._copy_constants(arrays)
         return self.executor.run(self.problem.moments(), arrays)
 
-    def output_again(self, arrays: Variables, specs: Specs) -> Variable:
-        """The `y` of `forward`, from its statistics. Nothing is written or sent to other ranks."""
-        return self.executor.run(self.problem.output_again(specs), arrays)["y"]
+    def output_again(self, arrays: Variables, specs: Specs, checksum: bool = False) -> Any:
+        """The `y` of `forward`, from its statistics, or with `checksum` the pair of it and that.
+
+        Nothing is written or sent to other ranks.
+        """
+        found = self.executor.run(self.problem.output_again(specs), arrays, checksum=checksum)
+        return (found["y"], self._checksum(found)) if checksum else found["y"]
 
     def backward(
         self, arrays: Variables, specs: Specs, wanted: Collection[str], share: bool = False
@@ -82,10 +97,16 @@ class Call:
         """What is sent to other ranks, in words."""
         return None
 
-    def _normalize(self, arrays: Variables, keep_stats: bool, update: Update | None) -> Variables:
+    def _checksum(self, found: Variables) -> Variable:
+        """The checksum of `y`, in a pass of its own unless the kernel has taken it."""
+        return found.get("checksum") or self.routine.call(checksum_of, found["y"])
+
+    def _normalize(
+        self, arrays: Variables, keep_stats: bool, update: Update | None, checksum: bool
+    ) -> Variables:
         as_raw = self.problem.statistics if keep_stats and self._may_keep_raw() else ()
         job = self.problem.forward(keep_stats=keep_stats)
-        return self.executor.run(job, arrays, as_raw, update)
+        return self.executor.run(job, arrays, as_raw, update, checksum)
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
         job = self.problem.backward(specs, wanted)  # Even with nothing wanted, it checks `specs`.

@@ -46,9 +46,11 @@ class DistributedCall(Call):
             f"and {sums * each:,} bytes in backward, in one all-gather each"
         )
 
-    def _normalize(self, arrays: Variables, keep_stats: bool, update: Update | None) -> Variables:
+    def _normalize(
+        self, arrays: Variables, keep_stats: bool, update: Update | None, checksum: bool
+    ) -> Variables:
         moments = self.moments(arrays)
-        return moments | super()._normalize(arrays | moments, keep_stats, update)
+        return moments | super()._normalize(arrays | moments, keep_stats, update, checksum)
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
         first, second = self.problem.backward_halves(specs, wanted)

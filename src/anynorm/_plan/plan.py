@@ -51,10 +51,17 @@ class KernelKey(NamedTuple):
     # every stream to have no gap between lines, and no other operand to differ between them. It
     # changes the order of additions, so a job that is part of another follows that one's choice.
     joins_lines: bool = False
+    # Whether the kernel adds the checksum of `y`, which has no gaps, to the array "checksum".
+    takes_checksum: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(operand.name for operand in self.operands)
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        """All whose addresses a kernel gets: the operands, and any that no loop steps through."""
+        return (*self.names, "checksum") if self.takes_checksum else self.names
 
     @property
     def parameter_gradients(self) -> tuple[str, ...]:

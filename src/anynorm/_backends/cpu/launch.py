@@ -22,6 +22,7 @@ from .tiling import choose_tiling
 SUMS = True
 SYMBOLIC_SIZES = True
 RAW_ARRAYS = True
+CHECKSUMS = True
 
 # A call of fewer values has no use for a second thread, so it does not ask how many there are. It
 # also keeps the GIL: getting that back can take far longer than such a kernel.
@@ -62,7 +63,7 @@ def launch(
         *(small_call, plan.size, SMALL_CALL_VALUES, first_words, threads.team, framework),
     )
     layout, words = f"{len(small_call)}s{len(symbolic)}q", [first, *symbolic.values()]
-    failed = _invoke(routine, layout, words, [arrays[n] for n in plan.key.names], framework)
+    failed = _invoke(routine, layout, words, [arrays[n] for n in plan.key.arrays], framework)
     message = "anynorm could not allocate a kernel's scratch memory"
     routine.do("if {}: raise MemoryError({})", failed, message)
 

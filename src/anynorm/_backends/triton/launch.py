@@ -18,6 +18,7 @@ from .source import Kernel
 SUMS = True
 SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.
 RAW_ARRAYS = False
+CHECKSUMS = False
 
 
 def check(framework: Framework, device: Any) -> None:

@@ -58,11 +58,11 @@ class Memory(NamedTuple):
 
     def store(
         self, span: Span, value: Value, non_temporal: Value | None = None, exact: bool = False
-    ) -> None:
+    ) -> Value:
         """If `non_temporal` holds, which needs an `aligned` address, write past the caches.
 
         A partial span is never written so, and `non_temporal` then tells that its neighbours are.
-        An `exact` value needs no rounding.
+        An `exact` value needs no rounding. The result is what was stored, in the order of memory.
         """
         address, raw = self.plus(span.start).address, self._encode(span, value, exact)
         if span.count is not None and not self.scratch:
@@ -73,6 +73,7 @@ class Memory(NamedTuple):
         else:
             for taken in span.code.branch(non_temporal, likely=True):
                 (store_non_temporal if taken else store)(address, raw)
+        return raw
 
     def add(self, span: Span, value: Value) -> None:
         self.store(span, self.load(span) + value.to(self.dtype))

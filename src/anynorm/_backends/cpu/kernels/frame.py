@@ -16,6 +16,7 @@ from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import Memory
 from ..tiling.loops import partial_sum_dtype
+from .checksum import Checksum
 
 
 class Step(IntEnum):
@@ -66,6 +67,7 @@ class Frame:
         self.operands = {operand.name: operand for operand in key.operands}
         self.words = dict.fromkeys(HEADER, INDEX)
         self.tables: dict[str, Table] = {}  # Those that each share has, by name.
+        self.checksum = Checksum(self._address("y")) if key.takes_checksum else None
 
     def __getitem__(self, name: str) -> Value:
         return self._word(name, INDEX)
@@ -77,9 +79,11 @@ class Frame:
         return code.entry.once((name, type), lambda: code.like(word.to(dtype), type))
 
     def operand(self, name: str) -> Memory:
-        word = 1 + list(self.operands).index(name)
-        address = self.code.entry.once(word, lambda: load(self._call.advance(word, 8), ADDRESS))
-        return Memory(address, self.operands[name].dtype, self.instruction_set)
+        return Memory(self._address(name), self.operands[name].dtype, self.instruction_set)
+
+    def publish_checksum(self) -> None:
+        if self.checksum:
+            self.checksum.publish(self._address("checksum"))
 
     def shared(self, name: str, dtype: str) -> Memory:
         """Scratch that all shares see."""
@@ -122,6 +126,10 @@ class Frame:
         granules = (total + granule - 1) // granule
         start, stop = ((self.share + end) * granules // shares * granule for end in (0, 1))
         return start, self.code.min(stop, total)
+
+    def _address(self, name: str) -> Value:
+        word = 1 + self.key.arrays.index(name)
+        return self.code.entry.once(word, lambda: load(self._call.advance(word, 8), ADDRESS))
 
     def _word(self, name: str, type: Type) -> Value:
         self.words.setdefault(name, type)

@@ -91,4 +91,4 @@ class _GroupPosition(Position):
             return wanted & first.aligned(span.width) & second.aligned(span.width)
 
         non_temporal = sweep.scope.once(("non_temporal", name), is_wanted_and_aligned)
-        self.memory(name).store(span, value, non_temporal, exact=self.is_exact(name))
+        self.store(name, value, non_temporal)

@@ -143,7 +143,13 @@ class Position:
             )
         elif self.span.streaming and self.span.count is not None:
             non_temporal = frame["non_temporal"] > 0
-        self.memory(name).store(self.span, value, non_temporal, exact=self.is_exact(name))
+        self.store(name, value, non_temporal)
+
+    def store(self, name: str, value: Value, non_temporal: Value | None) -> None:
+        frame, memory = self.line.sweep.frame, self.memory(name)
+        stored = memory.store(self.span, value, non_temporal, exact=self.is_exact(name))
+        if name == "y" and frame.checksum:
+            frame.checksum.add(memory.plus(self.span.start).address, stored, self.span)
 
     def is_exact(self, name: str) -> bool:
         """Whether an output's values have been rounded to its dtype already."""

@@ -45,6 +45,7 @@ def tiles(frame: Frame) -> Iterator[Tile]:
                 yield Tile(
                     origin, statistics, number, is_last, has_successor, own_chunks, copy, before
                 )
+    frame.publish_checksum()
 
 
 def _pieces(frame: Frame, task: Value) -> tuple[list[tuple[Value, Value]], Value]:

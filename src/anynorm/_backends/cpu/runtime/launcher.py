@@ -63,7 +63,7 @@ def trace_launcher(
     names = {"kernel": _KERNEL, "parallel": _PARALLEL, "team": _TEAM}
     header = {name: Number(word(index)) for name, index in names.items()}
     operands = distinct.advance(word(_DISTINCT), 8)
-    addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.names))]
+    addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.arrays))]
     tiling = choose_tiling(plan, instruction_set)
     call = kernel_call(code, tiling, words, tables, header, _system.cache_bytes, addresses)
     return code.finish(code.call(INDEX, word(_DRIVER, ADDRESS), call))

@@ -1,0 +1,44 @@
+"""The checksum of any array, which tells later whether its bits are still the same."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backends import reference, why_no_cpu_kernels
+from .._frameworks import framework_of
+from .._frameworks.protocol import Array
+from .._plan.checksum import WORD_BYTES
+
+
+def checksum(array: Array) -> Any:
+    """What `_plan/checksum.py` defines, for the elements in the order in which they lie in memory.
+
+    It is an integer for an array on the CPU. On a GPU it is a tensor there, of one int32.
+    """
+    word_bytes = min(array.itemsize, WORD_BYTES)
+    if isinstance(array, np.ndarray):
+        array = array.ravel(order="K")
+        address = array.ctypes.data
+    else:
+        array = _without_gaps(array)
+        if not array.is_cpu:
+            from .._backends.triton import checksum as on_gpu  # It imports Triton.
+
+            return on_gpu.checksum(array.detach().as_strided((array.numel(),), (1,)), word_bytes)
+        address = array.data_ptr()
+    words = array.nbytes // word_bytes
+    if why_no_cpu_kernels():
+        return reference.checksum(address, words, word_bytes)
+    from .._backends.cpu import checksum as on_cpu  # It imports LLVM.
+
+    return on_cpu.checksum(address, words, word_bytes, framework_of(array, "array"))
+
+
+def _without_gaps(tensor: Array) -> Array:
+    """The tensor itself as a rule, or else a copy whose axes lie in the same order."""
+    tensor = tensor.resolve_neg() if tensor.is_neg() else tensor
+    if tensor.is_contiguous():
+        return tensor
+    strides = tensor.stride()
+    order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return tensor.detach().permute(order).contiguous()
