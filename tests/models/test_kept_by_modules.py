@@ -75,15 +75,27 @@ def test_the_input_may_change_under_checkpointing(reentrant):
         assert torch.equal(gradient(norm, x, in_place=True, run=run), expected)
 
 
-def test_a_model_that_writes_to_no_input_pays_for_a_copy_in_its_first_step_only():
+@pytest.mark.parametrize("name", ["Llama", "RMS", "instance", "group"])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_the_input_may_first_change_in_a_later_step(library, name, hidden):
+    stock, x = permissive_norms(library)[name]
+    ours = converted(stock)
+    expected = gradient(ours, x, in_place=False)
+
+    leaf = x.clone().requires_grad_()
+    h = leaf * 2
+    y = h + ours(h)
+    (h.data if hidden else h).mul_(-3)
+    y.square().sum().backward()
+
+    assert torch.equal(leaf.grad, expected)
+
+
+def test_the_copy_takes_the_place_of_the_input():
     norm, x = converted(nn.RMSNorm(8, elementwise_affine=False)), noise(3, 8).bfloat16()
     x.requires_grad_()
 
-    assert kept_bytes(lambda: norm(x), ignored=[x]) == x.nbytes
-    norm(x).sum().backward()
-    assert kept_bytes(lambda: norm(x), ignored=[x]) == 0
-    with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*rms_norm.*exclude="):
-        gradient(norm, x.detach(), in_place=True)
+    assert kept_bytes(lambda: norm(x * 2)) == x.nbytes
 
 
 def test_a_sample_out_of_attention_trains_in_the_layout_that_the_stock_norm_gives_it():

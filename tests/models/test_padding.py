@@ -2,7 +2,10 @@
 
 import copy
 import runpy
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anynorm
 from anynorm.testing import assert_close
+
+from .common import noise
 
 LENGTH = 6  # Of 9 positions.
 MASK = torch.arange(9).expand(2, 9) < LENGTH
@@ -85,14 +90,124 @@ def test_a_padded_batch_trains_as_the_one_without_padding_does(route):
         torch.testing.assert_close(ours.double(), theirs, rtol=1e-4, atol=1e-4)
 
 
-def test_a_checkpointed_region_is_masked_again_in_backward():
-    model, x = anynorm.convert(network()), torch.randn(2, 4, 9, requires_grad=True)
+class Again(torch.autograd.Function):
+    """Checkpointing as libraries write it for themselves."""
 
-    with anynorm.masked(model, MASK.numpy().astype(int)):
-        (expected,) = torch.autograd.grad(model(x).sin().sum(), x)
-        (found,) = torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sin().sum(), x)
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
 
-    assert torch.equal(found, expected) and not found[..., LENGTH:].any()
+    @staticmethod
+    def backward(ctx, dy):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(dy)
+        return None, x.grad
+
+
+reentrant = partial(checkpoint, use_reentrant=True)
+plain = partial(checkpoint, use_reentrant=False)
+CHECKPOINTS = {
+    "reentrant": reentrant,
+    "plain": plain,
+    "own": Again.apply,
+    "plain in reentrant": lambda f, x: reentrant(lambda x: plain(f, x).sin(), x),
+    "reentrant in plain": lambda f, x: plain(lambda x: reentrant(f, x).sin(), x),
+    "plain in plain": lambda f, x: plain(lambda x: plain(f, x).sin(), x),
+    "reentrant in reentrant": lambda f, x: reentrant(lambda x: reentrant(f, x).sin(), x),
+}
+
+
+def gradient_of_two_batches(model, run, first, second, around_backward):
+    """Each batch has its own block. One backward pass serves both."""
+    x = noise(2, 4, 9).requires_grad_()
+    with first:
+        loss = (run(model, x) * noise(2, 4, 9, seed=1)).sum()
+    with second:
+        loss = loss + (run(model, 2 * x) * noise(2, 4, 9, seed=2)).sum()
+    with around_backward:
+        loss.backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("backward_has_a_block", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_checkpointed_region_gets_its_own_mask_again(name, backward_has_a_block, compiled):
+    torch.compiler.reset()
+    model = anynorm.convert(network()[2:])
+    called = torch.compile(model, backend="anynorm") if compiled else model
+
+    def gradient(run):
+        third = anynorm.masked(model, ~MASK) if backward_has_a_block else nullcontext()
+        first = anynorm.masked(model, MASK)
+        return gradient_of_two_batches(called, run, first, nullcontext(), third)
+
+    expected = gradient(lambda f, x: f(x).sin() if " in " in name else f(x))
+
+    assert torch.equal(gradient(CHECKPOINTS[name]), expected)
+
+
+@pytest.mark.parametrize("run", [reentrant, plain], ids=["reentrant", "plain"])
+@pytest.mark.parametrize("kind", ["array", "function"])
+def test_the_mask_may_go_on_to_the_next_batch_before_backward(run, kind):
+    model, mask = anynorm.convert(network()), MASK.numpy().copy()
+
+    @contextmanager
+    def block(values):
+        mask[:] = values
+        with anynorm.masked(model, mask if kind == "array" else lambda module, x: mask):
+            yield
+
+    found, expected = (
+        gradient_of_two_batches(model, each, block(MASK), block(~MASK), nullcontext())
+        for each in (run, lambda f, x: f(x))
+    )
+
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("run", [reentrant, plain], ids=["reentrant", "plain"])
+def test_a_block_may_be_inside_a_checkpointed_region(run):
+    model = anynorm.convert(network())
+
+    def region(x):
+        x = model(x)
+        with anynorm.masked(model, MASK):
+            return model(x)
+
+    found, expected = (
+        gradient_of_two_batches(region, each, *[nullcontext()] * 3)
+        for each in (run, lambda f, x: f(x))
+    )
+
+    assert torch.equal(found, expected)
+
+
+def test_a_second_run_that_cannot_be_traced_to_its_block_raises():
+    model, x = anynorm.convert(network()), noise(2, 4, 9).requires_grad_()
+    with anynorm.masked(model, MASK):
+        y = x * 2
+        y.register_hook(lambda dy: dy * model(dy))
+
+    with pytest.raises(RuntimeError, match="call backward inside the block"):
+        y.sum().backward()
+
+
+def test_a_mask_lives_no_longer_than_the_graph_that_needs_it():
+    model, x = anynorm.convert(network()), noise(2, 4, 9).requires_grad_()
+
+    def mask(module, x):
+        return MASK
+
+    alive = weakref.ref(mask)
+    with anynorm.masked(model, mask):
+        y = plain(model, x)
+    del mask, y
+
+    assert alive() is None
 
 
 def test_a_function_chooses_each_norms_mask_and_layer_norm_gets_none():
@@ -147,13 +262,83 @@ def test_a_model_that_is_not_converted_is_refused():
         pass
 
 
-def test_a_second_thread_cannot_replace_the_mask():
-    model = anynorm.convert(network())
+def test_each_thread_has_its_own_block():
+    model, x = anynorm.convert(nn.GroupNorm(2, 4)), noise(2, 4, 9)
+    unmasked = model(x)
+
+    def in_own_block():
+        with anynorm.masked(model, ~MASK):
+            return model(x)
 
     with anynorm.masked(model, MASK), ThreadPoolExecutor(1) as other:
-        entering = other.submit(anynorm.masked(model, MASK).__enter__)
-        with pytest.raises(RuntimeError, match="another thread is masking this model"):
-            entering.result()
+        assert torch.equal(other.submit(model, x).result(), unmasked)
+        assert_close(other.submit(in_own_block).result()[..., LENGTH:], exact(x[..., LENGTH:]))
+        assert_close(model(x)[..., :LENGTH], exact(x[..., :LENGTH]))
+
+
+def exact(x):
+    return nn.functional.group_norm(x.double(), 2)
+
+
+def test_a_block_may_be_inside_a_compiled_function():
+    model, x = anynorm.convert(nn.GroupNorm(2, 4)), noise(2, 4, 9)
+
+    @torch.compile(backend="anynorm")
+    def both(x):
+        with anynorm.masked(model, MASK):
+            y = model(x)
+        return y, model(x)
+
+    for padded, whole in (both(x), both(x)):
+        assert_close(padded[..., :LENGTH], exact(x[..., :LENGTH]))
+        assert_close(whole, exact(x))
+
+
+def test_a_sigmoid_gives_the_same_fused_or_not(library):
+    block = library("torchvision.ops").Conv2dNormActivation(
+        4, 4, activation_layer=nn.Sigmoid, inplace=None
+    )
+    x, mask = noise(2, 4, 3, 9), MASK[:, None].expand(2, 3, 9)
+
+    with anynorm.masked(anynorm.convert(block), mask):
+        fused, separate = block(x), block[2](block[1](block[0](x)))
+
+    assert torch.equal(fused, separate) and (fused[..., LENGTH:] == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda module, x: anynorm.group_norm(x, 1),
+        lambda module, x: anynorm.group_norm(x.mT, 1, channel_axis=-1).mT,
+        lambda module, x: anynorm.standardize(x, (1, 2)),
+    ],
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_mask_reaches_the_functions_that_a_registered_forward_calls(forward, compiled):
+    class Own(nn.Module):
+        def forward(self, x):
+            return nn.functional.group_norm(x, 1)
+
+    anynorm.nn.register(Own, forward)
+    norm, x = anynorm.convert(Own()), noise(2, 4, 9)
+
+    with anynorm.masked(norm, MASK):
+        padded = torch.compile(norm, backend="aot_eager")(x) if compiled else norm(x)
+
+    assert_close(padded[..., :LENGTH], Own()(x[..., :LENGTH].double()))
+
+
+def test_a_registered_forward_that_takes_no_mask_raises():
+    class Own(nn.Module):
+        def forward(self, x):
+            return x - x.mean(-1, keepdim=True)
+
+    anynorm.nn.register(Own, Own.forward)
+    norm = anynorm.convert(Own())
+
+    with pytest.raises(ValueError, match="none of anynorm's functions"), anynorm.masked(norm, MASK):
+        norm(noise(2, 4, 9))
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
@@ -194,8 +379,15 @@ def test_a_written_out_norm_over_pixels_takes_the_mask(library, path, args, shap
 def test_what_would_lose_the_mask_warns_or_raises():
     model = anynorm.convert(nn.Sequential(nn.GroupNorm(2, 4), nn.GroupNorm(2, 4)), exclude="1")
 
-    with pytest.warns(UserWarning, match="padding still counts in 1,"), anynorm.masked(model, MASK):
+    with pytest.warns(UserWarning, match="padding may count in 1,"), anynorm.masked(model, MASK):
+        with pytest.raises(ValueError, match="1 is not converted, so padding would count"):
+            model(torch.randn(2, 4, 9))
+        with pytest.raises(ValueError, match="0 cannot take a mask: TorchScript"):
+            torch.jit.script(model)
+        with pytest.raises(ValueError, match="0 cannot take a mask: DataParallel"):
+            model[0]._replicate_for_data_parallel()
         with pytest.raises(ValueError, match="0 cannot take a mask: a tracer"):
             torch.fx.symbolic_trace(model)
         with pytest.raises(ValueError, match="0 cannot take a mask: verify"):
             anynorm.verify(model, torch.randn(2, 4, 9))
+    assert not model[1]._forward_pre_hooks

@@ -1,10 +1,16 @@
 """Where no kernel can run, a converted model runs the stock one's operators and no others."""
 
+import copy
+from contextlib import contextmanager, nullcontext
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import anynorm
 from anynorm import _backends
@@ -180,3 +186,73 @@ def test_rms_norm_keeps_a_channels_last_input_as_pytorch_does():
     stock, x = shaken(nn.RMSNorm(7)), X.to(memory_format=torch.channels_last)
 
     torch.testing.assert_close(converted(stock)(x), stock(x), check_stride=True)
+
+
+@contextmanager
+def hooked(model):
+    handles = [module.register_forward_hook(lambda *_: None) for module in model.modules()]
+    yield
+    for handle in handles:
+        handle.remove()
+
+
+WATCHERS = {
+    "function mode": lambda model: BaseTorchFunctionMode(),
+    "dispatch mode": lambda model: FlopCounterMode(display=False),
+    "hooks": hooked,
+}
+
+
+@pytest.mark.parametrize("watcher", WATCHERS)
+@pytest.mark.parametrize("around", ["forward", "backward", "both"])
+def test_a_checkpointed_region_trains_whichever_run_is_watched(stock, watcher, around):
+    def gradient(model, norm, x):
+        def watching(name):
+            return WATCHERS[watcher](model) if around == name else nullcontext()
+
+        x = x.clone().requires_grad_()
+        with watching("both"):
+            with watching("forward"):
+                y = checkpoint(lambda x: norm(model(x), 3), x, use_reentrant=False)
+            with watching("backward"):
+                y.backward(X.cos().to(y.dtype))
+        return x.grad
+
+    found = gradient(converted(stock), anynorm.group_norm, X)
+
+    expected = gradient(stock.double(), F.group_norm, X.double())
+    torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("norm", [nn.InstanceNorm2d(6, affine=True), nn.RMSNorm(7)], ids=str)
+def test_an_old_backward_hook_sees_what_it_sees_on_the_stock_module(norm):
+    def gradient(norm):
+        x = X.clone().requires_grad_()
+        norm(x)
+        norm.register_backward_hook(lambda module, into, out: (into[0].clamp(min=0), *into[1:]))
+        return torch.autograd.grad(norm(x), x, X.cos())[0]
+
+    assert torch.equal(gradient(converted(norm)), gradient(copy.deepcopy(norm)))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("running_var", torch.ones(1).expand(6)),
+        ("weight", nn.Parameter(noise(2, 3))),
+        ("eps", torch.tensor(0.5)),
+        ("num_batches_tracked", torch.tensor([2.5])),
+    ],
+)
+def test_whatever_stock_takes_may_be_set_between_calls(name, value, training):
+    stock = nn.BatchNorm2d(6, momentum=None).train(training)
+    ours = converted(stock)
+
+    for norm in (stock, ours):
+        norm(X)
+        setattr(norm, name, copy.deepcopy(value))
+
+    torch.testing.assert_close(ours(X), stock(X))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())

@@ -1,7 +1,9 @@
 """Where a call of a norm function arrives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from sys import modules
+from threading import get_ident
 from typing import Any
 
 from .._frameworks import find_framework
@@ -14,6 +16,23 @@ from .results import results
 
 # For a prepared function: it raises unless the call is the one that was prepared.
 Check = Callable[[Call], None]
+# From a call's function, values and options to the options that it is to run with.
+Adjust = Callable[[str, Values, Arguments], Arguments]
+
+_adjusters: dict[int, Adjust] = {}  # By thread. It is empty as a rule, which is quick to see.
+
+
+@contextmanager
+def adjusting(adjust: Adjust) -> Iterator[None]:
+    """Pass this thread's eager calls of the norm functions through `adjust`."""
+    outer, _adjusters[get_ident()] = _adjusters.get(get_ident()), adjust
+    try:
+        yield
+    finally:
+        if outer is None:
+            del _adjusters[get_ident()]
+        else:
+            _adjusters[get_ident()] = outer
 
 
 def dispatch(function: str, values: Values, options: Any, check: Check | None = None) -> Any:
@@ -27,6 +46,8 @@ def dispatch(function: str, values: Values, options: Any, check: Check | None = 
         from .dynamo import record
 
         return record(function, values, options)
+    if _adjusters and (adjust := _adjusters.get(get_ident())):
+        options = adjust(function, values, options)
     try:
         result = cache.try_run(check or function, values, options)
         return _first_call(function, values, options, check) if result is None else result
@@ -49,6 +70,9 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
         if fallback.is_overridden(arrays):
             return fallback.call_override(function, arguments, arrays)
         if find_framework(arrays["x"]) and fallback_reason(arrays, options.get("backend")):
+            if fallback.first_run_took_kernels(function):
+                with fallback.unwatched():
+                    return dispatch(function, values, options, check)
             return fallback.run(function, arguments, arrays)
 
     request = read_request(function, arguments, arrays)

@@ -7,12 +7,21 @@ import torch
 
 from .._backends import missing_backend
 from .._frameworks.protocol import Arrays
-from .._frameworks.torch import compat, guards
+from .._frameworks.torch import checkpoints, compat, guards
 from .._frameworks.torch import fallback as stock_operators
 from .functions import FUNCTIONS, Arguments
 from .request import read_request
 from .results import results
 from .traced import check_traced
+
+unwatched = compat.without_dispatch_modes
+
+
+def first_run_took_kernels(function: str) -> bool:
+    """Whether a dispatch mode is open around a checkpointed call's second run alone."""
+    if compat.MISSING_FOR_KERNELS or not compat.dispatch_modes():
+        return False
+    return not checkpoints.takes_detour(function, has_cause=True, is_mode=True)
 
 
 def is_overridden(arrays: Arrays) -> bool:

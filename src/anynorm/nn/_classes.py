@@ -8,17 +8,26 @@ tells them apart: in this package, never use `==`, `in` or a dictionary for that
 import copyreg
 import functools
 import operator
+import sys
 from abc import ABCMeta
 from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._frameworks.torch.compat import (
+    CALLED_BY_BOTH,
+    COMPOSABLE_WRAPPERS,
+    before_replication,
+    own_buffers,
+)
+from .._frameworks.torch.guards import is_allocated
 from .._frameworks.torch.hooks import recomputing
 from . import _routing, _tracing
-from ._runs import RECOMPUTES, masking, refuse_mask
+from ._reach import premises_of_code
+from ._runs import RECOMPUTES, masking, note_words, refuse_mask, was_refused
 
 Forward = Callable[..., Any]
 
@@ -45,7 +54,13 @@ class EqualToStock(ABCMeta):
     __subclasscheck__ = type.__subclasscheck__
 
     def __eq__(cls, other: object) -> bool:
-        return isinstance(other, type) and unconverted(cls) is unconverted(other)
+        if cls is other:
+            return True
+        if not (isinstance(other, type) and unconverted(cls) is unconverted(other)):
+            return False
+        # `fully_shard` and `replicate` keep a wrapper class for each class that they have met.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return not caller.startswith(COMPOSABLE_WRAPPERS)
 
     def __hash__(cls) -> int:
         return type.__hash__(unconverted(cls))
@@ -78,9 +93,16 @@ class Converted(metaclass=EqualToStock):
         if stock is not None:
             converted: Any = cls
             converted._stock = stock
+            if "_premises" not in vars(cls):
+                converted._premises = premises_of_code(stock, ignoring=CALLED_BY_BOTH)
             converted.forward = _either(converted.forward, stock, cls._takes_kernels)
 
     _takes_kernels = _routing.takes_kernels
+
+    def __prepare_scriptable__(self: Any) -> Any:
+        refuse_mask(self, "TorchScript would compile its stock forward")
+        inherited = getattr(super(), "__prepare_scriptable__", None)
+        return self if inherited is None else inherited()
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Tracers patch this method of `Module`, and decide there by the class what to record.
@@ -101,20 +123,31 @@ class Converted(metaclass=EqualToStock):
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
+before_replication(
+    Converted,
+    functools.partial(refuse_mask, reason="DataParallel runs replicas of it in other threads"),
+)
+
+
 def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:
     """A forward that runs `ours` where kernels can run, and otherwise that of the class `stock`."""
     # The function below cannot see this file's globals.
     base: Any = Converted
     replaced, masking_of, refuse = stock.forward, masking, refuse_mask
+    after_refusal, premises_hold = _after_refusal, _routing.premises_hold
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper may have kept this method since before `revert`, or patched the stock class.
-        if isinstance(self, base) and stock.forward is replaced:
+        # A wrapper may have kept this method since before `revert`.
+        if not isinstance(self, base):
+            refuse(self, "it is not converted")
+        elif premises_hold(self):
             x = args[0] if args else next(iter(kwargs.values()), None)
             # The stock forward would ignore a mask, which the functions apply on any device.
             if takes_kernels(self, x) or masking_of(self) is not None:
-                return ours(self, *args, **kwargs)
-        refuse(self, "its stock class's forward has been replaced")
+                try:
+                    return ours(self, *args, **kwargs)
+                except (TypeError, ValueError) as error:
+                    return after_refusal(self, error, stock.forward, args, kwargs)
         return stock.forward(self, *args, **kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but takes its names from this function's
@@ -125,6 +158,31 @@ def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]
     either.__doc__, either.__module__ = ours.__doc__, "anynorm.nn"
     either.is_converted = True
     return either
+
+
+def _after_refusal(
+    module: nn.Module, error: Exception, stock: Forward, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """The stock forward's result, if only our function refuses the call. Otherwise raise `error`.
+
+    PyTorch takes some settings and buffers that the functions do not, such as a negative eps.
+    """
+    if is_dynamo_compiling() or not was_refused(module, error) or masking(module) is not None:
+        raise error
+    buffers = {name: each for name, each in own_buffers(module).items() if each is not None}
+    tensors = (*args, *kwargs.values(), *module.parameters(recurse=False), *buffers.values())
+    if any(type(each) in (Tensor, nn.Parameter) and not is_allocated(each) for each in tensors):
+        raise error  # Stock operators would read freed memory.
+    counter = buffers.get("num_batches_tracked")
+    count = None if counter is None else counter.clone()
+    try:
+        result = stock(module, *args, **kwargs)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        if counter is not None and not counter.is_inference():
+            counter.copy_(count)
+        raise error from None
+    note_words(module, f"its stock forward: {error}")
+    return result
 
 
 def unconverted(cls: type) -> type:

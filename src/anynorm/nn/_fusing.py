@@ -8,12 +8,16 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from .._dispatch.request import KEEPS_OUTPUT
-from .._frameworks.torch import compat
+from .._frameworks.torch import checkpoints, compat
 from .._frameworks.torch.guards import is_autocast_on
 from ._classes import Converted
 from ._modules import FUSING
+from ._reach import premises_of_code
+from ._routing import premises_hold
+from ._runs import was_refused
 from ._sync import SyncBatchNorm
 
 _NORMS = (*FUSING, SyncBatchNorm)
@@ -26,6 +30,11 @@ _ACTIVATIONS = {
     nn.Tanh: "tanh",
 }
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+# The classes whose calls may be left out.
+_PREMISES = {
+    cls: premises_of_code(cls)
+    for cls in (*_ACTIVATIONS, nn.GELU, nn.LeakyReLU, nn.PReLU, nn.Identity, *DROPOUTS)
+}
 
 
 def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
@@ -34,7 +43,7 @@ def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
     `per_channel` tells whether the norm's parameters lie along axis 1, as PReLU's slopes do.
     """
     cls = type(module)
-    if not (isinstance(module, nn.Module) and _is_unmodified(module)):
+    if not (cls in _PREMISES and _is_stock(module) and _is_unmodified(module)):
         return None
     if cls in _ACTIVATIONS:
         return {"activation": _ACTIVATIONS[cls]}
@@ -66,7 +75,7 @@ def is_no_op(module: Any) -> bool:
     """Whether `module` would return its input unchanged, and so can be left out."""
     cls = type(module)
     no_op = cls is nn.Identity or (cls in DROPOUTS and not (module.training and module.p))
-    return no_op and _is_unmodified(module)
+    return no_op and _is_stock(module) and _is_unmodified(module)
 
 
 def sequence(self: nn.Sequential, input: Any) -> Any:
@@ -81,9 +90,14 @@ def sequence(self: nn.Sequential, input: Any) -> Any:
                 after += 1
             following = layers[after] if after < len(layers) else None
             options = activation_options(following, per_channel=True)
-            if options and layer._takes_kernels(x) and layer._can_fuse(x):
-                x, index = layer._normalize(x, **options), after + 1
-                continue
+            if options and premises_hold(layer) and layer._takes_kernels(x) and layer._can_fuse(x):
+                try:
+                    x, index = layer._normalize(x, **options), after + 1
+                    continue
+                except (TypeError, ValueError) as error:
+                    # Called by itself, the norm may give such a call to its stock forward.
+                    if is_dynamo_compiling() or not was_refused(layer, error):
+                        raise
         x = layer(x)
     return x
 
@@ -101,6 +115,20 @@ def _is_ours(layer: Any) -> bool:
     return isinstance(layer, _NORMS) and "_stock" in cls.__dict__
 
 
+def _is_stock(module: nn.Module) -> bool:
+    """Whether nobody has patched the code that the module's class would run."""
+    premises = _PREMISES[type(module)]
+    if is_dynamo_compiling():
+        from ._premises_in_graph import hold_in_graph  # Dynamo really runs an import that it meets.
+
+        return hold_in_graph(premises, module)
+    return premises.hold(module)
+
+
 def _is_unmodified(module: nn.Module) -> bool:
     """Whether a call of `module` runs only its class's `forward`, with no hook or override."""
-    return not (compat.may_have_hooks(module) or "forward" in module.__dict__)
+    is_modified = compat.may_have_hooks(module) or "forward" in module.__dict__
+    if not is_dynamo_compiling() and (is_modified or checkpoints.repeating):
+        # A hook may have come or gone between the two runs of a checkpointed region.
+        return not checkpoints.takes_detour(("fusion", id(module)), is_modified, is_mode=False)
+    return not is_modified

@@ -1,59 +1,41 @@
 """Letting a model write to a norm's input after the call, where the stock module allows that.
 
 Our backward pass reads the input itself. Some stock modules keep a copy instead, in float32 or in
-another layout, so `h += norm(h)` trains with them. To copy in every step would slow all other
-models. So such a module copies its input until a backward pass has shown whether the model writes
-to it, and from then on only if it does.
+another layout, so `h += norm(h)` trains with them, and so does a write that autograd cannot see.
+Such a module's kernel stores a copy too, in the pass that it makes anyway.
 """
 
-from collections.abc import Callable, Hashable
-from enum import Enum, auto
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import functional
-from .._frameworks.torch import compat, meta
 from .._frameworks.torch.allocation import run_in_model
 
 _PYTORCH_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class _Need(Enum):
-    """Whether a module must copy its input."""
-
-    NO = auto()
-    PERHAPS = auto()
-    YES = auto()
-
-
-Copies = dict[Hashable, _Need]  # For one module, by the input's dtype and contiguity.
-
-
 def run_in_training(
     module: nn.Module,
-    copies: Copies,
     function: Callable[..., Any],
     args: tuple[Any, ...],
     options: dict[str, Any],
+    copies_input: bool | None,
 ) -> Any:
-    """`function(*args, **options)`, on a copy of the input if the model may write to that."""
+    """`function(*args, **options)`, keeping a copy of the input if the stock module does."""
     x = args[0]
     if function is functional.group_norm and _passes_for_channels_first(x):
         return run_in_model(function, (x.contiguous(), *args[1:]), options)
-    situation = x.dtype, x.is_contiguous()
-    if situation not in copies:
-        copies[situation] = _Need.PERHAPS if _stock_keeps_a_copy(module, function, x) else _Need.NO
-    # The copy of a tensor with gaps would have other strides, and so give other bits.
-    if copies[situation] is _Need.NO or x.is_inference() or not meta.layout(x).is_dense:
+    if copies_input is None:
+        copies_input = _stock_keeps_a_copy(module, function, x)
+    if not copies_input:
         return run_in_model(function, args, options)
-    y = run_in_model(function, (x.clone(), *args[1:]), options)
-    if y.grad_fn is not None:
-        watcher, version = compat.version_watcher(x), compat.version(x)
-        y.grad_fn.register_prehook(partial(_decide, copies, situation, watcher, version))
+    if "pre_gate" in options:  # The sum is then a product, from which backward cannot get `x`.
+        return run_in_model(function, (x.clone(), *args[1:]), options)
+    y, _ = run_in_model(function, args, options | {"return_sum": True})
     return y
 
 
@@ -66,13 +48,6 @@ def _passes_for_channels_first(x: Tensor) -> bool:
     if x.ndim not in _CHANNELS_LAST or x.shape[0] != 1 or x.is_contiguous():
         return False
     return x.stride(0) < x.stride(2) * x.shape[2]
-
-
-def _decide(copies: Copies, situation: Hashable, watcher: Tensor, version: int, _: Any) -> None:
-    if compat.version(watcher) != version:
-        copies[situation] = _Need.YES
-    elif copies[situation] is _Need.PERHAPS:
-        copies[situation] = _Need.NO
 
 
 def _stock_keeps_a_copy(module: nn.Module, function: Callable[..., Any], x: Tensor) -> bool:

@@ -10,7 +10,8 @@ from .. import functional
 from .._frameworks.torch import compat
 from .._frameworks.torch.compat import parameter
 from ._classes import Converted, unconverted
-from ._routing import takes_kernels
+from ._reach import premises_of_code
+from ._routing import premises_hold, takes_kernels
 from ._runs import normalize, refuse_mask
 
 
@@ -28,7 +29,7 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
         if momentum is None:
             # Reading the counter would break a graph, and on the meta device it has no value.
             unreadable = torch.compiler.is_compiling() or counter.is_meta
-            momentum = 1 / (counter.double() if unreadable else int(counter))
+            momentum = 1 / (counter.double() if unreadable else float(counter))
     if momentum is None:
         momentum = 0.0
     weight, bias = parameter(module, "weight"), parameter(module, "bias")
@@ -292,6 +293,8 @@ class LayerNorm2d(torch.nn.LayerNorm):
         [-1.0, 1.0]
     """
 
+    _premises = premises_of_code(torch.nn.LayerNorm)
+
     def forward(self, input: Tensor) -> Tensor:
         """Normalize `input`, shaped (N, C, H, W), into a tensor of the same shape.
 
@@ -302,7 +305,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
         """
         # TorchScript leaves out a branch only if this is its whole condition.
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if takes_kernels(self, input):
+            if premises_hold(self) and takes_kernels(self, input):
                 return self._normalize(input)
         channels_last = input.permute(0, 2, 3, 1)
         y = F.layer_norm(channels_last, self.normalized_shape, self.weight, self.bias, self.eps)

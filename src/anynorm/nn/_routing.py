@@ -7,13 +7,30 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._dispatch.binding import fallback_reason
-from .._frameworks.torch import compat
+from .._frameworks.torch import checkpoints, compat
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.dtypes import FLOATS
 from .._plan.operands import RUNNING
-from ._runs import RECORDS, note_words, record_of
+from ._runs import RECORDS, note_words, record_of, refuse_mask
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
+
+
+def premises_hold(module: Any) -> bool:
+    """Whether the stock forward's code and settings are still those that ours stands for."""
+    premises = module._premises
+    if is_dynamo_compiling():
+        from ._premises_in_graph import hold_in_graph  # Dynamo really runs an import that it meets.
+
+        if hold_in_graph(premises, module):
+            return True
+        refuse_mask(module, "its code or settings have changed")
+    elif premises.hold(module):
+        return True
+    else:
+        refuse_mask(module, reason := premises.why_not(module))
+        note_words(module, f"its stock forward: {reason}")
+    return False
 
 
 def takes_kernels(module: nn.Module, x: Any) -> bool:
@@ -51,9 +68,14 @@ def _why_stock(module: nn.Module, x: Tensor) -> str | None:
     """What `report` says about a call that kernels cannot run, or None if they can."""
     if reason := _unusual_input(x) or _unusual_module(module):
         return f"its stock forward: {reason}"
-    if reason := fallback_reason({"x": x}, None):
+    reason, has_function_mode = fallback_reason({"x": x}, None), compat.has_function_mode()
+    has_mode = not compat.MISSING_FOR_KERNELS and (has_function_mode or compat.dispatch_modes())
+    if has_mode and not checkpoints.takes_detour(id(module), has_cause=True, is_mode=True):
+        with compat.without_dispatch_modes():
+            reason, has_function_mode = fallback_reason({"x": x}, None), False
+    if reason:
         return f"composite: {reason}"
-    if compat.has_function_mode():
+    if has_function_mode:
         return "composite: a function mode is watching the calls"
     return None
 
@@ -69,13 +91,15 @@ def _unusual_input(x: Tensor) -> str | None:
 
 
 def _unusual_module(module: nn.Module) -> str | None:
+    if compat.has_hook_on_last_node(module):
+        return "a hook from register_backward_hook expects the stock operator's gradients"
     if isinstance(vars(module).get("eps"), Tensor):
         return "eps is a tensor"
     for name, buffer in compat.own_buffers(module).items():
         if name in RUNNING and buffer is not None and buffer.dim() != 1:
             return f"{name} has shape {tuple(buffer.shape)}"
     # Such a weight, as for per-sample gradients, expects to meet PyTorch's own functions.
-    for name, parameter in compat.own_parameters(module).items():
-        if compat.overrides_functions(type(parameter)):
-            return f"{name} is a {type(parameter).__name__}"
+    for name, tensor in (compat.own_buffers(module) | dict(compat.own_parameters(module))).items():
+        if compat.overrides_functions(type(tensor)):
+            return f"{name} is a {type(tensor).__name__}"
     return None

@@ -13,11 +13,15 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
+from .. import functional
 from .._backends import default_backend
 from .._dispatch.request import RECOMPUTE
 from .._frameworks.recycling import RECYCLED_FROM
 from .._frameworks.torch.allocation import run_in_model
-from ._inputs import Copies, run_in_training
+from . import _masks
+from ._inputs import run_in_training
+from ._masks import Block
+from ._registered import run_with_mask
 
 # The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
 RECOMPUTES = "_anynorm_recomputes"
@@ -29,7 +33,6 @@ class Record:
     # A test that a call is like the last that was examined, and whether that one took kernels.
     last: tuple[Callable[[Module, Any], bool] | None, bool] = None, False
     noted: tuple[str | None, ...] = ()  # The activations that have been put in `ran` since then.
-    copies: Copies = field(default_factory=dict)
     left_because: str | None = None
 
 
@@ -37,19 +40,35 @@ class Record:
 RECORDS: dict[int, Record] = {}
 _EMPTY = Record()
 
-# Inside `masked`, a module has this attribute: a function from it and its input to their mask.
-MASKING = "_anynorm_masking"
+_REFUSED_FOR = "anynorm_refused_for"  # An attribute of an error.
+_NEVER_MASKED = (functional.layer_norm, functional.rms_norm, functional.normalize)
 
 
-def normalize(module: Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """`function(*args, **options)`, with a note of where it runs for `module`.
+def normalize(
+    module: Module,
+    function: Callable[..., Any],
+    *args: Any,
+    copies_input: bool | None = None,
+    **options: Any,
+) -> Any:
+    """`function(*args, **options)`, with the mask of `module` and a note of where it runs.
+
+    `copies_input` tells whether the stock module keeps a copy of its input for backward. It is
+    known for PyTorch's own classes.
 
     In a model this code is out of the processor's caches on every call, and each further function
     on the way costs about a microsecond.
     """
     is_traced = is_dynamo_compiling()
-    if (is_traced or MASKING in module.__dict__) and "mask" not in options:
-        options.update(mask_option(module, args[0]))
+    if (is_traced or _masks.ever_used) and function not in _NEVER_MASKED:
+        if "mask" not in options:
+            options.update(mask_option(module, args[0]))
+        if options.get("mask") is not None and options.get("activation") == "sigmoid":
+            # Fused, it would give 0 at masked positions, where the separate layers give 0.5.
+            del options["activation"]
+            return normalize(
+                module, function, *args, copies_input=copies_input, **options
+            ).sigmoid()
     if is_traced:
         from .._dispatch.dynamo import record_for_module  # It is slow to import.
 
@@ -59,28 +78,57 @@ def normalize(module: Module, function: Callable[..., Any], *args: Any, **option
     x, activation = args[0], options.get("activation")
     if activation not in RECORDS.get(id(module), _EMPTY).noted:
         note(module, x, activation)
-    if is_grad_enabled():
-        return run_in_training(module, record_of(module).copies, function, args, options)
-    if x.nbytes < RECYCLED_FROM:
-        return function(*args, **options)
-    return run_in_model(function, args, options)
+    try:
+        if is_grad_enabled():
+            return run_in_training(module, function, args, options, copies_input)
+        if x.nbytes < RECYCLED_FROM:
+            return function(*args, **options)
+        return run_in_model(function, args, options)
+    except (TypeError, ValueError) as error:
+        if "process_group" not in options:  # Other ranks would wait for this one.
+            vars(error)[_REFUSED_FOR] = id(module)
+        raise
 
 
-def masking(module: Module) -> Any:
-    """Dynamo notices when an attribute comes or goes, but not when a key of `__dict__` does."""
-    return getattr(module, MASKING, None) if is_dynamo_compiling() else vars(module).get(MASKING)
+def was_refused(module: Module, error: Exception) -> bool:
+    """Whether `error` is a norm function's refusal of the module's call, which wrote nothing."""
+    return vars(error).pop(_REFUSED_FOR, None) == id(module)
+
+
+def masking(module: Module) -> Block | None:
+    """The innermost `masked` block that applies to this call of `module`."""
+    for block in _masks.present:
+        if id(module) in block.names:
+            return block
+    return None
 
 
 def mask_option(module: Module, x: Tensor) -> dict[str, Tensor | None]:
     """The mask for the input `x` of a module inside `masked`. Elsewhere the result is empty."""
-    source = masking(module)
-    return {} if source is None else {"mask": source(module, x)}
+    if (block := masking(module)) is None:
+        return {}
+    mask = block.mask(module, x)
+    return {"mask": None if mask is None else mask.unsqueeze(1)}
 
 
 def refuse_mask(module: Module, reason: str) -> None:
     """For a call that is about to run a stock forward, which would ignore the mask."""
-    if (source := masking(module)) is not None:
-        raise ValueError(f"masked: {source.name} cannot take a mask: {reason}")
+    if (block := masking(module)) is not None:
+        raise ValueError(f"masked: {block.names[id(module)]} cannot take a mask: {reason}")
+
+
+def run_registered(
+    module: Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call the forward that the user has registered for the class of `module`."""
+    note(module, (*args, *kwargs.values(), None)[0])
+    if (block := masking(module)) is None:
+        return forward(module, *args, **kwargs)
+    if is_dynamo_compiling():
+        from .._frameworks.torch.untraced import untraced
+
+        return untraced(run_with_mask, block, module, forward, args, kwargs)
+    return run_with_mask(block, module, forward, args, kwargs)
 
 
 def note(module: Module, x: Any, activation: str | None = None) -> None:

@@ -471,6 +471,10 @@ is_fx_tracing = (
 )
 
 
+# The packages of `fully_shard` and `replicate`.
+COMPOSABLE_WRAPPERS = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable")
+
+
 def may_have_hooks(module: nn.Module) -> bool:
     try:
         return bool(
@@ -485,6 +489,26 @@ def may_have_hooks(module: nn.Module) -> bool:
         )
     except AttributeError:
         return True
+
+
+def has_hook_on_last_node(module: nn.Module) -> bool:
+    """Whether `register_backward_hook` has left a hook, which sees the last operator's node."""
+    own = vars(module).get("_backward_hooks") and not module._is_full_backward_hook
+    shared = vars(_module_file).get("_global_backward_hooks")
+    return bool(own or (shared and not _module_file._global_is_full_backward_hook))
+
+
+def before_replication(cls: type, check: Callable[[nn.Module], None]) -> None:
+    """Have `DataParallel` call `check(module)` before it makes a replica of an instance."""
+
+    def replicate(self: nn.Module) -> Any:
+        check(self)
+        return super(cls, self)._replicate_for_data_parallel()  # type: ignore[arg-type]
+
+    cls._replicate_for_data_parallel = replicate  # type: ignore[attr-defined]
+
+
+CALLED_BY_BOTH = ("_check_input_dim",)  # The methods that stock and converted forwards share.
 
 
 def check_batch_norm_input(module: Any, x: Tensor) -> None:
@@ -526,7 +550,8 @@ def same_situation(module: nn.Module, x: Tensor) -> Callable[[nn.Module, Any], b
             and is_alike(x)
             and not dispatch_modes()
             and _forward_ad._current_level < 0
-            and not has_torch_function((x, *module._parameters.values()))
+            and not has_torch_function((x, *module._parameters.values(), *module._buffers.values()))
+            and not (module._backward_hooks or _module_file._global_backward_hooks)
         )
 
     return test if test(module, x) else None
@@ -555,3 +580,51 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def own_children(module: nn.Module) -> dict[str, Any]:
     """Unlike the public way, this lists a child under each of its names."""
     return vars(module).get("_modules") or dict(module.named_children())
+
+
+# Checkpointing, which runs a part of the model again during backward.
+
+_backward_pass = _kernels_need("torch._C:_current_graph_task_id") or (lambda: -1)
+running_node = _kernels_need("torch._C:_current_autograd_node") or (lambda: None)
+next_node_number = _kernels_need("torch.autograd:_get_sequence_nr") or (lambda: 0)
+_is_forward_ad_allowed = _find("torch._C:_is_fwd_grad_enabled") or (lambda: False)
+_CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame") or ()
+TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+without_dispatch_modes = _kernels_need("torch.utils._python_dispatch:_disable_current_modes")
+
+
+def backward_pass() -> int | None:
+    """A number for the backward pass that this thread is working on, if any."""
+    number = _backward_pass()
+    return None if number < 0 else number
+
+
+def node_number(node: Any) -> int:
+    """The `next_node_number()` of its thread when this autograd node was made."""
+    return node._sequence_nr()
+
+
+def may_be_in_function_forward() -> bool:
+    """False unless an `autograd.Function` is running its forward, which turns forward mode off."""
+    return not (_is_forward_ad_allowed() or torch.is_inference_mode_enabled())
+
+
+class CheckpointRun(NamedTuple):
+    """One run of a region that is checkpointed without reentrant autograd."""
+
+    region: Any  # PyTorch's record of it. Its `recompute_fn` runs it again.
+    is_repeat: bool
+
+
+def checkpoint_run(pack_hook: Any) -> CheckpointRun | None:
+    """The run that this saved-tensor hook belongs to, if it is checkpointing's."""
+    pack_hook = inspect.unwrap(pack_hook)
+    if getattr(pack_hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    for cell in pack_hook.__closure__ or ():
+        value = cell.cell_contents
+        is_repeat = isinstance(value, weakref.ref)  # The first run's hook keeps the record alive.
+        region = value() if is_repeat else value
+        if isinstance(region, _CheckpointFrame):
+            return CheckpointRun(region, is_repeat)
+    return None

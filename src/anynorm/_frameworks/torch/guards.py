@@ -60,7 +60,7 @@ def overriders(values: Iterable[Any]) -> list[Any]:
 def check_allocated(arrays: Arrays) -> None:
     """Refuse freed memory, as FSDP leaves it. Stock operators would crash on some of it too."""
     for name, tensor in arrays.items():
-        if not _is_allocated(tensor):
+        if not is_allocated(tensor):
             raise ValueError(
                 f"{argument(name)} has shape {tuple(tensor.shape)}, but its storage has been "
                 "freed; it must have memory"
@@ -82,7 +82,7 @@ def require_alike(routine: Routine, examples: dict[Variable, Tensor]) -> None:
         routine.require(template + " == {}", subject, value)
     for variable in examples:
         address = routine.read(ADDRESS, variable)
-        routine.require("{} >= {} or {}({})", address, _SURELY_ALLOCATED, _is_allocated, variable)
+        routine.require("{} >= {} or {}({})", address, _SURELY_ALLOCATED, is_allocated, variable)
 
 
 def is_fixed_vector(tensor: Tensor) -> bool:
@@ -117,5 +117,5 @@ def _lack_of_memory(operand: str, tensor: Tensor) -> str | None:
     return None
 
 
-def _is_allocated(tensor: Tensor) -> bool:
+def is_allocated(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0
