@@ -183,7 +183,7 @@ def test_all_that_shapes_the_code_is_in_its_key(monkeypatch, run_anew, owner, na
     assert run_anew() == []
 
 
-def test_activations_that_differ_in_one_constant_have_entries_of_their_own():
+def test_activations_that_differ_in_one_constant_each_get_their_own():
     x = np.array([[-1.0, 1.0]], np.float32)
 
     for scale in (2.0, 2.0 + 2**-20):

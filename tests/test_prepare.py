@@ -80,9 +80,9 @@ def test_a_prepared_call_records_gradients(backend):
 @pytest.mark.only("cpu")
 def test_preparing_compiles_so_that_the_call_need_not(backend):
     x, before = backend.array(noise(SHAPE)), compilations()
-    factor = 0.625 if backend.is_torch else 0.375  # No other test has these kernels.
+    power = 7 if backend.is_torch else 9  # No other test has these kernels.
 
-    call = backend(prepare, layer_norm, x, 7, activation=lambda z, m: z * factor)
+    call = backend(prepare, layer_norm, x, 7, activation=lambda z, m: z**power)
     prepared = compilations()
     call(x)
 
@@ -97,6 +97,7 @@ def test_a_new_shape_or_eps_compiles_nothing(backend, sweep):
         evaluate(backend, fn, **given, eps=eps, dy=given["input"])
 
     run(19, 3, 1e-5)
+    run(3, 19, 1e-5)  # Batch norm on few pixels has kernels of its own.
     before = compilations()
 
     for sizes in ((2, 2), (64, 64), (23, 501), (3, 70_001), (70_001, 3)):

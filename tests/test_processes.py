@@ -117,8 +117,8 @@ def test_a_process_ends_only_once_a_daemon_thread_has_left_the_compiler():
             return data
 
         def compile_for_ever():
-            for gain in range(1000):
-                anynorm.layer_norm(x, 8, activation=lambda z, m: z * gain)
+            for terms in range(1, 500):
+                anynorm.layer_norm(x, 8, activation=lambda z, m: sum([z] * terms))
 
         llvm.TargetMachine.emit_object = emit_slowly
         threading.Thread(target=compile_for_ever, daemon=True).start()
@@ -136,7 +136,8 @@ def test_a_loaded_kernel_keeps_less_than_200_kb():
         def resident_after(gains):
             for gain in gains:  # One kernel and one launcher each.
                 x = np.ones((2, 8, 8, 8), np.float32)
-                options = {"channel_axis": (1, -1)[gain % 2], "activation": lambda z, m: z * gain}
+                activation = lambda z, m: sum([z] * gain)
+                options = {"channel_axis": (1, -1)[gain % 2], "activation": activation}
                 anynorm.group_norm(x, 2, **options)
             gc.collect()
             anynorm.empty_cache()

@@ -64,7 +64,7 @@ class Executor:
             for name, output in fresh.items():
                 self.routine.do("{}[...] = {}", output, 1 if name == "row_scale" else 0)
         elif self.backend is None:
-            self.routine.call(partial(_run_reference, self.framework, job), arrays)
+            self.routine.call(partial(_run_reference, self.framework, job), arrays, job.constants)
         elif _residual_gradient_is_summed_dy(job):
             self._run_with_summed_dy(job, self.backend, arrays)
         else:
@@ -183,10 +183,12 @@ class Executor:
         return found["mean"]
 
 
-def _run_reference(framework: Framework, job: Job, arrays: Arrays) -> None:
+def _run_reference(
+    framework: Framework, job: Job, arrays: Arrays, constants: dict[str, float]
+) -> None:
     views = {name: framework.view(arrays[name], view) for name, view in job.views.items()}
     inputs = {n: framework.to_numpy(view) for n, view in views.items() if n not in job.outputs}
-    results = reference.evaluate(job, inputs)
+    results = reference.evaluate(replace(job, constants=constants), inputs)
     for name in job.outputs:
         framework.assign(views[name], framework.from_numpy(results[name]))
 

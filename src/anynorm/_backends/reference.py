@@ -13,6 +13,7 @@ from .._plan.activations import Activation
 from .._plan.checksum import STEP, mix
 from .._plan.dtypes import QUANTIZED, SMALLEST_SCALE, Quantized
 from .._plan.job import Job, Running
+from .._plan.programs import Program
 
 Values = dict[str, np.ndarray]
 
@@ -89,7 +90,7 @@ def _forward(job: Job, inputs: Values) -> Values:
     scale = inputs["weight"] + scalars.offset if "weight" in inputs else np.ones(())
     z = x_hat * scale + inputs.get("bias", 0) + inputs.get("residual", 0)
     slope = inputs.get("slope", np.asarray(scalars.slope))
-    activated = _activate(formula.activation, z, slope)
+    activated = _activate(job, formula.activation, z, slope)
     return {
         **_stored(job, inputs, np.where(mask, activated * _gate(job, inputs, "gate"), 0)),
         "activated": activated,
@@ -110,7 +111,7 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
     formula, x_hat, mask = job.formula, forward["x_hat"], _mask(job, inputs)
     z, dy = inputs.get("output", forward["z"]), inputs["dy"]
     dactivated = dy * _gate(job, inputs, "gate")
-    dz, dslope = _differentiate(formula.activation, z, forward["slope"], dactivated)
+    dz, dslope = _differentiate(job, formula.activation, z, forward["slope"], dactivated)
     ds = g = dz * forward["scale"]
     if not formula.constant:
         mean_g = _mean(g, job, mask) if formula.center else 0
@@ -137,28 +138,33 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
     }
 
 
-def _activate(activation: Activation | None, z: np.ndarray, slope: Any) -> np.ndarray:
-    return z if activation is None else activation.value.run(OPERATIONS, z=z, slope=slope)[0]
+def _activate(job: Job, activation: Activation | None, z: np.ndarray, slope: Any) -> np.ndarray:
+    return z if activation is None else _run(job, activation.value, z=z, slope=slope)[0]
 
 
 def _differentiate(
-    activation: Activation | None, z: np.ndarray, slope: Any, dy: np.ndarray
+    job: Job, activation: Activation | None, z: np.ndarray, slope: Any, dy: np.ndarray
 ) -> list[np.ndarray]:
     """The gradients of `z` and `slope`."""
     if activation is None:
         return [dy, np.zeros(())]
-    return activation.gradient.run(OPERATIONS, z=z, slope=slope, dy=dy)
+    return _run(job, activation.gradient, z=z, slope=slope, dy=dy)
+
+
+def _run(job: Job, program: Program, **inputs: Any) -> list[np.ndarray]:
+    values = [job.constants[name] for name in program.constant_names]
+    return program.with_values(values).run(OPERATIONS, **inputs)
 
 
 def _gate(job: Job, inputs: Values, name: str) -> np.ndarray:
     if name not in inputs:
         return np.ones(())
-    return _activate(job.formula.gate_activation, inputs[name], job.scalars.slope)
+    return _activate(job, job.formula.gate_activation, inputs[name], job.scalars.slope)
 
 
 def _gate_gradient(job: Job, inputs: Values, name: str, dfactor: np.ndarray) -> np.ndarray:
     gate = inputs.get(name, np.zeros(()))
-    return _differentiate(job.formula.gate_activation, gate, job.scalars.slope, dfactor)[0]
+    return _differentiate(job, job.formula.gate_activation, gate, job.scalars.slope, dfactor)[0]
 
 
 def _stored(job: Job, inputs: Values, y: np.ndarray) -> Values:

@@ -99,7 +99,8 @@ class Binding:
                 guard.require_value(variable, value)
             elif keyword in activations.KEYWORDS:
                 # The variables that it closes over may change, so it is traced on every call.
-                self.routine.require("{}({}) == {}", _fingerprint, variable, _fingerprint(value))
+                program = guard.activation(keyword, variable, getattr(request, keyword))
+                request = request._replace(**{keyword: program})
             else:
                 # It may change in place, so it is read again on every call.
                 guard.require_type(variable, value)
@@ -181,11 +182,6 @@ def check_now(function: str, arguments: Arguments) -> tuple[Binding, Call]:
     call.check_writes(binding.arrays)
     binding.run(None, f"{function}_check", result=True)
     return binding, call
-
-
-def _fingerprint(activation: Any) -> str:
-    """As text, in which NaN equals itself and -0.0 differs from 0.0."""
-    return repr(activations.record(activation))
 
 
 def _is_integers(value: Any) -> bool:

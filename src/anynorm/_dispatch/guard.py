@@ -15,11 +15,14 @@ none of the example's arrays alive.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._frameworks.protocol import Arrays, Description, Framework, Variables
+from .._plan import activations
+from .._plan.programs import Program
 from .._plan.spec import Shape, TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
 from .._symbolic.sizes import Quotients, Sizes
@@ -64,6 +67,20 @@ class Guard:
         if isinstance(example, float | np.floating) and example == 0:  # It equals -0.0 too.
             sign = math.copysign(1, example)
             self.routine.require("{}(1, {}) == {}", math.copysign, variable, sign)
+
+    def activation(self, keyword: str, variable: Variable, example: Program) -> Any:
+        """Require a function with the formula `example`. Give that, with symbols as constants."""
+        if activations.beyond_float32(example):  # Whether it is refused depends on the call.
+            self.routine.require("{}({}, {}) == {}", activations.trace, variable, keyword, example)
+            return example
+        found = self.routine.read("{}({})", partial(_constants, keyword, example), variable)
+        self.routine.require("{} is not None", found)
+        # Even the example may fail that test, and then runs with the constants that it had first.
+        found = self.routine.read("{} or {}", found, example.constants)
+        return example.with_values(
+            self.trace.real(f"{found.name}[{index}][1]", value)
+            for index, (_, value) in enumerate(example.constants)
+        )
 
     def arrays(
         self,
@@ -159,6 +176,13 @@ class Guard:
 
     def _with_value(self, example: int, candidates: Iterable[Any]) -> Iterator[Any]:
         return (size for size in candidates if self.trace.example(size) == example)
+
+
+def _constants(keyword: str, example: Program, function: Any) -> tuple[Any, ...] | None:
+    """The constants of an activation function, if it is like `example` in all else."""
+    program = activations.trace(function, keyword)
+    is_alike = program.steps == example.steps and not activations.beyond_float32(program)
+    return program.constants if is_alike else None
 
 
 def is_plain(value: Any) -> bool:

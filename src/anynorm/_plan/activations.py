@@ -29,12 +29,21 @@ class Activation(NamedTuple):
 
     def check_constants(self, compute: str) -> None:
         """Refuse a constant that would become infinite in the dtype that a call computes in."""
-        for number in self.value.constants:
-            if compute == "float32" and _FLOAT32_OVERFLOW <= abs(number) < math.inf:
-                raise ValueError(
-                    f"activation has the constant {number!r}, but this call computes in float32, "
-                    f"whose largest value is {_FLOAT32_OVERFLOW:.4g}"
-                )
+        if compute == "float32" and (numbers := beyond_float32(self.value)):
+            raise ValueError(
+                f"activation has the constant {numbers[0]!r}, but this call computes in float32, "
+                f"whose largest value is {_FLOAT32_OVERFLOW:.4g}"
+            )
+
+    def without_values(self) -> "Activation":
+        """What a kernel is compiled from."""
+        return Activation(*(program.without_values() for program in self))
+
+
+def beyond_float32(program: Program) -> list[float]:
+    """The constants that float32 cannot hold. A symbol never stands for such a one."""
+    numbers = [value for _, value in program.constants if isinstance(value, float)]
+    return [number for number in numbers if abs(number) >= _FLOAT32_OVERFLOW]
 
 
 def _function(op: str, arity: int) -> Callable[..., Node]:
@@ -85,9 +94,11 @@ BUILT_IN: dict[str, Function] = {
 
 
 def trace(function: Function, keyword: str = "activation") -> Program:
-    """Equal formulas give equal programs, so a lambda written inside a loop compiles once."""
-    result = _run(function, keyword)
-    return result.tape.program(result)
+    """Equal formulas give equal programs, so a lambda written inside a loop compiles once.
+
+    Formulas that differ in their constants have the same steps, and so share their kernels.
+    """
+    return _program(function, keyword).with_constants_as_inputs(keyword)
 
 
 def record(function: Function, keyword: str = "activation") -> Recording:
@@ -103,6 +114,11 @@ def replay(recording: Recording) -> Function:
     """A function of (z, m) that traces to the same program as the one that was recorded."""
     steps, result = recording
     return lambda z, m: z.tape.replay(steps)[result]
+
+
+def _program(function: Function, keyword: str) -> Program:
+    result = _run(function, keyword)
+    return result.tape.program(result)
 
 
 def _run(function: Function, keyword: str) -> Node:
@@ -138,5 +154,5 @@ def define(activation: str | Program, keyword: str = "activation") -> Activation
             + ", ".join(BUILT_IN)
         )
     # These are written so that their ties fall as those of PyTorch's own activations do.
-    program = trace(BUILT_IN[activation])
+    program = _program(BUILT_IN[activation], keyword)
     return Activation(program, differentiate(program), program)

@@ -70,7 +70,8 @@ def _reverse_mode(program: Program, rules: _Rules) -> Program:
                     gradients[arg] = gradients[arg] + part if arg in gradients else part
     inputs = {step.args[0]: i for i, step in enumerate(program.steps) if step.op == "input"}
     zero = tape.node(0)
-    return tape.program(*(gradients.get(inputs.get(name, -1), zero) for name in ("z", "slope")))
+    results = [gradients.get(inputs.get(name, -1), zero) for name in ("z", "slope")]
+    return tape.program(*results)._replace(constants=program.constants)
 
 
 def break_ties_to_the_left(program: Program) -> Program:
@@ -89,7 +90,7 @@ def break_ties_to_the_left(program: Program) -> Program:
     duals: list[Any] = []
     for op, args in program.steps:
         if op == "input":
-            duals.append(_Dual(forward.tape.input(args[0]), 1.0))
+            duals.append(_Dual(forward.tape.input(args[0]), 1.0 if args[0] == "z" else None))
         elif op == "constant":
             duals.append(_Dual(float(args[0]), None))
         elif op in COMPARISONS:
@@ -100,7 +101,8 @@ def break_ties_to_the_left(program: Program) -> Program:
             duals.append(forward.extremum(op, *(duals[arg] for arg in args)))
         else:
             duals.append(forward.apply(op, *(duals[arg] for arg in args)))
-    return forward.tape.program(forward.tape.node(duals[program.results[0]].value))
+    result = forward.tape.node(duals[program.results[0]].value)
+    return forward.tape.program(result)._replace(constants=program.constants)
 
 
 def _has_only_one_where(program: Program) -> bool:

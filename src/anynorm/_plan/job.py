@@ -38,7 +38,7 @@ centring there is no `sum_g` or `mean_g`.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .activations import Activation
 from .operands import RUNNING, STATISTICS, Pass
@@ -69,6 +69,12 @@ class Formula(NamedTuple):
     gate_activation: Activation | None = None  # None if there is no gate, or it is a plain factor.
     is_l2: bool = False
 
+    @property
+    def constant_names(self) -> list[str]:
+        """Those of both activations' constants, which have no values here."""
+        activations = filter(None, (self.activation, self.gate_activation))
+        return [name for each in activations for name in each.value.constant_names]
+
 
 @dataclass(frozen=True)
 class Job:
@@ -87,6 +93,8 @@ class Job:
     # The job that this one is a part of; for a moments job, the forward one. The loops are chosen
     # for that job, so that both sum in the same order.
     whole: "Job | None" = None
+    # The value for each of `Formula.constant_names`, which may be a symbol of the routine.
+    constants: dict[str, Any] = field(default_factory=dict)
 
 
 class Running(NamedTuple):

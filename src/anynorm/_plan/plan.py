@@ -5,7 +5,7 @@ column sweep, at one step of its run. `Plan` defines the sweeps and the loops.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -110,6 +110,7 @@ class Plan:
     fold: Loop
     parameters: int
     copies: tuple[Copy, ...]
+    constants: dict[str, Any] = field(default_factory=dict)  # The job's.
 
     @classmethod
     def from_numbers(cls, key: KernelKey, scalars: Scalars, numbers: Iterable[Any]) -> "Plan":

@@ -154,9 +154,8 @@ class _Fit:
         )
         joins_lines = self._joins_lines(operands, views)
         key = KernelKey(job.formula, found.sweep, self.crosswise, tuple(operands), joins_lines)
-        return Plan(
-            key, job.scalars, tuple(outer), run, lane, fold, self.gradient.size, tuple(copies)
-        )
+        loops, parameters = (tuple(outer), run, lane, fold), self.gradient.size
+        return Plan(key, job.scalars, *loops, parameters, tuple(copies), job.constants)
 
     def _joins_lines(self, operands: Sequence[Operand], views: dict[str, TensorSpec]) -> bool:
         """Whether every stream runs on from one line of a column sweep into the next."""

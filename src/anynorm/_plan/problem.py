@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 from . import activations, norms, quantization
 from .dtypes import promote
@@ -82,8 +83,10 @@ class Problem:
         dtypes = [self.y.dtype, *(specs[name].dtype for name in self.differentiable)]
         needs_float64 = "float64" in dtypes or self.scalars.eps < _SMALLEST_FLOAT32_EPS
         self.compute = "float64" if needs_float64 else "float32"
+        self.constants: dict[str, Any] = {}  # Those of a user's activations.
         for activation in filter(None, (self.activation, self.gate_activation)):
             activation.check_constants(self.compute)
+            self.constants.update(activation.value.constants)
 
     @property
     def needed_by_backward(self) -> tuple[str, ...]:
@@ -217,16 +220,17 @@ class Problem:
             step=step,
             center=norm.center,
             constant=self.constant or (self.partial and step != "moments"),
-            activation=self.activation,
+            activation=self.activation and self.activation.without_values(),
             has_offset=self.scalars.offset != 0,
             sum_dtype=self.sum_dtype,
             compute=self.compute,
-            gate_activation=self.gate_activation,
+            gate_activation=self.gate_activation and self.gate_activation.without_values(),
             is_l2=norm.is_l2,
         )
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
-        return Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
+        job = Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
+        return replace(job, constants=self.constants)
 
     def _gradient(self, name: str) -> TensorSpec:
         """The layout of an operand's gradient. `backward` may ask for an absent operand's too."""

@@ -1,7 +1,8 @@
 """Straight-line programs of scalar operations, and the tracer that records them from Python."""
 
+import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Rational, Real
 from typing import Any, NamedTuple
 
@@ -26,23 +27,50 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
-    """Holds only tuples, strings and integers, so it can be hashed, pickled and written as JSON."""
+    """Holds only tuples, strings and finite numbers, so it can be hashed and written as JSON."""
 
     steps: tuple[Instruction, ...]
     results: tuple[int, ...]
+    # The inputs that stand for constants of a user's function, by name. A kernel is compiled
+    # without their values, and gets those at run time. In a routine they are symbols.
+    constants: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> "Program":
         """Rebuild a program from `json.loads(json.dumps(program))`."""
-        steps, results = data
-        return cls(tuple(Instruction(op, tuple(args)) for op, args in steps), tuple(results))
+        steps, results, constants = data
+        instructions = tuple(Instruction(op, tuple(args)) for op, args in steps)
+        return cls(instructions, tuple(results), tuple(map(tuple, constants)))
 
     @property
-    def constants(self) -> list[float]:
-        return [float(args[0]) for op, args in self.steps if op == "constant"]
+    def constant_names(self) -> list[str]:
+        return [name for name, _ in self.constants]
+
+    def with_values(self, values: Iterable[Any]) -> "Program":
+        """The same program, with other values for its `constants`."""
+        return self._replace(constants=tuple(zip(self.constant_names, values, strict=True)))
+
+    def without_values(self) -> "Program":
+        return self.with_values([None] * len(self.constants))
+
+    def with_constants_as_inputs(self, prefix: str) -> "Program":
+        """Zeros, infinities and NaN stay as they are: they are few, and special to kernels."""
+        steps, constants = list(self.steps), list[tuple[str, float]]()
+        for index, (op, args) in enumerate(self.steps):
+            if op == "constant" and 0 < abs(value := float(args[0])) < math.inf:
+                name = f"{prefix}_{len(constants)}"
+                steps[index] = Instruction("input", (name,))
+                constants.append((name, value))
+        return Program(tuple(steps), self.results, tuple(constants))
 
     def run(self, ops: Mapping[str, Callable[..., Any]], **inputs: Any) -> list[Any]:
-        """Evaluate with `ops[name](*arguments)`, where `ops["constant"]` takes a float."""
+        """Evaluate with `ops[name](*arguments)`, where `ops["constant"]` takes a float.
+
+        The `inputs` may give any of the `constants` too, in place of the program's own value.
+        """
+        for name, value in self.constants:
+            if name not in inputs:
+                inputs[name] = ops["constant"](value)
         values: list[Any] = []
         for op, args in self.steps:
             if op == "input":

@@ -91,6 +91,18 @@ class Size:
         return expression(self) if trace is None else str(trace.example(self))
 
 
+class Real(Size):
+    """A symbol for a float that is only passed on. It equals itself, and no other value."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Real) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(self.terms)
+
+
 class SizeTrace:
     """The symbols of one call, with their values in the example.
 
@@ -133,6 +145,12 @@ class SizeTrace:
         self.define(f"n{number} = {definition}")
         self.require(f"n{number} >= {LEAST}")
         return self.symbols[number]
+
+    def real(self, definition: str, example: Any) -> Real:
+        """The same for a float. Even a static trace has these."""
+        self.define(f"n{len(self.examples)} = {definition}")
+        self.examples.append(example)
+        return Real(self.symbols[-1].terms)
 
     def example(self, size: Any) -> int:
         return _value(_terms(size), self.examples)

@@ -62,7 +62,9 @@ def launch(
         "{} if {} < {} else {}(*{}({}))",
         *(small_call, plan.size, SMALL_CALL_VALUES, first_words, threads.team, framework),
     )
-    layout, words = f"{len(small_call)}s{len(symbolic)}q", [first, *symbolic.values()]
+    reals = [plan.constants[name] for name in plan.key.formula.constant_names]
+    layout = f"{len(small_call)}s{len(symbolic)}q{len(reals)}d"
+    words = [first, *symbolic.values(), *reals]
     failed = _invoke(routine, layout, words, [arrays[n] for n in plan.key.arrays], framework)
     message = "anynorm could not allocate a kernel's scratch memory"
     routine.do("if {}: raise MemoryError({})", failed, message)

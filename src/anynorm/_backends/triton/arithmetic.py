@@ -113,4 +113,5 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(program: Program, z: Value, **inputs: Value) -> list[Value]:
+    inputs |= {name: z.source.given_constant(name, z.dtype) for name in program.constant_names}
     return program.run(_OPERATIONS | {"constant": z.like}, z=z, **inputs)

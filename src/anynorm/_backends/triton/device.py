@@ -26,7 +26,8 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 H100_PROCESSORS = 132
 
-# Takes the arrays, and the momentum if the kernels update running statistics.
+# Takes the arrays and the activations' constants in one dictionary, and then the momentum if the
+# kernels update running statistics.
 Launch = Callable[..., None]
 # Takes the number of programs, the stream, and then one kernel's arguments.
 Run = Callable[..., None]
@@ -101,6 +102,8 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
             if misaligned:
                 run = _load(kernel.code, index, tuple(gcd(p, ACCESS) for p in pointers))
             last = momentum if takes_momentum else ()
+            if kernel.constants:
+                last = (*[arrays[name] for name in kernel.constants], *last)
             run(kernel.programs, stream, *pointers, *kernel.numbers, *last)
 
     return launch
@@ -122,7 +125,8 @@ def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
 
 
 def _interpret(kernel: Kernel, arrays: Arrays, momentum: tuple[float, ...]) -> None:
-    numbers = (*kernel.numbers, *(momentum if kernel.code.takes_momentum else ()))
+    constants = [arrays[name] for name in kernel.constants]
+    numbers = (*kernel.numbers, *constants, *(momentum if kernel.code.takes_momentum else ()))
     tensors = [arrays[name].data for name in kernel.arrays]
     for i, parameter in enumerate(kernel.code.parameters):
         if parameter.dtype.removeprefix("*") in QUANTIZED:  # Kernels store the bits.

@@ -37,7 +37,7 @@ def check(framework: Framework, device: Any) -> None:
 def launch(
     routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
 ) -> None:
-    routine.call(_device().launcher(_sequence(plan, device), device), arrays)
+    routine.call(_device().launcher(_sequence(plan, device), device), arrays | plan.constants)
 
 
 def update(
@@ -60,7 +60,8 @@ def launch_and_update(
     momentum: Variable,
     device: Any,
 ) -> None:
-    routine.call(_device().launcher(_sequence(plan, device, running), device), arrays, momentum)
+    launcher = _device().launcher(_sequence(plan, device, running), device)
+    routine.call(launcher, arrays | plan.constants, momentum)
 
 
 def merge_ranks(

@@ -16,7 +16,7 @@ from .tiling import Tiling
 
 Term: TypeAlias = "Value | float"
 
-# The one number that may change from call to call. A kernel that takes it takes it last.
+# It may change from call to call, as the constants of activations may. It comes last, after those.
 MOMENTUM = "momentum"
 
 
@@ -45,9 +45,10 @@ class Kernel(NamedTuple):
     tiling: Tiling
     programs: int
     arrays: tuple[str, ...]
-    numbers: tuple[float, ...]  # The arguments after the arrays, except the momentum.
+    numbers: tuple[float, ...]  # The arguments after the arrays that are the same in every call.
     scratch: dict[str, int]  # The scratch arrays that it fills, and their sizes.
     trips: tuple[float, ...]  # For counting costs: each loop's mean number of iterations.
+    constants: tuple[str, ...] = ()  # Those of activations that it takes after the `numbers`.
 
 
 def _operator(symbol: str, swap: bool = False) -> Callable[["Value", Term], "Value"]:
@@ -107,6 +108,7 @@ class Source:
         self.name, self.interpreted = name, interpreted
         self._arrays: dict[str, Parameter] = {}
         self._numbers: dict[Parameter, float] = {}
+        self._constants: dict[str, Parameter] = {}
         self._blocks: list[list[str]] = [[]]  # The lines of the body, and of each open loop.
         self._known: dict[str, Value] = {}
         self._names = 0
@@ -126,6 +128,11 @@ class Source:
     def real(self, name: str, value: float, dtype: str = "float64") -> Value:
         """An argument of a float dtype."""
         self._numbers[Parameter(name, dtype)] = float(value)
+        return self.emit(f"tl.full((), {name}, tl.{dtype})", dtype=dtype)
+
+    def given_constant(self, name: str, dtype: str) -> Value:
+        """A constant of an activation, whose value comes with each launch."""
+        self._constants[name] = Parameter(name, dtype)
         return self.emit(f"tl.full((), {name}, tl.{dtype})", dtype=dtype)
 
     def constant(self, value: float, dtype: str) -> Value:
@@ -180,14 +187,16 @@ class Source:
 
     def finish(self, tiling: Tiling, programs: int) -> Kernel:
         # Triton 3.6 builds a launcher in C for each sequence of types, so these are sorted.
-        ordered = sorted(self._numbers, key=lambda each: (each.name == MOMENTUM, each.dtype))
-        parameters = (*self._arrays.values(), *ordered)
+        fixed = [each for each in self._numbers if each.name != MOMENTUM]
+        fixed.sort(key=lambda each: each.dtype)
+        momentum = [each for each in self._numbers if each.name == MOMENTUM]
+        parameters = (*self._arrays.values(), *fixed, *self._constants.values(), *momentum)
         header = f"def {self.name}({', '.join(each.name for each in parameters)}):"
         text = "\n    ".join([header, *self._blocks[0]]) + "\n"
         code = Code(self.name, text, parameters, tiling.threads, tiling.registers)
-        numbers = tuple(self._numbers[each] for each in ordered if each.name != MOMENTUM)
-        arrays = tuple(self._arrays)
-        return Kernel(code, tiling, programs, arrays, numbers, self.scratch, tuple(self._trips))
+        numbers = tuple(self._numbers[each] for each in fixed)
+        arrays, trips, constants = tuple(self._arrays), tuple(self._trips), tuple(self._constants)
+        return Kernel(code, tiling, programs, arrays, numbers, self.scratch, trips, constants)
 
     @property
     def _depth(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -52,14 +52,17 @@ def is_costly(program: Program) -> bool:
     return any(step.op in ("exp", "sigmoid", "tanh", "erf") for step in program.steps)
 
 
-def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
-    """The operations for `Program.run`.
+def operations(
+    code: Code, dtype: str, constants: Iterable[Value] = ()
+) -> dict[str, Callable[..., Any]]:
+    """The operations for `Program.run`. `constants` are those of the program, so none is NaN.
 
     They remember their results' operands, so that a product and a sum become one fused multiply-add
     and a product with a sigmoid becomes one division.
     """
     factors: dict[str, tuple[Value, Value]] = {}
     divisors: dict[str, Value] = {}
+    numbers = {each.name for each in constants}
 
     def sigmoid(x: Value) -> Value:
         divisor = _exp(x, sign=-1, plus=1)
@@ -77,6 +80,8 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         return code.fma(*factors[a.name], b) if a.name in factors else a + b
 
     def maximum(a: Value, b: Value) -> Value:
+        if b.name in numbers:
+            return at_least(a, b)
         if not b.is_constant:
             return code.intrinsic("maximum", a, b)
         # The bound is hidden from LLVM, which would compare and mask if it saw a zero.
@@ -86,6 +91,10 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         )
         return at_least(a, bound)
 
+    def minimum(a: Value, b: Value) -> Value:
+        is_number = b.is_constant or b.name in numbers
+        return at_most(a, b) if is_number else code.intrinsic("minimum", a, b)
+
     return {
         **{name: getattr(operator, name) for name in ("sub", "neg", "lt", "le")},
         "mul": mul,
@@ -94,7 +103,7 @@ def operations(code: Code, dtype: str) -> dict[str, Callable[..., Any]]:
         "div": operator.truediv,
         "where": code.where,
         "maximum": maximum,
-        "minimum": lambda a, b: at_most(a, b) if b.is_constant else code.intrinsic("minimum", a, b),
+        "minimum": minimum,
         "exp": _exp,
         "sigmoid": sigmoid,
         "tanh": _tanh,

@@ -161,5 +161,7 @@ def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> l
     """Run an activation, or its gradient, at a position."""
     vector = Type(sweep.compute, at.span.width)
     slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *vector)
-    results = program.run(operations(sweep.code, sweep.compute), slope=slope, **inputs)
+    constants = {name: sweep.frame.number(name, *vector) for name in program.constant_names}
+    ops = operations(sweep.code, sweep.compute, constants.values())
+    results = program.run(ops, slope=slope, **constants, **inputs)
     return [sweep.code.like(result, vector) for result in results]

@@ -27,6 +27,7 @@ from ..tiling.common import Tiling
 #   - how many distinct numbers the plan has
 #   - for each of `Plan.numbers`, a byte with its position among the distinct ones
 #   - the distinct numbers
+#   - the constants of the activations
 #   - the operands' addresses
 # A plan has dozens of numbers but few distinct ones, so Python has little to pass on each call.
 _KERNEL, _DRIVER, _PARALLEL, _TEAM, _SCALARS = range(5)
@@ -62,7 +63,10 @@ def trace_launcher(
     plan = Plan.from_numbers(key, Scalars(*scalars), numbers)
     names = {"kernel": _KERNEL, "parallel": _PARALLEL, "team": _TEAM}
     header = {name: Number(word(index)) for name, index in names.items()}
-    operands = distinct.advance(word(_DISTINCT), 8)
+    constants, constant_names = distinct.advance(word(_DISTINCT), 8), key.formula.constant_names
+    for index, name in enumerate(constant_names):
+        header[name] = Number(load(constants.advance(index, 8), REAL))
+    operands = constants.advance(len(constant_names), 8)
     addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.arrays))]
     tiling = choose_tiling(plan, instruction_set)
     call = kernel_call(code, tiling, words, tables, header, _system.cache_bytes, addresses)
@@ -84,7 +88,10 @@ def kernel_call(
     cache_bytes: Callable[[int], int],
     addresses: Sequence[Value],
 ) -> Value:
-    """The driver's argument, on the stack. `header` has the kernel, `parallel` and the team."""
+    """The driver's argument, on the stack.
+
+    `header` has the kernel, `parallel`, the team, and any constants of the activations.
+    """
     schedule = Schedule(tiling, header["team"], cache_bytes)
     values = {**schedule.words(tables), **header}
     geometry = [traced(code, values[name]).to(type.element) for name, type in words.items()]
