@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._frameworks.torch.eager import outside_dynamo
 from . import _masks
 from ._adapters import looks_like_a_norm
 from ._classes import Converted, unconverted
@@ -46,17 +47,18 @@ def masked(model: nn.Module, mask: MaskFunction | Any) -> Iterator[None]:
         ...     norm(torch.tensor([[[10.0, 30.0, 999.0]]])).round().tolist()
         [[[-1.0, 1.0, 0.0]]]
     """
-    with ExitStack() as stack:
-        if torch.compiler.is_dynamo_compiling():
-            from .._frameworks.torch.untraced import untraced
-
-            untraced(_open, stack, model, mask)
-        else:
-            _open(stack, model, mask)
+    stack = ExitStack()
+    try:
+        if unknown := outside_dynamo(_open, stack, model, mask):
+            message = f"masked: padding may count in {', '.join(unknown)}, which cannot take a mask"
+            warnings.warn(message, stacklevel=3)
         yield
+    finally:
+        outside_dynamo(stack.close)
 
 
-def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> None:
+def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> list[str]:
+    """Open the block, and name the modules that may be norms which it cannot reach."""
     source = mask if callable(mask) else own_flags(mask, "mask")
     modules = {
         name or "the model itself": module
@@ -67,13 +69,11 @@ def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> None:
     stock = {name: module for name, module in others.items() if isinstance(module, _CHANNEL_NORMS)}
     if stock and not reached:
         raise ValueError("masked: model has no converted norm; call anynorm.convert(model) first")
-    if unknown := [name for name, module in others.items() if _may_count_padding(module)]:
-        message = f"masked: padding may count in {', '.join(unknown)}, which cannot take a mask"
-        warnings.warn(message, stacklevel=4)
     for module in stock.values():
         stack.enter_context(module.register_forward_pre_hook(_refuse_padding, with_kwargs=True))
     names = {id(module): name for name, module in (reached | stock).items()}
     stack.enter_context(_masks.opened(Block(names, source)))
+    return [name for name, module in others.items() if _may_count_padding(module)]
 
 
 def _takes_a_mask(module: nn.Module) -> bool:

@@ -122,14 +122,8 @@ def opened(block: Block) -> Iterator[None]:
             _closed.append(_Closed(block.names, nodes))
 
 
-def __getattr__(name: str) -> Any:
-    """`present` is the blocks that apply here and now.
-
-    As an attribute of a module, Dynamo reads it afresh in its guards and does not trace it. So a
-    compiled model, too, gets the blocks of its first run when a checkpoint runs it again.
-    """
-    if name != "present":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def present() -> Blocks:
+    """The blocks that apply here and now."""
     if not ever_used or (not _thread.open and compat.backward_pass() is None):
         return ()
     return _present_blocks()

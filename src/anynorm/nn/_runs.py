@@ -97,7 +97,13 @@ def was_refused(module: Module, error: Exception) -> bool:
 
 def masking(module: Module) -> Block | None:
     """The innermost `masked` block that applies to this call of `module`."""
-    for block in _masks.present:
+    if is_dynamo_compiling():
+        from . import _compiling  # Dynamo really runs an import that it meets.
+
+        blocks = _compiling.masked_blocks
+    else:
+        blocks = _masks.present()
+    for block in blocks:
         if id(module) in block.names:
             return block
     return None
