@@ -1,5 +1,6 @@
 """Large outputs get recycled memory, and nothing but their speed may tell."""
 
+import itertools
 import os
 import sys
 import threading
@@ -50,6 +51,44 @@ def test_a_freed_output_is_used_again(backend):
 
     assert [address(layer_norm(other, 256)) for other in others] == [first] * 3
     assert pooled_megabytes() == 1
+
+
+@pytest.mark.parametrize("empties", [False, True])
+@pytest.mark.parametrize("has_idle_buffer", [False, True])
+def test_a_call_that_interrupts_the_pool_at_any_line_gets_memory_of_its_own(
+    backend, has_idle_buffer, empties
+):
+    """A trace function stands for a signal handler or a finalizer, which may run anywhere."""
+    x, other = backend.array(rows()), backend.array(rows(seed=1))
+    expected = [to_numpy(layer_norm(each, 256)).copy() for each in (x, other)]
+
+    def interrupted_at(step):
+        steps, inner = itertools.count(), []
+
+        def trace(frame, event, argument):
+            if frame.f_code.co_filename == recycling.__file__ and next(steps) == step:
+                inner.append(layer_norm(other, 256))
+                if empties:
+                    anynorm.empty_cache()
+            return trace
+
+        anynorm.empty_cache()
+        if has_idle_buffer:
+            layer_norm(x, 256)
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            return [layer_norm(x, 256), *inner]
+        finally:
+            sys.settrace(before)
+
+    for step in itertools.count():
+        results = interrupted_at(step)
+        if len(results) == 1:
+            break
+        for result, wanted in zip(results, expected, strict=True):
+            assert_same_bits(to_numpy(result), wanted)
+    assert step > 10
 
 
 HOLDERS = {

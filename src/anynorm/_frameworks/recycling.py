@@ -56,7 +56,23 @@ class _Pool:
         self.buffers: list[Buffer] = []  # The one that was handed out longest ago is first.
         self.most_in_use = 0
 
-    def add(self, kind: type[Buffer], dtype: Any, nbytes: int) -> Buffer | None:
+    def take(
+        self, kind: type[Buffer], shape: Shape, strides: Shape, dtype: Any, nbytes: int
+    ) -> Array | None:
+        buffers = self.buffers
+        # The latest is the likeliest to be in the processor's caches still.
+        for buffer in reversed(buffers):
+            fits = buffer.nbytes == nbytes and buffer.dtype is dtype
+            if fits and buffer.is_idle():
+                buffers.remove(buffer)
+                if not buffer.is_intact():
+                    break
+                buffers.append(buffer)
+                return buffer.array(shape, strides)
+        new = self._add(kind, dtype, nbytes)
+        return new and new.array(shape, strides)
+
+    def _add(self, kind: type[Buffer], dtype: Any, nbytes: int) -> Buffer | None:
         limit = _limit()
         if nbytes > limit:
             return None
@@ -82,27 +98,24 @@ class _Pool:
 
 
 _pool = _Pool()
+_is_taking = False
 _lock = threading.RLock()
 _system.hold_across_fork(_lock)
 
 
 def take(kind: type[Buffer], shape: Shape, strides: Shape, dtype: Any, nbytes: int) -> Array | None:
     """An array on an idle or a new buffer, or None if the caller is to allocate its own."""
-    if suspended.get():
+    global _is_taking
+    # A signal handler or a finalizer may call a norm in the middle of this function. A buffer that
+    # has been chosen still looks idle then, so such a call must stay out of the pool.
+    if suspended.get() or _is_taking:
         return None
     with _lock:
-        buffers = _pool.buffers
-        # The latest is the likeliest to be in the processor's caches still.
-        for buffer in reversed(buffers):
-            fits = buffer.nbytes == nbytes and buffer.dtype is dtype
-            if fits and buffer.is_idle():
-                buffers.remove(buffer)
-                if not buffer.is_intact():
-                    break
-                buffers.append(buffer)
-                return buffer.array(shape, strides)
-        new = _pool.add(kind, dtype, nbytes)
-        return new and new.array(shape, strides)
+        try:
+            _is_taking = True
+            return _pool.take(kind, shape, strides, dtype, nbytes)
+        finally:
+            _is_taking = False
 
 
 def empty_cache() -> None:
@@ -115,8 +128,8 @@ def empty_cache() -> None:
         >>> import anynorm
         >>> anynorm.empty_cache()
     """
-    with _lock:
-        _pool.buffers, _pool.most_in_use = [], 0
+    global _pool
+    _pool = _Pool()  # A call that this one interrupts goes on with the old pool.
     _system.trim_heap()
 
 
