@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, reduce
 from itertools import product
-from math import prod
+from math import inf, prod
 from operator import and_
 from typing import Any
 
@@ -247,15 +247,32 @@ def _difference(first: Terms, second: Terms) -> Terms:
 @lru_cache(1024)
 def _bounds(terms: Terms) -> tuple[float, float]:
     """A lower and an upper bound that hold for all values of the symbols."""
-    # Write each symbol as LEAST plus something that is not negative, and multiply out.
-    shifted: list[tuple[Monomial, int]] = []
-    for symbols, coefficient in terms:
-        factors = [(((), LEAST), ((number,), 1)) for number in symbols]
-        shifted += reduce(_product, factors, _terms(coefficient))
-    coefficients = dict(_collected(shifted))
-    constant = coefficients.pop((), 0)
-    falls, rises = (any(sign * each > 0 for each in coefficients.values()) for sign in (-1, 1))
-    return -float("inf") if falls else constant, float("inf") if rises else constant
+    at_least = {symbols: factor * LEAST ** len(symbols) for symbols, factor in terms}
+    negated = {symbols: -value for symbols, value in at_least.items()}
+    value = sum(at_least.values())
+    return value if _never_falls(at_least) else -inf, value if _never_falls(negated) else inf
+
+
+def _never_falls(at_least: dict[Monomial, int]) -> bool:
+    """Whether a polynomial is sure to have its minimum where every symbol is `LEAST`.
+
+    `at_least` has the value of each term there. A term grows at least as fast, in proportion, as
+    any that divides it. So it is enough that each negative term is outweighed there by shares of
+    the positive terms that it divides.
+    """
+    spare = {symbols: value for symbols, value in at_least.items() if value > 0}
+    negative = [symbols for symbols, value in at_least.items() if value < 0 and symbols]
+    # Long terms divide the fewest others, so they choose first, and take the shortest that will do.
+    for symbols in sorted(negative, key=len, reverse=True):
+        owed, divisor = -at_least[symbols], Counter(symbols)
+        for multiple in sorted(spare, key=len):
+            if owed and spare[multiple] and divisor <= Counter(multiple):
+                share = min(owed, spare[multiple])
+                spare[multiple] -= share
+                owed -= share
+        if owed:
+            return False
+    return True
 
 
 def _is_positive(terms: Terms) -> bool:
