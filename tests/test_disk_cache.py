@@ -3,6 +3,7 @@
 import ast
 import errno
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -227,6 +228,23 @@ def test_the_source_counts_by_its_text_and_only_if_it_is_the_one_that_runs(folde
     assert contents(folder) == before
     assert finish(start(**elsewhere))[0] == FUNCTIONS
     assert len(contents(folder)) == 2 * FUNCTIONS
+
+
+def test_stale_bytecode_stores_nothing_under_the_key_of_the_new_source(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "src/anynorm")
+    source, elsewhere = copy / "_plan/plan.py", {"PYTHONPATH": str(copy.parent)}
+    text = source.read_text("utf-8")
+    source.write_text(text + "VERSION = 1", "utf-8")
+    bytecode = py_compile.compile(
+        source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP
+    )
+    written = source.stat().st_mtime_ns
+    source.write_text(text + "VERSION = 2", "utf-8")
+    os.utime(source, ns=(written, written))
+
+    assert finish(start("assert anynorm._plan.plan.VERSION == 1", **elsewhere))[0] == FUNCTIONS
+    os.unlink(bytecode)
+    assert finish(start("assert anynorm._plan.plan.VERSION == 2", **elsewhere))[0] == FUNCTIONS
 
 
 def test_a_package_without_its_source_has_no_fingerprint(monkeypatch, tmp_path):
