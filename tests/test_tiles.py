@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import anynorm
 from anynorm import Stats, backward, batch_norm, instance_norm, layer_norm, moments, standardize
 from anynorm.testing import assert_close
 from support import (
@@ -209,6 +210,43 @@ def test_a_masked_backward_takes_saved_statistics_with_or_without_their_count(ba
         assert_same_bits(
             backend(backward, instance_norm, dy, x, mask=mask, saved=saved).input, expected
         )
+
+
+@pytest.mark.only("cpu", "reference")
+def test_saved_statistics_of_a_larger_whole_are_refused_on_every_call(backend):
+    x = backend.array(noise((2, 3, 8)))
+    own = backend(moments, instance_norm, x)
+    backend(backward, instance_norm, x, x, saved=own)
+
+    with pytest.raises(ValueError, match="saved has a count of 16, but this call has 8 values"):
+        backend(backward, instance_norm, x, x, saved=own + own)
+    tile = backend.array(noise((2, 3, 5)))
+    with pytest.raises(ValueError, match="saved has a count of 8, but this call has 5 values"):
+        backend(backward, instance_norm, tile, tile, saved=own)
+
+
+@pytest.mark.only("reference")
+@pytest.mark.parametrize("mask_shape", [(), (7,), (2, 1, 1, 7), (6, 1, 1), (2, 6, 5, 7)], ids=str)
+def test_saved_counts_must_be_those_of_the_mask(backend, mask_shape):
+    x = backend.array(noise((2, 6, 5, 7)))
+    mask = backend.array(np.asarray((noise(mask_shape, seed=2) > -0.5) | (mask_shape == ())))
+    own = backend(moments, anynorm.group_norm, x, 2, mask=mask)
+
+    def gradient(saved):
+        return backend(backward, anynorm.group_norm, x, x, 2, mask=mask, saved=saved).input
+
+    assert_same_bits(gradient(own), gradient(None))
+    for wrong in (own + own, Stats(1000, own.mean, own.var)):
+        with pytest.raises(ValueError, match=r"saved has a count of \d+, but this call has \d+"):
+            gradient(wrong)
+
+
+def test_a_batchs_statistics_are_refused_by_a_backward_in_eval_mode():
+    x, running = noise((4, 3)), (np.zeros(3, np.float32), np.ones(3, np.float32))
+    _, stats = anynorm.batch_norm(x, *running, training=True, return_stats=True)
+
+    with pytest.raises(ValueError, match="but this call uses the running statistics"):
+        backward(anynorm.batch_norm, x, x, *running, saved=stats)
 
 
 def test_the_image_example_has_no_seams(capsys):

@@ -51,6 +51,7 @@ def backward(
         grad_output: The gradient of its result.
         *args: Its positional arguments.
         saved: The `Stats` that it returned. They spare a pass over the input, and change no bit.
+            Those of another count, such as a sum over tiles, are refused.
         grad_sum: The gradient of the sum that `return_sum` gives.
         wrt: The fields of `Grads` that are wanted; by default, those of every operand given.
         **kwargs: Its keyword arguments.

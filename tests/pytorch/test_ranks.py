@@ -3,6 +3,7 @@
 import os
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import (
 
 import anynorm
 from anynorm import Stats, batch_norm, layer_norm
+from anynorm._frameworks.torch.collectives import _gather_on_device
 from anynorm.testing import assert_close
 from support import Backend, assert_same_bits
 
@@ -24,6 +26,7 @@ from .ranks import new_process, on_each, on_ranks, shared_process, start
 from .shards import SHARES, cases, check_shards, compare, evaluate_shard, masked, shards
 
 REFERENCE = Backend("reference", "torch")
+MESSAGE = 2080  # The words that begin every exchange on the CPU.
 
 
 # How ranks merge is the same for every back end, and each process compiles its own kernels.
@@ -110,7 +113,10 @@ def count_collectives():
         x, weight = images(2, 6, height, 5).requires_grad_(), images(6).requires_grad_()
         with collectives() as sent:
             norm(x, None, None, weight, fn=batch_norm, training=True).sum().backward()
-        assert sent == [3 * 6, 2 * 6]
+        assert sent == [MESSAGE, MESSAGE]
+    with collectives() as sent:
+        norm(images(1000, 4).requires_grad_()).sum().backward()
+    assert sent == [MESSAGE, 3 * 1000, MESSAGE]  # Only the moments do not fit into the message.
 
     stats = Stats(None, torch.zeros(6), torch.ones(6))
     with collectives() as sent:
@@ -124,7 +130,7 @@ def count_collectives():
     )
 
 
-def test_one_collective_each_way_with_a_fixed_payload_and_none_for_given_statistics():
+def test_a_small_payload_takes_one_collective_each_way_and_there_is_none_for_given_statistics():
     on_ranks(2, count_collectives)
 
 
@@ -251,6 +257,77 @@ def make_mistakes():
 
 def test_a_wrong_argument_is_refused_before_the_collective():
     on_ranks(1, make_mistakes)
+
+
+def make_different_calls():
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    running = torch.zeros(4), torch.ones(4)
+
+    def backward_pass(x):
+        stats = Stats(12, torch.zeros(3), torch.ones(3))
+        return norm(layer_norm, x, x, 4, fn=anynorm.backward, saved=stats)
+
+    x = images(3, 4)
+    for usual, odd, named in [
+        (lambda: norm(images(2, 4, 8)), lambda: norm(images(4, 2, 8)), r"shape \(4, 2\)"),
+        (lambda: norm(x), lambda: norm(images(5, 4)), r"shape \(5,\)"),
+        (lambda: norm(x), lambda: norm(images(5000, 4)), r"shape \(5000,\)"),
+        (lambda: norm(images(4000, 4)), lambda: norm(images(5000, 4)), r"shape \(5000,\)"),
+        (lambda: norm(x), lambda: norm(images(0, 4)), r"shape \(0,\)"),
+        (lambda: norm(x.numpy()), lambda: norm(x.numpy(), fn=anynorm.rms_norm), "rms_norm"),
+        (lambda: norm(x), lambda: norm(x, eps=0.5), "eps=0.5"),
+        (lambda: norm(x), lambda: backward_pass(x), "backward pass"),
+        (lambda: norm(x, *running, fn=batch_norm, training=True), lambda: norm(x.T), "layer_norm"),
+    ]:
+        with pytest.raises(ValueError, match=f"rank 0 is in .* rank 2 in .*{named}.* same calls"):
+            odd() if is_last else usual()
+    assert not running[0].any()
+
+    first, second = (norm(images(rows, 4).requires_grad_()).sum() for rows in (2, 3))
+    with pytest.raises(ValueError, match="rank 2 in the backward pass"):
+        (first if is_last else second).backward()
+
+    # The group is still in step, also for a payload that needs a second collective.
+    whole = images(1500, 6).double().requires_grad_()
+    y = layer_norm(whole, 6, backend="reference")
+    y.sin().sum().backward()
+    part = columns(whole.detach(), torch.float64).requires_grad_()
+    norm(part).sin().sum().backward()
+    assert_close(part.grad, columns(whole.grad, torch.float64), gradient=True)
+
+
+def test_ranks_that_make_different_calls_all_raise_and_can_go_on():
+    on_ranks(3, make_different_calls)
+
+
+def compare_calls_as_a_device_would():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    payload = torch.full((3,), rank, dtype=torch.float64)
+
+    assert _gather_on_device(payload, "one call", group).tolist() == [[0] * 3, [1] * 3]
+    with pytest.raises(RuntimeError, match="must make the same calls"):
+        _gather_on_device(payload, f"call {rank}", group)
+
+
+def test_a_devices_payload_has_a_word_that_tells_the_call():
+    on_ranks(2, compare_calls_as_a_device_would)
+
+
+def save_other_statistics():
+    x = columns()
+    for mask in (None, torch.tensor([True, False, True, True]) if dist.get_rank() else None):
+        whole = norm(layer_norm, x, 4, fn=anynorm.moments, mask=mask)
+        own = anynorm.moments(layer_norm, x, 4, mask=mask, backend="reference")
+        gradient = partial(norm, layer_norm, x, x, 4, fn=anynorm.backward, mask=mask)
+
+        assert_same_bits(gradient(saved=whole).input, gradient().input)
+        for wrong in (own, whole + whole):
+            with pytest.raises(ValueError, match=r"counts of saved add up to \d+ on rank 1"):
+                gradient(saved=wrong if dist.get_rank() else whole)
+
+
+def test_saved_statistics_must_be_those_of_all_ranks():
+    on_ranks(2, save_other_statistics)
 
 
 def lose_the_last_rank():

@@ -14,7 +14,7 @@ import numpy as np
 from .._backends.executor import Update
 from .._backends.protocol import DeviceBackend
 from .._frameworks.protocol import Array, Variables
-from .._frameworks.torch.collectives import all_gather, group_size
+from .._frameworks.torch.collectives import Counts, Exchange, all_gather, group_size
 from .._plan.job import Job
 from .._plan.operands import MEANS, STATISTICS, SUMS
 from .._plan.problem import Specs
@@ -27,6 +27,9 @@ _MOMENTS = ("count", *STATISTICS)
 
 
 class DistributedCall(Call):
+    # This rank's count and that of `saved`, if the ranks are to compare them during backward.
+    counts: tuple[Variable, Variable] | None = None
+
     def moments(self, arrays: Variables) -> Variables:
         # Counts travel for each statistic even without a mask: another rank may have one.
         if backend := self._merging_backend():
@@ -35,7 +38,7 @@ class DistributedCall(Call):
         own = {"count": self.problem.norm.count, **super().moments(arrays)}
         shape, values = self.problem.norm.stats_shape, tuple(own[name] for name in _MOMENTS)
         ours = self.routine.call(stacked, self.framework, self.executor.device, shape, values)
-        whole = self.routine.call(merged, self.routine.call(all_gather, ours, self.problem.group))
+        whole = self.routine.call(merged, self._gather(ours, "forward"))
         return {name: self.routine.evaluate("{}[{}]", whole, i) for i, name in enumerate(_MOMENTS)}
 
     def communication(self) -> str:
@@ -87,7 +90,18 @@ class DistributedCall(Call):
             self.routine.do("{}[...] = 0", ours)
         fresh = {name: spec for name, spec in job.fresh.items() if name not in rows}
         found = self.executor.run(replace(job, fresh=fresh), arrays | rows)
-        return found, self.routine.call(all_gather, ours, self.problem.group)
+        return found, self._gather(ours, "forward" if names == _MOMENTS else "backward")
+
+    def _gather(self, ours: Variable, direction: str) -> Variable:
+        problem = self.problem
+        centering = "" if problem.norm.center else "uncentered "
+        name = f"{centering}{problem.request.function}(eps={problem.scalars.eps})"
+        step = f"the {direction} pass of {name}"
+        exchange: Exchange | Variable = Exchange(problem.group, step)
+        if self.counts and direction == "backward":
+            counts = self.routine.call(Counts, *self.counts)
+            exchange = self.routine.call(Exchange, problem.group, step, counts)
+        return self.routine.call(all_gather, ours, exchange)
 
     def _merge(
         self, backend: DeviceBackend, gathered: Variable, names: Collection[str], given: Variables

@@ -15,6 +15,7 @@ from .call import Call
 from .functions import Arguments, Function, Values
 from .request import OPERAND_BY_KEYWORD, check_stats
 from .results import statistics
+from .saved_counts import check_count
 
 # What `backward` passes after the function's own positional arguments.
 _BACKWARD_KEYWORDS = ("grad_output", "saved", "grad_sum", "wrt")
@@ -49,6 +50,7 @@ def backward(owner: Hashable, function: Function, values: Values, options: Argum
         problem = call.problem
         if saved is not None:
             _check_saved(problem, saved, call.framework)
+        check_count(binding, call, saved)
         added = _missing_statistics(binding, call, saved)
         specs |= problem.statistics_specs(added)
         read = (*problem.needed_by_backward, "dy", "dsum")
@@ -91,10 +93,15 @@ def _backward_arrays(grad_output: Any, grad_sum: Any, saved: Any, stats: Any) ->
 
 def _check_saved(problem: Problem, saved: Stats[Any], framework: Framework) -> None:
     problem.check_centering("saved", saved.centered)
+    if problem.frozen and saved.count is not None:
+        raise ValueError(
+            "saved has a count, so it was taken from an input, but this call uses the running "
+            "statistics: pass the forward's own arguments, with training or use_input_stats"
+        )
     if problem.counted:
         if not (saved.count is None or isinstance(saved.count, Integral)):
             framework.describe("count", saved.count)  # It refuses what is no array.
-    elif find_framework(saved.count) and not problem.constant:
+    elif find_framework(saved.count):
         raise ValueError(
             "saved has a count for each statistic, so the forward's mask must be given"
         )

@@ -1,0 +1,77 @@
+"""Refusing `saved` statistics that were taken over other values than the call's own.
+
+Backward takes them for a function of its input alone, so those of a larger whole, such as a sum
+over tiles, would give wrong gradients. Their count gives them away.
+"""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .._frameworks import find_framework
+from .._frameworks.protocol import Array
+from .._plan.spec import Shape
+from .._stats import Stats
+from .binding import Binding
+from .call import Call
+
+_ADVICE = "it must be the Stats that this very call returned; to train on pieces, use process_group"
+
+
+def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
+    """Write the comparison of `saved.count` with the number of values that the call has."""
+    problem, routine, norm = call.problem, call.routine, call.problem.norm
+    if problem.constant or (problem.group is None and (saved is None or saved.count is None)):
+        return
+    count = None if saved is None else routine.read("{}.count", binding.variables["saved"])
+    if not problem.counted:
+        routine.do("if {0} != {1}: {2}({0}, {1})", count, norm.count, _refuse)
+        return
+    device = call.executor.device
+    if getattr(device, "type", device) != "cpu":
+        return  # Reading a mask or an array of counts would make the host wait.
+    own: Any = norm.count
+    if problem.masked:
+        mask, shape = binding.arrays["mask"], problem.views["mask"].shape
+        own = routine.call(_count_true, mask, shape, norm.shape, norm.axes)
+    if problem.group is None:
+        routine.call(_compare, count, own)
+        return
+    from .distributed import DistributedCall  # It imports PyTorch.
+
+    assert isinstance(call, DistributedCall)
+    shape = norm.stats_shape
+    call.counts = routine.call(_total, own, shape), routine.call(_total, count, shape)
+
+
+def _count_true(mask: Array, mask_shape: Shape, shape: Shape, axes: Shape) -> Array:
+    """The count of each statistic, or an array that broadcasts to that."""
+    repeats = prod(shape[axis] for axis in axes if mask_shape[axis] == 1)
+    mask = mask.reshape(mask_shape)
+    return (mask.sum(axes) if axes else mask) * repeats
+
+
+def _compare(saved: Array | int, own: Array) -> None:
+    saved, own = np.broadcast_arrays(_as_numpy(saved), _as_numpy(own))
+    differs = saved != own
+    if differs.any():
+        _refuse(f"{saved[differs][0]:.15g}", f"{own[differs][0]:.15g}")
+
+
+def _total(count: Array | int | None, stats_shape: Shape) -> float:
+    if count is None:
+        return np.nan
+    return float(np.broadcast_to(_as_numpy(count), stats_shape).sum())
+
+
+def _as_numpy(count: Array | int) -> np.ndarray:
+    framework = find_framework(count)
+    return framework.to_numpy(count) if framework else np.array(count, np.float64)
+
+
+def _refuse(saved: object, own: object) -> None:
+    raise ValueError(
+        f"saved has a count of {saved}, but this call has {own} values behind that statistic: "
+        f"{_ADVICE}"
+    )
