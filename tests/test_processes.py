@@ -73,7 +73,9 @@ def test_threads_fork_spawn_ctrl_c_and_exit_change_no_bit_and_never_hang(modules
 
 
 @linux
-def test_running_out_of_memory_is_an_ordinary_error_and_spoils_nothing():
+def test_running_out_of_memory_is_an_ordinary_error_and_spoils_nothing(monkeypatch):
+    # Otherwise glibc goes on in the address space that it reserved for the compiler's thread.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     *errors, right_at_last = under_load("starved", "anynorm").splitlines()
 
     assert any("scratch memory" in error for error in errors)
@@ -185,23 +187,30 @@ def test_info_tells_the_machine_and_the_versions():
     )
 
 
-def test_ctrl_c_waits_until_the_compiler_has_returned():
+def test_a_first_call_leaves_the_names_of_semaphores_alone():
     output = script("""
-        import signal
-        from anynorm._backends.cpu.jit.compile import once
+        from multiprocessing.synchronize import SemLock
 
-        # A background job starts with this signal ignored.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        before = dict(vars(SemLock))
+        import numpy as np, anynorm
 
-        @once
-        def compiling():
-            signal.raise_signal(signal.SIGINT)
-            print("finished")
-
-        try:
-            compiling()
-        except KeyboardInterrupt:
-            print("interrupted")
+        anynorm.layer_norm(np.ones((64, 1024), np.float32), 1024)
+        print(anynorm.get_num_threads() > 0, dict(vars(SemLock)) == before)
     """)
 
-    assert output.split() == ["finished", "interrupted"]
+    assert output == "True True"
+
+
+@linux
+def test_only_a_process_that_a_fork_has_made_counts_as_one():
+    output = script("""
+        import os
+
+        if child := os.fork():
+            os.waitpid(child, 0)
+        from anynorm import _system
+
+        print(_system.forks)
+    """)
+
+    assert output.split() == ["1", "0"]

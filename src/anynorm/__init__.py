@@ -10,7 +10,6 @@ Example:
     [[0.0, 1.0]]
 """
 
-import importlib as _importlib
 import typing as _typing
 from importlib.util import find_spec as _find_spec
 
@@ -53,14 +52,7 @@ __all__ = [
 ]
 
 
-_NEED_PYTORCH = {
-    "convert": ".nn._convert",
-    "masked": ".nn._masking",
-    "recompute": "._dispatch.recomputation",
-    "revert": ".nn._convert",
-    "report": ".nn._report",
-    "verify": ".nn._verify",
-}
+_NEED_PYTORCH = ("convert", "masked", "recompute", "report", "revert", "verify")
 
 
 def __dir__() -> list[str]:
@@ -81,10 +73,24 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> _typing.Any:
-        if name == "nn":
-            return _importlib.import_module(".nn", __name__)
-        if name not in _NEED_PYTORCH:
-            raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
-        function = getattr(_importlib.import_module(_NEED_PYTORCH[name], __name__), name)
+        # Tools that freeze an application find only the modules that an import statement names.
+        match name:
+            case "nn":
+                import anynorm.nn as nn  # `from . import nn` would call this function again.
+
+                return nn
+            case "convert" | "revert":
+                from .nn import _convert as module
+            case "masked":
+                from .nn import _masking as module
+            case "recompute":
+                from ._dispatch import recomputation as module
+            case "report":
+                from .nn import _report as module
+            case "verify":
+                from .nn import _verify as module
+            case _:
+                raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
+        function = getattr(module, name)
         function.__module__ = __name__  # Pickles name the public place.
         return function

@@ -7,7 +7,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,27 @@ from typing import Any
 HUGE_PAGES_FROM = 4 << 20
 COMMON_CACHE_BYTES = {1: 32 << 10, 2: 1 << 20, 3: 32 << 20}  # By level.
 
-# How many forks lie between the first process and this one. A child has none of its parent's
-# threads, and would wait for them for ever.
-forks = 0
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC, among the flags of a process.
+
+
+def _may_be_a_fork() -> bool:
+    """Whether this process may be a copy of another, made before this module was imported.
+
+    Only Linux is asked: GNU's OpenMP runtime is the one that does not recover from a fork.
+    """
+    if sys.platform != "linux":
+        return False
+    try:
+        status = Path("/proc/self/stat").read_bytes()
+    except OSError:
+        return True
+    after_name = status.rpartition(b")")[2].split()  # The program's name may hold anything.
+    return bool(int(after_name[6]) & _FORKED_WITHOUT_EXEC)
+
+
+# It is 0 in a process that no fork has made, and grows with each fork. A child has none of its
+# parent's threads, and would wait for them for ever.
+forks = int(_may_be_a_fork())
 
 
 @cache
@@ -36,6 +54,32 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
 def allowed_cores() -> int:
     """How many cores the calling thread may run on, or 0 where the system is silent."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+
+
+def windows_cores() -> int:
+    """How many cores Windows confines this process to, or 0 if it does not."""
+    if sys.platform != "win32":
+        return 0
+    this_process, allowed, existing = ctypes.c_void_p(-1), ctypes.c_size_t(), ctypes.c_size_t()
+    masks = ctypes.byref(allowed), ctypes.byref(existing)
+    ctypes.WinDLL("kernel32").GetProcessAffinityMask(this_process, *masks)
+    return 0 if allowed.value == existing.value else allowed.value.bit_count()
+
+
+def quota_cores() -> int:
+    """A container's CPU quota in cores, rounded up, or 0 if it has none."""
+    version_2, version_1 = ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
+    for names in (version_2, version_1):
+        # Without a quota, version 2 says "max" and version 1 says -1.
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(map(_read_cgroup, names)).split())
+            return -(-quota // period) if quota > 0 and period > 0 else 0
+    return 0
+
+
+def _read_cgroup(name: str) -> str:
+    with open(f"/sys/fs/cgroup/{name}") as file:
+        return file.read()
 
 
 @contextmanager
@@ -113,8 +157,20 @@ def hold_across_fork(lock: Any) -> None:
     """Make a fork wait for `lock`, so that the child inherits nothing half done."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            before=partial(_acquire_despite_signals, lock),
+            after_in_parent=lock.release,
+            after_in_child=lock.release,
         )
+
+
+def _acquire_despite_signals(lock: Any) -> None:
+    """Python forks even if this raises, so a signal handler's exception must not end the wait."""
+    acquired: list[bool] = []
+    try:
+        acquired.extend(map(lock.acquire, [True]))  # No handler can run between these two steps.
+    finally:
+        if not acquired:
+            _acquire_despite_signals(lock)
 
 
 def _count_fork() -> None:

@@ -87,6 +87,30 @@ def test_dataloader_workers_give_the_same_bits(start):
     assert [torch.equal(batch, expected) for batch in loader] == [True]
 
 
+FORK_AND_THEN_IMPORT = """
+import os, signal, numpy as np, torch
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).sin()  # This starts the OpenMP threads, which the child will lack.
+if child := os.fork():
+    raise SystemExit(os.waitpid(child, 0)[1] != 0)
+signal.alarm(100)
+import anynorm
+
+anynorm.set_num_threads(2)
+x = np.random.default_rng(0).standard_normal((512, 512), np.float32)
+expected = anynorm.layer_norm(x.astype(np.float64), 512, backend="reference")
+anynorm.testing.assert_close(anynorm.layer_norm(x, 512), expected)
+anynorm.testing.assert_close(anynorm.layer_norm(torch.from_numpy(x), 512).numpy(), expected)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_forked_child_may_be_the_first_to_import_anynorm():
+    subprocess.run([sys.executable, "-c", FORK_AND_THEN_IMPORT], check=True)
+
+
 FIRST_CALL = """
 import sys
 {imports}

@@ -1,16 +1,32 @@
 """The back ends, which run plans, and the executor, which runs jobs on them."""
 
-import importlib
-from functools import cache
+from types import ModuleType
 from typing import Any, cast
 
+from .cpu.jit.helper_thread import once
 from .protocol import Backend
 
-_MODULES = {"cpu": ".cpu.launch", "triton": ".triton.launch"}
+
+# On the helper thread, so that no signal handler meets the back end half imported.
+@once
+def _import_cpu() -> ModuleType:
+    from .cpu import launch
+
+    return launch
+
+
+def _import_triton() -> ModuleType:
+    from .triton import launch
+
+    return launch
+
+
+# Tools that freeze an application find only the modules that an import statement names.
+_IMPORTERS = {"cpu": _import_cpu, "triton": _import_triton}
 _DEFAULTS = {"cpu": "cpu", "cuda": "triton"}  # By device type.
 
 # The reference takes no plan, so the executor runs it itself.
-NAMES = (*_MODULES, "reference")
+NAMES = (*_IMPORTERS, "reference")
 
 
 def default_backend(device: Any) -> str | None:
@@ -28,7 +44,7 @@ def missing_backend(device: Any, name: str | None) -> str | None:
     return None
 
 
-@cache
+@once
 def why_no_cpu_kernels() -> str | None:
     """Why the CPU kernels cannot run on this machine, or None if they can. It compiles nothing."""
     from .cpu.jit.processor import unsupported_reason
@@ -40,6 +56,6 @@ def load_backend(name: str) -> Backend | None:
     """Import a back end, and with it its compiler. The reference gives None."""
     if name not in NAMES:
         raise ValueError(f"backend={name!r} must be None or one of {', '.join(NAMES)}")
-    if name not in _MODULES:
+    if name not in _IMPORTERS:
         return None
-    return cast(Backend, importlib.import_module(_MODULES[name], __name__))
+    return cast(Backend, _IMPORTERS[name]())

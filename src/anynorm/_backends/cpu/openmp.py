@@ -25,8 +25,8 @@ def pytorch_threads() -> int:
 
 def shared_runtime() -> Runtime | None:
     """PyTorch's runtime, if it is loaded and this process may use it."""
-    # PyTorch is set to one thread in a DataLoader's worker, whose OpenMP threads were lost in a
-    # fork that may have come before this module was imported.
+    # A forked child has lost its OpenMP threads. A PyTorch that is set to one thread has none that
+    # ours could fight.
     if _system.forks or pytorch_threads() == 1:
         return None
     return _find()

@@ -65,20 +65,21 @@ def get_num_threads() -> int:
 
 def usable_cores() -> int:
     """How many cores this process may keep busy."""
-    try:
-        from loky import cpu_count  # Most programs on PyTorch never ask, and are spared its import.
-    except RuntimeError:  # It cannot be imported once the main thread has ended.
-        return _system.allowed_cores() or os.cpu_count() or 1
     # A runtime that binds its threads leaves the calling thread itself only one core.
     runtime = openmp.shared_runtime()
     bound_cores = runtime.bound_cores if runtime else 0
     with _system.on_any_core() if bound_cores else nullcontext():
-        try:
-            cores = cpu_count()
-        except ValueError:  # LOKY_MAX_CPU_COUNT holds no count, and is ignored like the others.
-            cores = _system.allowed_cores() or 1
-    # Shares are equal, so one on an efficiency core would hold up the rest.
-    return min(limit for limit in (cores, bound_cores, _system.performance_cores()) if limit)
+        allowed_cores = _system.allowed_cores() or _system.windows_cores()
+    limits = (
+        os.cpu_count() or 1,
+        allowed_cores,
+        bound_cores,
+        _system.quota_cores(),
+        _read_count("LOKY_MAX_CPU_COUNT"),  # By this, users limit joblib and scikit-learn.
+        # Shares are equal, so one on an efficiency core would hold up the rest.
+        _system.performance_cores(),
+    )
+    return min(limit for limit in limits if limit)
 
 
 @cache

@@ -5,21 +5,14 @@ a stub once its target is far away. LLVM's loader makes none for Mach-O on Arm, 
 allocator reserves no room for one, so the process would abort.
 """
 
-import atexit
 import hashlib
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from .... import _system
+from .helper_thread import once
 from .processor import Processor, choose_processor, is_windows
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Windows grows a stack by one page at a time. So before a function takes more than a page, LLVM has
 # it call `__chkstk`, which must touch the pages of the next %rax bytes in order, and keep every
@@ -39,70 +32,12 @@ module asm "    popq %rcx"
 module asm "    retq"
 """
 
-_lock = threading.RLock()
-_system.hold_across_fork(_lock)
-
-
-class _ExitBarrier:
-    """Keeps the process from ending while a daemon thread is inside LLVM, which would crash it.
-
-    It takes the lock for good. Other exit handlers may wait for threads that still compile, so it
-    does that only when `atexit` lets go of its handlers, after all of them have run.
-    """
-
-    def __init__(self) -> None:
-        self.is_exiting = False  # `multiprocessing` drops the handlers of a child unrun.
-
-    def __call__(self) -> None:
-        self.is_exiting = True
-
-    def __del__(self) -> None:
-        if self.is_exiting:
-            _lock.acquire()
-
-
-atexit.register(_ExitBarrier())
-
 
 class ObjectCode(NamedTuple):
     """An object file that defines one public function."""
 
     symbol: str
     data: bytes
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Put off Python's signal handlers, which run in the main thread.
-
-    An exception such as Ctrl-C's, raised inside llvmlite, can leave an object to be freed twice.
-    """
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = signal.valid_signals() if is_main else set()
-    handlers: dict[int, Any] = {n: each for n in numbers if callable(each := signal.getsignal(n))}
-    pending: dict[int, Any] = {}
-    try:
-        for number in handlers:
-            signal.signal(number, pending.__setitem__)
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for number, frame in pending.items():
-            handlers[number](number, frame)
-
-
-def once(function: F) -> Any:
-    """Cache a function that compiles. LLVM is not thread-safe, so they all share one lock."""
-    cached = cache(_uninterrupted()(function))
-
-    @wraps(function)
-    def locked(*args: Any) -> Any:
-        with _lock:
-            return cached(*args)
-
-    locked.cache_info = cached.cache_info  # type: ignore[attr-defined]
-    return locked
 
 
 @once
