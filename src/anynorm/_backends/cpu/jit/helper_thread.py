@@ -34,12 +34,21 @@ _system.hold_across_fork(_lock)
 
 def once(function: Callable[..., Any]) -> Any:
     """Cache a function that uses the compiler, and run it on a helper thread."""
-    # The inner cache is read under the lock, so nothing is compiled twice. The outer one spares
-    # later calls the thread and the lock.
-    inner = cache(function)
-    outer: Any = wraps(function)(cache(lambda *args: _run(partial(inner, *args))))
-    outer.cache_info = inner.cache_info
-    return outer
+    cached = cache(function)  # It is read under the lock, so nothing is compiled twice.
+    known: dict[tuple[Any, ...], Any] = {}  # This spares later calls the thread and the lock.
+
+    @wraps(function)
+    def call(*args: Any) -> Any:
+        if args not in known:
+            known[args] = _run(partial(cached, *args))
+        return known[args]
+
+    def cache_clear() -> None:
+        known.clear()
+        cached.cache_clear()
+
+    vars(call).update(cache_info=cached.cache_info, cache_clear=cache_clear)
+    return call
 
 
 def _run(job: Callable[[], Any]) -> Any:
