@@ -150,9 +150,15 @@ def with_running_statistics(given):
     return given | {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
 
 
-def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched, monkeypatch):
+def watched(launched):
+    """On a GPU, a test of which kernels ran is skipped from here on. It must not pass."""
     if launched is None:
-        pytest.skip("only the interpreter is watched")
+        pytest.skip("only the interpreter's launches are watched")
+    return launched
+
+
+def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched, monkeypatch):
+    launched = watched(launched)
     for sweep, run, cache in (("batch", 2, 0), ("batch-last", 300, 1e9), ("batch-last", 301, 0)):
         monkeypatch.setattr(schedule, "CACHE_BYTES", cache)
         check(backend, batch_norm, **with_running_statistics(sweep_case(sweep, 2, run)[1]))
@@ -252,7 +258,7 @@ def test_a_long_row_is_read_again_in_backward(
 
     check(backend, fn, **given, return_sum=True, dsum=given["input"] / 2)
 
-    assert launched is None or launched == ["forward", "backward", "merge_sums"]
+    assert watched(launched) == ["forward", "backward", "merge_sums"]
 
 
 @pytest.mark.parametrize(
@@ -267,7 +273,7 @@ def test_a_broadcast_gradient_is_summed_in_the_kernel(
     check(backend, fn, **given)
 
     # Summing it afterwards would take the moments of a full-sized gradient.
-    assert launched is None or sum(name in ("forward", "moments") for name in launched) == 1
+    assert sum(name in ("forward", "moments") for name in watched(launched)) == 1
 
 
 @pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])

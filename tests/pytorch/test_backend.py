@@ -173,7 +173,8 @@ def test_a_neighbour_is_fused(name):
 def test_the_casts_of_a_half_precision_rms_norm_are_fused(function):
     graph = rewritten(lambda x, r, w: function(x + r, w), X, X, W, dtype=torch.bfloat16)
 
-    assert "pre_add" in graph.norms[0] and graph.operations == []
+    assert "pre_add" in graph.norms[0]
+    assert graph.operations == (["clone"] if function is gemma else [])  # It saves 1 + w, not w.
 
 
 def test_modulation_folds_into_a_norms_own_parameters():
@@ -285,7 +286,9 @@ def test_what_could_be_noticed_is_not_fused(function):
     assert rewritten(function, X, X).norms == LEFT_ALONE[function]
 
 
-@pytest.mark.parametrize("leave", [lambda s: s, lambda s: s.contiguous()])
+@pytest.mark.parametrize(
+    "leave", [lambda s: s, lambda s: s.contiguous(), lambda s: torch.broadcast_tensors(s, s)[0]]
+)
 def test_a_hidden_state_that_leaves_the_graph_has_its_whole_gradient(leave):
     def function(x, r):
         s = x + r

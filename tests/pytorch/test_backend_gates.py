@@ -49,8 +49,9 @@ def textbook(x):
         (qwen3_next, (X, ROW, X), "weight gate", []),
         (mamba2, (X, ROW, X), "weight pre_gate", []),
         (grouped, ((2, 3, 6), (6,), (2, 3, 6)), "weight pre_gate", [*["unflatten"] * 3, "flatten"]),
-        (dit, (X, X, SAMPLE), "pre_add return_sum pre_gate", ["mul"]),
-        (cohere, (X, (3, 5)), "weight", []),
+        # The stock operators do not save x, so the caller may write to it.
+        (dit, (X, X, SAMPLE), "pre_add return_sum pre_gate", ["clone", "mul"]),
+        (cohere, (X, (3, 5)), "weight", ["clone"]),
         (textbook, (X,), "", []),
         (lambda x, w: F.normalize(x, dim=1) * w, (X, (3, 1)), "weight", []),
         (lambda x, g: ln(x).relu() * g, (X, X), "gate relu", []),
@@ -114,7 +115,8 @@ def test_a_wider_factor_without_axes_does_not_change_the_default_eps():
 def test_a_gate_in_a_half_type_is_read_as_it_is():
     graph = rewritten(qwen3_next, X, ROW, X, dtype=torch.bfloat16)
 
-    assert (graph.norms, graph.operations) == (["weight gate"], [])
+    # Both are inputs of the graph, of which the stock operators save wider copies.
+    assert (graph.norms, graph.operations) == (["weight gate"], ["clone", "clone"])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which norms Inductor gets as stock operators, and which stay kernels.
 
-Inductor traces as it always does, but its graphs then run as they are: C++ takes long to compile.
+C++ takes long to compile. So where only the choice matters, Inductor traces as it always does, but
+its graphs then run as they are. Accuracy is checked on the code that it generates.
 """
 
 import copy
@@ -15,7 +16,7 @@ import anynorm
 from anynorm._frameworks.torch import compat
 from anynorm.testing import assert_close
 
-from .cases import assert_same_step, images, network, step
+from .cases import assert_same_step, exact_step, images, network, step
 
 both_routes = pytest.mark.parametrize("route", ["convert", "back end"])
 
@@ -58,23 +59,81 @@ def test_small_norms_of_every_kind_train_without_kernels(traced, route):
     assert_same_step(found, step(network(nn).double(), images().double()))
 
 
-@both_routes
-def test_a_norm_that_is_handed_over_stays_accurate_at_a_large_mean(traced, route):
-    class Norms(nn.ModuleList):
-        def forward(self, x):
-            return [norm(x) for norm in self]
+def generated(route, model):
+    if route == "convert":
+        return torch.compile(anynorm.convert(model), fullgraph=True)
+    return torch.compile(model, backend="anynorm", options={"inductor": True}, fullgraph=True)
 
+
+class Norms(nn.ModuleList):
+    def forward(self, x):
+        return torch.stack([norm(x) for norm in self])
+
+
+class WrittenOut(nn.Module):
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+class Normalize(nn.Module):
+    def forward(self, x):
+        return nn.functional.normalize(x, dim=-1)
+
+
+def every_norm(route):
     running = {"track_running_stats": True, "momentum": 0.3}
-    norms = nn.BatchNorm2d(6, **running), nn.InstanceNorm2d(6, **running), nn.GroupNorm(2, 6)
-    model = Norms([*norms, nn.LayerNorm((3, 5))])
-    exact, x = copy.deepcopy(model).double(), images() + 1e5
-    with torch.no_grad():
-        found, expected = traced(route, model)(x), exact(x.double())
+    norms = [nn.BatchNorm2d(6, **running), nn.InstanceNorm2d(6, **running), nn.GroupNorm(2, 6)]
+    norms += [nn.LayerNorm((3, 5)), nn.RMSNorm(5, eps=1e-6)]
+    return Norms(norms if route == "convert" else [*norms, WrittenOut(), Normalize()])
 
-    assert traced.kernels == 0
-    for y, truth in zip(found, expected, strict=True):
-        assert_close(y, truth)
-    assert_same_step(dict(model.named_buffers()), dict(exact.named_buffers()), 1e-6)
+
+def extreme_inputs():
+    outlier, uneven = images(), images()
+    outlier[1, 2, 1, 3] = 1e25
+    uneven[0] *= 1e22
+    return [images() + 1e5, images() * 1e20, images() * 1e36, outlier, uneven]
+
+
+def assert_same_buffers(model, exact):
+    for found, expected in zip(model.buffers(), exact.buffers(), strict=True):
+        torch.testing.assert_close(found, expected.to(found.dtype), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("route", ["back end", pytest.param("convert", marks=pytest.mark.slow)])
+def test_inductors_code_for_a_norm_is_accurate_at_a_large_mean_or_magnitude(route):
+    model = every_norm(route)
+    exact, run = copy.deepcopy(model).double(), generated(route, model)
+    for x in extreme_inputs():
+        for norm in (*model[:2], *exact[:2]):
+            norm.reset_running_stats()
+        with torch.no_grad():
+            assert_close(run(x), exact(x.double()))
+        assert_same_buffers(model, exact)
+
+    assert f"left: {len(model)}" in anynorm.report(run)
+
+
+@pytest.mark.slow
+@both_routes
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_inductors_gradients_are_accurate_at_a_large_magnitude(route, dtype, tolerance):
+    model = every_norm(route).to(dtype)
+    exact, run = copy.deepcopy(model).double(), generated(route, model)
+    for size in (1.0, 1e15, 1e20):
+        x, results = (images() * size).to(dtype), []
+        for function, leaf in ((run, x.clone()), (exact, x.double())):
+            y = function(leaf.requires_grad_())
+            (dx,) = torch.autograd.grad(y, leaf, images(*y.shape, seed=1).to(y.dtype))
+            results.append({"y": y, "dx": dx * size})
+        assert_same_step(*results, tolerance)
+
+
+@pytest.mark.slow
+@both_routes
+def test_inductors_code_for_small_norms_of_every_kind_trains_as_the_stock_model(route):
+    model = network(nn)
+
+    assert_same_step(step(model, images(), run=generated(route, model)), exact_step(images()))
 
 
 @both_routes
@@ -120,10 +179,7 @@ def test_inductor_keeps_its_own_layout_around_a_kernel(route):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(8, 16, 1), nn.GroupNorm(4, 16), nn.Conv2d(16, 8, 1))
     exact, x = copy.deepcopy(model).double(), images(3, 8, 64, 64)
-    if route == "convert":
-        run = torch.compile(anynorm.convert(model))
-    else:
-        run = torch.compile(model, backend="anynorm", options={"inductor": True})
+    run = generated(route, model)
     assert_same_step(step(model, x, run=run), step(exact, x.double()), 1e-3)
     with torch.profiler.profile(record_shapes=True) as profile:
         run(x)

@@ -37,7 +37,7 @@ left: 0"""
 
 def test_it_lists_what_was_fused_once_however_often_that_is_compiled():
     fast = torch.compile(model(), backend="anynorm")
-    assert "Call the model first" in anynorm.report(fast)
+    assert "No norm of this model has been compiled" in anynorm.report(fast)
     for batch in (2, 3):
         fast(images(batch, 6, 3, 5))
 
@@ -103,6 +103,40 @@ def test_it_tells_why_something_was_left(function):
     fast(*(images().requires_grad_().clone() for _ in range(2)))
 
     assert REASONS[function] in anynorm.report(fast)
+
+
+class BreakingBlock(Block):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return self.norm(x)
+
+
+@pytest.mark.parametrize("compiler", ["anynorm", "aot_eager"])
+def test_it_says_that_norms_behind_a_graph_break_may_be_missing_from_its_counts(compiler):
+    whole, broken = model(), nn.Sequential(*(BreakingBlock() for _ in range(3)))
+    reports = []
+    for each in (whole, broken):
+        fast = torch.compile(anynorm.convert(each), backend=compiler)
+        fast(images())
+        reports.append(anynorm.report(fast))
+
+    assert ["graph break" in text for text in reports] == [False, True]
+
+
+def test_it_says_that_a_nested_compile_region_is_listed_once():
+    region = torch.compiler.nested_compile_region(lambda x: programs.ln(x).tanh())
+    fast = torch.compile(lambda x: region(region(x)), backend="anynorm")
+    fast(images())
+    text = anynorm.report(fast)
+
+    assert text.startswith("fused: 2") or "listed once for all calls" in text
+
+
+def test_it_does_not_ask_for_a_call_of_a_model_in_which_no_norm_was_found():
+    fast = torch.compile(nn.Linear(5, 5), backend="anynorm")
+    fast(images())
+
+    assert anynorm.report(fast).startswith("The back end has found no norm")
 
 
 def test_a_function_that_is_not_compiled_is_refused():

@@ -6,12 +6,15 @@ into it. The limits below are where a kernel began to repay that in small residu
 
 import math
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._frameworks.protocol import Arrays
 from .._frameworks.torch import fallback
+from .._frameworks.torch.decomposition import summed, update_running
 from .._plan.dtypes import HALVES
+from .._plan.operands import RUNNING
 from .._plan.problem import Problem
 
 # The most values in an input that is handed over. Inductor is at its best on rows, that is, on
@@ -20,6 +23,10 @@ _MOST_IN_ROWS = 1 << 20
 _MOST_IN_CHANNELS = 1 << 15
 _MOST_IN_CHANNELS_WITH_GRADIENT = 1 << 17
 
+# Larger values are scaled down to this. Sums of their squares then cannot overflow, and still dwarf
+# any eps, so the result stays the same. Inductor sums float16 in float32, which has room for it.
+_LARGEST = {"bfloat16": 2.0**30, "float32": 2.0**30, "float64": 2.0**300}
+
 
 def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     """Why Inductor should get this norm of `x` as stock operators, or None if it should not."""
@@ -27,7 +34,7 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     has_own_statistics = request.return_stats or problem.given or problem.group is not None
     # The shift below must be that of the values that are normalized.
     is_gated = "pre_gate" in problem.specs and problem.norm.center
-    changes_input = "pre_add" in problem.specs or is_gated
+    changes_input = "pre_add" in problem.specs or is_gated or request.return_sum
     if has_own_statistics or problem.masked or changes_input or request.backend:
         return None
     if problem.frozen:
@@ -42,9 +49,10 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     return "it is small, so Inductor's fused loop is faster" if is_small else None
 
 
-def needs_shift(problem: Problem) -> bool:
-    """Whether a large mean would cost the stock operator accuracy that its output could hold."""
-    return problem.norm.center and not problem.constant and problem.sum_dtype == "float32"
+def needs_conditioning(problem: Problem) -> bool:
+    """Whether a large mean or magnitude could spoil the statistics of the stock operator."""
+    has_statistics = not problem.constant and bool(problem.norm.axes) and problem.y.size > 0
+    return has_statistics and problem.sum_dtype in _LARGEST
 
 
 def can_repeat(problem: Problem) -> bool:
@@ -54,22 +62,35 @@ def can_repeat(problem: Problem) -> bool:
 
 def run(problem: Problem, arrays: Arrays) -> None:
     """Add to `arrays` what a kernel would, from the operators of a device that has no kernels."""
-    if not needs_shift(problem):
+    if not needs_conditioning(problem):
         fallback.run(problem, arrays, has_backend=False)
         return
-    # A centred norm is the same for a shifted input. Subtracting one of its own values removes a
-    # large mean exactly, and costs next to nothing inside Inductor's loop.
-    norm, x = problem.norm, arrays["x"]
+    norm, shape = problem.norm, arrays["x"].shape
+    x = summed(problem, arrays)
+    arrays.pop("pre_gate", None)
     if norm.groups is not None:
         x = x.unflatten(norm.channel_axis, (norm.groups, -1))
-    pivot = x.detach()[tuple(slice(1 if axis in norm.axes else None) for axis in range(x.ndim))]
-    arrays["x"] = (x - pivot).reshape(arrays["x"].shape)
-    if not problem.running:
-        fallback.run(problem, arrays, has_backend=False)
-        return
-    # The stock operator moves a copy, which autograd saves, towards the mean of the shifted input.
-    running_mean = arrays["running_mean"].detach()
-    arrays["running_mean"] = running_mean.clone()
+    # A centred norm is the same for a shifted input. Subtracting one of its own values removes a
+    # large mean exactly, and costs next to nothing inside Inductor's loop.
+    pivot: Tensor | float = 0.0
+    if norm.center and problem.sum_dtype not in HALVES:
+        pivot = x.detach()[tuple(slice(1 if axis in norm.axes else None) for axis in range(x.ndim))]
+        x = x - pivot
+    largest = _LARGEST[problem.sum_dtype]
+    scale = largest / x.detach().abs().amax(norm.axes, keepdim=True).clamp(min=largest)
+    arrays["x"] = (x * scale).reshape(shape)
+    if problem.running:
+        _update_running(problem, arrays, pivot, scale)
+        # The stock operator would move them towards the statistics of its own input.
+        arrays |= {name: arrays[name].detach().clone() for name in RUNNING}
     fallback.run(problem, arrays, has_backend=False)
-    shift = pivot.movedim(norm.channel_axis, -1).reshape(-1, *running_mean.shape).mean(0)
-    running_mean.copy_(arrays["running_mean"] + fallback.checked_momentum(problem) * shift)
+
+
+def _update_running(problem: Problem, arrays: Arrays, pivot: Tensor | float, scale: Tensor) -> None:
+    """Move the running statistics towards those of the input before it was shifted and scaled."""
+    axes, x = problem.norm.axes, arrays["x"].detach()
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    var, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+    mean, var = mean / scale + pivot, var / scale / scale
+    statistics = {"mean": mean.squeeze(axes), "var": var.squeeze(axes)}
+    update_running(problem, arrays | statistics, fallback.checked_momentum(problem))

@@ -6,12 +6,13 @@ Outcomes are noted while a graph is compiled, so they cost nothing when it runs.
 import re
 import weakref
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from .._frameworks.torch import compat
+from .._frameworks.torch import compat, compat_backend
 from .._plan.problem import Problem
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
@@ -26,14 +27,21 @@ class Outcome(NamedTuple):
     stack_trace: str  # It tells apart the norms of one module.
 
 
-class _Notes(NamedTuple):
+@dataclass
+class Notes:
+    """What one back end has done with one module or function."""
+
     backend: Any
     structure: Hashable
-    outcomes: dict[Outcome, None]  # An ordered set: a graph that is compiled again adds nothing.
+    # An ordered set: a graph that is compiled again adds nothing.
+    outcomes: dict[Outcome, None] = field(default_factory=dict)
+    # With either of these, one outcome may stand for several norms.
+    has_graph_break: bool = False
+    has_shared_region: bool = False
 
 
 # By the `id` of the module or function that was given to `torch.compile`.
-_NOTES: dict[int, list[_Notes]] = {}
+_NOTES: dict[int, list[Notes]] = {}
 
 
 # The modules that `convert` was told to exclude, by `id`. The back end leaves them alone too.
@@ -49,24 +57,40 @@ def is_excluded(node_meta: Mapping[str, Any]) -> bool:
 def note(node_meta: Mapping[str, Any], is_kernel: bool, norm: str, words: str) -> None:
     """Note the outcome for the norm at a node of Dynamo's graph."""
     outcome = Outcome(is_kernel, norm, words, _where(node_meta), node_meta.get("stack_trace") or "")
+    for notes in _open_notes():
+        notes.outcomes[outcome] = None
+
+
+def note_graph(ends_at_break: bool, has_shared_region: bool) -> None:
+    """Note that our back end has been given a graph, with norms or without."""
+    for notes in _open_notes():
+        notes.has_graph_break |= ends_at_break
+        notes.has_shared_region |= has_shared_region
+
+
+def _open_notes() -> list[Notes]:
+    """The notes on whatever is being compiled."""
+    found = []
     for subject, backend in compat.being_compiled():
         if id(subject) not in _NOTES:
             weakref.finalize(subject, _NOTES.pop, id(subject), None)
         own = _NOTES.setdefault(id(subject), [])
         notes = next((each for each in own if each.backend == backend), None)
         if notes is None:
-            own.append(notes := _Notes(backend, _structure(subject), {}))
-        notes.outcomes[outcome] = None
+            own.append(notes := Notes(backend, _structure(subject)))
+        notes.has_graph_break |= compat_backend.is_behind_graph_break()
+        found.append(notes)
+    return found
 
 
-def noted_for(compiled: compat.Compiled) -> list[Outcome]:
+def noted_for(compiled: compat.Compiled) -> Notes | None:
     # Dynamo gives a module the graphs of an earlier one like it, without compiling again.
     structure = _structure(compiled.subject)
     alike = [n for each in list(_NOTES.values()) for n in each if n.structure == structure]
     for notes in (*_NOTES.get(id(compiled.subject), ()), *reversed(alike)):
         if notes.backend == compiled.backend:
-            return list(notes.outcomes)
-    return []
+            return notes
+    return None
 
 
 def fused_into(problem: Problem) -> str:

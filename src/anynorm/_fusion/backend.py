@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -10,20 +10,30 @@ from torch.fx import Graph, GraphModule, Node
 from .. import functional
 from .._dispatch import dynamo, handover, outcomes
 from .._dispatch.request import RECOMPUTE
-from .._frameworks.torch import compat, marks, meta
+from .._frameworks.torch import compat, compat_backend, marks, meta
 from .._frameworks.torch.allocation import run_in_model
 from .._frameworks.torch.hooks import recomputing, state
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.problem import Problem
 from .._plan.spec import Shape, TensorSpec
-from . import groups, patterns, rules
-from .effects import Effects, order_mutations, reshapes_in_place
+from . import groups, patterns, regions, rules, saving
+from .effects import Effects, order_mutations, reshapes_in_place, saved_results
 from .graph import operation, same_shape, value
 from .match import Match, emitted
 
 # These take any memory order, and return no view.
 _PASSES_ORDER_ON = {"pad", "interpolate", "add", *rules.ACTIVATIONS}
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
+
+
+class _Setting(NamedTuple):
+    """How a graph is going to run."""
+
+    inductor: bool
+    recompute: bool
+    aot_autograd: bool  # With Inductor or without.
+    is_checkpointed: bool
+    is_selectively_checkpointed: bool
 
 
 def compile_graph(
@@ -46,28 +56,43 @@ def compile_graph(
             f"backend='anynorm' got the options {sorted(options)}, but takes only 'inductor', "
             "'recompute', and Inductor's own when 'inductor' is true"
         )
-    # Checkpointed regions and branches are graphs of their own.
-    graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
+    graphs = regions.graphs(module)
+    aot_autograd = inductor or not regions.can_run_eagerly(module)
     # `convert(recompute=True)` and `with recompute()` ask for it on their norms' nodes.
     recompute = recompute or any(RECOMPUTE in n.kwargs for each in graphs for n in each.graph.nodes)
-    recompute = recompute or (inductor and state.is_open)  # A block around the compiled call.
+    recompute = recompute or (aot_autograd and state.is_open)  # A block around the call.
+    outcomes.note_graph(
+        compat_backend.ends_at_graph_break(module), regions.has_shared_region(module)
+    )
+    checkpointed, selective = regions.checkpointed(module), regions.selectively_checkpointed(module)
     for each in graphs:
-        rewrite(each.graph, inductor, recompute)
+        setting = _Setting(
+            inductor, recompute, aot_autograd, each in checkpointed, each in selective
+        )
+        _rewrite(each.graph, setting)
         each.recompile()
-    if not inductor:
-        forward = recomputing()(module.forward) if recompute else module.forward
-        return lambda *inputs: run_in_model(forward, inputs, {})
-    return compat.compile_with_inductor(module, inputs, options)
+    if inductor:
+        return compat.compile_with_inductor(module, inputs, options)
+    if aot_autograd:
+        return compat_backend.compile_with_aot_autograd(module, inputs)
+    forward = regions.eager_forward(module)
+    forward = recomputing()(forward) if recompute else forward
+    return lambda *inputs: run_in_model(forward, inputs, {})
 
 
-def rewrite(graph: Graph, inductor: bool, recompute: bool) -> None:
+def _rewrite(graph: Graph, setting: _Setting) -> None:
     """Replace the norms that kernels should run, and note what becomes of each for `report`."""
+    if setting.is_selectively_checkpointed and not setting.aot_autograd:
+        # Its policy chooses among stock operators, and a kernel cannot run under its mode.
+        for norm in filter(None, map(patterns.find, graph.nodes)):
+            _note(norm, False, "selective checkpointing must see its operators")
+        return
     refusal = compat.lack_for_graphs()
     if refusal is None and reshapes_in_place(graph):
         refusal = "its graph changes a tensor's shape in place"
     if refusal is not None:
         for norm in filter(None, map(patterns.find, graph.nodes)):
-            if norm.result.target in (dynamo.norm, dynamo.module_norm):
+            if patterns.is_ours(norm.result):
                 _note(norm, True, f"its neighbours stay separate, since {refusal}")
             else:
                 _note(norm, False, refusal)
@@ -80,36 +105,43 @@ def rewrite(graph: Graph, inductor: bool, recompute: bool) -> None:
         if node in replaced:
             continue
         if match := patterns.find(node):
-            replaced.update(_rewrite_norm(graph, effects, match, inductor, recompute))
+            replaced.update(_rewrite_norm(graph, effects, match, setting))
         elif (match := patterns.called(node)) and isinstance(problem := match.problem(), Problem):
             _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
-    for node in graph.nodes if recompute and inductor else ():
-        if node.target in (dynamo.norm, dynamo.module_norm):
+    for node in graph.nodes if setting.recompute and setting.aot_autograd else ():
+        if patterns.is_ours(node):
             node.update_kwarg(RECOMPUTE, True)
     graph.lint()
 
 
 def _rewrite_norm(
-    graph: Graph, effects: Effects, norm: Match, inductor: bool, recompute: bool
+    graph: Graph, effects: Effects, norm: Match, setting: _Setting
 ) -> tuple[Node, ...]:
     """Rewrite one norm, and return the nodes that are gone."""
+    # AOTAutograd chooses by itself what to save, and a checkpoint saves only its own tensors.
+    saves_operands = not (setting.aot_autograd or setting.is_checkpointed)
 
     def objection(match: Match) -> str | None:
-        problem = _problem(match)
-        return problem if isinstance(problem, str) else effects.objection(match)
+        if isinstance(problem := _problem(match), str):
+            return problem
+        if reason := effects.objection(match):
+            return reason
+        results = saved_results(match) if saves_operands else []
+        if any(saving.is_at_risk(effects, match, result) for result in results):
+            return "backward would need a result that other code may write to"
+        return None
 
-    is_ours = norm.result.target in (dynamo.norm, dynamo.module_norm)
-    is_excluded = not is_ours and outcomes.is_excluded(norm.result.meta)
+    is_excluded = not patterns.is_ours(norm.result) and outcomes.is_excluded(norm.result.meta)
     if reason := "it is excluded" if is_excluded else objection(norm):
         _note(norm, False, reason)
         return ()
-    if inductor and (reason := _handover_reason(norm)):
+    if setting.inductor and (reason := _handover_reason(norm)):
         _note(norm, False, reason)
-        repeats = recompute and handover.can_repeat(_checked(norm))
+        repeats = setting.recompute and handover.can_repeat(_checked(norm))
         if repeats:
             _mark_tail(norm, objection)
         # The key of AOTAutograd's cache has no marks, so the graph's code must show the request.
-        if not (repeats or handover.needs_shift(_checked(norm))):
+        if not (repeats or handover.needs_conditioning(_checked(norm))):
             return ()
         _replace(graph, norm, dynamo.module_norm)
         return norm.nodes
@@ -122,7 +154,9 @@ def _rewrite_norm(
     for node, why in _separate_neighbours(match, objection).items():
         remarks.append(f"{operation(node)} stays separate, since {why}")
     _note(norm, True, "; ".join(remarks))
-    _replace(graph, match, dynamo.norm if inductor else None)
+    if saves_operands:
+        match = saving.with_copies(graph, effects, match)
+    _replace(graph, match, dynamo.norm if setting.aot_autograd else None)
     return match.nodes
 
 

@@ -32,7 +32,10 @@ _RESHAPING = {
 
 
 def reshapes_in_place(graph: Graph) -> bool:
-    return any(stock_name(node) in _RESHAPING for node in graph.nodes)
+    # An assignment to `data` comes as a call of the unbound `Tensor.set_`.
+    return any(
+        stock_name(node) in _RESHAPING or node.target is torch.Tensor.set_ for node in graph.nodes
+    )
 
 
 def order_mutations(graph: Graph) -> None:
@@ -77,9 +80,19 @@ class Effects:
             return "backward would need a tensor that is written to later"
         if any(map(_keeps_old_history, mutations)):
             return "it works in place under no_grad, on a tensor that requires a gradient"
-        if match.sum and value(match.sum).requires_grad and _escapes(match.sum):
+        total = value(match.sum)
+        if match.sum and total.requires_grad and _escapes(match.sum, total):
             return "its sum leaves the graph, where other code may ask for its gradient"
         return None
+
+    def is_seen_outside(self, node: Node) -> bool:
+        """Whether the memory of `node` comes from outside the graph, or is returned from it."""
+        (output,) = self.graph.find_nodes(op="output")
+        return not self.memory(node).isdisjoint({*self.inputs, *self._reads(output)})
+
+    def aliases(self, node: Node) -> list[Node]:
+        """The nodes whose values share memory with that of `node`."""
+        return [each for each in self.graph.nodes if self.memory(each) & self.memory(node)]
 
     def _has_no_outside_users(self, node: Node, match: Match) -> bool:
         """Whether only the match uses `node`. A returned sum may have users after the match too."""
@@ -94,7 +107,7 @@ class Effects:
             if other in match.nodes:
                 continue
             changed = self.writes(other)
-            if _changes_modes(other):
+            if changes_modes(other):
                 return "grad mode or autocast may change in between"
             if changed & reads or writes & self._reads(other):
                 return "a tensor is written to, and used in between"
@@ -112,8 +125,9 @@ class Effects:
         """Whether nothing reads this in-place write later. The fused call does not make it."""
         target = self.writes(mutation)
         aliases = (n for n in self.graph.nodes if n < mutation and self.memory(n) & target)
+        # A custom function or a hook may keep the tensor, and read it in backward.
         return target.isdisjoint(self.inputs) and not any(
-            user > mutation for alias in aliases for user in alias.users
+            user > mutation or _is_opaque(user) for alias in aliases for user in alias.users
         )
 
     def _saved_operands_survive(self, match: Match) -> bool:
@@ -123,17 +137,8 @@ class Effects:
         """
         if not value(match.result).requires_grad:
             return True
-        needs_z = match.has("activation", "gate")
-        saved = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
-        # Fusion adds no mask and no statistics, so the original call has saved those too.
-        keywords = [argument(name) for name in DIFFERENTIABLE if OPERANDS[name].saved in saved]
-        if match.sum and not match.has("pre_gate"):  # It is saved in place of its two terms.
-            others = [keyword for keyword in keywords if keyword not in ("input", "pre_add")]
-            memory = self._union([match.sum, *match.operands(*others)])
-        else:
-            memory = self._union(match.operands(*keywords))
-        if match.has(KEEPS_OUTPUT) and cast_source(match.result) is not None:
-            memory |= self.memory(match.result)  # The stock ReLU saves its result before the cast.
+        keywords = saved_keywords(match)
+        memory = self._union([*match.operands(*keywords), *saved_results(match)])
         return not any(self.writes(node) & memory for node in _between(match.result, None))
 
     def _reads(self, node: Node) -> Memory:
@@ -160,6 +165,36 @@ class Effects:
         if name in ("embedding", "embedding_bag") and (given := _bound(node)).get("max_norm"):
             written.append(given["weight"])
         return self._union(compat.tree_leaves(written))
+
+
+def saved_keywords(match: Match) -> list[str]:
+    """The arguments that the fused call may save for backward.
+
+    Fusion adds no mask and no statistics, so the original call has saved those too.
+    """
+    needs_z = match.has("activation", "gate")
+    saved = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
+    keywords = [argument(name) for name in DIFFERENTIABLE if OPERANDS[name].saved in saved]
+    replaced = ("input", "pre_add") if _saves_sum(match) else ()
+    return [keyword for keyword in keywords if keyword not in replaced]
+
+
+def saved_results(match: Match) -> list[Node]:
+    """The results of the fused call that it saves, although the stock operators may not."""
+    found = [match.sum] if match.sum and _saves_sum(match) else []
+    if match.has(KEEPS_OUTPUT) and cast_source(match.result) is not None:
+        found.append(match.result)  # The stock ReLU saves its result before the cast.
+    return found
+
+
+def _saves_sum(match: Match) -> bool:
+    """Whether a returned sum is saved in place of its two terms."""
+    return match.sum is not None and not match.has("pre_gate")
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether `node` hands its operands to code of which nothing is known."""
+    return stock_name(node) is None and not patterns.called(node)
 
 
 def _may_communicate(node: Node) -> bool:
@@ -202,21 +237,26 @@ def _keeps_old_history(mutation: Node) -> bool:
     return not torch.is_grad_enabled()
 
 
-def _escapes(node: Node) -> bool:
-    """Whether other code gets this very tensor, and so may ask for its gradient.
+def _escapes(node: Node, tensor: torch.Tensor) -> bool:
+    """Whether other code gets `tensor` itself from `node`, and so may ask for its gradient.
 
     The fused call returns the sum beside the norm's result, instead of computing one from the
     other. So the gradient seen at the sum lacks the part that comes through the norm.
     """
     return any(
         stock_name(user) in ("retain_grad", "register_hook")
-        or (stock_name(user) is None and not patterns.called(user))
-        or (value(user) is value(node) and _escapes(user))
+        or _is_opaque(user)
+        or (_passes_on(user, tensor) and _escapes(user, tensor))
         for user in node.users
     )
 
 
-def _changes_modes(node: Node) -> bool:
+def _passes_on(node: Node, tensor: torch.Tensor) -> bool:
+    """Whether this very tensor is among the results, as it may be of `contiguous`."""
+    return any(result is tensor for result in compat.tree_leaves(value(node)))
+
+
+def changes_modes(node: Node) -> bool:
     """Whether `node` may enter or leave `no_grad`, autocast or a stream.
 
     Such calls are recognized by neither taking nor returning a tensor or a symbolic number.

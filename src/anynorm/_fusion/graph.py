@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .._frameworks.torch import compat
+from .._frameworks.torch import compat, compat_backend
 from .._frameworks.torch.tensors import DTYPES
 from .._plan.dtypes import FLOATS
 
@@ -67,6 +67,12 @@ def operand_pairs(node: Any, *operations: str) -> list[tuple[Any, Any]]:
 def is_float(argument: Any) -> bool:
     found = value(argument)
     return isinstance(found, torch.Tensor) and found.dtype in map(DTYPES.get, FLOATS)
+
+
+def is_module_state(node: Node) -> bool:
+    """Whether `node` is a parameter, a buffer or another attribute of a module."""
+    is_parameter = isinstance(value(node), torch.nn.Parameter)
+    return is_parameter or node.op == "get_attr" or compat_backend.is_read_from_module(node)
 
 
 def is_number(argument: Any) -> bool:

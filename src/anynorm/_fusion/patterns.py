@@ -51,7 +51,7 @@ def called(node: Node) -> Match | None:
     """The match for `node` alone, if it calls one of PyTorch's norm functions or one of ours."""
     if node.op != "call_function":
         return None
-    if node.target in (dynamo.norm, dynamo.module_norm):
+    if is_ours(node):
         function = str(node.args[0])
         arguments = bind(node, "name", *_PARAMETERS[function])
     elif node.target in _TARGETS:
@@ -62,6 +62,11 @@ def called(node: Node) -> Match | None:
     for name in ("name", "cudnn_enable", "cudnn_enabled"):
         arguments.pop(name, None)
     return Match(function, arguments, (node,), node)
+
+
+def is_ours(node: Node) -> bool:
+    """Whether the model has called one of our functions or modules at `node`."""
+    return node.target in (dynamo.norm, dynamo.module_norm)
 
 
 def _written_out(node: Node) -> Match | None:

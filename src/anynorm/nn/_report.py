@@ -22,16 +22,24 @@ _NOT_RUN = (
     "what it returned"
 )
 _NOTHING_COMPILED = (
-    "No norm has been compiled by anynorm yet. Call the model first. It must be converted, or "
-    'compiled with backend="anynorm".'
+    "No norm of this model has been compiled by anynorm. That happens at a model's first call, if "
+    'it is converted or compiled with backend="anynorm", and Dynamo can trace its norms.'
 )
+_NONE_FOUND = "The back end has found no norm that it knows in the model's graphs."
+_GRAPH_BREAK = (
+    "The model has a graph break, so these counts may be too low. Code behind a break is compiled "
+    "once for all the modules that run it, and is listed once; norms that Dynamo runs uncompiled "
+    "are not listed. torch.compile(..., fullgraph=True) shows the first break."
+)
+_SHARED_REGION = "A norm in a nested compile region is listed once for all calls of that region."
 
 
 def report(model: Callable[..., Any]) -> str:
     """Tell which norms are converted and what they have run on, and why the others are not.
 
     For what `torch.compile` has returned, it also tells which norms were compiled to kernels and
-    what was fused into them, and which were left to stock operators and why. Call the model first.
+    what was fused into them, and which were left to stock operators and why. That is known once
+    the model has been called. If graph breaks make the counts incomplete, the text says so.
 
     Args:
         model: Any `torch.nn.Module`, converted or not, or a module or function that
@@ -52,14 +60,22 @@ def report(model: Callable[..., Any]) -> str:
     compiled = compat.as_compiled(model)
     if compiled is None:
         return _text(_conversion(checked("report", cast(nn.Module, model)), _NOT_RUN))
-    sections = _compilation(compiled)
+    notes = outcomes.noted_for(compiled)
+    sections = _compilation(notes)
     has_outcomes = any(sections.values())
     if isinstance(compiled.subject, nn.Module):
         conversion = _conversion(compiled.subject, "has not run eagerly")
         # The back end needs no `convert`, so it is no news that a model has not had one.
         if conversion["converted"] or not has_outcomes:
             sections |= conversion
-    return _text(sections) if has_outcomes else f"{_NOTHING_COMPILED}\n{_text(sections)}"
+    if notes is None:
+        return f"{_NOTHING_COMPILED}\n{_text(sections)}"
+    lines = [_text(sections)] if has_outcomes else [_NONE_FOUND, _text(sections)]
+    if notes.has_graph_break:
+        lines.append(_GRAPH_BREAK)
+    if notes.has_shared_region:
+        lines.append(_SHARED_REGION)
+    return "\n".join(lines)
 
 
 def _conversion(model: nn.Module, not_run: str) -> Sections:
@@ -76,9 +92,9 @@ def _conversion(model: nn.Module, not_run: str) -> Sections:
     return {"converted": converted, "skipped": skipped}
 
 
-def _compilation(compiled: compat.Compiled) -> Sections:
+def _compilation(notes: outcomes.Notes | None) -> Sections:
     sections: Sections = {"fused": defaultdict(list), "left": defaultdict(list)}
-    for outcome in outcomes.noted_for(compiled):
+    for outcome in notes.outcomes if notes else ():
         groups = sections["fused" if outcome.is_kernel else "left"]
         groups[outcome.norm, outcome.words].append(outcome.where)
     return sections

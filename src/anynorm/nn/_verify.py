@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._frameworks.torch.compat import tree_leaves, tree_map
+from .._dispatch import outcomes
+from .._frameworks.torch.compat import Compiled, as_compiled, tree_leaves, tree_map
 from ._classes import core_class, set_class, stock_class, unconverted
 from ._convert import checked, replacement
 from ._fusing import DROPOUTS, Block
@@ -26,6 +27,10 @@ _KINDS = ("output", "gradient", "buffer")
 _NOISE = 1e-5
 _MARGIN = 5  # A difference may be this many times the one that the noise causes.
 
+_RANDOM_NUMBERS = (
+    "If the model has dropout, verify it in eval mode: Inductor draws other random numbers."
+)
+
 
 def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     """Check that a model gives the same results with anynorm's norms as with the stock ones.
@@ -34,12 +39,15 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     model, in its present training or eval mode. A model that cannot be copied, such as a sharded
     one, runs itself, and gets its buffers and gradients back. Excluded modules stay stock.
 
+    A model that is compiled, as a whole or in parts, also runs itself, just as it is. It is
+    compared with the stock model in eager mode.
+
     A deep model amplifies rounding errors, so no fixed tolerance would suit all models. Instead the
     stock model runs once more, with noise of the size of rounding errors added to each norm's
     input. A difference is allowed if it is comparable to the one that this noise causes.
 
     Args:
-        model: Any `torch.nn.Module`, converted or not. It is left unchanged.
+        model: Any `torch.nn.Module`, converted or not, compiled or not. It is left unchanged.
         *inputs: Its positional arguments. A tensor's gradient is compared if it requires one.
         **keywords: Its keyword arguments.
 
@@ -48,6 +56,7 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
 
     Raises:
         AssertionError: If the models differ. The message names the tensors that do.
+        ValueError: If anynorm runs none of the model's norms, so that there is nothing to check.
 
     Example:
         >>> import anynorm, torch
@@ -61,17 +70,33 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     for module in model.modules():
         refuse_mask(module, "verify compares it with its stock forward")
     norms = [name for name, cls in our_classes.items() if not issubclass(cls, Block)]
-    with _trial(model, our_classes) as trial:
-        found = _run(trial, inputs, keywords)
-    with _trial(model, stock_classes) as trial:
+    compiled = [part for part in map(as_compiled, model.modules()) if part is not None]
+    if compiled:
+        # A copy would lose its compiled code, or run it on the original's parameters.
+        with _lent(model, {}):
+            found = _run(model, inputs, keywords)
+        subject = _compiled_subject(model, norms, compiled)
+    elif norms:
+        with _trial(model, our_classes) as trial:
+            found = _run(trial, inputs, keywords)
+        subject = f"{len(norms)} converted modules"
+    else:
+        raise ValueError(
+            "verify: the model has no norm that convert takes, so there is nothing to compare; "
+            "report(model) tells why"
+        )
+    stock_trial = _uncompiled if compiled else _trial
+    with stock_trial(model, stock_classes) as trial:
         stock = _run(trial, inputs, keywords)
     # A float32 gradient that has come through a half type is no more precise than that.
     precision = max(_precision(value) for (kind, _), value in stock.items() if kind != "buffer")
-    with _trial(model, stock_classes) as trial, _noise_before(trial, norms, precision):
+    # The back end also takes norms that are no modules, so the model's own input gets noise too.
+    noisy = [*norms, ""] if compiled else norms
+    with stock_trial(model, stock_classes) as trial, _noise_before(trial, noisy, precision):
         perturbed = _run(trial, inputs, keywords)
 
     faults = [f"{kind} {name} exists in one model only" for kind, name in set(found) ^ set(stock)]
-    lines = [f"{len(norms)} converted modules agree with the stock model"]
+    lines = [f"{subject} agree with the stock model"]
     for kind in _KINDS:
         keys = [key for key in stock if key[0] == kind and key in found]
         sizes = {key: _distance(stock[key], torch.zeros_like(stock[key]), 0.0) for key in keys}
@@ -98,8 +123,23 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
             lines.append(f"  {kind}s: {len(keys)}, apart by {math.hypot(*differences) / total:.1e}")
     if faults:
         more = [f"and {len(faults) - 8} more"] if len(faults) > 8 else []
+        if compiled and model.training:
+            more.append(_RANDOM_NUMBERS)
         raise AssertionError("\n  ".join(["verify: the models differ", *faults[:8], *more]))
     return "\n".join(lines)
+
+
+def _compiled_subject(model: nn.Module, norms: list[str], compiled: list[Compiled]) -> str:
+    """What the summary calls our share of a compiled model, which has just run."""
+    converted = [name for name in norms if stock_class(model.get_submodule(name))]
+    if converted:
+        return f"{len(converted)} converted modules and the compiled graphs"
+    if any(notes and notes.outcomes for notes in map(outcomes.noted_for, compiled)):
+        return "The compiled graphs"
+    raise ValueError(
+        "verify: anynorm runs no norm of this compiled model, so there is nothing to compare; "
+        'convert the model, or compile it with backend="anynorm"'
+    )
 
 
 def _classes(model: nn.Module) -> tuple[Classes, Classes]:
@@ -121,11 +161,9 @@ def _trial(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
             with torch.inference_mode(False):
                 model = copy.deepcopy(model)
         except (AssertionError, RuntimeError, TypeError):  # As sharded and pruned models raise.
-            undo.enter_context(_restoring(model))
-        for name, cls in classes.items():
-            set_class(model.get_submodule(name), cls)
-        for parameter in model.parameters():
-            parameter.grad = None
+            undo.enter_context(_lent(model, classes))
+        else:
+            _prepare(model, classes)
         for module in model.modules():
             if isinstance(module, DROPOUTS) and module.training and module.p:
                 # A mask is drawn in memory order, which a converted instance norm may change.
@@ -134,9 +172,23 @@ def _trial(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
 
 
 @contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Afterwards, give the model its present classes, gradients and buffers back."""
-    classes = [(module, core_class(type(module))) for module in model.modules()]
+def _uncompiled(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
+    """The model itself with these classes, and with `torch.compile` out of effect."""
+    with torch.compiler.set_stance("force_eager"), _lent(model, classes):
+        yield model
+
+
+def _prepare(model: nn.Module, classes: Classes) -> None:
+    for name, cls in classes.items():
+        set_class(model.get_submodule(name), cls)
+    for parameter in model.parameters():
+        parameter.grad = None
+
+
+@contextmanager
+def _lent(model: nn.Module, classes: Classes) -> Iterator[None]:
+    """Give the model these classes, and afterwards its present ones, gradients and buffers back."""
+    present = [(module, core_class(type(module))) for module in model.modules()]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.detach().clone())
@@ -144,9 +196,10 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
+        _prepare(model, classes)
         yield
     finally:
-        for module, cls in classes:
+        for module, cls in present:
             if core_class(type(module)) is not cls:
                 set_class(module, cls)
         for parameter, gradient in gradients:
