@@ -158,5 +158,5 @@ def _traced(function: str, arguments: Arguments, in_module: bool) -> Any:
 
 def _note(is_kernel: bool, function: str, words: str) -> None:
     """A node runs several times while it is compiled. What counts is the run that is recorded."""
-    if get_proxy_mode() is not None:
+    if get_proxy_mode() is not None and outcomes.IS_NOTED not in get_current_meta():
         outcomes.note(get_current_meta(), is_kernel, function, words)

@@ -18,6 +18,9 @@ from .._plan.problem import Problem
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 _SYNTAX = ("getattr", "L", "G", "_modules", "__self__")
 
+# A key of a node's `meta`. A norm that the back end has noted is not noted again when it is traced.
+IS_NOTED = "anynorm_is_noted"
+
 
 class Outcome(NamedTuple):
     is_kernel: bool  # Otherwise it is left to stock operators.

@@ -143,6 +143,7 @@ def _rewrite_norm(
         # The key of AOTAutograd's cache has no marks, so the graph's code must show the request.
         if not (repeats or handover.needs_conditioning(_checked(norm))):
             return ()
+        norm.result.meta[outcomes.IS_NOTED] = True
         _replace(graph, norm, dynamo.module_norm)
         return norm.nodes
 
