@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import anynorm
 from anynorm import backward
@@ -30,6 +31,29 @@ def gradient_for(x):
 def assert_same_results(actual, expected):
     for name, array in expected.arrays().items():
         assert_same_bits(actual.arrays()[name], array, name)
+
+
+@pytest.mark.parametrize("pool", ["set_threads", "native_pool"])
+def test_flushing_subnormals_holds_on_all_threads_of_a_call_and_no_longer(request, pool):
+    request.getfixturevalue(pool)
+    x, weight = noise((512, 256)), np.full(256, 1e-40, np.float32)
+
+    def on_threads(count):
+        anynorm.set_num_threads(count)
+        return anynorm.rms_norm(x, 256, weight)
+
+    gradual = on_threads(3)  # A thread inherits the mode that it is started in.
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush subnormals")
+    try:
+        flushed = [on_threads(count) for count in (1, 3)]
+    finally:
+        torch.set_flush_denormal(False)
+
+    assert gradual.any() and not flushed[0].any()
+    assert_same_bits(flushed[1], flushed[0])
+    assert_same_bits(on_threads(3), gradual)
+    assert (torch.full((1 << 18,), 1e-40) * 2).all()  # PyTorch's threads have their own mode back.
 
 
 @on_kernels

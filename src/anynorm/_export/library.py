@@ -65,7 +65,7 @@ class _Linker:
         self.module = llvm.parse_assembly("")
         self.templates: dict[PlanTemplate, str] = {}
         self.data: list[str] = []
-        self.add(trace_driver(by_name), "run")
+        self.add(trace_driver(by_name, target.instruction_set), "run")
         if openmp:
             self.add(trace_gnu(by_name), "openmp")
 

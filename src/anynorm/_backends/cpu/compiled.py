@@ -100,7 +100,7 @@ def invoke() -> builtin.Invoke:
 
 @once
 def driver() -> int:
-    return load_function(trace_driver(builtin.find_allocator), "run")
+    return load_function(trace_driver(builtin.find_allocator, host().instruction_set), "run")
 
 
 @once

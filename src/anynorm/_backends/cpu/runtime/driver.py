@@ -6,8 +6,10 @@ most `team`, call `work(state, number, count)`. The calling thread has number 0.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from ..jit.access import load, store
+from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES
 from ..kernels.frame import HEADER, Step
@@ -16,8 +18,8 @@ from ..kernels.frame import HEADER, Step
 # linker will see uses the name itself, and code for this process an address.
 Find = Callable[[Code, str], Value | str]
 
-# The words of `state`, which are the kernel's first three arguments.
-_CALL, _SCRATCH, _STEP = range(3)
+# The words of `state`: the kernel's first three arguments, and the caller's floating-point mode.
+_CALL, _SCRATCH, _STEP, _MODE = range(4)
 
 
 def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -> Value:
@@ -25,18 +27,27 @@ def _header(call: Value, name: str, type: Type = INDEX, plus: Value | int = 0) -
     return load(load(call, ADDRESS).advance(HEADER.index(name), 8).advance(plus, 8), type)
 
 
-def _work() -> str:
+def _work(instruction_set: InstructionSet) -> str:
     """The LLVM text of `work`, which runs one thread's shares of a step.
 
     Thread i takes share i, as in PyTorch's operators. So the part of the input that it reads is
     likely to be the part that it wrote in the previous operator, and still in its own caches.
+
+    The other threads take on the caller's floating-point mode meanwhile. A setting such as
+    `torch.set_flush_denormal` reaches only one thread, and would make results depend on the shares.
     """
     code = Code("work", [ADDRESS, INDEX, INDEX])
     state, number, count = code.arguments
     call, scratch = (load(state.advance(word, 8), ADDRESS) for word in (_CALL, _SCRATCH))
     step = load(state.advance(_STEP, 8), INDEX)
+    own_mode = code.variable(0, INDEX)
+    with code.when(number > 0):
+        own_mode.value = instruction_set.float_mode(code)
+        instruction_set.set_float_mode(load(state.advance(_MODE, 8), INDEX))
     for share in code.range(number, _header(call, "shares.CLEAR", plus=step), count):
         code.call(None, _header(call, "kernel", ADDRESS), call, scratch, step, share)
+    with code.when(number > 0):
+        instruction_set.set_float_mode(own_mode.value)
     return code.finish()
 
 
@@ -44,14 +55,15 @@ def by_name(code: Code, name: str) -> str:
     return name
 
 
-def trace_driver(find: Find) -> str:
+def trace_driver(find: Find, instruction_set: InstructionSet) -> str:
     """The LLVM text of `run(call)`, which allocates the scratch memory and runs each step.
 
     `run` returns 0, or 1 if the allocation failed. `find` gives `malloc` and `free`.
     """
     code = Code("run", [ADDRESS], INDEX)
     (call,) = code.arguments
-    state, work = code.emit(ADDRESS, "alloca [3 x i64]"), code.define("work", _work)
+    state = code.emit(ADDRESS, "alloca [4 x i64]")
+    work = code.define("work", partial(_work, instruction_set))
     memory = code.call(ADDRESS, find(code, "malloc"), _header(call, "scratch") + VECTOR_BYTES)
     failed = memory.to("i64").equals(0)
     with code.when(~failed):
@@ -61,6 +73,7 @@ def trace_driver(find: Find) -> str:
             store(state.advance(_STEP, 8), step)
             for parallel in code.branch(_header(call, "shares.CLEAR", plus=step) > 1):
                 if parallel:
+                    store(state.advance(_MODE, 8), instruction_set.float_mode(code))
                     # Always ask for the whole team, even for fewer shares, because GNU OpenMP ends
                     # the threads that a smaller team leaves out.
                     team = _header(call, "team")

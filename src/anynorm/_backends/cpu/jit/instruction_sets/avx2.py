@@ -3,10 +3,11 @@
 from ..access import load
 from ..spans import Span
 from ..trace import Type, Value
-from .portable import InstructionSet, load_masked
+from .portable import load_masked
+from .x86 import X86
 
 
-class Avx2(InstructionSet):
+class Avx2(X86):
     """Partial stores stay portable, because AMD's masked stores are microcoded."""
 
     name = "AVX2"

@@ -2,13 +2,14 @@
 
 from ..spans import Span
 from ..trace import BOOL, INT, Code, Type, Value
-from .portable import InstructionSet, load_masked
+from .portable import load_masked
+from .x86 import X86
 
 _FLOATS = 16  # In a register.
 _SUBNORMAL_OR_NAN = 0x21  # As `vfpclassps` encodes these two classes.
 
 
-class Avx512(InstructionSet):
+class Avx512(X86):
     name = "AVX-512"
     register_bytes = 64
     # Two vectors of a half type fill one register, and one cache line.

@@ -2,7 +2,7 @@
 
 from ..access import load, store
 from ..spans import Span
-from ..trace import Type, Value
+from ..trace import INDEX, Code, Type, Value
 
 
 class InstructionSet:
@@ -20,6 +20,16 @@ class InstructionSet:
     outruns_cache = False
     # Whether there are enough registers for one loop to apply a row and sum another.
     pipelines_rows = False
+
+    def float_mode(self, code: Code) -> Value:
+        """The word that tells how this thread rounds, and whether it flushes subnormals to zero.
+
+        LLVM's portable way to it calls the C library by name, so here it is left alone.
+        """
+        return code.constant(INDEX, 0)
+
+    def set_float_mode(self, mode: Value) -> None:
+        """The inverse of `float_mode`."""
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         """The first `span.count` lanes, and zeros. No memory past those lanes is touched.
