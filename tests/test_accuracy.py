@@ -229,6 +229,28 @@ def test_a_long_reduction_costs_no_accuracy(backend, fn, layout, side):
     check(backend, fn, **arguments(fn, layout(x), **axes), dy=layout(dy))
 
 
+@on_kernels
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param((1, 1_000_003, 1), marks=pytest.mark.interpreter(slow=True)),
+        (1, 2_000_003, 2),
+        (2, 2_000_003, 1),
+    ],
+)
+def test_a_huge_mean_is_rounded_once_and_not_for_each_chunk(backend, shape, masked):
+    x, step, count = np.full(shape, 2.0**40, np.float32), 2.0**17, shape[1]
+    x[:, 0] += step
+    mask = np.ones(shape, bool) if masked else None
+
+    _, stats = backend.run(standardize, x, 1, mask=mask, return_stats=True)
+
+    # The first chunk's mean is rounded too, but counts for little.
+    error = values(stats.mean) - 2.0**40 - step / count
+    assert abs(error).max() <= 0.55 * np.spacing(2.0**40)
+
+
 @pytest.mark.interpreter
 def test_statistics_of_half_values_are_not_kept_in_half_precision(backend):
     x = np.array([[10.5], [10.5625], [10.625], [10.75]], DTYPES["bfloat16"])

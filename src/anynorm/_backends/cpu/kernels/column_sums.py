@@ -49,8 +49,9 @@ def add_moments(sweep: Sweep, lanes: Value, block: Block, source: Source, chunk:
     for entry in sweep.entries():
         found = _settle(sweep, block, source, entry, [total.load(entry.slot) for total in totals])
         partials = [sweep.partial(chunk.number, which) for which in range(len(found))]
+        partials.append(sweep.table(Total("lost")))
         for is_first in sweep.code.branch(block[0].equals(chunk.run[0])):
-            merged = found
+            merged = [*found, sweep.code.constant(Type("float64"), 0)]
             if not is_first:
                 merged = moments.merge([each.load(entry.slot) for each in partials], found, weight)
             for partial, value in zip(partials, merged, strict=True):

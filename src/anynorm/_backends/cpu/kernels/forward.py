@@ -58,6 +58,6 @@ def _stash(sweep: Sweep) -> Stash:
 def _finish(sweep: Sweep) -> None:
     names = (*STATISTICS, "count") if sweep.has_mask else STATISTICS
     tables = {name: Total(name) for name in names}
-    sweep.merge(list(tables.values()), moments.merge)
+    sweep.merge(list(tables.values()), moments.merge, carried=[Total("lost")])
     sweep.fold(list(tables.values()))
     formula.publish(sweep, tables)

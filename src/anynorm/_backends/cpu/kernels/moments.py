@@ -97,12 +97,18 @@ def merge(old: Sequence[Value], new: Sequence[Value], weight: Value) -> list[Val
     """Chan's formula on means and variances, where `new` is `weight` of all the values.
 
     Under a mask each side brings its count, and those decide the weight.
+
+    `old` and the result have one more value at their end: what rounding has taken from the mean.
+    Without it, a large mean would drift by a rounding with every merge.
     """
+    *old, lost = old
     counts = [old[2] + new[2]] if len(old) > 2 else []
     if counts:
         weight = new[2] / at_least(counts[0], 1)
     code, rest = weight.code, 1 - weight
-    delta = new[0] - old[0]
+    delta = new[0] - old[0] - lost
     within = code.fma(old[1], rest, new[1] * weight)
     var = code.fma(delta * (weight * rest), delta, within)
-    return [code.fma(delta, weight, old[0]), var, *counts]
+    step = code.fma(delta, weight, lost)
+    mean = old[0] + step
+    return [mean, var, *counts, step - (mean - old[0])]

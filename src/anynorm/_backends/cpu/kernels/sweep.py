@@ -88,12 +88,22 @@ class Sweep(ABC):
         row = frame["terms"] * chunk + which
         return self.scope.once("partials", start).plus(row * frame["entries"])
 
-    def merge(self, names: Sequence[Total], combine: Combine) -> None:
-        """Fill the tables `names` from the partials. `combine` gets the newest one's weight."""
+    def merge(
+        self, names: Sequence[Total], combine: Combine, carried: Sequence[Total] = ()
+    ) -> None:
+        """Fill the tables `names` from the partials. `combine` gets the newest one's weight.
+
+        The `carried` tables start at zero. `combine` gets and gives them after the others.
+        """
         code = self.code
         for entry in self.entries():
             for which, name in enumerate(names):
                 entry[name] = self.partial(0, which).load(entry.slot)
+        for name in carried:
+            with code.when(self.frame["chunks"] > 1):
+                for entry in self.entries():
+                    entry[name] = code.constant(Type("float64"), 0)
+        tables = [*names, *carried]
         seen = code.variable(self.count(self.chunk(code.constant(INDEX, 0))))
         for index in code.range(1, self.frame["chunks"]):
             count = self.count(chunk := self.chunk(index))
@@ -101,9 +111,9 @@ class Sweep(ABC):
             weight = count.to("float64") / seen.value.to("float64")
             with self.within(chunk):
                 for entry in self.entries():
-                    old = [entry[name] for name in names]
+                    old = [entry[name] for name in tables]
                     new = [self.partial(index, n).load(entry.slot) for n in range(len(names))]
-                    for name, *values in zip(names, combine(old, new, weight), old, strict=True):
+                    for name, *values in zip(tables, combine(old, new, weight), old, strict=True):
                         entry[name] = entry.span.select(*values)
 
     def table(self, name: str | Total) -> Memory:
