@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from anynorm import backward, batch_norm, explain, group_norm, layer_norm, moments, rms_norm
 from anynorm.testing import assert_close
@@ -184,6 +185,46 @@ def test_a_call_that_would_record_a_gradient_is_refused():
 def test_a_bad_scale_or_dtype_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         group_norm(noise((2, 6, 7)), 2, **options)
+
+
+BAD_SCALES = [0.0, np.nan, -0.1, np.inf, 1e-42]
+
+
+@pytest.mark.interpreter
+def test_a_bad_scale_in_an_array_is_refused_before_anything_is_written(backend):
+    if backend.device_type != "cpu":
+        pytest.skip("the host would have to wait for the value")
+    x, mean, var = backend.place((noise((4, 3)), np.zeros(3), np.ones(3)))
+    scale, options = backend.array(np.float32([0.1])), {"out_dtype": backend.dtype("int8")}
+    out = backend(batch_norm, x, mean, var, training=True, out_scale=scale, **options)
+    before = values(out).copy(), values(mean).copy()
+
+    for scale[0] in BAD_SCALES:
+        with pytest.raises(ValueError, match=r"batch_norm: out_scale has the value .* positive"):
+            backend(batch_norm, x, mean, var, training=True, out=out, out_scale=scale, **options)
+
+    np.testing.assert_equal((values(out), values(mean)), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("route", ["mode", "vmap", "graph"])
+def test_a_bad_scale_in_a_tensor_is_refused_on_every_route(route, dtype):
+    x, scale = torch.from_numpy(noise((2, 4, 8))), torch.tensor(0.125, dtype=dtype)
+
+    def quantize(x):
+        return rms_norm(x, 8, out_dtype=torch.int8, out_scale=scale)
+
+    def under_a_mode(x):
+        with FlopCounterMode(display=False):
+            return quantize(x)
+
+    compiled = torch.compile(quantize, backend="aot_eager", fullgraph=True)
+    run = {"mode": under_a_mode, "vmap": torch.vmap(quantize), "graph": compiled}[route]
+    assert (run(x) - quantize(x)).abs().max() <= 1
+    for value in BAD_SCALES:
+        scale.fill_(value)
+        with pytest.raises(ValueError, match="out_scale has the value"):
+            run(x)
 
 
 def test_explain_shows_the_row_scales():

@@ -41,6 +41,11 @@ class Executor:
         self.needs_static = self.backend is None or not self.backend.SYMBOLIC_SIZES
         self.routine = Routine(static or self.needs_static)
 
+    @property
+    def reads_on_host(self) -> bool:
+        """Whether Python may read an operand's values with no further wait for a device."""
+        return self.backend is None or getattr(self.device, "type", self.device) == "cpu"
+
     def run(
         self,
         job: Job,

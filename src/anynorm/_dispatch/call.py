@@ -9,6 +9,7 @@ from .._backends.executor import Executor, Update
 from .._frameworks.protocol import Variables
 from .._plan.operands import RUNNING, STATISTICS
 from .._plan.problem import Problem, Specs
+from .._plan.quantization import check_scale_array
 from .._plan.request import finite
 from .._symbolic.routine import Variable
 from .checksum import checksum as checksum_of
@@ -49,6 +50,8 @@ class Call:
         if problem.running:
             momentum = self.routine.call(finite, "momentum", momentum)
         self.check_writes(arrays)
+        if "out_scale" in problem.specs and self.executor.reads_on_host:
+            self.routine.do("{}({}.item())", check_scale_array, arrays["out_scale"])
         if problem.frozen:
             arrays = arrays | {"mean": arrays["running_mean"], "var": arrays["running_var"]}
         update = Update(problem.running, momentum) if problem.running and momentum else None

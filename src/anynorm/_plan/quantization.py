@@ -7,6 +7,7 @@ from .request import Request
 from .spec import TensorSpec
 
 ROW = "row"  # The `out_scale` that gives each row a scale of its own.
+_RULE = "must be positive, from 2**-126 to 2**126"
 
 
 def checked_scale(request: Request, specs: Mapping[str, TensorSpec]) -> float:
@@ -25,9 +26,15 @@ def checked_scale(request: Request, specs: Mapping[str, TensorSpec]) -> float:
         _check_rows(request)
     elif scale is not None:
         if not SMALLEST_SCALE <= scale <= 1 / SMALLEST_SCALE:
-            raise ValueError(f"out_scale={scale} must be positive, from 2**-126 to 2**126")
+            raise ValueError(f"out_scale={scale} {_RULE}")
         return scale
     return 1.0
+
+
+def check_scale_array(scale: float) -> None:
+    """`scale` is the value in an array that was given as `out_scale`."""
+    if not SMALLEST_SCALE <= scale <= 1 / SMALLEST_SCALE:
+        raise ValueError(f"out_scale has the value {scale}, but {_RULE}")
 
 
 def refuse_gradient(request: Request) -> None:

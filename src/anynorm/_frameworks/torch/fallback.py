@@ -16,7 +16,7 @@ from . import compat
 from .decomposition import Decomposition, activate, gated, masked, placed, summed, update_running
 from .guards import is_exporting
 from .meta import arrange, layout
-from .quantization import quantized
+from .quantization import check_scale, quantized
 from .tensors import DTYPES, check_out
 
 
@@ -28,6 +28,7 @@ def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
     an exported model should name its norms, so those take PyTorch's own.
     """
     check_out(problem.request, arrays)
+    check_scale(problem, arrays)
     momentum, is_stock = checked_momentum(problem), is_exporting() or not has_backend
     if is_stock and _has_stock_norm(problem, momentum):
         s = summed(problem, arrays)

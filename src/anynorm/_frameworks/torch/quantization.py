@@ -1,13 +1,32 @@
 """An 8-bit output in stock operators."""
 
+import ctypes
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._plan.dtypes import QUANTIZED, SMALLEST_SCALE
 from ..._plan.problem import Problem
+from ..._plan.quantization import check_scale_array
+from ..numpy import dtype_of
 from ..protocol import Arrays
+from . import compat
+
+
+def check_scale(problem: Problem, arrays: Arrays) -> None:
+    """Refuse a bad value in a tensor as `out_scale`, if that is in the host's memory.
+
+    It is read from there directly, since a tracer or a dispatch mode would record an operator.
+    """
+    scale = arrays.get("out_scale")
+    if scale is None or type(scale) not in (Tensor, torch.nn.Parameter):
+        return
+    if scale.is_cpu and not compat.MISSING_FOR_KERNELS and compat.has_own_memory(scale):
+        memory = ctypes.string_at(scale.data_ptr(), scale.itemsize)
+        value = float(np.frombuffer(memory, dtype_of(problem.specs["out_scale"].dtype))[0])
+        check_scale_array(-value if scale.is_neg() else value)
 
 
 def quantized(problem: Problem, arrays: Arrays, y: Tensor) -> Tensor:
