@@ -230,3 +230,15 @@ def test_an_overflow_in_the_branch_not_taken_spoils_no_gradient(backend):
 
     expected = backward(*case, activation=elu, backend="reference")
     assert_close(actual.input, expected.input, gradient=True)
+
+
+@pytest.mark.only("torch")
+def test_with_a_returned_sum_the_input_may_be_written_before_backward(backend):
+    x, dy = backend.array(noise(TOKENS)).requires_grad_(), backend.array(noise(TOKENS, seed=9))
+    expected = torch.autograd.grad(torch.layer_norm(x.double(), TOKENS[-1:]), x, dy.double())
+    h = x * 1
+
+    y, _ = backend(layer_norm, h, TOKENS[-1], return_sum=True)
+    h.zero_()
+
+    torch.testing.assert_close(torch.autograd.grad(y, x, dy), expected)

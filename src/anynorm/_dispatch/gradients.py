@@ -46,10 +46,10 @@ def _kept(problem: Problem, arrays: Variables, wanted: tuple[str, ...]) -> Kept:
     """For each operand of the backward pass, the array of the forward pass that is kept for it."""
     available = arrays | {"output": arrays["y"]}
     kept = {name: available[name] for name in problem.kept_for_backward(wanted)}
-    if problem.sum_replaces_summands and "pre_add" in kept:
+    if problem.sum_replaces_summands and "x" in kept:
         # The caller holds the sum anyway.
         kept["x"] = arrays["sum"]
-        del kept["pre_add"]
+        kept.pop("pre_add", None)
     raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
     return Kept({name: array for name, array in kept.items() if name not in raw}, raw)
 

@@ -105,8 +105,8 @@ class Problem:
 
     @property
     def sum_replaces_summands(self) -> bool:
-        """Whether backward can read the returned sum, which is one array in place of two."""
-        return self.request.return_sum and "pre_add" in self.specs and "pre_gate" not in self.specs
+        """Whether backward can read the returned sum, in place of the input and any `pre_add`."""
+        return self.request.return_sum and "pre_gate" not in self.specs
 
     def kept_for_backward(self, wanted: Collection[str]) -> tuple[str, ...]:
         """The least that autograd must keep for the gradients of the `wanted` operands.
