@@ -9,8 +9,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
-from anynorm import Stats, backward, batch_norm, empty_cache, moments
+from anynorm import Stats, backward, batch_norm, empty_cache, layer_norm, moments
 from anynorm._frameworks import numpy as numpy_kind
 from support import SWEEPS, broadcast_case, contiguous, fortran, sweep_case
 from support.masks import MASKS, random_mask
@@ -210,3 +211,11 @@ def test_scratch_memory_is_under_five_percent_of_a_large_input(
 
     assert 0 < forward < 0.05 * x.nbytes
     assert 0 < gradient < 0.05 * x.nbytes
+
+
+def test_a_tensor_whose_storage_was_shrunk_is_refused(fresh_calls):
+    x = torch.ones(5, 8)[1:]
+    x.untyped_storage().resize_(159)
+
+    with pytest.raises(ValueError, match=r"needs 160 bytes of storage, but .* resized to 159"):
+        layer_norm(x, 8)

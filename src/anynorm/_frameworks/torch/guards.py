@@ -69,6 +69,7 @@ def check_allocated(arrays: Arrays) -> None:
 
 def require_alike(routine: Routine, examples: dict[Variable, Tensor]) -> None:
     for variable, example in examples.items():
+        _check_extent(example)
         if compat.overrides_functions(type(example)):
             awaits = compat.awaits_torch_function
             routine.require("{}({}) is {}", awaits, variable, awaits(example))
@@ -88,6 +89,17 @@ def require_alike(routine: Routine, examples: dict[Variable, Tensor]) -> None:
 def is_fixed_vector(tensor: Tensor) -> bool:
     """The strides of a contiguous vector, such as a weight, do not depend on its size."""
     return tensor.stride() == (1,)
+
+
+def _check_extent(tensor: Tensor) -> None:
+    """Refuse a storage that has been shrunk. It would slow small calls to ask on each of them."""
+    reaches = [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    needed = (tensor.storage_offset() + sum(reaches) + 1) * tensor.itemsize
+    if tensor.numel() and (present := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} needs "
+            f"{needed:,} bytes of storage, but its storage has been resized to {present:,}"
+        )
 
 
 def _likeness_test(examples: list[Tensor]) -> Callable[..., bool]:
