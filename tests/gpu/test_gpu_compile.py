@@ -68,3 +68,10 @@ def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch():
     assert orders.keys() == SUM_A_SAMPLE
     for name, by_batch in orders.items():
         assert by_batch[1] and by_batch[1] == by_batch[67], name
+
+
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
+def test_the_checksum_and_constants_given_at_run_time_compile(target):
+    output = run(sys.executable, HERE / "compiling_extras.py", target)
+
+    assert output.split() == ["add_checksum"] * 2 + ["anynorm_forward"]
