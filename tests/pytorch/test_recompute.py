@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import anynorm
 from anynorm._frameworks.torch import compat
 from support import NORMS, arguments, channels_last, contiguous, noise, oracle, transposed
-from support.saved import counted_recomputations, kept_bytes
+from support.saved import counted_recomputations, kept_bytes, live_bytes
 
 from .cases import NAMES, Tagged, case, images
 from .test_kept import STOCK_RELU
@@ -131,6 +131,8 @@ def test_an_output_is_made_once_for_all_who_need_it_and_freed_after_the_last():
         y, seen = norm(x, weight, bias), []
         y.register_hook(lambda _: seen.append([each() for each in made]))
         loss = (y * factor).sum() + y.sin().sum() + y.mT.cos().sum()
+        del y
+        norm(x, weight, bias)  # Each norm drops the outputs that the program has done with.
         loss.backward(retain_graph=True)
         loss.backward()
 
@@ -154,6 +156,7 @@ def test_nothing_is_left_after_backward_or_without_it():
 def test_recycled_memory_is_not_taken_for_an_earlier_output():
     def function(x, factor):
         first = anynorm.layer_norm(x, 512).data_ptr()
+        anynorm.layer_norm(x[:2], 512)  # The first output is held until the next norm.
         with torch.no_grad():
             other = anynorm.layer_norm(x + factor, 512)
         assert other.data_ptr() == first
@@ -197,7 +200,7 @@ def with_other_data(y):
     return y
 
 
-# What may happen to an output before an operator saves it, and whether it is then made again.
+# What may happen to an output before an operator saves it, and how often it is then made again.
 USES = {
     "view": (lambda y: y.flatten(2).mT, True),
     "slice": (lambda y: y[1:, ::2, 3], True),
@@ -217,7 +220,7 @@ USES = {
     "leaky_relu": (partial(F.leaky_relu, negative_slope=0.3), True),
     "leaky_relu_": (partial(F.leaky_relu_, negative_slope=0.3), True),
     "gelu": (partial(F.gelu, approximate="tanh"), True),
-    "relu beside": (lambda y: y.relu() * y, True),
+    "relu beside": (lambda y: y.relu() * y, 2),  # Backward has been handed the first.
     "mul_": (lambda y: y.mul_(3), False),
     "mul_, relu_": (lambda y: y.mul_(3).relu_(), False),
     "relu_ on a view": (lambda y: (y[0].relu_(), y)[1].clone(), False),
@@ -247,6 +250,29 @@ def test_neither_the_output_nor_its_activation_is_kept(name):
     run = recomputing(lambda: USES[name][0](norm(x, weight, bias)).sin())
 
     assert kept_bytes(run, ignored=inputs) == 0
+
+
+@pytest.mark.parametrize("name", ["view", "relu", "relu_", "relu6_", "silu_", "gelu", "cast"])
+def test_without_outer_hooks_neither_of_them_stays_in_memory(name):
+    x, weight, bias, _ = leaves()
+
+    def run():
+        return USES[name][0](norm(x, weight, bias)).sin().sum()
+
+    recomputing(run)()
+
+    assert live_bytes(recomputing(run)) < x.nbytes / 4 < live_bytes(run)
+
+
+def test_outputs_are_dropped_while_the_block_is_still_open():
+    x, weight, bias, factor = leaves()
+    with anynorm.recompute():
+        y = norm(x, weight, bias).relu_().view(SHAPE)
+        loss, memory = (y * factor).sum(), StorageWeakRef(y.untyped_storage())
+        del y
+        norm(x, weight, bias)
+
+        assert memory.expired() and loss.grad_fn is not None
 
 
 def test_a_chain_of_norms_is_made_again_a_few_at_a_time():
@@ -288,7 +314,7 @@ def test_double_backward_gives_the_same_bits():
         return sum(each.square().sum() for each in gradients(function, inputs, create_graph=True))
 
     assert check(partial(penalty, block), run=partial(penalty, recomputing(block))) == 1
-    assert check(partial(penalty, block)) == 1
+    assert check(partial(penalty, block)) == 0  # The first backward finds it still there.
 
 
 def test_batched_and_watched_backward_passes_give_the_same_bits():

@@ -1,7 +1,9 @@
 """`recompute` under `torch.compile`."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anynorm
+from anynorm._dispatch import custom_ops
 from anynorm._frameworks.torch import compat
 from support import oracle
 from support.saved import kept_bytes
@@ -204,3 +207,67 @@ def test_a_block_around_a_compiled_model_reaches_its_graph():
         storages.append(sum(each.shape == x.shape for each in saved))
 
     assert storages == [2, 1, 2]
+
+
+def test_a_block_reaches_a_graph_that_was_compiled_before_its_threads_first_block():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(test_a_block_around_a_compiled_model_reaches_its_graph).result()
+
+
+@torch.library.custom_op("anynorm_tests::double_undeclared", mutates_args=())
+def double_undeclared(x: torch.Tensor) -> torch.Tensor:
+    """It doubles `x` in place, and returns ones."""
+    x.data.mul_(2)
+    return torch.ones_like(x)
+
+
+double_undeclared.register_fake(torch.empty_like)
+COMPILERS = ["anynorm", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_an_operator_may_write_to_an_output_without_declaring_it(compiler):
+    x, factor = (images(8, 64, seed=seed).requires_grad_() for seed in (0, 1))
+
+    @torch.compile(backend=compiler, fullgraph=True)
+    def loss():
+        with anynorm.recompute():
+            y = anynorm.layer_norm(x, 64)
+            return (y * (factor * double_undeclared(y.detach().view(-1)).view(8, 64))).sum()
+
+    loss().backward()
+
+    assert_same(factor.grad, 2 * anynorm.layer_norm(x, 64))
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_hidden_write_to_a_compiled_norms_input_raises(compiler):
+    x, factor = (images(8, 64, seed=seed).requires_grad_() for seed in (0, 1))
+
+    @torch.compile(backend=compiler, fullgraph=True)
+    def forward():
+        with anynorm.recompute():
+            return (anynorm.layer_norm(x, 64) @ factor.mT).sum()
+
+    loss = forward()
+    x.data[3, 5] += 1
+
+    with pytest.raises(RuntimeError, match="cannot make a norm's output again"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("compiler", COMPILERS[1:])
+def test_a_compiled_norm_with_a_sum_makes_its_output_once_in_each_pass(compiler):
+    x, other, factor = (images(8, 64, seed=seed).requires_grad_() for seed in range(3))
+
+    @torch.compile(backend=compiler, fullgraph=True)
+    def forward():
+        with anynorm.recompute():
+            y, total = anynorm.layer_norm(x, 64, pre_add=other, return_sum=True)
+            return (y * factor + total).sum()
+
+    with mock.patch.object(custom_ops, "_output_again", wraps=custom_ops._output_again) as again:
+        loss = forward()
+        assert again.call_count == 0
+        loss.backward()
+        assert again.call_count == 1

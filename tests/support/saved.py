@@ -25,15 +25,25 @@ def kept_bytes(run, ignored=()):
     return sum(storage.nbytes() for storage in kept.values())
 
 
+def live_bytes(run):
+    """The bytes of the tensors that `run()` makes and its result keeps alive. It sets no hooks."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = run()
+    del result
+    events = profile.profiler.kineto_results.events()
+    return sum(event.nbytes() for event in events if event.name() == "[memory]")
+
+
 @contextmanager
 def counted_recomputations():
-    """Yields a list that gets an item, a weak reference, for each output that is made again."""
+    """Yields a list that gets an item, a weak reference, for each output that backward makes."""
     made, run = [], _OutputAgain.run
 
     def counted(self, *arguments):
-        y = run(self, *arguments)
-        made.append(weakref.ref(y))
-        return y
+        y, checksum = run(self, *arguments)
+        if torch._C._current_graph_task_id() != -1:
+            made.append(weakref.ref(y))
+        return y, checksum
 
     # Routines hold the method, so none from outside the block may serve inside it, or the reverse.
     cache.clear()

@@ -7,7 +7,8 @@ There are three pairs of forward and backward. The second has the counts as a fu
 would slow the first. The third works across ranks, and is declared to have an effect; otherwise a
 compiler might drop or reorder its collectives, and do so differently on a rank with other sizes.
 A seventh operator serves inference. It has no gradient and returns no statistics, which halves the
-cost of a call. An eighth makes the output from the statistics, so that backward can repeat it.
+cost of a call. An eighth makes the output from the statistics, so that backward can repeat it. The
+forward operator then gives a receipt for it in place of `y`.
 """
 
 import json
@@ -32,7 +33,7 @@ from .._plan.programs import Program
 from .._plan.request import Request
 from .._plan.spec import TensorSpec, dense
 from .._symbolic.sizes import Sizes, substitute
-from . import cache
+from . import cache, receipts
 from .binding import Binding
 from .functions import Values
 from .request import describe
@@ -131,11 +132,11 @@ def _forward(text: str, *operands: Any) -> Any:
         arrays = binding.arrays
         if call.problem.frozen:
             arrays = arrays | {"running_mean": arrays["mean"], "running_var": arrays["var"]}
-        if _skips_output(call.problem.request):
-            arrays = call.moments(arrays)
-            arrays["y"] = call.executor.allocate(dense((0,), call.problem.y.dtype))
-        else:
-            arrays = call.forward(arrays)
+        recomputes = call.problem.request.recompute
+        arrays = call.forward(arrays, checksum=recomputes)
+        if recomputes:
+            x = arrays["sum" if call.problem.sum_replaces_summands else "x"]
+            arrays["y"] = call.routine.call(receipts.issue, arrays["y"], arrays["checksum"], x)
         names = _result_names(call.problem, call.problem.request.return_stats)
         if "sum" in names and "sum" not in arrays:
             arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
@@ -143,12 +144,13 @@ def _forward(text: str, *operands: Any) -> Any:
     return binding.run(text, call.problem.request.function, results)
 
 
-def _skips_output(request: Request) -> bool:
-    """Whether the forward operator leaves `y` to the output operator. Only its kernel has sums."""
-    return request.recompute and not request.return_sum
+def _output(text: str, receipt: Tensor, *operands: Any) -> Tensor:
+    if (y := receipts.take_output(receipt, operands[0])) is not None:
+        return y
+    return receipts.check(receipt, *_output_again(text, operands))
 
 
-def _output(text: str, *operands: Any) -> Any:
+def _output_again(text: str, operands: Values) -> Any:
     owner = "output", text
     if (found := cache.try_run(owner, operands, {})) is not None:
         return found
@@ -156,8 +158,8 @@ def _output(text: str, *operands: Any) -> Any:
     with binding.tracing():
         specs = binding.guard_operands()
         call = binding.call(*_restore(text, specs))
-        y = call.output_again(binding.arrays, specs)
-    return binding.run(owner, f"{call.problem.request.function}_recompute", y)
+        made = call.output_again(binding.arrays, specs, checksum=True)
+    return binding.run(owner, f"{call.problem.request.function}_recompute", made)
 
 
 def _backward(text: str, wanted: list[bool], *operands: Any) -> Any:
@@ -191,14 +193,14 @@ def _forward_meta(text: str, *operands: Any) -> Any:
     sizes = [
         x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
     ]
-    y = _empty(x, problem.y)
-    found = {"y": y.new_empty(0) if _skips_output(problem.request) else y, "sum": total}
+    y = x.new_empty((), dtype=torch.int64) if problem.request.recompute else _empty(x, problem.y)
+    found = {"y": y, "sum": total}
     found |= {name: x.new_empty(sizes, dtype=torch.float64) for name in (*STATISTICS, "count")}
     found["row_scale"] = x.new_empty(sizes, dtype=torch.float32)
     return tuple(found[name] for name in _result_names(problem, problem.request.return_stats))
 
 
-def _output_meta(text: str, *operands: Any) -> Any:
+def _output_meta(text: str, receipt: Tensor, *operands: Any) -> Any:
     return _empty(operands[0], _traced_problem(text, operands).y)
 
 
@@ -283,19 +285,22 @@ class _Recomputed(torch.autograd.Function):
         request, given = _from_json(text), dict(zip(_OPERANDS, operands, strict=True))
         problem = _traced_problem(text, operands)
         forward = _operators(request.process_group, problem.counted).forward
-        _, total, mean, var, *counts = forward(text, *operands)
+        receipt, total, mean, var, *counts = forward(text, *operands)
         given |= {"mean": mean, "var": var}
         if counts:
             given["count"] = counts[0]
         if problem.sum_replaces_summands:
             given |= {"x": total, "pre_add": None}
-        with marks.marking(given["x"]):
-            y = _OUTPUT(text, *given.values())
+        with marks.marking(given["x"]) as ctx.marked:
+            y = _OUTPUT(text, receipt, *given.values())
         results = y, total, mean, var, *counts
         _save(ctx, (text, *operands), results)
         return results
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        marks.unmark_if_exposed(ctx.marked)
+        return _differentiate(ctx, *gradients)
 
 
 # The operators, and their arguments.
@@ -339,7 +344,10 @@ _INFERENCE = _define(
     "inference", f"(str request, {_parameters(_OPERANDS)}) -> Tensor[]", _inference, _inference_meta
 )
 _OUTPUT = _define(
-    "output", f"(str request, {_parameters(_OPERANDS)}) -> Tensor", _output, _output_meta
+    "output",
+    f"(str request, Tensor receipt, {_parameters(_OPERANDS)}) -> Tensor",
+    _output,
+    _output_meta,
 )
 
 

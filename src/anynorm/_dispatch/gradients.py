@@ -22,10 +22,12 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
     """Write `call.forward`, and then the step that attaches its outputs to autograd's graph."""
     tensors.check_out(call.problem.request, binding.examples)
     problem, routine = call.problem, call.routine
-    arrays = call.forward(binding.arrays, binding.variables.get("momentum"), keep_stats=True)
-
     # The guard makes sure that the same operands require a gradient in every call.
     wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
+    recomputes = recomputation.begin(call, wanted)
+    momentum = binding.variables.get("momentum")
+    arrays = call.forward(binding.arrays, momentum, keep_stats=True, checksum=recomputes)
+
     kept = _kept(problem, arrays, wanted)
     backward = _Backward if "x" in kept.saved else _BackwardWithoutInput
     autograd.attach(
@@ -37,7 +39,7 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
         saved=tuple(kept.saved.values()),
         held=kept.held(routine),
         backward=backward(call, tuple(kept.saved), kept, wanted),
-        wrapper=recomputation.wrapper(call, arrays, kept, wanted),
+        wrapper=recomputation.wrapper(call, arrays, kept) if recomputes else (),
     )
     return arrays
 

@@ -14,6 +14,7 @@ from .._frameworks.torch import guards, hooks
 from .._plan.operands import PARAMETERS, STATISTICS
 from . import cache
 from .call import Call
+from .checksum import checksum
 from .functions import Values
 from .later import Kept, LaterPass
 
@@ -25,7 +26,8 @@ def recompute() -> AbstractContextManager[None]:
     and the statistics that the norm keeps anyway. Gradients have the same bits. Only the forward
     pass need be inside the block. For a whole model, see `convert(model, recompute=True)`.
 
-    An output may be written to, but not through its `data`, which hides the write from autograd.
+    A checksum proves that. An output that has been written to is kept, and a hidden write to a
+    norm's input before backward raises an error.
 
     Returns:
         A context manager.
@@ -60,15 +62,21 @@ class _InGraph(AbstractContextManager[None]):
         tracing.blocks -= 1
 
 
-def wrapper(call: Call, arrays: Variables, kept: Kept, wanted: Collection[str]) -> tuple[Any, ...]:
+def begin(call: Call, wanted: Collection[str]) -> bool:
+    """Write what comes before the forward pass. Tell whether its output is to be made again."""
+    routine, is_open = call.routine, hooks.state.is_open
+    routine.require("{}.is_open is {}", hooks.state, is_open)
+    if is_open:
+        routine.call(hooks.settle_finished_outputs)
+    return is_open and call.problem.can_recompute(wanted)
+
+
+def wrapper(call: Call, arrays: Variables, kept: Kept) -> tuple[Any, ...]:
     """The function that is to apply a call's autograd node, and the arguments that it takes first.
 
     The result is empty if the output is to be kept. `arrays` are those of the forward pass.
     """
     problem, routine = call.problem, call.routine
-    routine.require("{}.is_open is {}", hooks.state, hooks.state.is_open)
-    if not (hooks.state.is_open and problem.can_recompute(wanted)):
-        return ()
     # Without a saved `pre_add`, the saved input is the sum.
     names = [name for name in problem.differentiable if name != "pre_add" or name in kept.saved]
     large = [name for name in names if name not in PARAMETERS and problem.is_large(name)]
@@ -78,27 +86,29 @@ def wrapper(call: Call, arrays: Variables, kept: Kept, wanted: Collection[str]) 
     shared = [name for name in kept.saved if name in (*large, "mask", "count", *STATISTICS)]
     extra = [name for name in large if name not in shared]
     again = _OutputAgain(call, (*small, *shared, *extra), kept)
-    saving = routine.call(
-        hooks.Saving,
+    output = routine.call(
+        hooks.Output,
         arrays["y"],
+        arrays["checksum"],
+        checksum,
         tuple(arrays[name] for name in small),
         {index: array for index, (name, array) in enumerate(kept.saved.items()) if name in shared},
         tuple(arrays[name] for name in extra),
         routine.call(partial, again.run, kept.held(routine)),
     )
-    return hooks.Saving.run, saving
+    return hooks.Output.attach, output
 
 
 class _OutputAgain(LaterPass):
-    def run(self, held: Values, *tensors: Tensor) -> Tensor:
+    def run(self, held: Values, *tensors: Tensor) -> tuple[Tensor, Any]:
+        """The output, and its checksum."""
         values = (*tensors, *held)
-        y = cache.try_run(self, values, {})
-        return self._first_call(values) if y is None else y
+        return cache.try_run(self, values, {}) or self._first_call(values)
 
-    def _first_call(self, values: Values) -> Tensor:
+    def _first_call(self, values: Values) -> tuple[Tensor, Any]:
         # There is no fallback, whatever is watching: stock operators would give other bits.
         arrays = self.tensors(dict(zip(self.keywords, values, strict=True)))
         guards.check_allocated(arrays)
         with self.binding(values, arrays) as (binding, variables, specs):
-            y = binding.bind(self.problem).output_again(variables, specs)
-        return binding.run(self, f"{self.function}_recompute", y)
+            made = binding.bind(self.problem).output_again(variables, specs, checksum=True)
+        return binding.run(self, f"{self.function}_recompute", made)

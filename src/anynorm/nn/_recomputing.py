@@ -1,7 +1,7 @@
 """`convert(recompute=True)`: the modules whose calls run inside `recompute()`.
 
-That block must enclose the operators after the norms. So the model itself gets a converted class,
-which opens it. Forward hooks would not close it after Ctrl-C.
+That block must enclose the operators after the norms, so the model itself gets a scope that opens
+it. Each norm gets a flag, which is all that a compiled graph needs.
 """
 
 from collections.abc import Container, Iterator
@@ -11,9 +11,30 @@ from torch import nn
 from ._adapters import Adapter
 from ._classes import EqualToStock, stock_class
 from ._fusing import Block
+from ._recompute_scope import add_scope, remove_scope
+from ._runs import RECOMPUTES
 
 # The adapter of a module that is no norm. It keeps the forward of its own class.
 ENTRANCE = Adapter("recomputes the outputs of its norms", nn.Module.forward, Block)
+
+
+def mark(model: nn.Module, left: Container[nn.Module]) -> None:
+    """Have a converted model recompute, apart from the modules that are `left` stock."""
+    for module in modules_to_mark(model, left):
+        vars(module)[RECOMPUTES] = True
+        restore(module)
+
+
+def restore(module: nn.Module) -> None:
+    """Give a marked module its scope. In a pickle of version 0.1, it has only the flag."""
+    has_norm_inside = any(_is_ours(each) for each in module.modules() if each is not module)
+    if RECOMPUTES in vars(module) and has_norm_inside:
+        add_scope(module)
+
+
+def unmark(module: nn.Module) -> None:
+    vars(module).pop(RECOMPUTES, None)
+    remove_scope(module)
 
 
 def modules_to_mark(model: nn.Module, left: Container[nn.Module]) -> list[nn.Module]:
