@@ -1,5 +1,6 @@
 """Adapters: the forwards that `convert` gives to norm classes from outside PyTorch."""
 
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,9 +13,12 @@ from .._frameworks.torch.compat import own_children
 from . import _fusing, _probe, _sync
 from ._classes import Converted, EqualToStock, Forward, core_class
 from ._examples import example
+from ._isolation import WithOwnGenerator, isolated
+from ._premises import NO_PREMISES, Premises, shared
+from ._reach import premises_of_code
 from ._recipes import Recipe
-from ._runs import normalize, note
-from ._stand_ins import TAILS
+from ._runs import normalize, run_registered
+from ._stand_ins import TAILS, noise
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
 # do things that a probe cannot see, so it is left alone until it is registered.
@@ -29,9 +33,11 @@ class Adapter(NamedTuple):
     base: type[Converted] = Converted  # The first base of the converted class.
     takes_mask: bool = False  # Whether its statistics span the spatial axes.
     is_registered: bool = False  # Whether the forward is a user's own, given to `register`.
+    premises: Premises = NO_PREMISES  # While they hold, it does what the stock forward would.
 
 
 _REGISTERED: dict[type, Adapter | None] = {}  # None for a class whose modules are to be probed.
+_REFUSED: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()  # With the reason.
 
 
 def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) -> None:
@@ -70,16 +76,16 @@ def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) ->
         raise TypeError(f"register: forward={forward!r} must be a function of (module, input)")
 
     def recording_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        note(self, (*args, *kwargs.values(), None)[0])
-        return forward(self, *args, **kwargs)
+        return run_registered(self, forward, args, kwargs)
 
     _REGISTERED[cls] = Adapter("registered", recording_forward, is_registered=True)
 
 
 def _check_example(cls: type[nn.Module]) -> None:
-    with _probe.isolated():
+    with isolated(), WithOwnGenerator():
         module = example(cls)
     if module is not None and isinstance(reason := _probe.identify(module, True), str):
+        _REFUSED[cls] = reason
         raise ValueError(
             f"register: {cls.__name__} cannot be converted, since {reason}. Pass a forward for it."
         )
@@ -111,15 +117,35 @@ def find(module: nn.Module) -> Adapter | str | None:
     """
     cls = core_class(type(module))
     if known := _KNOWN.get((cls.__module__.partition(".")[0], cls.__name__)):
-        return known(cls) or "its forward is not the one that anynorm knows"
+        return _checked(known, cls)
+    is_probed = cls in _REGISTERED or cls.__module__.startswith(_PROBED)
+    if not is_probed and cls in _REFUSED:
+        return f"anynorm.nn.register has refused its class, since {_REFUSED[cls]}"
     if cls not in _REGISTERED and not looks_like_a_norm(module):
         return None
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return _lazy_reason(module)
-    if cls not in _REGISTERED and not cls.__module__.startswith(_PROBED):
+    if not is_probed:
         return "its class is unknown; anynorm.nn.register can add it"
-    recipe = _probe.identify(module, at_own_width=cls in _REGISTERED)
-    return recipe if isinstance(recipe, str) else _from_recipe(recipe, cls.forward)
+    found = _probe.identify(module, at_own_width=cls in _REGISTERED)
+    return found if isinstance(found, str) else _from_recipe(*found, cls.forward)
+
+
+def _checked(known: Callable[[Any], Adapter | None], cls: Any) -> Adapter | str:
+    """The adapter of a class that has its own, which reads all the settings on each call."""
+    premises = premises_of_code(cls)
+    if premises.patches:
+        return f"{premises.patches[0].label} has been replaced"
+    return _with_premises(known, cls, shared(premises))
+
+
+@cache
+def _with_premises(
+    known: Callable[[Any], Adapter | None], cls: Any, premises: Premises
+) -> Adapter | str:
+    if (adapter := known(cls)) is None:
+        return "its forward is not the one that anynorm knows"
+    return adapter._replace(premises=premises)
 
 
 def _lazy_reason(module: Any) -> str:
@@ -129,8 +155,9 @@ def _lazy_reason(module: Any) -> str:
 
 
 @cache
-def _from_recipe(recipe: Recipe, stock: Forward) -> Adapter:
-    return Adapter(recipe.name, recipe.forward(stock), takes_mask=recipe.form.spans_pixels)
+def _from_recipe(recipe: Recipe, premises: Premises, stock: Forward) -> Adapter:
+    takes_mask = recipe.form.spans_pixels
+    return Adapter(recipe.name, recipe.forward(stock), takes_mask=takes_mask, premises=premises)
 
 
 SEQUENCE = Adapter("fuses its norm and activation", _fusing.sequence, _fusing.Block)
@@ -151,13 +178,15 @@ def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Ten
     return normalize(self, functional.group_norm, *arguments, weight_offset=1.0, **options)
 
 
-@cache
 def _modulated(cls: Any) -> Adapter | None:
     """The adapter for `AdaGroupNorm`, if it agrees with the installed version on an example."""
-    with _probe.isolated():
+    with isolated():
         try:
-            module = cls(embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3).float()
-            x, emb = torch.randn(3, 6, 4, 2).float(), torch.randn(3, 5).float()
+            with WithOwnGenerator():
+                module = cls(
+                    embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3
+                ).float()
+            x, emb = noise((3, 6, 4, 2), seed=0), noise((3, 5), seed=1)
             found = _modulated_forward(module, x, emb, backend="reference")
             agrees = _probe.agree([found], [module.forward(x, emb)])
         except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
@@ -178,12 +207,11 @@ def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
     return x
 
 
-@cache
 def _synchronized(cls: Any) -> Adapter | None:
     """The adapter for `SyncBatchNormAct`, if it agrees with that class on an example."""
-    with _probe.isolated():
+    with isolated():
         # In eval mode, which needs no other rank.
-        module, x = cls(3, 0.3).float().eval(), torch.randn(2, 3, 4).float()
+        module, x = cls(3, 0.3).float().eval(), noise((2, 3, 4), seed=0)
         module.drop, module.act = nn.Tanh(), nn.ReLU6()
         agrees = _probe.agree([_synchronized_forward(module, x)], [module.forward(x)])
     adapter = Adapter(

@@ -61,6 +61,8 @@ def convert(
             EXCLUDED.pop(id(module), None)
     left = _blocks_to_quantize(model) | left
     for module in model.modules():
+        if (adapter := adapter_of(module)) is not None and not adapter.premises.hold(module):
+            set_class(module, stock_class(module))  # It has changed, and needs another probe.
         if module in left:
             _runs.note_left(module, left[module])
         elif isinstance(cls := replacement(module), type):
@@ -176,6 +178,7 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
         members |= {"_stock": stock, "__doc__": stock.__doc__}
     else:
         members |= {"forward": adapter.forward, "__module__": "anynorm.nn"}
+        members["_premises"] = adapter.premises
         keywords["stock"] = stock
     if not issubclass(EqualToStock, type(stock)):
         keywords["metaclass"] = type(EqualToStock.__name__, (EqualToStock, type(stock)), {})

@@ -124,6 +124,14 @@ class Premises:
         return *bindings, *((each.path, each.test, _key(each)) for each in self.settings)
 
 
+_SHARED: dict[tuple[Any, ...], Premises] = {}
+
+
+def shared(premises: Premises) -> Premises:
+    """The first premises that said the same as these, so that like modules get one class."""
+    return _SHARED.setdefault(premises.key(), premises)
+
+
 def _key(premise: Binding | Setting) -> Any:
     expected = premise.expected
     if premise.test == "equal" and not callable(expected):

@@ -4,35 +4,37 @@ The name of a class proves nothing. Of the classes called RMSNorm, some add 1 to
 take groups, and some return only rstd.
 """
 
+import contextlib
 import itertools
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._frameworks.torch.tensors import DTYPES
-from .._plan.dtypes import FLOATS
 from ._classes import Forward
+from ._dtype_trials import HasAutocastRule, accepted_dtypes
 from ._forms import FORMS, LAST
-from ._recipes import Dtypes, Gate, Recipe
+from ._isolation import DrawsRandomNumbers, Watcher, isolated
+from ._premises import Premises, Setting, shared
+from ._reach import Reach, Unfollowable, is_plain
+from ._recipes import Gate, Recipe
 from ._stand_ins import (
     EPS,
     TRACKED,
+    WIDTHS,
     Subject,
     describe,
     example_input,
     has_only_widths,
     literal_eps,
     noise,
+    permuted,
     resized,
     stand_in,
 )
 
-_FLOATS = tuple(DTYPES[name] for name in FLOATS)
 # A class that agrees at all these ranks is taken to treat every rank alike.
 _USUAL_RANKS, _OTHER_RANKS = (4, 3), (5, 2)
 _GATES = [
@@ -40,12 +42,19 @@ _GATES = [
     for keyword in ("gate", "pre_gate")
     for activation in ("silu", "sigmoid", "gelu", None)
 ]
-# With each result is its subject, which keeps alive the objects whose identity is in the key.
-_FOUND: dict[tuple[Any, ...], tuple[Recipe | str, Subject]] = {}
-_PLAIN = (type(None), bool, int, float, str, tuple, list, torch.dtype)
+_NO_FORMULA = "a probe found it to compute no formula that anynorm has"
+_NUMBERS = (int, float)
+_FOUND: dict[tuple[Any, ...], Recipe | str] = {}
 
 
-def identify(module: nn.Module, at_own_width: bool = False) -> Recipe | str:
+class Finding(NamedTuple):
+    """A recipe, and what must stay as it is for that to be right."""
+
+    recipe: Recipe
+    premises: Premises
+
+
+def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
     """The recipe that reproduces the results, gradients, strides and dtypes of `module`.
 
     If there is none, the result is the reason. `at_own_width` is for classes that no test has seen,
@@ -54,35 +63,44 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Recipe | str:
     subject = describe(module)
     if isinstance(subject, str):
         return subject
+    try:
+        reach = Reach(subject.cls, module)
+    except Unfollowable as error:
+        return str(error)
+    before = Premises(reach.bindings.values(), reach.settings.values(), reach.patches)
+    if not before.hold(module):
+        return before.why_not(module)
+    for setting in before.settings:
+        if setting.expected is Tensor and setting.path[0] not in subject.tensors:
+            return f"its {setting.path[0]} is a tensor"
     # One probe serves all the widths of a class, unless another setting may depend on the width.
     may_resize = has_only_widths(subject) and not at_own_width
-    if may_resize and isinstance(found := _probe(resized(subject)), Recipe):
+    found = _probe(resized(subject), reach) if may_resize else None
+    if not isinstance(found, Recipe):
+        found = _probe(subject, reach)
+    if isinstance(found, str):
         return found
-    return _probe(subject)
+    if not before.hold(module):
+        return "its forward changes what it reads"
+    free = {(name,): Setting((name,), "instance", types) for name, types in found.free_settings}
+    return Finding(found, shared(Premises(before.bindings, (reach.settings | free).values())))
 
 
-def _probe(subject: Subject) -> Recipe | str:
-    settings = {n: v if isinstance(v, _PLAIN) else id(v) for n, v in subject.settings.items()}
-    key = (subject.cls, subject.cls.forward, repr((settings, *subject[2:])))
+def _probe(subject: Subject, reach: Reach) -> Recipe | str:
+    # Any other setting matters only through the premises, which keep no part of a model alive.
+    plain = {name: value for name, value in subject.settings.items() if is_plain(value)}
+    others = [each for path, each in reach.settings.items() if path[0] not in WIDTHS]
+    premises = shared(Premises(reach.bindings.values(), others))
+    key = (subject.cls, premises, repr((plain, *subject[2:])))
     if key not in _FOUND:
-        with isolated():
-            _FOUND[key] = _search(subject), subject
-    return _FOUND[key][0]
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Shield a probe from the caller's modes, and the caller's random numbers from the probe."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
-        torch.random.fork_rng(devices=[]),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        torch.default_generator.manual_seed(0)
-        yield
+        try:
+            with isolated():
+                _FOUND[key] = _search(subject, reach.words)
+        except DrawsRandomNumbers:
+            _FOUND[key] = "it draws random numbers"
+        except HasAutocastRule:
+            _FOUND[key] = "it has a rule of its own for autocast"
+    return _FOUND[key]
 
 
 def agree(ours: list[Any], theirs: list[Any], tolerance: float = 1e-4) -> bool:
@@ -97,25 +115,47 @@ def _close(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def _search(subject: Subject) -> Recipe | str:
-    """Try each candidate in turn."""
+def _search(subject: Subject, words: set[str]) -> Recipe | str:
+    """Try each candidate in turn. `words` are the names and strings in the class's code."""
     for recipe in _candidates(subject):
         if not (ranks := _matching_ranks(recipe, subject)):
             continue
+        watcher = Watcher()
+        dtypes = accepted_dtypes(recipe, subject, ranks[0], watcher)
         x = example_input(subject, recipe.form, ranks[0])
-        dtypes = _dtypes(recipe, subject, x, autocast=False)
-        # Under autocast the class may accept more dtypes, which fall back to the stock forward.
-        # But those that it accepts anyway must give the same dtype.
-        if not set(dtypes) <= set(_dtypes(recipe, subject, x, autocast=True)):
-            return "it has a rule of its own for autocast"
         with _WideningMode():
             y = stand_in(subject).forward(x, *([x] if recipe.gate else []))
         return recipe._replace(
             ranks=None if ranks == (*_USUAL_RANKS, *_OTHER_RANKS) else ranks,
             dtypes=dtypes,
             follows_autocast=y.dtype == torch.float64,
+            is_for_cpu=_asks_for_the_device(watcher.used, words),
+            free_settings=tuple(_free_settings(recipe, subject, ranks[0])),
         )
-    return "a probe found it to compute no formula that anynorm has"
+    return _NO_FORMULA
+
+
+def _asks_for_the_device(used: set[str], words: set[str]) -> bool:
+    """Merely to move a weight to the input's device, code needs to name no type of device."""
+    names_a_type = "device" in used and not words.isdisjoint(("cpu", "cuda"))
+    return names_a_type or not used.isdisjoint(("is_cpu", "is_cuda", "get_device"))
+
+
+def _free_settings(
+    recipe: Recipe, subject: Subject, rank: int
+) -> Iterator[tuple[str, tuple[type, ...]]]:
+    """The settings that programs change often, if the recipe is right for other values too."""
+
+    def agrees_with(name: str, value: Any, trial: _Trial) -> bool:
+        changed = subject._replace(settings=subject.settings | {name: value})
+        return bool(_agrees_at(rank, (trial,), recipe, changed))
+
+    has_number = isinstance(recipe.eps, str) and isinstance(subject.settings[recipe.eps], _NUMBERS)
+    if has_number and agrees_with(str(recipe.eps), 1e-12, _FURTHER_TRIALS[-1]):
+        yield str(recipe.eps), _NUMBERS
+    has_momentum = recipe.form.needs == "momentum"
+    if has_momentum and all(agrees_with("momentum", each, _Trial()) for each in (None, 0.0, 0.7)):
+        yield "momentum", (*_NUMBERS, type(None))
 
 
 def _candidates(subject: Subject) -> Iterator[Recipe]:
@@ -183,47 +223,40 @@ def _results(
     x = example_input(subject, recipe.form, rank, eps)
     inputs = [x, 2 * trial.gain * noise(x.shape, 5)] if recipe.gate and trial.has_gate else [x]
     if not trial.contiguous:
-        inputs = [_permuted(each, recipe) for each in inputs]
+        inputs = [permuted(each, recipe.form, recipe.weight_rank) for each in inputs]
     leaves = [*(each.requires_grad_() for each in inputs), *module.parameters()]
     attributes = dict(vars(module))
+    lists = {
+        n: repr(v)
+        for n, v in subject.settings.items()
+        if isinstance(v, list | dict | set) and is_plain(v)
+    }
+    # A function mode would send our own forward to stock operators.
+    watcher = Watcher() if forward is subject.cls.forward else contextlib.nullcontext()
     gradients: tuple[Tensor, ...] = ()
     try:
-        with torch.set_grad_enabled(trial.records_gradient):
+        with torch.set_grad_enabled(trial.records_gradient), watcher:
             y = forward(module, *inputs)
         if y.shape != x.shape:  # A weight that is meant for another rank has broadcast it.
             return None
         if trial.records_gradient:
             gradients = torch.autograd.grad(y, leaves, noise(y.shape, seed=1), allow_unused=True)
+    except DrawsRandomNumbers:
+        raise
     except Exception:  # Another library's code, on an input that may not suit it.
         return None
     # A class that notes something on each call would no longer do so.
     writes = sum(attributes.get(name) is not value for name, value in vars(module).items())
+    writes += sum(repr(vars(module).get(name)) != before for name, before in lists.items())
     return [y.detach(), *gradients, *module.buffers(), torch.tensor(writes)]
-
-
-def _permuted(x: Tensor, recipe: Recipe) -> Tensor:
-    """Channels-last for an image. A sequence has two axes swapped, as its heads and tokens."""
-    axis, place = 1, min(2, x.dim() - 1) if recipe.form.axis == LAST else -1
-    if recipe.form.axis == LAST and recipe.weight_rank > 1:
-        axis, place = 0, 1  # Along a weight's own axes, its order competes with the input's.
-    return x.movedim(axis, place).contiguous().movedim(place, axis)
 
 
 def _matching_ranks(recipe: Recipe, subject: Subject) -> tuple[int, ...]:
     """The ranks of input at which `recipe` agrees with the class. At the usual ones it must."""
-
-    def refuse_fallback(*args: Any) -> None:
-        raise LookupError
-
-    optional = (torch.float32, None)
-    keys = itertools.product([torch.float32], optional, optional)
-    # The reference back end needs no compilation, which keeps `convert` quick.
-    any_call = recipe._replace(dtypes=tuple((key, torch.float32) for key in keys))
-    ours = any_call.forward(refuse_fallback, backend="reference")
     accepted: list[int] = []
     for rank in (*_USUAL_RANKS, *_OTHER_RANKS):
         trials = _TRIALS if accepted else (*_TRIALS, *_FURTHER_TRIALS)
-        agrees = _agrees_at(rank, trials, ours, recipe, subject)
+        agrees = _agrees_at(rank, trials, recipe, subject)
         if agrees:
             accepted.append(rank)
         elif agrees is False and rank in _USUAL_RANKS:
@@ -233,9 +266,11 @@ def _matching_ranks(recipe: Recipe, subject: Subject) -> tuple[int, ...]:
 
 
 def _agrees_at(
-    rank: int, trials: tuple[_Trial, ...], ours: Forward, recipe: Recipe, subject: Subject
+    rank: int, trials: tuple[_Trial, ...], recipe: Recipe, subject: Subject
 ) -> bool | None:
     """The result is None if the class refuses inputs of this rank."""
+    optional = (torch.float32, None)
+    ours = recipe.reference_forward(itertools.product([torch.float32], optional, optional))
     for trial in trials:
         if not (trial.has_gate or recipe.gate):
             continue
@@ -250,24 +285,6 @@ def _agrees_at(
         if found[0].stride() != expected[0].stride():
             return False
     return True
-
-
-def _dtypes(recipe: Recipe, subject: Subject, x: Tensor, autocast: bool) -> Dtypes:
-    """The output's dtype for each combination of the operands' dtypes that the module accepts."""
-    found = {}
-    for dtype in _FLOATS:
-        module = stand_in(subject).to(dtype)
-        has_weight = recipe.weight is not None and getattr(module, recipe.weight) is not None
-        gates = (None, *_FLOATS) if recipe.gate else (None,)
-        for x_dtype, gate_dtype in itertools.product(_FLOATS, gates):
-            inputs = [x.to(each, copy=True) for each in (x_dtype, gate_dtype) if each]
-            try:
-                with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
-                    y = module.forward(*inputs)
-            except Exception:
-                continue  # Such a call falls back to the stock forward, which raises its own error.
-            found[x_dtype, dtype if has_weight else None, gate_dtype] = y.dtype
-    return tuple(found.items())
 
 
 class _WideningMode(torch.overrides.TorchFunctionMode):

@@ -273,7 +273,7 @@ def _home(function: FunctionType) -> Any:
     home = sys.modules.get(function.__globals__.get("__name__", ""))
     if getattr(home, "__dict__", None) is function.__globals__:
         return home
-    return _Globals(function.__globals__)
+    return _HOMES.setdefault(id(function.__globals__), _Globals(function.__globals__))
 
 
 class _Globals:
@@ -281,6 +281,9 @@ class _Globals:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.__dict__ = namespace
+
+
+_HOMES: dict[int, _Globals] = {}
 
 
 def _is_lasting(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """What a probe has found out about a norm class, and the forward that is built from that."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,21 @@ from ._classes import Forward
 from ._forms import Form
 from ._runs import note_words, refuse_mask
 
-# The dtypes of the input, the weight and the gate. None stands for one that is absent.
+# The dtypes of the input, the weight (or else the bias) and the gate. None stands for an absent one.
 Operands = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
-Dtypes = tuple[tuple[Operands, torch.dtype], ...]
+
+
+class Outcome(NamedTuple):
+    """What a class does with one combination of dtypes."""
+
+    dtype: torch.dtype  # The output's.
+    # Whether it keeps these tensors themselves for backward. If not, the model may write to them.
+    keeps_contiguous_input: bool = True
+    keeps_permuted_input: bool = True
+    keeps_gate: bool = True
+
+
+Dtypes = tuple[tuple[Operands, Outcome], ...]
 
 
 class Gate(NamedTuple):
@@ -36,9 +49,12 @@ class Recipe(NamedTuple):
     gate: Gate | None = None
     weight_rank: int = 1  # That of the probe's weight: a guess, if the module's was sharded.
     ranks: tuple[int, ...] | None = None  # The numbers of axes that an input may have, or any.
-    dtypes: Dtypes = ()  # The output's dtype, for each combination that the class accepts.
+    dtypes: Dtypes = ()  # The combinations in which the class has this formula.
     # Whether the class returns whatever dtype PyTorch's norm function gives, without casting back.
     follows_autocast: bool = False
+    is_for_cpu: bool = False  # The class asks for its input's device, and the probe saw only one.
+    # The settings that the new forward reads on each call, with the types that they may take.
+    free_settings: tuple[tuple[str, tuple[type, ...]], ...] = ()
 
     @property
     def name(self) -> str:
@@ -47,6 +63,15 @@ class Recipe(NamedTuple):
             place = "before" if self.gate.keyword == "pre_gate" else "after"
             additions.append(f"a {self.gate.activation or 'plain'} gate {place} it")
         return f"{self.form.name} with {' and '.join(additions)}" if additions else self.form.name
+
+    def reference_forward(self, combinations: Iterable[Operands]) -> Forward:
+        """A forward for the probe, which needs no compilation. It raises where it would fall back."""
+
+        def refuse_fallback(*args: Any) -> None:
+            raise LookupError
+
+        dtypes = tuple((operands, Outcome(operands[0])) for operands in combinations)
+        return self._replace(dtypes=dtypes).forward(refuse_fallback, backend="reference")
 
     def forward(self, stock: Forward, **fixed: Any) -> Forward:
         """Build a forward that replaces `stock`, and passes the options `fixed` on every call.
@@ -58,6 +83,7 @@ class Recipe(NamedTuple):
         eps, weight_name, bias_name = self.eps, self.weight, self.bias
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
         gate_keyword, gate_activation = self.gate or (None, None)
+        is_for_cpu = self.is_for_cpu
         if self.offset:
             fixed["weight_offset"] = self.offset
 
@@ -67,21 +93,30 @@ class Recipe(NamedTuple):
             else:
                 x, gate = _input_and_gate(names, args, by_name)
             weight = None if weight_name is None else parameter(self, weight_name)
-            dtype = None
+            bias = None if bias_name is None else parameter(self, bias_name)
+            operand = bias if weight is None else weight
+            outcome = None
             if isinstance(x, Tensor):
-                weight_dtype = None if weight is None else weight.dtype
-                dtype = dtypes.get((x.dtype, weight_dtype, None if gate is None else gate.dtype))
+                operand_dtype = None if operand is None else operand.dtype
+                outcome = dtypes.get((x.dtype, operand_dtype, None if gate is None else gate.dtype))
             if (
-                dtype is None
+                outcome is None
+                or (is_for_cpu and not x.is_cpu)
+                or (bias is not None and weight is not None and not _are_alike(weight, bias))
                 or (ranks is not None and x.dim() not in ranks)
                 or (weight is not None and weight.dim() != weight_rank)
                 or (weight is not None and weight_rank > 1 and not _fits(weight, x))
-                or (is_frozen and _has_trained_statistics(self))
+                or (is_frozen and _has_unusual_statistics(self, operand))
             ):
                 refuse_mask(self, "the probe covered no such input")
                 note_words(self, "its stock forward: the probe covered no such input")
                 return stock(self, *args, **by_name)
-            options = dict(fixed)
+            options, dtype = dict(fixed), outcome.dtype
+            if torch.is_grad_enabled():
+                if not is_frozen:
+                    options["copies_input"] = _copies_input(outcome, x, per_channel)
+                if gate is not None and not (outcome.keeps_gate and gate.requires_grad):
+                    gate = gate.clone()
             if gate is not None:
                 options.update({str(gate_keyword): gate, "gate_activation": gate_activation})
                 options["out_dtype"] = dtype
@@ -91,14 +126,8 @@ class Recipe(NamedTuple):
             if tail and "gate" not in options:  # In the formula, an activation precedes a gate.
                 fused = _fused_tail(self, tail, per_channel, is_frozen)
                 options.update(fused or {})
-            y = run(
-                self,
-                x,
-                weight,
-                None if bias_name is None else parameter(self, bias_name),
-                getattr(self, eps) if isinstance(eps, str) else eps,
-                **options,
-            )
+            own_eps = getattr(self, eps) if isinstance(eps, str) else eps
+            y = run(self, x, weight, bias, own_eps, **options)
             for name in () if fused else tail:
                 y = getattr(self, name)(y)
             return y
@@ -119,6 +148,17 @@ def _input_and_gate(
     return (x, gate) if gate is None or is_like_x else (None, None)
 
 
+def _copies_input(outcome: Outcome, x: Tensor, per_channel: bool) -> bool:
+    """Whether the stock forward may keep only a copy of `x`, or what it has computed from it."""
+    if x.is_contiguous():
+        # Written-out operators keep no input that needs no gradient. PyTorch's functions do.
+        return not (outcome.keeps_contiguous_input and (per_channel or x.requires_grad))
+    # Group norm takes channels-last as it is, which the probe has tried, and copies other orders.
+    if per_channel and not x.movedim(1, -1).is_contiguous():
+        return True
+    return not (outcome.keeps_permuted_input and (per_channel or x.requires_grad))
+
+
 def _fused_tail(
     module: Any, tail: tuple[str, ...], per_channel: bool, is_frozen: bool
 ) -> dict[str, Any] | None:
@@ -136,6 +176,12 @@ def _fits(weight: Tensor, x: Tensor) -> bool:
     return weight.dim() <= x.dim() and all(weight.shape[a] in (1, x.shape[a]) for a in axes)
 
 
-def _has_trained_statistics(module: Any) -> bool:
-    """Written-out frozen batch norms give their statistics a gradient, which kernels do not."""
-    return module.running_mean.requires_grad or module.running_var.requires_grad
+def _are_alike(weight: Tensor, bias: Tensor) -> bool:
+    return weight.dtype is bias.dtype and weight.shape == bias.shape
+
+
+def _has_unusual_statistics(module: Any, operand: Tensor | None) -> bool:
+    """Written-out frozen batch norms give their statistics a gradient, and promote their dtypes."""
+    mean, var = parameter(module, "running_mean"), parameter(module, "running_var")
+    is_mixed = operand is not None and not (mean.dtype is var.dtype is operand.dtype)
+    return is_mixed or mean.requires_grad or var.requires_grad

@@ -1,10 +1,9 @@
 """Stand-ins for a norm module, which a probe can run without touching the module itself."""
 
+import copy
 import inspect
 import math
-from collections.abc import Iterator
 from numbers import Integral, Real
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._frameworks.torch.compat import own_buffers, own_children, own_parameters
+from ._bytecode import constants
 from ._classes import core_class, saved_forwards
-from ._forms import Form
+from ._forms import LAST, Form
+from ._reach import is_plain
 
 # The buffers of PyTorch's batch norm. Besides them, a plain norm has at most a weight and a bias.
 TRACKED = ("running_mean", "running_var", "num_batches_tracked")
@@ -25,7 +26,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # Those that every module has
 EPS = 0.3
 _LARGEST_LITERAL_EPS = 0.1
 # The settings that may state the number of channels, and the number that a probe prefers.
-_WIDTHS = ("normalized_shape", "num_features", "num_channels")
+WIDTHS = ("normalized_shape", "num_features", "num_channels")
 _WIDTH = 12
 
 
@@ -103,19 +104,14 @@ def literal_eps(cls: type, default: float) -> float | None:
             method = inspect.unwrap(method)
             if name != "__init__" and inspect.isfunction(method):
                 named = map(method.__globals__.get, method.__code__.co_names)
-                numbers = (*_constants(method.__code__), *(method.__defaults__ or ()), *named)
+                numbers = (*constants(method.__code__), *(method.__defaults__ or ()), *named)
                 found |= {n for n in numbers if type(n) is float and 0 < n <= _LARGEST_LITERAL_EPS}
     return None if len(found) > 1 else next(iter(found), default)
 
 
-def _constants(code: CodeType) -> Iterator[Any]:
-    for constant in code.co_consts:
-        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
-
-
 def has_only_widths(subject: Subject) -> bool:
     """Whether the module has no size but its width, and no setting that could hold one."""
-    others = [v for name, v in subject.settings.items() if name not in (*_WIDTHS, subject.eps)]
+    others = [v for name, v in subject.settings.items() if name not in (*WIDTHS, subject.eps)]
     if "scale" in subject.settings:  # As a rule, it is the root of the width.
         return False
     are_plain = all(value is None or isinstance(value, bool | float | str) for value in others)
@@ -125,7 +121,7 @@ def has_only_widths(subject: Subject) -> bool:
 
 
 def _stated_width(subject: Subject) -> int | None:
-    sizes = (_as_width(subject.settings.get(name)) for name in _WIDTHS)
+    sizes = (_as_width(subject.settings.get(name)) for name in WIDTHS)
     return next(filter(None, sizes), None)
 
 
@@ -137,7 +133,7 @@ def _as_width(value: Any) -> int | None:
 
 def resized(subject: Subject, width: int = _WIDTH) -> Subject:
     settings = dict(subject.settings)
-    for name in _WIDTHS:
+    for name in WIDTHS:
         if _as_width(value := settings.get(name)) is not None:
             settings[name] = width if isinstance(value, Integral) else (width,)
     tensors = {
@@ -154,7 +150,8 @@ def stand_in(subject: Subject, least_variance: float = 1.0, gain: float = 1.0) -
     """
     module = object.__new__(subject.cls)
     nn.Module.__init__(module)
-    vars(module).update(subject.settings)
+    for name, value in subject.settings.items():
+        vars(module)[name] = copy.deepcopy(value) if is_plain(value) else value
     for seed, (name, (shape, is_buffer)) in enumerate(subject.tensors.items(), start=2):
         if shape is None:
             tensor = None
@@ -175,7 +172,9 @@ def stand_in(subject: Subject, least_variance: float = 1.0, gain: float = 1.0) -
     return module
 
 
-def example_input(subject: Subject, form: Form, rank: int, eps: float = EPS) -> Tensor:
+def example_input(
+    subject: Subject, form: Form, rank: int, eps: float = EPS, gain: float = 1000.0
+) -> Tensor:
     """A random input of `rank` axes that fits the module. In its first sample, `eps` matters."""
     shapes = [slot.shape for slot in subject.tensors.values() if slot.shape]
     vectors = [shape[0] for shape in shapes if len(shape) == 1]
@@ -187,8 +186,16 @@ def example_input(subject: Subject, form: Form, rank: int, eps: float = EPS) -> 
                 sizes[axis] = shape[axis] if shape[axis] > 1 else sizes[axis]
     x = noise(sizes, seed=0) + 0.5
     x[0] *= eps / sizes[form.axis] ** 0.5 if form.is_l2 else (eps / EPS) ** 0.5
-    x[1] *= 1000  # Large values reveal a class that clamps its input.
+    x[1] *= gain  # Large values reveal a class that clamps its input.
     return x
+
+
+def permuted(x: Tensor, form: Form, weight_rank: int) -> Tensor:
+    """Channels-last for an image. A sequence has two axes swapped, as its heads and tokens."""
+    axis, place = 1, min(2, x.dim() - 1) if form.axis == LAST else -1
+    if form.axis == LAST and weight_rank > 1:
+        axis, place = 0, 1  # Along a weight's own axes, its order competes with the input's.
+    return x.movedim(axis, place).contiguous().movedim(place, axis)
 
 
 def _free_width(subject: Subject) -> int:
