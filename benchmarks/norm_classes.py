@@ -5,7 +5,8 @@
 A class counts if it is a module named like a norm, or derived from one of PyTorch's, and its own
 code takes a statistic. Blocks that leave this to a child do not count. Each class that `convert`
 takes is then verified against its stock self, on other weights and inputs than the probe's, and
-again with each of its switches flipped. The exit status is 1 if one is wrong.
+again with each of its switches flipped. Then each of its attributes is changed after `convert`, which
+must have the effect that it has on the stock module. The exit status is 1 if a class is wrong.
 """
 
 import argparse
@@ -16,11 +17,12 @@ import importlib
 import importlib.util
 import inspect
 import itertools
+import logging
 import re
 import sys
 import textwrap
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "models"))
@@ -47,6 +49,8 @@ OTHER_FORMULAS = {
     "HYV4.*UnweightedRMSNorm": "it returns only the reciprocal of the root mean square",
 }
 TAKEN, LEFT, OTHER, WRONG = "taken", "left", "of another formula", "WRONG"
+DELETED = object()
+CHANGES = Counter()  # How many were tried, and how many the converted module ignored.
 
 
 def norm_classes(library):
@@ -123,8 +127,66 @@ def examine_module(cls, given):
                 anynorm.verify(stock, *inputs)
             except AssertionError as error:
                 return WRONG, str(error)
+            if ignored := ignored_changes(stock, inputs):
+                return WRONG, f"it ignores a later change of {', '.join(ignored)}"
             return TAKEN, words[1]
     return LEFT, "it is converted, but took its stock forward on every input that was tried"
+
+
+def ignored_changes(stock, inputs):
+    """The changes after which a converted module and the stock one give different results."""
+    attributes = {n: v for n, v in vars(stock).items() if n not in vars(nn.Module())}
+    attributes |= stock._parameters | stock._buffers | stock._modules
+    ignored = []
+    for name, value in ({"weight": None, "bias": None} | attributes).items():
+        for other in (*other_values(value), *([DELETED] if name in attributes else [])):
+            modules = copy.deepcopy(stock), anynorm.convert(copy.deepcopy(stock))
+            expected, found = (result_after(each, name, other, inputs) for each in modules)
+            CHANGES["tried"] += 1
+            if not are_alike(found, expected):
+                CHANGES["ignored"] += 1
+                ignored.append(f"{name} to {'nothing' if other is DELETED else other!r:.30}")
+    return ignored
+
+
+def other_values(value):
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, int):
+        return [value + 1, value * 2]
+    if isinstance(value, float):
+        return [value + 0.25, None]
+    if isinstance(value, str):
+        return [each for each in ("channels_first", "channels_last", "sigmoid") if each != value]
+    if isinstance(value, tuple | list):
+        return [type(value)([5, *value])]
+    if isinstance(value, torch.Tensor):
+        doubled = value.detach() * 2
+        return [None, nn.Parameter(doubled) if isinstance(value, nn.Parameter) else doubled]
+    if isinstance(value, nn.Module):
+        return [None, nn.Softsign()]
+    return [nn.Parameter(torch.linspace(1, 2, 64))] if value is None else []
+
+
+def result_after(module, name, value, inputs):
+    """The output after the change, or None if the module refuses that or the call."""
+    try:
+        if value is DELETED:
+            delattr(module, name)
+        else:
+            setattr(module, name, copy.deepcopy(value))
+        with torch.no_grad():
+            return module(*inputs)
+    except Exception:
+        return None
+
+
+def are_alike(found, expected):
+    if found is None or expected is None:
+        return found is expected
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return False
+    return torch.allclose(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
 
 
 def accepted_inputs(stock):
@@ -147,6 +209,7 @@ def main():
     parser.add_argument("--all", action="store_true", help="name every class that is taken too")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)  # One of MONAI's norms logs every call.
     found = {category: defaultdict(list) for category in (TAKEN, LEFT, OTHER, WRONG)}
     for library in arguments.libraries:
         for cls in norm_classes(library):
@@ -164,6 +227,7 @@ def main():
     norms = total - counts[OTHER]
     print(f"\nTaken: {taken} of the {norms} classes that compute a norm, or {taken / norms:.1%}.")
     print(f"With those of another formula: {taken} of {total}, or {taken / total:.1%}.")
+    print(f"Changes after convert: {CHANGES['tried']} tried, {CHANGES['ignored']} ignored.")
     print(f"Wrong: {counts[WRONG]}.")
     sys.exit(1 if counts[WRONG] else 0)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
-from .._frameworks.torch.compat import own_children
+from .._frameworks.torch.compat import own_children, parameter
 from . import _fusing, _probe, _sync
 from ._classes import Converted, EqualToStock, Forward, core_class
 from ._examples import example
@@ -197,6 +197,8 @@ def _modulated(cls: Any) -> Adapter | None:
 
 def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
     """The forward of timm's `SyncBatchNormAct`: the norm, then dropout, then an activation."""
+    if self.training and self.track_running_stats and parameter(self, "num_batches_tracked") is None:
+        return self._stock.forward(self, x)  # It raises.
     tail = [getattr(self, name, None) for name in ("drop", "act")]
     is_no_op = tail[0] is None or _fusing.is_no_op(tail[0])
     if is_no_op and (fused := _fusing.activation_options(tail[1], per_channel=True)):

@@ -27,6 +27,8 @@ def reads(code: CodeType) -> tuple[Read, ...]:
             found.append(Read(True, argument, ()))
         elif operation == "LOAD_SUPER_ATTR":
             found.append(Read(False, "", (argument,)))
+        elif "LOAD_FAST" in operation and found[-2:-1] == [Read(True, "super", ())]:
+            found.append(Read(False, "", ()))  # The `self` of `super(Class, self)` goes nowhere.
         elif operation == "LOAD_DEREF" or "LOAD_FAST" in operation:
             # From Python 3.13 on, one instruction may name two variables.
             variables = argument if isinstance(argument, tuple) else (argument,)

@@ -16,7 +16,7 @@ from ._stand_ins import EPS, Subject, example_input, noise, permuted, stand_in
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
 # A class may round to its operands' dtypes after each operator.
 _TOLERANCES = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.03}
-# Squares beyond these leave the range of float16, where a class may fail that has the right formula.
+# Squares beyond these leave the range of float16, where even the right formula may fail.
 _LEAST_FLOAT16_VARIANCE, _LARGEST_FLOAT16_GAIN = 1e-6, 20.0
 
 
@@ -68,7 +68,7 @@ def accepted_dtypes(recipe: Recipe, subject: Subject, rank: int, watcher: Watche
 class _Trial:
     """One set of values on which eps matters, for a forward to run on in any dtypes.
 
-    With the module's own eps it runs in eval mode. With a large one it trains, on some large values.
+    With the module's own eps it runs in eval mode. With a large one it trains, on large values too.
     """
 
     def __init__(

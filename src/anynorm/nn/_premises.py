@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from .._frameworks.torch.compat_probe import REGISTRIES
+from .._frameworks.torch.compat_probe import CHILD_REGISTRIES, TENSOR_REGISTRIES
 
 
 class _Absent:
@@ -169,25 +169,15 @@ def _compiled(premises: Premises, slowly: Callable[[nn.Module], bool]) -> Any:
 
 
 def _condition(premise: Binding | Setting, place: str, index: int) -> str:
-    key, expected = f"key{index}", f"expected{index}"
+    key, expected, exactly = f"key{index}", f"expected{index}", f"holds{index}(module)"
     if isinstance(premise, Setting):
-        exactly = f"holds{index}(module)"
-        if premise.test == "inherited":
-            quickly = f"{key} not in own and type(module).name{index}_0 is {expected}"
-            return exactly if len(premise.path) > 1 else f"({quickly} or {exactly})"
-        # The module's own way to a parameter or a buffer is a failed look-up, which is slow.
-        if len(premise.path) == 1 and (premise.expected is Tensor or premise.expected is None):
-            if premise.expected is None:
-                registered = (f"own[{each!r}].get({key}, ABSENT) is None" for each in REGISTRIES)
-                quickly = f"own[{key}] is None if {key} in own else {' or '.join(registered)}"
-            else:
-                registered = (f"own[{each!r}].get({key}) is not None" for each in REGISTRIES)
-                quickly = (
-                    f"isinstance(own[{key}], Tensor) if {key} in own else {' or '.join(registered)}"
-                )
-            return f"(({quickly}) or {exactly})"
-        if premise.expected is ABSENT:
+        if premise.expected is ABSENT or (premise.test == "inherited" and len(premise.path) > 1):
             return exactly
+        if premise.test == "inherited":
+            return f"({key} not in own and type(module).name{index}_0 is {expected} or {exactly})"
+        is_registered = any(premise.expected is each for each in (None, Tensor, nn.Module))
+        if is_registered and len(premise.path) == 1:
+            return f"(({_registered_condition(premise, key, expected)}) or {exactly})"
     elif premise.expected is ABSENT:
         return f"getattr(owner{index}, {key}, ABSENT) is ABSENT"
     if premise.test == "instance":
@@ -195,6 +185,18 @@ def _condition(premise: Binding | Setting, place: str, index: int) -> str:
     if premise.test == "equal":
         return f"type(value := {place}) is type{index} and value == {expected}"
     return f"{place} is {expected}"
+
+
+def _registered_condition(setting: Setting, key: str, expected: str) -> str:
+    """A module's own way to a tensor or a child is a failed look-up, which is slow."""
+    if setting.expected is None:
+        as_attribute = f"own[{key}] is None"
+        lookups = [f"own[{name!r}].get({key}, ABSENT) is None" for name in TENSOR_REGISTRIES]
+    else:
+        as_attribute = f"isinstance(own[{key}], {expected})"
+        names = TENSOR_REGISTRIES if setting.expected is Tensor else CHILD_REGISTRIES
+        lookups = [f"own[{name!r}].get({key}) is not None" for name in names]
+    return f"{as_attribute} if {key} in own else {' or '.join(lookups) or 'False'}"
 
 
 @cache

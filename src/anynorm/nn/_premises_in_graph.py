@@ -14,7 +14,7 @@ def hold_in_graph(premises: Premises, module: nn.Module) -> bool:
     holds = _now(premises.bindings_hold)
     for binding in premises.bindings:
         value = getattr(binding.owner, binding.name, ABSENT)
-        # Dynamo guards what is used, but cannot tell for every kind of function whether two are one.
+        # Dynamo guards what is used, but cannot compare every kind of function.
         if not callable(value) and binding.test == "equal":
             holds = passes(value, "equal", binding.expected) and holds
     if not holds:

@@ -64,7 +64,7 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
     if isinstance(subject, str):
         return subject
     try:
-        reach = Reach(subject.cls, module)
+        reach = Reach(subject.cls, module, ignoring=["training"])  # The probe tries both modes.
     except Unfollowable as error:
         return str(error)
     before = Premises(reach.bindings.values(), reach.settings.values(), reach.patches)

@@ -86,7 +86,7 @@ class Reach:
                         self._read_setting(place, owner, (word,))
 
     def _follow(self, function: Any, path: Path | None = None, this: Any = None) -> None:
-        """Note what `function` reads. If it has a `path`, its first argument is `this`, found there."""
+        """Note what `function` reads. With a `path`, it is a method of `this`, found there."""
         if isinstance(function, staticmethod | classmethod):
             function, path = function.__func__, None
         if isinstance(function, partial | MethodType):
@@ -124,7 +124,7 @@ class Reach:
             strings = (each for each in constants(code) if isinstance(each, str))
             self.words.update(each for each in strings if each.isidentifier())
         for read in reads(code):
-            if not is_pytorchs:
+            if not (is_pytorchs or read.is_global):
                 self.words.update(read.attributes)
             if read.is_global:
                 if read.variable in function.__globals__:
@@ -137,7 +137,7 @@ class Reach:
             elif path is not None and read.variable == first:
                 if read.attributes:
                     self._read_setting(path, this, read.attributes)
-                elif this is not None and not (is_pytorchs or _only_for_super(code, calls_super)):
+                elif this is not None and not is_pytorchs:
                     self._escaped[path] = this
             elif calls_super and path == () and not read.variable and self._is_method(read):
                 self._follow_bases(read.attributes[0], this)
@@ -180,10 +180,14 @@ class Reach:
             self._refuse(f"{label}.{name}")
         else:
             self._bind(owner, name, label, value)
+            if any(owner is base for base in self._cls.__mro__):  # As in `Base.forward(self, x)`.
+                self._follow(inspect.getattr_static(owner, name, None), (), self._module)
             self._follow(value)
             is_trusted = _package(getattr(value, "__module__", None) or "") in _TRUSTED
             is_data = isinstance(value, SimpleNamespace) or type(value).__module__ == "argparse"
-            if is_plain(value) or inspect.isroutine(value) or (is_trusted and not is_data):
+            is_base = any(value is base for base in self._cls.__mro__)
+            is_opaque = is_trusted and not (is_data or (is_base and rest))
+            if is_plain(value) or inspect.isroutine(value) or is_opaque:
                 return
             if isinstance(value, dict | list):  # Such as a table of activations.
                 return
@@ -205,7 +209,7 @@ class Reach:
             self.patches.append(binding)
 
     def _read_setting(self, path: Path, owner: Any, names: Path) -> None:
-        """Note the dotted name `names`, which starts at the object `owner` that is found at `path`."""
+        """Note the dotted name `names`, which starts at `owner`, the object at `path`."""
         name, rest = names[0], names[1:]
         here = (*path, name)
         if not path and name in self._ignoring:
@@ -254,11 +258,6 @@ class Reach:
     def _refuse(self, label: str) -> None:
         if self._module is not None:
             raise Unfollowable(f"its forward uses {label}, whose changes anynorm cannot follow")
-
-
-def _only_for_super(code: Any, calls_super: bool) -> bool:
-    """From Python 3.12 on, `super()` loads `self`, which does not make that escape."""
-    return calls_super and not {"getattr", "hasattr", "vars"} & set(code.co_names)
 
 
 def _attribute(owner: Any, name: str) -> Any:

@@ -12,7 +12,7 @@ from ._classes import Forward
 from ._forms import Form
 from ._runs import note_words, refuse_mask
 
-# The dtypes of the input, the weight (or else the bias) and the gate. None stands for an absent one.
+# The dtypes of the input, the weight (or else the bias) and the gate. None stands for absence.
 Operands = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
 
 
@@ -65,7 +65,7 @@ class Recipe(NamedTuple):
         return f"{self.form.name} with {' and '.join(additions)}" if additions else self.form.name
 
     def reference_forward(self, combinations: Iterable[Operands]) -> Forward:
-        """A forward for the probe, which needs no compilation. It raises where it would fall back."""
+        """A forward for the probe, which needs no compilation. It raises to fall back."""
 
         def refuse_fallback(*args: Any) -> None:
             raise LookupError

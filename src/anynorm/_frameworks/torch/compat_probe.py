@@ -2,5 +2,7 @@
 
 from torch import nn
 
-# The dictionaries in which a module keeps its tensors.
-REGISTRIES = tuple(name for name in ("_parameters", "_buffers") if name in vars(nn.Module()))
+# The dictionaries in which a module keeps its tensors and its children.
+_PRESENT = vars(nn.Module())
+TENSOR_REGISTRIES = tuple(name for name in ("_parameters", "_buffers") if name in _PRESENT)
+CHILD_REGISTRIES = tuple(name for name in ("_modules",) if name in _PRESENT)
