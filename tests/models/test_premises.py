@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import anynorm
+from anynorm.nn._isolation import autocast
 from anynorm.testing import assert_close
 
 from .common import converted, noise, shaken
@@ -294,12 +295,16 @@ def test_a_branch_for_other_dtypes_is_taken(forward):
 
 
 @pytest.mark.parametrize("device", [(), ("cpu",)])
-def test_a_class_with_another_eps_under_autocast_is_refused(device):
+def test_a_branch_for_autocast_is_taken(device):
     def forward(self, x):
         return rms(x, 1e-3 if torch.is_autocast_enabled(*device) else self.eps) * self.weight
 
-    with pytest.raises(ValueError, match="autocast"):
-        anynorm.nn.register(with_forward(forward))
+    (stock, ours), x = registered(with_forward(forward)), noise(3, 8) * 0.003
+
+    ours(x)
+    assert "stock" not in anynorm.report(ours)
+    with autocast(True):
+        assert torch.equal(ours(x), stock(x))
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,11 @@ def _modulated(cls: Any) -> Adapter | None:
 
 def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
     """The forward of timm's `SyncBatchNormAct`: the norm, then dropout, then an activation."""
-    if self.training and self.track_running_stats and parameter(self, "num_batches_tracked") is None:
+    if (
+        self.training
+        and self.track_running_stats
+        and parameter(self, "num_batches_tracked") is None
+    ):
         return self._stock.forward(self, x)  # It raises.
     tail = [getattr(self, name, None) for name in ("drop", "act")]
     is_no_op = tail[0] is None or _fusing.is_no_op(tail[0])

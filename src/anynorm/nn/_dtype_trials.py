@@ -20,10 +20,6 @@ _TOLERANCES = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 0.02, to
 _LEAST_FLOAT16_VARIANCE, _LARGEST_FLOAT16_GAIN = 1e-6, 20.0
 
 
-class HasAutocastRule(Exception):
-    """Under autocast the class gives another dtype, or other values."""
-
-
 class _Call(NamedTuple):
     """The result of a forward, and for each input whether backward would read its own memory."""
 
@@ -58,17 +54,21 @@ def accepted_dtypes(recipe: Recipe, subject: Subject, rank: int, watcher: Watche
         # Under autocast the class may accept more dtypes, which fall back to the stock forward.
         with autocast(True):
             cast = own.run(operands)
-        if cast is None or cast.y.dtype != call.y.dtype or not own.agrees(cast, operands):
-            raise HasAutocastRule
-        keeps_strided = strided_call is not None and strided_call.keeps[0]
-        found[operands] = Outcome(call.y.dtype, call.keeps[0], keeps_strided, all(call.keeps[1:]))
+        is_same_dtype = cast is not None and cast.y.dtype == call.y.dtype
+        found[operands] = Outcome(
+            dtype=call.y.dtype,
+            has_autocast_rule=not (is_same_dtype and own.agrees(cast, operands)),
+            keeps_contiguous_input=call.keeps[0],
+            keeps_permuted_input=strided_call is not None and strided_call.keeps[0],
+            keeps_gate=all(call.keeps[1:]),
+        )
     return tuple(found.items())
 
 
 class _Trial:
     """One set of values on which eps matters, for a forward to run on in any dtypes.
 
-    With the module's own eps it runs in eval mode. With a large one it trains, on large values too.
+    With the module's own eps it runs in eval mode. With a large one it trains, on large values.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ._classes import Forward
-from ._dtype_trials import HasAutocastRule, accepted_dtypes
+from ._dtype_trials import accepted_dtypes
 from ._forms import FORMS, LAST
 from ._isolation import DrawsRandomNumbers, Watcher, isolated
 from ._premises import Premises, Setting, shared
@@ -98,8 +98,6 @@ def _probe(subject: Subject, reach: Reach) -> Recipe | str:
                 _FOUND[key] = _search(subject, reach.words)
         except DrawsRandomNumbers:
             _FOUND[key] = "it draws random numbers"
-        except HasAutocastRule:
-            _FOUND[key] = "it has a rule of its own for autocast"
     return _FOUND[key]
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import sys
 from collections.abc import Collection
 from enum import Enum
@@ -69,11 +70,11 @@ class Reach:
 
     def _read_escaped(self) -> None:
         done: set[tuple[Any, str]] = set()
-        while (
-            places := {(p, w) for p in (*self._escaped, *self._escaped_globals) for w in self.words}
-            - done
-        ):
-            done |= places
+        while True:
+            pairs = set(itertools.product((*self._escaped, *self._escaped_globals), self.words))
+            if pairs == done:
+                return
+            places, done = pairs - done, pairs
             for place, word in sorted(places, key=str):
                 if isinstance(place, str):
                     if hasattr(owner := self._escaped_globals[place], word):
@@ -107,10 +108,8 @@ class Reach:
         for read in reads(function.__code__):
             if read.variable == "torch" and len(read.attributes) == 1:
                 (name,) = read.attributes
-                if (
-                    inspect.isroutine(value := getattr(torch, name, None))
-                    or name in function.__name__
-                ):
+                value = getattr(torch, name, None)
+                if callable(value) and not isinstance(value, type):
                     self._bind(torch, name, "torch", value)
 
     def _follow_code(self, function: FunctionType, path: Path | None, this: Any) -> None:
@@ -178,6 +177,14 @@ class Reach:
                 self._bind(owner, name, label, value)
         elif isinstance(value, Tensor):
             self._refuse(f"{label}.{name}")
+        elif isinstance(value, dict | list | tuple) and not is_plain(value):
+            items = list(value.values() if isinstance(value, dict) else value)
+            if all(is_plain(each) or callable(each) for each in items):  # A table of functions.
+                self._bind(owner, name, label, value)
+                for each in items:
+                    self._follow(each)
+            else:
+                self._refuse(f"{label}.{name}")
         else:
             self._bind(owner, name, label, value)
             if any(owner is base for base in self._cls.__mro__):  # As in `Base.forward(self, x)`.
@@ -189,20 +196,23 @@ class Reach:
             is_opaque = is_trusted and not (is_data or (is_base and rest))
             if is_plain(value) or inspect.isroutine(value) or is_opaque:
                 return
-            if isinstance(value, dict | list):  # Such as a table of activations.
-                return
             if rest:
                 self._read_global(value, rest, f"{label}.{name}")
-            elif value is not ABSENT and label.count(".") < 12:
+            elif value is not ABSENT and all(
+                value is not each for each in self._escaped_globals.values()
+            ):
                 self._escaped_globals[f"{label}.{name}"] = value
 
     def _bind(self, owner: Any, name: str, label: str, value: Any) -> None:
         if (id(owner), name) in self.bindings:
             return
-        test: Test = "equal" if is_plain(value) or inspect.ismethod(value) else "same"
-        if inspect.isbuiltin(value) and getattr(owner, name) is not value:
-            test = "equal"  # It is bound anew by each look-up.
-        expected = copy.deepcopy(value) if is_plain(value) else value
+        is_container = type(value) in (dict, list)
+        # A method is bound anew by each look-up.
+        is_bound = inspect.isroutine(value) and getattr(owner, name) is not value
+        test: Test = "equal" if is_plain(value) or is_container or is_bound else "same"
+        expected = copy.copy(value) if is_container else value
+        if is_plain(value):
+            expected = copy.deepcopy(value)
         label = label if name == "cell_contents" else f"{label}.{name}"
         binding = self.bindings[id(owner), name] = Binding(owner, name, test, expected, label)
         if _is_patch(owner, name, value):

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     """What a class does with one combination of dtypes."""
 
     dtype: torch.dtype  # The output's.
+    has_autocast_rule: bool = False  # Under autocast it gives another dtype, or other values.
     # Whether it keeps these tensors themselves for backward. If not, the model may write to them.
     keeps_contiguous_input: bool = True
     keeps_permuted_input: bool = True
@@ -101,6 +102,7 @@ class Recipe(NamedTuple):
                 outcome = dtypes.get((x.dtype, operand_dtype, None if gate is None else gate.dtype))
             if (
                 outcome is None
+                or (outcome.has_autocast_rule and _is_any_autocast_on())
                 or (is_for_cpu and not x.is_cpu)
                 or (bias is not None and weight is not None and not _are_alike(weight, bias))
                 or (ranks is not None and x.dim() not in ranks)
@@ -146,6 +148,10 @@ def _input_and_gate(
         return None, None
     is_like_x = isinstance(x, Tensor) and isinstance(gate, Tensor) and gate.shape == x.shape
     return (x, gate) if gate is None or is_like_x else (None, None)
+
+
+def _is_any_autocast_on() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def _copies_input(outcome: Outcome, x: Tensor, per_channel: bool) -> bool:
