@@ -36,7 +36,7 @@ def premises_hold(module: Any) -> bool:
 def takes_kernels(module: nn.Module, x: Any) -> bool:
     """Whether kernels can normalize `x`, here and now. If not, the reason is noted for `report`."""
     if is_dynamo_compiling():
-        return _takes_kernels_in_graph(x)
+        return not compat.has_hook_on_last_node(module) and _takes_kernels_in_graph(x)
     # Examining a call costs as much as a small norm, so the last answer is kept.
     record = RECORDS.get(id(module))
     if record is not None:

@@ -493,8 +493,8 @@ def may_have_hooks(module: nn.Module) -> bool:
 
 def has_hook_on_last_node(module: nn.Module) -> bool:
     """Whether `register_backward_hook` has left a hook, which sees the last operator's node."""
-    own = vars(module).get("_backward_hooks") and not module._is_full_backward_hook
-    shared = vars(_module_file).get("_global_backward_hooks")
+    own = getattr(module, "_backward_hooks", None) and not module._is_full_backward_hook
+    shared = getattr(_module_file, "_global_backward_hooks", None)
     return bool(own or (shared and not _module_file._global_is_full_backward_hook))
 
 
