@@ -25,7 +25,10 @@ FEATURES = {}
 
 
 class Feature:
-    """Each run makes an instance of its own, and calls its methods in the order given here."""
+    """Each run makes an instance of its own, and calls its methods in the order given here.
+
+    To act inside the blocks, a feature also defines methods named after `networks.PLACES`.
+    """
 
     block = None  # The design of a block that the model must have for it.
     group = None  # The features of a group are alternatives, and never meet.
@@ -54,18 +57,6 @@ class Feature:
 
     def around_forward(self, run, mask):
         return nullcontext()
-
-    def before_norm(self, block, x):
-        return x
-
-    def after_norm(self, block, y):
-        return y
-
-    def after_activation(self, block, y):
-        return y
-
-    def at_block_end(self, block, y, norm_input, residual):
-        return y
 
     def after_forward(self, run):
         """Act while the blocks around the last forward pass are still open."""
@@ -495,11 +486,14 @@ class Profiled(Feature):
     def suits(route):
         return not route.uses_aot_autograd
 
-    @contextmanager
     def around_step(self, run):
+        return self.profile(run) if run.is_ours else nullcontext()
+
+    @contextmanager
+    def profile(self, run):
         with torch.autograd.profiler.profile() as profile:
             yield
-        if run.is_ours and not any(map(_may_call_for_stock, run.features)):
+        if not any(map(_may_call_for_stock, run.features)):
             names = {event.name for event in profile.function_events}
             kernels = [name for name in names if re.fullmatch(r"anynorm\.\w+_backward", name)]
             assert kernels, "no kernel ran in backward"

@@ -15,6 +15,8 @@ from .formulas import masked_norm, takes_a_mask
 SHAPE = (3, 6, 4, 5)  # No two sizes are equal, so that a mistaken axis shows.
 CHANNELS = SHAPE[1]
 EPS = 1e-3
+# Where a block hands a tensor to the features that have a method of this name, and takes it back.
+PLACES = ("before_norm", "after_norm", "after_activation", "at_block_end")
 
 ACTIVATIONS = {
     None: nn.Identity,
@@ -66,7 +68,6 @@ def _library(name):
     return importlib.import_module(name)
 
 
-# Each builds a module, given the class of its activation if it is one of those that contain it.
 IMAGE_NORMS = {
     "batch": lambda: nn.BatchNorm2d(CHANNELS, EPS),
     "instance": lambda: nn.InstanceNorm2d(CHANNELS, EPS, affine=True, track_running_stats=True),
@@ -80,6 +81,7 @@ TOKEN_NORMS = {
     "written layer": lambda: _registered(WrittenLayerNorm)(CHANNELS),
     "diffusers rms": lambda: _library("diffusers.models.normalization").RMSNorm(CHANNELS, EPS),
 }
+# Each of these is given the class of its activation.
 NORMS_WITH_ACTIVATION = {
     "timm": lambda activation: _library("timm.layers").BatchNormAct2d(
         CHANNELS, EPS, act_layer=activation, inplace=False
@@ -152,7 +154,10 @@ class Call(nn.Module):
 class Block(nn.Module):
     def __init__(self, design, features, calls_functions):
         super().__init__()
-        self.design, self.features, self.calls_functions = design, features, calls_functions
+        self.design, self.calls_functions = design, calls_functions
+        self.visitors = {
+            place: [each for each in features if hasattr(each, place)] for place in PLACES
+        }
         self.has_tokens = design.norm in TOKEN_NORMS
         self.in_place = False
         self.plainly_masked = []  # In a masked stock model, the norms that need the mask.
@@ -171,7 +176,7 @@ class Block(nn.Module):
 
     @property
     def keeps_norm_output(self):
-        """Whether the stock norm's backward may read its output, so that nothing may write to it."""
+        """Whether the stock norm's backward may read its output, which forbids a write."""
         return self.design.norm in NORMS_WITH_ACTIVATION and self.design.activation != "silu"
 
     def forward(self, x, mask):
@@ -203,7 +208,7 @@ class Block(nn.Module):
 
     def _visit(self, place, tensor, *others):
         """The loop is not in `forward`, since Dynamo gives up a frame that breaks in a loop."""
-        for feature in self.features:
+        for feature in self.visitors[place]:
             tensor = getattr(feature, place)(self, tensor, *others)
         return tensor
 

@@ -28,7 +28,8 @@ class Run:
         # Hooks of the old kind, and Dynamo at each graph break, have much to say.
         with torch.random.fork_rng(devices=()), warnings.catch_warnings(action="ignore"):
             self._build()
-            for self.step in range(self.case.steps):
+            for step in range(self.case.steps):
+                self.step = step
                 for feature in self.features if self.step else ():
                     feature.between_steps(self.model, self.step % 2 == 1)
                 self._draw_state()
