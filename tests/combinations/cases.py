@@ -71,7 +71,7 @@ class Case:
             others = [design for design in _OTHER_DESIGNS if design.norm in names]
             drawn = [rng.choice(_IMAGE_DESIGNS), rng.choice(others)]
         needed = [FEATURES[name].block for name in self.features if FEATURES[name].block]
-        if needed and self.route.backend and not self.is_long:
+        if self.route.backend and not self.is_long and (needed or len(self.features) <= 2):
             del drawn[1]  # Each block takes time to compile.
         designs = list(dict.fromkeys(drawn + needed))
         rng.shuffle(designs)
@@ -173,7 +173,11 @@ def quick():
     inside = [
         name for name, each in FEATURES.items() if not (each.breaks_graph or each.hides_faults)
     ]
-    for route, others in ((backend, inside), (convert_backend, ["Masked"])):
+    for route, others in (
+        (backend, inside),
+        (convert_backend, ["Masked"]),
+        (convert_aot, ["Masked"]),
+    ):
         compiled(route, pairs(route) & {frozenset(["Checkpoint", name]) for name in others})
     compiled(convert_backend, singles(["Masked", "RecomputeOption", "InputWrittenThroughData"]))
     return cases
@@ -197,8 +201,8 @@ def long(seed=0):
 def _any_case(rng, route):
     candidates, names = suited(route), []
     # anynorm's own features and checkpointing have the most ways to go wrong, so they come often.
-    favoured = [name for name in candidates if FEATURES[name].group in ("recompute", "checkpoint")]
-    favoured += [name for name in candidates if name == "Masked"] * 2
+    groups = ("recompute", "mask", "checkpoint")
+    favoured = [name for name in candidates if FEATURES[name].group in groups]
     for name in rng.sample(favoured, rng.randint(0, 3)) + rng.sample(candidates, rng.randint(2, 5)):
         if name not in names and all(can_meet(name, other) for other in names):
             names.append(name)

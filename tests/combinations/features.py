@@ -49,11 +49,17 @@ class Feature:
     def prepare(self, model, case):
         """Change the stock model, before the route is applied."""
 
+    def wrap(self, run):
+        """Replace `run.call` or `run.backward`, after the route is applied."""
+
     def between_steps(self, model, is_changed):
         """Change a setting, or change it back."""
 
     def around_step(self, run):
         return nullcontext()
+
+    def mask(self, run):
+        """The mask for the next forward pass, if this feature gives it one."""
 
     def around_forward(self, run, mask):
         return nullcontext()
@@ -89,16 +95,29 @@ class RecomputeBlock(Feature):
         return anynorm.recompute() if run.is_ours else nullcontext()
 
 
-class Masked(Feature):
-    """Each forward pass has a mask of its own."""
+class _Masking(Feature):
+    """Each forward pass from the step `first_step` on has a mask of its own."""
+
+    group = "mask"
 
     @staticmethod
     def suits(route):
         return route.converts or route.calls_functions
 
+    def mask(self, run):
+        return run.draw_mask() if run.step >= self.first_step else None
+
     def around_forward(self, run, mask):
-        is_needed = run.is_ours and run.case.route.converts
+        is_needed = run.is_ours and run.case.route.converts and mask is not None
         return anynorm.masked(run.model, mask) if is_needed else nullcontext()
+
+
+class Masked(_Masking):
+    first_step = 0
+
+
+class MaskedInLaterStep(_Masking):
+    first_step = 1
 
 
 # Checkpointing
@@ -128,6 +147,15 @@ class SelectiveCheckpoint(_Checkpointing):
         kept = [torch.ops.aten.convolution.default, torch.ops.aten.addmm.default]
         contexts = partial(create_selective_checkpoint_contexts, kept)
         model.checkpoint = partial(checkpoint, use_reentrant=False, context_fn=contexts)
+
+
+class CheckpointAroundModel(Feature):
+    """It encloses all that a route has set up, and any checkpoints of the blocks."""
+
+    hides_faults = True
+
+    def wrap(self, run):
+        run.call = partial(checkpoint, run.call, use_reentrant=False)
 
 
 # Layers
@@ -408,7 +436,7 @@ class OldBackwardHook(Feature):
 
     def prepare(self, model, case):
         # A masked norm has no stock operator to compare with, so there the hook changes nothing.
-        hook = (lambda *_: None) if case.has("Masked") else _scale_first_gradient
+        hook = (lambda *_: None) if case.in_group("mask") else _scale_first_gradient
         for norm in model.norms():
             norm.register_backward_hook(hook)
 
@@ -493,15 +521,18 @@ class Profiled(Feature):
     def profile(self, run):
         with torch.autograd.profiler.profile() as profile:
             yield
-        if not any(map(_may_call_for_stock, run.features)):
+        # A profile has only the events of its own thread.
+        if not (
+            run.case.has("BackwardInOtherThread") or any(map(_may_call_for_stock, run.features))
+        ):
             names = {event.name for event in profile.function_events}
             kernels = [name for name in names if re.fullmatch(r"anynorm\.\w+_backward", name)]
             assert kernels, "no kernel ran in backward"
 
 
 def _may_call_for_stock(feature):
-    watchers = _Mode | SelectiveCheckpoint | OldBackwardHook | TorchPatched
-    return isinstance(feature, watchers | _WritesInput) or feature.breaks_graph
+    kinds = _Mode | SelectiveCheckpoint | TorchPatched | _WritesInput
+    return isinstance(feature, kinds) or feature.breaks_graph
 
 
 # The course of a step
@@ -517,13 +548,33 @@ class BackwardInsideBlocks(Feature):
     hides_faults = True
 
 
+def _in_other_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
 class EvaluationInOtherThread(Feature):
     """A thread that is in none of the step's `with` blocks calls the model meanwhile."""
 
     def after_forward(self, run):
-        with ThreadPoolExecutor(1) as pool:
-            y = pool.submit(torch.no_grad()(run.call), run.draw(), None).result()
+        y = _in_other_thread(torch.no_grad()(run.call), run.draw(), None)
         run.record("other thread's output", y)
+
+
+class BackwardInOtherThread(Feature):
+    """As it is on a GPU."""
+
+    def wrap(self, run):
+        run.backward = partial(_in_other_thread, run.backward)
+
+
+class InferenceBeforeStep(Feature):
+    """What this leaves in a cache must not be used in training."""
+
+    def around_step(self, run):
+        with torch.inference_mode():
+            run.record("output in inference", run.call(run.draw(), None))
+        return nullcontext()
 
 
 class _MoreBackward(Feature):

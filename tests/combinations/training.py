@@ -44,6 +44,11 @@ class Run:
     def draw(self, shape=SHAPE):
         return torch.randn(shape, generator=self.generator).to(self.dtype)
 
+    def draw_mask(self):
+        mask = torch.rand(SHAPE[:1] + SHAPE[2:], generator=self.generator) < 0.6
+        mask[:, 0] = True  # Every statistic has enough values to be well conditioned.
+        return mask
+
     def record(self, name, tensor):
         self.values[f"step {self.step}: {name}"] = (
             None if tensor is None else tensor.detach().clone()
@@ -63,11 +68,13 @@ class Run:
             torch.compiler.reset()
         if self.is_ours:
             self.call = case.route.apply(self.model, case.has("RecomputeOption"))
-            return
-        if case.has("Masked"):
+        elif case.in_group("mask"):
             self.model.mask_plainly()
         if self.backend:
             self.call = torch.compile(self.model, backend=self.backend)
+        self.backward = torch.Tensor.backward
+        for feature in self.features:
+            feature.wrap(self)
 
     def _note_distance_to_kink(self, module, args):
         # A value that was masked or dropped is exactly 0 in every dtype.
@@ -89,18 +96,14 @@ class Run:
             )
             tensor.copy_(1 + noise.clamp(-2, 2) / 4 if is_scale else noise * 0.4)
 
-    def _draw_mask(self):
-        mask = torch.rand(SHAPE[:1] + SHAPE[2:], generator=self.generator) < 0.6
-        mask[:, 0] = True  # Every statistic has enough values to be well conditioned.
-        return mask
-
     def _forward_and_backward(self):
         self.inputs, loss = [], 0
         with ExitStack() as blocks:
             for index in range(2 if self.case.has("SecondForward") else 1):
                 blocks.close()
                 x, dy = self.draw().requires_grad_(), self.draw()
-                mask = self._draw_mask() if self.case.has("Masked") else None
+                masks = [feature.mask(self) for feature in self.features]
+                mask = next((each for each in masks if each is not None), None)
                 for feature in self.features:
                     blocks.enter_context(feature.around_forward(self, mask))
                 y = self.call(x, mask)
@@ -113,7 +116,7 @@ class Run:
                 blocks.close()
             for feature in self.features:
                 loss = feature.before_backward(self, loss)
-            loss.backward()
+            self.backward(loss)
         for feature in self.features:
             feature.after_backward(self)
 
