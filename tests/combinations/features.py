@@ -448,7 +448,8 @@ class TensorHook(Feature):
         return x
 
     def after_norm(self, block, y):
-        if y.requires_grad:
+        # Stock instance norm returns a view, and PyTorch loses the hooks of a view that is changed.
+        if y.requires_grad and not (block.in_place and block.design.norm == "instance"):
             y.register_hook(lambda gradient: gradient * 1.5)
         return y
 
