@@ -9,7 +9,7 @@ import torch
 import anynorm
 from anynorm import layer_norm
 from anynorm._dispatch import cache
-from support import noise, values
+from support import Backend, noise, values
 
 
 def swish(beta):
@@ -63,6 +63,27 @@ def test_backward_has_the_constants_of_its_own_forward(backend, way):
         found = torch.autograd.grad(loss, (x, gate), create_graph=way == "twice differentiable")
         expected = torch.autograd.grad(in_float64(x, gate, beta).square().sum(), (x, gate))
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_compiled_autograd_has_the_constants_of_each_forward():
+    x, gate = torch.from_numpy(noise((3, 20))).requires_grad_(), torch.from_numpy(noise((3, 20)))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        run_backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+        for beta in (0.5, 3.0):
+            x.grad = None
+            run_backward(gated_swish(Backend("cpu", "torch"), x, gate, beta).sum())
+
+            (expected,) = torch.autograd.grad(in_float64(x, gate, beta).sum(), x)
+            torch.testing.assert_close(x.grad, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.interpreter
+def test_a_prepared_call_follows_a_changing_constant(backend):
+    x, factor = backend.array(np.float32([[-1, 1]])), [2.0]
+    call = backend(anynorm.prepare, layer_norm, x, 2, eps=0, activation=lambda z, m: z * factor[0])
+
+    for factor[0] in (2.0, 3.0):
+        np.testing.assert_allclose(values(call(x)), [[-factor[0], factor[0]]], rtol=1e-6)
 
 
 @pytest.mark.interpreter

@@ -58,6 +58,12 @@ def test_a_kernel_takes_the_checksum_in_any_schedule(small_machine, monkeypatch,
         assert_right_checksums(CPU, *sweep_case(sweep, lane, run, dtype))
 
 
+def test_masked_positions_and_gates_are_in_the_checksum():
+    fn, given = sweep_case("layer", 45, 7)
+    extra = {"mask": noise((7, 45), seed=1) > 0, "gate": noise((7, 45), seed=2)}
+    assert_right_checksums(CPU, fn, given | extra)
+
+
 def test_the_checksum_of_a_narrowed_or_transposed_output_is_right():
     x = noise((70, 45), "float64")
     given = {"input": x, "normalized_shape": 45}

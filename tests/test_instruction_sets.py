@@ -11,6 +11,7 @@ import pytest
 
 pytest.importorskip("llvmlite.binding")
 
+from test_checksum import assert_right_checksums
 from test_memory import guard  # noqa: F401 (fixture)
 
 import anynorm
@@ -244,3 +245,12 @@ def test_widened_parameters_follow_the_sample(use, instruction_set):
     use(instruction_set)
 
     check(CPU, anynorm.layer_norm, x, 83, weight, bias, gradients=False)
+
+
+@pytest.mark.parametrize("sweep", ["layer", "batch-last"])
+@pytest.mark.parametrize("instruction_set", SETS[-2:], ids=lambda each: type(each).__name__)
+def test_the_narrower_sets_take_the_same_checksum(use, instruction_set, sweep):
+    use(instruction_set)
+    for lane in (3, 47, 530):
+        fn, given = sweep_case(sweep, lane, 5, "bfloat16", mean=1)
+        assert_right_checksums(CPU, fn, given | {"activation": "silu"})

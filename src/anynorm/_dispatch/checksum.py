@@ -1,5 +1,7 @@
 """The checksum of any array, which tells later whether its bits are still the same."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,9 +31,14 @@ def checksum(array: Array) -> Any:
     words = array.nbytes // word_bytes
     if why_no_cpu_kernels():
         return reference.checksum(address, words, word_bytes)
+    return _on_cpu()(address, words, word_bytes, framework_of(array, "array"))
+
+
+@cache  # An import statement takes a microsecond even when it has nothing to do.
+def _on_cpu() -> Callable[..., int]:
     from .._backends.cpu import checksum as on_cpu  # It imports LLVM.
 
-    return on_cpu.checksum(address, words, word_bytes, framework_of(array, "array"))
+    return on_cpu.checksum
 
 
 def _without_gaps(tensor: Array) -> Array:

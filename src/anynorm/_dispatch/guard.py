@@ -15,7 +15,6 @@ none of the example's arrays alive.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,7 @@ class Guard:
         if activations.beyond_float32(example):  # Whether it is refused depends on the call.
             self.routine.require("{}({}, {}) == {}", activations.trace, variable, keyword, example)
             return example
-        found = self.routine.read("{}({})", partial(_constants, keyword, example), variable)
+        found = self.routine.read("{}({})", _Constants(keyword, example).read, variable)
         self.routine.require("{} is not None", found)
         # Even the example may fail that test, and then runs with the constants that it had first.
         found = self.routine.read("{} or {}", found, example.constants)
@@ -178,11 +177,26 @@ class Guard:
         return (size for size in candidates if self.trace.example(size) == example)
 
 
-def _constants(keyword: str, example: Program, function: Any) -> tuple[Any, ...] | None:
-    """The constants of an activation function, if it is like `example` in all else."""
-    program = activations.trace(function, keyword)
-    is_alike = program.steps == example.steps and not activations.beyond_float32(program)
-    return program.constants if is_alike else None
+class _Constants:
+    """Reads the constants of an activation function, if it is like `example` in all else.
+
+    As a rule they are those of the last call. Seeing that takes half the time of reading them.
+    """
+
+    def __init__(self, keyword: str, example: Program) -> None:
+        self.keyword, self.example = keyword, example
+        self.last: tuple[str, tuple[Any, ...] | None] = "", None
+
+    def read(self, function: Any) -> tuple[Any, ...] | None:
+        recording = activations.record(function, self.keyword)
+        text = repr(recording)  # In text, NaN equals itself and -0.0 differs from 0.0.
+        last_text, constants = self.last
+        if text != last_text:
+            program = activations.trace(activations.replay(recording), self.keyword)
+            fits = program.steps == self.example.steps and not activations.beyond_float32(program)
+            constants = program.constants if fits else None
+            self.last = text, constants
+        return constants
 
 
 def is_plain(value: Any) -> bool:

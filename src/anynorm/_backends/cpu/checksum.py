@@ -1,6 +1,8 @@
 """The checksum of an array that exists already, on the kernels' threads."""
 
-from array import array
+import struct
+from collections.abc import Callable
+from functools import cache, partial
 
 from ..._frameworks.protocol import Framework
 from ..._plan.spec import ceil_div
@@ -12,19 +14,29 @@ from .runtime.builtin import HEAD
 
 # Fewer words do not repay waking a thread, or releasing the GIL.
 _SHARE_WORDS = 1 << 15
+_ARGUMENTS = struct.Struct("3Qi")  # The rest of the geometry, as `trace_checksum` describes it.
 
 
 def checksum(address: int, words: int, word_bytes: int, framework: Framework) -> int:
     is_large = words >= 2 * _SHARE_WORDS
     team, parallel = threads.team(framework) if is_large else (1, 0)
     shares = max(1, min(team, words // _SHARE_WORDS))
-    header = dict.fromkeys(HEADER, 0)
-    header |= {"kernel": _kernel(word_bytes), "parallel": parallel, "team": team}
-    header["shares.MAIN"] = shares
-    geometry = array("Q", [*header.values(), address, words, ceil_div(words, shares), 0])
-    if compiled.invoke()(HEAD.pack(compiled.driver(), is_large), (geometry,)):
+    run, header = _prepared(word_bytes, team, parallel, shares, is_large)
+    geometry = bytearray(header + _ARGUMENTS.pack(address, words, ceil_div(words, shares), 0))
+    if run((geometry,)):
         raise MemoryError("anynorm could not allocate a kernel's scratch memory")
-    return memoryview(geometry).cast("B").cast("i")[-2]
+    return _ARGUMENTS.unpack_from(geometry, len(header))[-1]
+
+
+@cache
+def _prepared(
+    word_bytes: int, team: int, parallel: int, shares: int, releases_gil: bool
+) -> tuple[Callable[[tuple[bytearray]], int], bytes]:
+    """The way into the driver, and the start of the geometry."""
+    given = {"kernel": _kernel(word_bytes), "parallel": parallel, "team": team}
+    words = dict.fromkeys(HEADER, 0) | given | {"shares.MAIN": shares}
+    run = partial(compiled.invoke(), HEAD.pack(compiled.driver(), releases_gil))
+    return run, struct.pack(f"{len(words)}Q", *words.values())
 
 
 @once
