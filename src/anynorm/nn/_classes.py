@@ -21,6 +21,7 @@ from .._frameworks.torch.compat import (
     CALLED_BY_BOTH,
     COMPOSABLE_WRAPPERS,
     before_replication,
+    has_hook_on_last_node,
     own_buffers,
 )
 from .._frameworks.torch.guards import is_allocated
@@ -134,7 +135,7 @@ def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]
     # The function below cannot see this file's globals.
     base: Any = Converted
     replaced, masking_of, refuse = stock.forward, masking, refuse_mask
-    after_refusal, premises_hold = _after_refusal, _routing.premises_hold
+    after_refusal, premises_hold, run_stock = _after_refusal, _routing.premises_hold, _run_stock
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may have kept this method since before `revert`.
@@ -148,7 +149,7 @@ def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]
                     return ours(self, *args, **kwargs)
                 except (TypeError, ValueError) as error:
                     return after_refusal(self, error, stock.forward, args, kwargs)
-        return stock.forward(self, *args, **kwargs)
+        return run_stock(stock.forward, self, *args, **kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but takes its names from this function's
     # globals. Dynamo limits the compilations of a code object, so each class gets its own.
@@ -158,6 +159,15 @@ def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]
     either.__doc__, either.__module__ = ours.__doc__, "anynorm.nn"
     either.is_converted = True
     return either
+
+
+def _run_stock(forward: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() and has_hook_on_last_node(module):
+        # Dynamo compiles no frame of PyTorch's own modules, so such a hook sees a stock node.
+        from .._frameworks.torch.untraced import untraced
+
+        return untraced(forward, module, *args, **kwargs)
+    return forward(module, *args, **kwargs)
 
 
 def _after_refusal(

@@ -17,13 +17,16 @@ from ._runs import normalize, refuse_mask
 
 def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
     """The forward of any module with the attributes of PyTorch's batch norm."""
-    mean, var = parameter(module, "running_mean"), parameter(module, "running_var")
-    training, momentum, counter = module.training, module.momentum, None
+    training, momentum = module.training, module.momentum
+    mean = var = counter = None
+    if not training or module.track_running_stats:
+        mean, var = parameter(module, "running_mean"), parameter(module, "running_var")
     if not training:
         training = mean is None and var is None
-    elif not module.track_running_stats:
-        mean = var = None
-    elif (counter := parameter(module, "num_batches_tracked")) is not None:
+    elif (
+        module.track_running_stats
+        and (counter := parameter(module, "num_batches_tracked")) is not None
+    ):
         # Count before the call, because checkpointing may stop a recomputation inside the norm.
         counter.add_(1)
         if momentum is None:
