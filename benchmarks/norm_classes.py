@@ -5,8 +5,8 @@
 A class counts if it is a module named like a norm, or derived from one of PyTorch's, and its own
 code takes a statistic. Blocks that leave this to a child do not count. Each class that `convert`
 takes is then verified against its stock self, on other weights and inputs than the probe's, and
-again with each of its switches flipped. Then each of its attributes is changed after `convert`, which
-must have the effect that it has on the stock module. The exit status is 1 if a class is wrong.
+again with each of its switches flipped. Then each of its attributes is changed after `convert`,
+which must have its stock effect. The exit status is 1 if a class is wrong.
 """
 
 import argparse

@@ -118,6 +118,48 @@ def test_a_later_change_has_its_stock_effect(monkeypatch, change, route):
     assert_close(run(x), stock.double()(x.double()), scale=2.0)
 
 
+@each_route
+def test_a_variable_of_a_closure_is_a_premise(route):
+    factor = 1
+
+    def forward(self, x):
+        return rms(x, self.eps) * self.weight * factor
+
+    (stock, ours), x = registered(with_forward(forward)), noise(3, 8)
+    run = route(ours)
+    run(x)
+
+    factor = 2
+
+    assert_close(run(x), stock.double()(x.double()), scale=4.0)
+
+
+def test_code_behind_a_switch_is_a_premise_only_if_it_can_run():
+    def forward(self, x):
+        if self.is_negated:
+            return torch.neg(x)
+        if self.eps or self.is_negated:
+            x = torch.clone(x)
+        return rms(x, self.eps) * self.weight
+
+    _, ours = registered(with_forward(forward, Flexible))
+
+    labels = {binding.label for binding in ours._premises.bindings}
+    assert "torch.clone" in labels and "torch.neg" not in labels
+
+
+def test_a_base_that_is_called_by_name_has_premises_too():
+    cls = with_forward(lambda self, x: nn.LayerNorm.forward(self, x), nn.LayerNorm)
+    anynorm.nn.register(cls)
+    stock, x = cls(8, elementwise_affine=False), noise(3, 5, 8)
+    ours = converted(stock)
+    assert type(ours) is not cls
+
+    stock.normalized_shape = ours.normalized_shape = (5, 8)
+
+    assert torch.equal(ours(x), stock(x))
+
+
 def test_report_names_the_change_and_kernels_return_once_it_is_undone():
     (_, ours), x = registered(Flexible), noise(3, 8)
 

@@ -6,6 +6,9 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+_PREFIXES = ("EXTENDED_ARG", "TO_BOOL")  # These only prepare the next instruction.
+_JUMPS_IF_FALSE = ("POP_JUMP_IF_FALSE", "POP_JUMP_FORWARD_IF_FALSE")
+
 
 class Read(NamedTuple):
     """A variable, and the attributes that are taken of it one after the other."""
@@ -16,10 +19,13 @@ class Read(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def reads(code: CodeType) -> tuple[Read, ...]:
-    """Each read in `code` and in the functions that it defines, once."""
+def reads(code: CodeType, switched_off: frozenset[str] = frozenset()) -> tuple[Read, ...]:
+    """Each read in `code` and in the functions that it defines, once.
+
+    The body of an `if self.name:` is left out if the name is among those `switched_off`.
+    """
     found = [Read(False, "", ())]
-    for instruction in dis.get_instructions(code):
+    for instruction in _live_instructions(code, switched_off):
         operation, argument = instruction.opname, instruction.argval
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             found[-1] = found[-1]._replace(attributes=(*found[-1].attributes, argument))
@@ -33,12 +39,29 @@ def reads(code: CodeType) -> tuple[Read, ...]:
             # From Python 3.13 on, one instruction may name two variables.
             variables = argument if isinstance(argument, tuple) else (argument,)
             found += [Read(False, variable, ()) for variable in variables]
-        elif operation != "EXTENDED_ARG":
+        else:
             found.append(Read(False, "", ()))
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             found += reads(constant)
     return tuple(dict.fromkeys(each for each in found if each.variable or each.attributes))
+
+
+def _live_instructions(code: CodeType, switched_off: frozenset[str]) -> list[dis.Instruction]:
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PREFIXES]
+    jumps = [each for each in instructions if each.opcode in dis.hasjrel]
+    dead: set[int] = set()
+    for load, attribute, jump in zip(
+        instructions, instructions[1:], instructions[2:], strict=False
+    ):
+        is_self = load.opname.startswith("LOAD_FAST") and (load.argval,) == code.co_varnames[:1]
+        is_switch = attribute.opname == "LOAD_ATTR" and attribute.argval in switched_off
+        if is_self and is_switch and jump.opname in _JUMPS_IF_FALSE:
+            # In `if other or self.name:`, another jump leads into the body.
+            span = range(attribute.offset, jump.argval)
+            if not any(each.argval in span and each.offset not in span for each in jumps):
+                dead.update(range(jump.offset + 1, jump.argval))
+    return [each for each in instructions if each.offset not in dead]
 
 
 def constants(code: CodeType | tuple[Any, ...]) -> Iterator[Any]:

@@ -60,6 +60,10 @@ class Reach:
         self.patches: list[Binding] = []
         self.words: set[str] = set()  # The attributes and strings in the code outside PyTorch.
         self._cls, self._module, self._ignoring = cls, module, ignoring
+        # The code behind these cannot run while they are false, which is itself a premise.
+        attributes = {} if module is None else vars(module)
+        false = {name for name, value in attributes.items() if value is False}
+        self._switched_off = frozenset(false - set(ignoring))
         self._followed: set[tuple[Any, Path | None]] = set()
         # The objects that the code passes on or gives another name, so that any word may be read.
         self._escaped: dict[Path, Any] = {}
@@ -122,7 +126,7 @@ class Reach:
         if not is_pytorchs:
             strings = (each for each in constants(code) if isinstance(each, str))
             self.words.update(each for each in strings if each.isidentifier())
-        for read in reads(code):
+        for read in reads(code, self._switched_off if path == () else frozenset()):
             if not (is_pytorchs or read.is_global):
                 self.words.update(read.attributes)
             if read.is_global:
