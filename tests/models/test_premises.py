@@ -134,6 +134,21 @@ def test_a_variable_of_a_closure_is_a_premise(route):
     assert_close(run(x), stock.double()(x.double()), scale=4.0)
 
 
+@each_route
+def test_a_global_of_code_without_a_python_module_is_a_premise(route):
+    def forward(self, x):
+        return rms(x, self.eps) * self.weight * (2 if IS_DOUBLED else 1)
+
+    namespace = {"rms": rms, "IS_DOUBLED": False, "__builtins__": __builtins__}
+    stock, ours = registered(with_forward(types.FunctionType(forward.__code__, namespace)))
+    run, x = route(ours), noise(3, 8)
+    run(x)
+
+    namespace["IS_DOUBLED"] = True
+
+    assert_close(run(x), stock.double()(x.double()), scale=4.0)
+
+
 def test_code_behind_a_switch_is_a_premise_only_if_it_can_run():
     def forward(self, x):
         if self.is_negated:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ._bytecode import Read, constants, reads
+from ._namespaces import CONTENTS, globals_of, variable_of
 from ._premises import ABSENT, Binding, Premises, Setting, Test
 
 Path = tuple[str, ...]
@@ -117,7 +118,7 @@ class Reach:
                     self._bind(torch, name, "torch", value)
 
     def _follow_code(self, function: FunctionType, path: Path | None, this: Any) -> None:
-        code, home = function.__code__, _home(function)
+        code, home = function.__code__, globals_of(function)
         home_name = function.__globals__.get("__name__", "")
         is_pytorchs = _package(home_name) == "torch"
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -136,7 +137,9 @@ class Reach:
                     )
             elif read.variable in cells and read.variable != "__class__":
                 label = f"{function.__name__}'s {read.variable}"
-                self._read_global(cells[read.variable], ("cell_contents", *read.attributes), label)
+                self._read_global(
+                    variable_of(cells[read.variable]), (CONTENTS, *read.attributes), label
+                )
             elif path is not None and read.variable == first:
                 if read.attributes:
                     self._read_setting(path, this, read.attributes)
@@ -151,7 +154,7 @@ class Reach:
         # A decorator's wrapper hands its first argument to the function in its closure.
         if path is not None and path in self._escaped:
             for cell in cells.values():
-                self._follow(_attribute(cell, "cell_contents"), path, this)
+                self._follow(_attribute(cell, CONTENTS), path, this)
 
     def _is_method(self, read: Read) -> bool:
         name = read.attributes[0]
@@ -217,7 +220,7 @@ class Reach:
         expected = copy.copy(value) if is_container else value
         if is_plain(value):
             expected = copy.deepcopy(value)
-        label = label if name == "cell_contents" else f"{label}.{name}"
+        label = label if name == CONTENTS else f"{label}.{name}"
         binding = self.bindings[id(owner), name] = Binding(owner, name, test, expected, label)
         if _is_patch(owner, name, value):
             self.patches.append(binding)
@@ -277,26 +280,8 @@ class Reach:
 def _attribute(owner: Any, name: str) -> Any:
     try:
         return getattr(owner, name, ABSENT)
-    except ValueError:  # An empty cell.
+    except (NameError, ValueError):  # An empty cell.
         return ABSENT
-
-
-def _home(function: FunctionType) -> Any:
-    """An object whose attributes are the globals of `function`."""
-    home = sys.modules.get(function.__globals__.get("__name__", ""))
-    if getattr(home, "__dict__", None) is function.__globals__:
-        return home
-    return _HOMES.setdefault(id(function.__globals__), _Globals(function.__globals__))
-
-
-class _Globals:
-    """Stands for the Python module of code that has none, such as a doctest's."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.__dict__ = namespace
-
-
-_HOMES: dict[int, _Globals] = {}
 
 
 def _is_lasting(value: Any) -> bool:
