@@ -104,7 +104,7 @@ def test_a_checkpointed_norm_runs_its_kernels_exactly_if_the_report_says_so(way)
         for event in profile.events()
     )
     assert kernels == (0 if way is selective else 4)
-    assert anynorm.report(run).startswith("fused: 0" if way is selective else "fused: 4")
+    assert ("fused: 0" if way is selective else "left: 0") in anynorm.report(run)
 
 
 def test_a_checkpoint_that_is_told_not_to_preserve_its_random_numbers_draws_new_ones():
