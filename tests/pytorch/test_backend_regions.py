@@ -360,6 +360,19 @@ def test_a_graph_with_an_unknown_operator_goes_to_aot_autograd_and_keeps_its_ker
     assert "anynorm::forward" in {event.name for event in profile.events()}
 
 
+class NormAndSiLU(nn.GroupNorm):
+    def forward(self, x):
+        return F.silu(super().forward(x))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_an_old_backward_hook_sees_the_gradients_of_the_stock_operator():
+    model = nn.Sequential(NormAndSiLU(2, 6), NormAndSiLU(2, 6))
+    model[1].register_backward_hook(lambda _, inputs, outputs: (inputs[0] * 3, *inputs[1:]))
+
+    assert_trains_as_stock(model, images(), run=torch.compile(model, backend="anynorm"))
+
+
 def test_dropout_after_a_fused_norm_draws_the_stock_mask():
     def function(x):
         return F.conv2d(F.dropout(F.instance_norm(x).relu()), channels_last(x[..., :1, :2]))

@@ -1,8 +1,13 @@
 """What code outside the graph may do to tensors that only a fused call would save."""
 
+import copy
+
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
+
+import anynorm
 
 from .cases import assert_same_step, images
 from .test_backend import Rewritten, channels_last, gn, llama, ln, rms
@@ -47,6 +52,20 @@ def test_inputs_and_results_may_be_written_to_where_the_stock_model_allows_it(na
 
     assert_same_step(gradients(graph.run, torch.float32), gradients(PROGRAMS[name], torch.float64))
     assert len(graph.norms) == 1
+
+
+@pytest.mark.parametrize("compiler", ["anynorm", "eager", "aot_eager"])
+def test_a_compiled_module_keeps_a_copy_of_its_input_where_the_stock_one_does(compiler):
+    def gradient(run, leaf):
+        x = channels_last(leaf.requires_grad_())
+        y = run(x)
+        x.data.mul_(x.data)
+        return {"x": torch.autograd.grad(y.sin().sum(), leaf)[0]}
+
+    stock = nn.Sequential(nn.InstanceNorm2d(6), nn.Tanh())
+    run = torch.compile(anynorm.convert(copy.deepcopy(stock)), backend=compiler, fullgraph=True)
+
+    assert_same_step(gradient(run, images()), gradient(stock, images().double()))
 
 
 def test_an_input_may_come_from_inference_mode_where_the_stock_model_allows_it():

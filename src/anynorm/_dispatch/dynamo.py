@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
-from .._frameworks.torch import compat, guards, hooks, marks, tensors
+from .._frameworks.torch import compat, compat_backend, guards, hooks, marks, tensors
 from .._frameworks.torch.collectives import group_name
 from .._frameworks.torch.untraced import untraced
 from .._plan import activations
@@ -20,6 +20,9 @@ from .recomputation import tracing
 from .request import RECOMPUTE, read_arrays, read_request
 from .results import results
 from .traced import check_traced
+
+# A keyword of a module's node: whether the stock module keeps a copy of its input for backward.
+COPIES_INPUT = "_copies_input"
 
 
 def record(function: str, values: Values, options: Arguments) -> Any:
@@ -87,8 +90,11 @@ def module_norm(function: str, /, **plain: Any) -> Any:
 
 def _run(function: str, plain: Arguments, in_module: bool) -> Any:
     arguments = restore(plain)
+    copies_input = bool(plain.get(COPIES_INPUT))
     if isinstance(arguments["input"], compat.TRACING_TENSORS):
-        found = _traced(function, arguments, in_module)
+        found = _traced(function, arguments, in_module, copies_input)
+    elif copies_input:
+        found = _keeping_a_copy(FUNCTIONS[function].public, arguments)
     else:
         found = FUNCTIONS[function].public(**arguments)
     if not plain.get("return_stats"):
@@ -103,9 +109,20 @@ def _run(function: str, plain: Arguments, in_module: bool) -> Any:
     return (*found[:place], stats.mean, stats.var, count, *found[place + 1 :])
 
 
+def _keeping_a_copy(run: Callable[..., Any], arguments: Arguments) -> Any:
+    """A module's call, of which backward does not read the input itself.
+
+    A returned sum is a copy that the kernel stores, and that no compiler can replace by the input.
+    """
+    if arguments.get("pre_gate") is not None:  # The sum is then a product.
+        return run(**arguments | {"input": arguments["input"].clone()})
+    y, _ = run(**arguments | {"return_sum": True})
+    return y
+
+
 def restore(plain: Arguments) -> Arguments:
     """The function's own arguments, from the plain data that `record` has made of them."""
-    arguments = dict(plain)
+    arguments = {keyword: value for keyword, value in plain.items() if keyword != COPIES_INPUT}
     for keyword in activations.KEYWORDS:
         if isinstance(recording := plain.get(keyword), tuple):
             arguments[keyword] = activations.replay(recording)
@@ -133,7 +150,7 @@ def _count(arguments: Arguments, mean: torch.Tensor, counts: torch.Tensor) -> An
     return count.long().item()
 
 
-def _traced(function: str, arguments: Arguments, in_module: bool) -> Any:
+def _traced(function: str, arguments: Arguments, in_module: bool, copies_input: bool) -> Any:
     try:
         arrays = read_arrays(function, arguments)
         if reason := custom_ops.fallback_reason(arrays, arguments.get("backend")):
@@ -149,7 +166,13 @@ def _traced(function: str, arguments: Arguments, in_module: bool) -> Any:
             recomputes = problem.request.recompute and handover.can_repeat(problem)
             with marks.marking(arrays["x"]) if recomputes else nullcontext():
                 handover.run(problem, arrays)
+        elif copies_input:
+            return _keeping_a_copy(
+                lambda **given: _traced(function, given, False, False), arguments
+            )
         else:
+            if problem.group is not None:
+                compat_backend.forbid_misplaced_donations()
             custom_ops.run(problem, arrays)
         return results(problem, arrays, arguments.get("stats"))
     except (TypeError, ValueError) as error:

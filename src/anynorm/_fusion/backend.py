@@ -34,6 +34,7 @@ class _Setting(NamedTuple):
     aot_autograd: bool  # With Inductor or without.
     is_checkpointed: bool
     is_selectively_checkpointed: bool
+    has_old_backward_hooks: bool
 
 
 def compile_graph(
@@ -65,9 +66,15 @@ def compile_graph(
         compat_backend.ends_at_graph_break(module), regions.has_shared_region(module)
     )
     checkpointed, selective = regions.checkpointed(module), regions.selectively_checkpointed(module)
+    has_old_backward_hooks = compat_backend.has_old_backward_hooks()
     for each in graphs:
         setting = _Setting(
-            inductor, recompute, aot_autograd, each in checkpointed, each in selective
+            inductor,
+            recompute,
+            aot_autograd,
+            is_checkpointed=each in checkpointed,
+            is_selectively_checkpointed=each in selective,
+            has_old_backward_hooks=has_old_backward_hooks,
         )
         _rewrite(each.graph, setting)
         each.recompile()
@@ -90,6 +97,8 @@ def _rewrite(graph: Graph, setting: _Setting) -> None:
     refusal = compat.lack_for_graphs()
     if refusal is None and reshapes_in_place(graph):
         refusal = "its graph changes a tensor's shape in place"
+    if refusal is None and setting.has_old_backward_hooks:
+        refusal = "a hook of register_backward_hook must see the stock operators' gradients"
     if refusal is not None:
         for norm in filter(None, map(patterns.find, graph.nodes)):
             if patterns.is_ours(norm.result):

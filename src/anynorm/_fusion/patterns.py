@@ -59,7 +59,7 @@ def called(node: Node) -> Match | None:
         arguments = bind(node, *names)
     else:
         return None
-    for name in ("name", "cudnn_enable", "cudnn_enabled"):
+    for name in ("name", "cudnn_enable", "cudnn_enabled", dynamo.COPIES_INPUT):
         arguments.pop(name, None)
     return Match(function, arguments, (node,), node)
 

@@ -8,13 +8,13 @@ import torch
 from torch.fx import Graph, Node
 
 from .._dispatch import dynamo
+from .._frameworks.torch.stock_layouts import is_copied_by
 from . import patterns
 from .effects import Effects, saved_keywords
-from .graph import is_module_state, operand_pairs, operation, value
+from .graph import is_module_state, operand_pairs, operation, same_shape, value
 from .match import Derived, Match, emitted
 
 _SAVE_THEIR_INPUT = {"pow", "square", "var", "silu", "gelu", "conv1d", "conv2d", "conv3d"}
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def with_copies(graph: Graph, effects: Effects, match: Match) -> Match:
@@ -31,9 +31,9 @@ def is_at_risk(effects: Effects, match: Match, saved: Node) -> bool:
     """Whether outside code can reach a tensor that the match saves, and stock operators do not."""
     if not value(match.result).requires_grad or not effects.is_seen_outside(saved):
         return False
-    # Parameters change only between steps, and a copy of one would cost every norm a call.
+    # A weight changes only between steps, and a copy of it would cost every norm a call.
     aliases = effects.aliases(saved)
-    if any(map(is_module_state, aliases)):
+    if any(map(is_module_state, aliases)) and not same_shape(saved, match.result):
         return False
     return not any(_saves(user, alias) for alias in aliases for user in alias.users)
 
@@ -43,8 +43,8 @@ def _saves(user: Node, operand: Node) -> bool:
     result, x = value(user), value(operand)
     if not (isinstance(result, torch.Tensor) and result.requires_grad):
         return False
-    if user.target is dynamo.norm or (patterns.is_ours(user) and not _is_input(user, operand)):
-        return True  # The model itself has given it to a kernel.
+    if patterns.is_ours(user):  # The model itself has given it to a kernel.
+        return not (user.kwargs.get(dynamo.COPIES_INPUT) and _is_input(user, operand))
     if norm := patterns.called(user):
         is_weight = operand is norm.arguments.get("weight")
         return is_weight or (_is_input(user, operand) and _saves_input(norm.function, x))
@@ -67,6 +67,4 @@ def _saves_input(function: str, x: torch.Tensor) -> bool:
     """Some of PyTorch's norms save a copy in another dtype or layout instead."""
     if function == "rms_norm":
         return x.element_size() >= 4
-    if function == "group_norm" and x.is_cpu and x.ndim in _CHANNELS_LAST:
-        return x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim])
-    return function not in ("group_norm", "instance_norm") or x.is_contiguous()
+    return not is_copied_by(function, x)

@@ -8,14 +8,13 @@ Such a module's kernel stores a copy too, in the pass that it makes anyway.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import functional
 from .._frameworks.torch.allocation import run_in_model
+from .._frameworks.torch.stock_layouts import CHANNELS_LAST, is_copied_by
 
 _PYTORCH_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def run_in_training(
@@ -30,7 +29,7 @@ def run_in_training(
     if function is functional.group_norm and _passes_for_channels_first(x):
         return run_in_model(function, (x.contiguous(), *args[1:]), options)
     if copies_input is None:
-        copies_input = _stock_keeps_a_copy(module, function, x)
+        copies_input = stock_keeps_a_copy(module, function, x)
     if not copies_input:
         return run_in_model(function, args, options)
     if "pre_gate" in options:  # The sum is then a product, from which backward cannot get `x`.
@@ -45,12 +44,12 @@ def _passes_for_channels_first(x: Tensor) -> bool:
     Its group norm then makes it contiguous, and so do its convolutions. If the norm alone kept it
     channels-last, the layouts of the following layers would mix, which costs copies in backward.
     """
-    if x.ndim not in _CHANNELS_LAST or x.shape[0] != 1 or x.is_contiguous():
+    if x.ndim not in CHANNELS_LAST or x.shape[0] != 1 or x.is_contiguous():
         return False
     return x.stride(0) < x.stride(2) * x.shape[2]
 
 
-def _stock_keeps_a_copy(module: nn.Module, function: Callable[..., Any], x: Tensor) -> bool:
+def stock_keeps_a_copy(module: nn.Module, function: Callable[..., Any], x: Tensor) -> bool:
     if function is functional.batch_norm:
         # Only a frozen one is written out, and we keep its input only for an activation.
         return hasattr(module, "act") and not hasattr(module, "track_running_stats")
@@ -59,6 +58,4 @@ def _stock_keeps_a_copy(module: nn.Module, function: Callable[..., Any], x: Tens
         return True  # The formula is written out, and its operators keep what they have computed.
     if (is_foreign or isinstance(module, nn.RMSNorm)) and x.element_size() < 4:
         return True
-    if function is functional.group_norm and x.is_cpu and x.ndim in _CHANNELS_LAST:
-        return not (x.is_contiguous() or x.is_contiguous(memory_format=_CHANNELS_LAST[x.ndim]))
-    return function in (functional.instance_norm, functional.group_norm) and not x.is_contiguous()
+    return not x.is_contiguous() and is_copied_by(function.__name__, x)

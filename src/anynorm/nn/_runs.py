@@ -19,7 +19,7 @@ from .._dispatch.request import RECOMPUTE
 from .._frameworks.recycling import RECYCLED_FROM
 from .._frameworks.torch.allocation import run_in_model
 from . import _masks
-from ._inputs import run_in_training
+from ._inputs import run_in_training, stock_keeps_a_copy
 from ._masks import Block
 from ._registered import run_with_mask
 
@@ -70,10 +70,14 @@ def normalize(
                 module, function, *args, copies_input=copies_input, **options
             ).sigmoid()
     if is_traced:
-        from .._dispatch.dynamo import record_for_module  # It is slow to import.
+        from .._dispatch.dynamo import COPIES_INPUT, record_for_module  # It is slow to import.
 
         if getattr(module, RECOMPUTES, False):
             options[RECOMPUTE] = True
+        if is_grad_enabled():
+            if copies_input is None:
+                copies_input = stock_keeps_a_copy(module, function, args[0])
+            options[COPIES_INPUT] = copies_input
         return record_for_module(function, args, options)
     x, activation = args[0], options.get("activation")
     if activation not in RECORDS.get(id(module), _EMPTY).noted:

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+
+from . import compat
 
 
 def higher_order_name(node: Node) -> str | None:
@@ -30,6 +33,41 @@ def enters_vmap(node: Node) -> bool:
 
 def compile_with_aot_autograd(module: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+
+def forbid_misplaced_donations() -> None:
+    """Keep the graph that is being compiled, which has an effect, from donating saved tensors.
+
+    Before PyTorch 2.13, AOTAutograd forgets the effect's token when it counts to those tensors. It
+    then takes the graph's last result for one of them, and fails if that is an integer.
+    """
+    if torch.__version__ >= "2.13" or not torch._functorch.config.donated_buffer:
+        return
+    if (translator := getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)) is not None:
+        undo = ExitStack()
+        undo.enter_context(torch._functorch.config.patch(donated_buffer=False))
+        translator.output.add_cleanup_hook(undo.close)
+
+
+def has_old_backward_hooks() -> bool:
+    """Whether the model that is being compiled has a hook of `register_backward_hook`.
+
+    Such a hook sits on the last autograd node of its module, and gets that node's gradients.
+    """
+    everywhere = torch.nn.modules.module
+    if everywhere._global_backward_hooks and not everywhere._global_is_full_backward_hook:
+        return True
+    roots, frame = [each.subject for each in compat.being_compiled()], inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            roots.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return any(
+        module._backward_hooks and not module._is_full_backward_hook
+        for root in roots
+        if isinstance(root, torch.nn.Module)
+        for module in root.modules()
+    )
 
 
 def ends_at_graph_break(module: GraphModule) -> bool:
