@@ -1,15 +1,19 @@
 """`convert(recompute=True)`."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import anynorm
-from anynorm._frameworks.torch import compat
+from anynorm._frameworks.torch import compat, hooks
 from support.saved import counted_recomputations, kept_bytes
 
 from .common import classes, converted, noise, shaken, step
@@ -87,13 +91,12 @@ def test_revert_leaves_nothing_behind():
     assert [set(vars(module)) for module in model.modules()] == before[1]
 
 
-def test_the_model_still_passes_for_its_stock_class():
+def test_the_model_keeps_its_class_and_other_tools_take_it():
     ours, plain = pair()
     x = noise(*IMAGE)
 
-    assert type(ours) == Network and str(type(ours)) == str(Network)  # noqa: E721
+    assert type(ours) is Network
     assert repr(ours) == repr(plain)
-    assert "Network (the model itself): recomputes" in anynorm.report(ours)
     assert anynorm.verify(ours, x).startswith("3 converted modules agree")
     for tool in (torch.jit.script, torch.fx.symbolic_trace):
         torch.testing.assert_close(tool(ours)(x), plain(x))
@@ -132,7 +135,7 @@ def test_an_exception_in_forward_leaves_no_hooks(error):
     with pytest.raises(error):
         ours(noise(*IMAGE))
 
-    assert compat.saved_tensors_hooks() is None
+    assert compat.saved_tensors_hooks() is None and not hooks.state.is_open
 
 
 def test_per_sample_gradients_work():
@@ -158,8 +161,9 @@ def test_llama_recomputes_with_and_without_its_own_checkpointing(library, checkp
     with counted_recomputations() as made:
         for each in models:
             output = each(tokens, labels=tokens, output_hidden_states=True)
-            output.loss.backward()
             assert len(output.hidden_states) == 3
+            loss, output = output.loss, None  # An output that is still held is not made again.
+            loss.backward()
 
     assert len(made) == (5 if checkpointing is None else 1)
     for found, expected in zip(*(each.parameters() for each in models), strict=True):
@@ -171,17 +175,81 @@ def test_recompute_must_be_a_flag():
         anynorm.convert(Network(), recompute="yes")
 
 
-class Registered(nn.Sequential):
-    def __init_subclass__(cls, *, name):
-        raise AssertionError("a converted class must not be registered")
+class Twice(nn.Sequential):
+    def forward(self, x):
+        return 2 * super(type(self), self).forward(x)
 
 
-def test_the_models_own_class_is_not_told_of_its_converted_twin_which_pickles_as_it():
-    model = anynorm.convert(Registered(nn.LayerNorm(4), nn.Linear(4, 4)), recompute=True)
+def test_a_model_may_call_super_with_its_own_type():
+    model = shaken(Twice(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 4)))
+    ours = anynorm.convert(copy.deepcopy(model), recompute=True)
 
-    assert type(model) is not Registered
-    assert pickle.loads(pickle.dumps(type(model))) is Registered
-    assert pickle.loads(pickle.dumps(type(model[0]))) is anynorm.nn.LayerNorm
+    assert recomputations(ours, converted(model), noise(6, 8)) == 1
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        partial(nn.LayerNorm, 8),
+        partial(nn.RMSNorm, 8),
+        partial(nn.GroupNorm, 2, 4),
+        partial(nn.BatchNorm1d, 4),
+        partial(nn.SyncBatchNorm, 4),
+        partial(nn.InstanceNorm1d, 4),
+    ],
+    ids=lambda norm: norm.func.__name__,
+)
+def test_a_load_with_weights_only_needs_only_the_modules_classes(norm):
+    model = shaken(Twice(nn.Linear(8, 8), norm(), nn.Linear(8, 4)))
+    ours = anynorm.convert(copy.deepcopy(model), recompute=True)
+    torch.save(ours, file := io.BytesIO())
+    with torch.serialization.safe_globals([*map(type, ours.modules()), set]):
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+    assert recomputations(loaded, converted(model), noise(6, 4, 8)) == 1
+
+
+def test_a_released_pickle_recomputes_and_reverts():
+    path = Path(__file__).parents[1] / "released" / "0.1.0-recompute.pickle"
+    stored = pickle.loads(path.read_bytes())
+    model = stored["model"]
+
+    with counted_recomputations() as made:
+        found = torch.autograd.grad(model(stored["x"]).square().sum(), list(model.parameters()))
+
+    torch.testing.assert_close(found, stored["gradients"], rtol=1e-4, atol=1e-4)
+    assert len(made) == 3
+    assert type(model[1]) is nn.TransformerEncoderLayer and type(model[2]) is nn.RMSNorm
+    assert b"anynorm" not in pickle.dumps(anynorm.revert(model))
+
+
+class Scaled(Network):
+    scale = 1
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_its_own_forward(duplicate):
+    model, x = anynorm.convert(Scaled(), recompute=True), noise(*IMAGE)
+    other = duplicate(model)
+    other.scale = 2
+
+    assert torch.equal(other(x), 2 * model(x))
+
+
+def test_a_model_is_freed_without_the_garbage_collector():
+    model = anynorm.convert(Network(), recompute=True)
+    model(noise(*IMAGE))
+    reference = weakref.ref(model)
+    gc.disable()
+    try:
+        del model
+
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_transform_inside_the_block_gets_advice():

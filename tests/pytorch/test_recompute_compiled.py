@@ -150,19 +150,39 @@ def test_graph_breaks_and_checkpoints_keep_the_bits(compiler, way):
         if way == "checkpoint outside":
             second = torch.compile(second, backend=compiler)
 
+        block = anynorm.recompute if recompute else nullcontext
+
         def run(x):
-            with anynorm.recompute() if recompute else nullcontext():
+            with block():
                 x = model.first(x)
-                if way == "break":
-                    torch._dynamo.graph_break()
-                    return model.third(second(x))
-                return model.third(checkpoint(second, x, use_reentrant=False))
+                if way != "break":
+                    return model.third(checkpoint(second, x, use_reentrant=False))
+            torch._dynamo.graph_break()
+            with block():
+                return model.third(second(x))
 
         if way != "checkpoint outside":
             run = torch.compile(run, backend=compiler)
         return step(model, images(4, 8, 16, 16), run=run)
 
     assert_same(gradients(True), gradients(False))
+    assert compat.saved_tensors_hooks() is None
+
+
+def test_a_graph_break_inside_the_block_keeps_the_bits():
+    def gradients(block):
+        model = anynorm.convert(Network(16))
+
+        @torch.compile(backend="eager")
+        def run(x):
+            with block():
+                x = model.first(x)
+                torch._dynamo.graph_break()
+                return model.third(x)
+
+        return step(model, images(4, 8, 16, 16), run=run)
+
+    assert_same(gradients(anynorm.recompute), gradients(nullcontext))
     assert compat.saved_tensors_hooks() is None
 
 
@@ -271,3 +291,34 @@ def test_a_compiled_norm_with_a_sum_makes_its_output_once_in_each_pass(compiler)
         assert again.call_count == 0
         loss.backward()
         assert again.call_count == 1
+
+
+class OwnCall(Network):
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+@pytest.mark.parametrize("way", ["in place", "inside a function", "own call", "shallow copy"])
+def test_a_recomputing_model_compiles_into_one_graph_however_it_is_called(way):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    original = (OwnCall if way == "own call" else Network)(8)
+    model, x = anynorm.convert(original, recompute=True), images(4, 8, 8, 8)
+    expected = model(x)
+    if way == "shallow copy":
+        model = copy.copy(model)
+        model.forward = lambda x: Network.forward(model, x) * 2
+        expected = expected * 2
+    if way == "in place":
+        model.compile(backend=backend, fullgraph=True)
+        run = model
+    else:
+        subject = (lambda x: model(x)) if way == "inside a function" else model
+        run = torch.compile(subject, backend=backend, fullgraph=True)
+
+    assert_same(run(x), expected)
+    assert len(graphs) == 1 and graphs[0].code.count("_recompute = True") == 4

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._frameworks.torch.compat import (
@@ -25,10 +25,10 @@ from .._frameworks.torch.compat import (
     own_buffers,
 )
 from .._frameworks.torch.guards import is_allocated
-from .._frameworks.torch.hooks import recomputing
 from . import _routing, _tracing
 from ._reach import premises_of_code
-from ._runs import RECOMPUTES, masking, note_words, refuse_mask, was_refused
+from ._recompute_scope import SCOPE_OF, become_scope
+from ._runs import masking, note_words, refuse_mask, was_refused
 
 Forward = Callable[..., Any]
 
@@ -105,6 +105,12 @@ class Converted(metaclass=EqualToStock):
         inherited = getattr(super(), "__prepare_scriptable__", None)
         return self if inherited is None else inherited()
 
+    def __setstate__(self: Any, state: Any) -> None:
+        if isinstance(state, dict) and SCOPE_OF in state:
+            become_scope(self, state)
+        else:
+            super().__setstate__(state)  # type: ignore[misc]
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Tracers patch this method of `Module`, and decide there by the class what to record.
         if nn.Module.__call__ is not _UNPATCHED_CALL and _tracing.is_active():
@@ -117,10 +123,6 @@ class Converted(metaclass=EqualToStock):
                     return self(*args, **kwargs)
                 finally:
                     set_class(self, converted)
-        # In a compiled graph, each norm sees to it by itself.
-        if not is_dynamo_compiling() and RECOMPUTES in self.__dict__ and is_grad_enabled():
-            with recomputing():
-                return super().__call__(*args, **kwargs)  # type: ignore[misc]
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -17,7 +17,6 @@ from . import _adapters, _modules, _recomputing, _runs
 from ._adapters import Adapter
 from ._classes import EqualToStock, core_class, saved_forwards, set_class, stock_class
 from ._exclusion import Exclusion, excluded
-from ._runs import RECOMPUTES
 from ._sync import SyncBatchNorm
 
 M = TypeVar("M", bound=nn.Module)
@@ -69,10 +68,8 @@ def convert(
             set_class(module, cls)
         elif (final := _final_class(module)) is not None:
             vars(module)["cls_to_become"] = final
-    for module in _recomputing.modules_to_mark(model, left) if recompute else ():
-        vars(module)[RECOMPUTES] = True
-        if not (stock_class(module) or isinstance(module, LazyModuleMixin)):
-            set_class(module, _adapted(core_class(type(module)), _recomputing.ENTRANCE))
+    if recompute:
+        _recomputing.mark(model, left)
     return model
 
 
@@ -102,7 +99,7 @@ def _revert(module: nn.Module) -> None:
         set_class(module, stock)
     if isinstance(vars(module).get("cls_to_become"), EqualToStock):
         del module.cls_to_become
-    vars(module).pop(RECOMPUTES, None)
+    _recomputing.unmark(module)
     EXCLUDED.pop(id(module), None)
     _runs.forget(module)
 
@@ -138,8 +135,6 @@ def _converted_class(module: nn.Module) -> type | str | None:
         return None
     cls = core_class(type(module))
     found = _adapters.registered(cls) or _REPLACEMENTS.get(cls) or _adapters.find(module)
-    if RECOMPUTES in vars(module) and (found is None or isinstance(found, str)):
-        found = _recomputing.ENTRANCE
     return _adapted(cls, found) if isinstance(found, Adapter) else found
 
 
@@ -171,15 +166,9 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
         return _Unpickling, (stock,), self.__getstate__()
 
     members: dict[str, Any] = {"__reduce_ex__": reduce, "_adapter": adapter}
-    keywords = {}
-    if adapter is _recomputing.ENTRANCE:
-        # It keeps its forward, and its whole name: Transformers looks its models up by that.
-        members |= {name: getattr(stock, name) for name in ("__module__", "__qualname__")}
-        members |= {"_stock": stock, "__doc__": stock.__doc__}
-    else:
-        members |= {"forward": adapter.forward, "__module__": "anynorm.nn"}
-        members["_premises"] = adapter.premises
-        keywords["stock"] = stock
+    members |= {"forward": adapter.forward, "__module__": "anynorm.nn"}
+    members["_premises"] = adapter.premises
+    keywords = {"stock": stock}
     if not issubclass(EqualToStock, type(stock)):
         keywords["metaclass"] = type(EqualToStock.__name__, (EqualToStock, type(stock)), {})
     bases = (stock,) if issubclass(stock, adapter.base) else (adapter.base, stock)
@@ -206,3 +195,4 @@ class _Unpickling(nn.Module):
         self.__setstate__(state)
         found = _converted_class(self)
         set_class(self, found if isinstance(found, type) else stock)
+        _recomputing.restore(self)

@@ -8,19 +8,14 @@ from collections.abc import Container, Iterator
 
 from torch import nn
 
-from ._adapters import Adapter
 from ._classes import EqualToStock, stock_class
-from ._fusing import Block
 from ._recompute_scope import add_scope, remove_scope
 from ._runs import RECOMPUTES
-
-# The adapter of a module that is no norm. It keeps the forward of its own class.
-ENTRANCE = Adapter("recomputes the outputs of its norms", nn.Module.forward, Block)
 
 
 def mark(model: nn.Module, left: Container[nn.Module]) -> None:
     """Have a converted model recompute, apart from the modules that are `left` stock."""
-    for module in modules_to_mark(model, left):
+    for module in _modules_to_mark(model, left):
         vars(module)[RECOMPUTES] = True
         restore(module)
 
@@ -37,21 +32,21 @@ def unmark(module: nn.Module) -> None:
     remove_scope(module)
 
 
-def modules_to_mark(model: nn.Module, left: Container[nn.Module]) -> list[nn.Module]:
+def _modules_to_mark(model: nn.Module, left: Container[nn.Module]) -> list[nn.Module]:
     """The converted norms, the model, and those of its parts that have such a norm.
 
     Methods such as `decode`, `generate` and `training_step` call the parts, but not the model.
     """
     norms = {module for module in model.modules() if module not in left and _is_ours(module)}
-    entrances = [
+    callers = [
         module
         for module in (model, *_parts(model))
         if module not in left
         and not norms.isdisjoint(module.modules())
         and _has_forward(module)
-        and (stock_class(module) or _may_be_subclassed(type(module)))
+        and (stock_class(module) or _pickles_plainly(type(module)))
     ]
-    return [*norms, *entrances]
+    return [*norms, *callers]
 
 
 def _is_ours(module: nn.Module) -> bool:
@@ -69,6 +64,6 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _may_be_subclassed(cls: type) -> bool:
-    """Traced, scripted and compiled modules manage their classes and pickles themselves."""
+def _pickles_plainly(cls: type) -> bool:
+    """Traced, scripted and compiled modules manage their calls and pickles themselves."""
     return cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__
