@@ -16,6 +16,7 @@ from anynorm._backends.cpu.schedule import Schedule
 from anynorm._backends.cpu.tiling import choose_tiling
 from anynorm._export import plans
 from anynorm._export.interface import Function
+from anynorm._plan import planner
 from anynorm._plan.job import Scalars
 from anynorm._plan.plan import Plan
 
@@ -76,3 +77,30 @@ def test_traced_sizes_give_pythons_words(norm, step, layout):
         numbers = [generator.choice([1, 2, 7, 64]), *(products[index] for index in indices)]
         if products[-1] < 1 << 36:
             assert run(numbers) == words(numbers), numbers
+
+
+@pytest.mark.parametrize("step", ["forward", "backward"])
+@pytest.mark.parametrize("norm", ["batch", "instance", "group", "layer"])
+def test_a_template_with_a_calls_sizes_is_that_calls_plan(norm, step):
+    function, generator = Function(norm, step, "float32", None), random.Random(0)
+    names = plans.conditions(function, step)
+    for _ in range(30):
+        sizes = {
+            n: generator.choice([1, 2, 7, 32, 33, 64]) if n in names else 1 for n in plans.FACTORS
+        }
+        case = {name for name in names if name not in ("last", "few_pixels", *plans.FACTORS)}
+        case |= {name for name, size in sizes.items() if size > 1}
+        if generator.random() < 0.5:
+            case.add("last")
+        if norm == "batch" and plans.has_few_pixels(sizes):
+            case.add("few_pixels")
+
+        template = plans._template(function, step, case)
+
+        if template is None:
+            with pytest.raises(ValueError, match="more than"):
+                plans._problem(function, case, sizes)
+        else:
+            plan = planner.plan(plans._job(plans._problem(function, case, sizes), step, case))
+            numbers = [plans.products(sizes)[index] for index in template.numbers]
+            assert (template.key, numbers) == (plan.key, plan.numbers), sizes

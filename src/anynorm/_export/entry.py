@@ -9,7 +9,6 @@ from .._backends.cpu.jit.numbers import REAL
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 from .._backends.cpu.jit.vector import Memory, Span
 from .._plan.dtypes import ITEMSIZE
-from .._plan.loops import FEW_PIXELS
 from . import plans
 from .interface import LAYOUTS, MOST_ELEMENTS, Array, Function, Status
 from .launcher import OPERANDS
@@ -165,8 +164,7 @@ class _Entry:
         code = self.code
         answers = {name: ~factor.equals(1) for name, factor in self.factors.items()}
         answers["last"] = self.arguments["layout"].equals(LAYOUTS.index("ANYNORM_CHANNELS_LAST"))
-        batch, size = self.factors["batch"], self.factors["size"]
-        answers["few_pixels"] = (size <= FEW_PIXELS) & (size < batch)
+        answers["few_pixels"] = plans.has_few_pixels(self.factors)
         case = code.constant(INDEX, 0)
         for name in plans.conditions(self.function, step):
             case = case * 2 + (answers[name] if name in answers else self._given(name)).to("i64")
