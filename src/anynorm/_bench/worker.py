@@ -17,11 +17,11 @@ from .truth import Sample
 _CLASSES = {
     "anynorm": "ours.Ours",
     "direct": "ours.Direct",
-    "eager": "pytorch.Eager",
-    "compile": "pytorch.Compiled",
-    "onnxruntime": "onnx_peer.OnnxRuntime",
-    "jax": "jax_peer.Jax",
-    "onednn": "onednn_peer.OneDnn",
+    "eager": "peers.pytorch.Eager",
+    "compile": "peers.pytorch.Compiled",
+    "onnxruntime": "peers.onnxruntime.OnnxRuntime",
+    "jax": "peers.jax.Jax",
+    "onednn": "peers.onednn.OneDnn",
     "limit": "limit.Limit",
     "copy": "limit.Copy",
 }
@@ -45,7 +45,7 @@ class Server:
     contender: Contender
 
     def start(self, name: str, settings: Settings, warm: bool) -> str:
-        module, cls = _CLASSES[name].split(".")
+        module, cls = _CLASSES[name].rsplit(".", 1)
         self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
         self.computes = name in (*OURS, *PEERS)
         self.is_other_peer = name in PEERS and name not in WITH_AUTOGRAD

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .contender import Unsupported
+from ..contender import Unsupported
 
 # The values of dnnl_types.h, which stay the same within a major version.
 TRAINING, INFERENCE, BACKWARD, BACKWARD_DATA = 64, 96, 128, 160

@@ -7,9 +7,9 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from .cases import LEAK, MOMENTUM, Case, Shape
-from .contender import Contender, TimedCall, Unsupported
-from .data import Arrays, dtype_of, empty
+from ..cases import LEAK, MOMENTUM, Case, Shape
+from ..contender import Contender, TimedCall, Unsupported
+from ..data import Arrays, dtype_of, empty
 from .written import statistics_view
 
 _OPSETS = {"": 22, "com.microsoft": 1}

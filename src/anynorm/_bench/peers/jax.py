@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .cases import LEAK, MOMENTUM, Case
-from .contender import Contender, Settings, TimedCall
-from .data import Arrays, logical
+from ..cases import LEAK, MOMENTUM, Case
+from ..contender import Contender, Settings, TimedCall
+from ..data import Arrays, logical
 from .written import statistics_view
 
 Values = dict[str, jax.Array]

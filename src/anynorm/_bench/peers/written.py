@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from .cases import Case, Shape
+from ..cases import Case, Shape
 
 
 class View(NamedTuple):

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..cases import LEAK, MOMENTUM, Case
+from ..contender import Contender, Settings, TimedCall
+from ..data import Arrays, empty
 from . import dnnl
-from .cases import LEAK, MOMENTUM, Case
-from .contender import Contender, Settings, TimedCall
-from .data import Arrays, empty
 
 # The algorithm, its two constants, and the variant that trains in place if there is one.
 _ACTIVATIONS: dict[str | None, tuple[int, tuple[float, float], int | None]] = {

@@ -1,0 +1,1 @@
+"""The libraries that anynorm is timed against. Only a peer's own process imports its module."""
