@@ -249,6 +249,13 @@ def test_results_of_format_1_open(capsys):
     ]
     assert "onnxruntime, rms 1x1x576 contiguous float32 forward: it has no CPU kernel" in text
     assert table_row(text, "layer 8192x4096")[3] == "wrong (3e-01)"
+    assert table_row(text, "layer 8192x4096 contiguous float32 forward | 10,000 |")[3] == "12.0"
+
+
+def test_the_projects_own_script_holds_a_run_to_the_goals(capsys):
+    runpy.run_path(ROOT / "benchmarks/goals.py")["main"]([str(FORMAT_1)])
+
+    text = capsys.readouterr().out
     assert table_row(text, "`plain` rows")[1:4] == ["≥ 2.2x", "1.50x", "missed"]  # Of 0.9 and 2.5.
     assert table_row(text, "Cache- and memory")[2:5] == [
         "2.50x",
@@ -256,7 +263,6 @@ def test_results_of_format_1_open(capsys):
         "1 of 1, 1 not measured",
     ]
     assert table_row(text, "Memory-sized: time")[1:4] == ["≤ 1.1x", "2.00x", "missed"]
-    assert table_row(text, "layer 8192x4096 contiguous float32 forward | 10,000 |")[3] == "12.0"
 
 
 def faster_on_avx512():
@@ -269,15 +275,16 @@ def faster_on_avx512():
     return found
 
 
-def test_the_targets_follow_the_vector_width():
+def test_the_goals_follow_the_vector_width():
+    goals = runpy.run_path(ROOT / "benchmarks/goals.py")["table"]
     found = faster_on_avx512()
-    wide = report.targets(found)
+    wide = goals(found)
     found["machine"]["vector_bits"] = 256
 
     assert table_row(wide, "`plain` rows")[1:4] == ["≥ 1.8x", "1.88x", "met"]
     assert table_row(wide, "Cache- and memory")[2:5] == ["1.12x", "met", "2 of 2"]
     assert table_row(wide, "Memory-sized: time")[2:4] == ["1.00x", "met"]
-    assert table_row(report.targets(found), "`plain` rows")[1:4] == ["≥ 2.2x", "1.88x", "missed"]
+    assert table_row(goals(found), "`plain` rows")[1:4] == ["≥ 2.2x", "1.88x", "missed"]
 
 
 def test_a_run_records_the_variables_that_limit_instruction_sets(monkeypatch):

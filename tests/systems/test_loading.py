@@ -173,7 +173,7 @@ def test_the_report_of_the_benchmark_survives_a_pipe_of_windows():
     results = ROOT / "benchmarks/results.json"
 
     output = run(
-        sys.executable, "-m", "anynorm", "bench", "--show", results, PYTHONIOENCODING="cp1252"
+        sys.executable, "-m", "anynorm", "bench", "--show", results, PYTHONIOENCODING="cp932"
     )
 
-    assert "≥" in output
+    assert "µs" in output

@@ -1,12 +1,10 @@
 """Results as Markdown tables, padded so that they read well in a terminal too."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from statistics import geometric_mean
 
 from .contender import OURS, PEERS
 from .results import THREADS, Results, Row, best_peer, like_for_like, seconds, speedup, two_threads
-from .targets import Outcome, outcomes
 
 
 def report(results: Results) -> str:
@@ -16,7 +14,7 @@ def report(results: Results) -> str:
     }
     for allocator in results["allocators"]:
         tables[f"With the {allocator} allocator"] = summary(results, allocator)
-    tables |= {"Scaling": scaling(results), "Targets": targets(results)}
+    tables["Scaling"] = scaling(results)
     parts = [f"{title}\n\n{text}" for title, text in tables.items() if text]
     return "\n\n".join([setting(results), *parts])
 
@@ -124,27 +122,6 @@ def scaling(results: Results) -> str:
         table(["Case", "µs:", "Tenfold, µs:", "Ratio:", "Scratch, kB:", "Tenfold, kB:"], tenfold),
     ]
     return "\n\n".join(filter(None, tables))
-
-
-def targets(results: Results) -> str:
-    rows = [list(_target_cells(outcome)) for outcome in outcomes(results)]
-    return table(["Target", "Bound:", "Measured:", "Outcome", "Rows", "Worst row"], rows)
-
-
-def _target_cells(outcome: Outcome) -> Iterator[str]:
-    target, figures = outcome.target, outcome.figures.values()
-    yield from (target.text, f"{'≥' if target.at_least else '≤'} {target.bound:g}x")
-    if not figures:
-        yield from ("", "not measured", "", "")
-        return
-    yield f"{outcome.figure:.2f}x"
-    met = "incomplete" if outcome.unmeasured else "met"
-    yield met if outcome.meets_bound(outcome.figure) else "missed"
-    rows = str(len(figures))
-    if not target.mean:
-        rows = f"{sum(map(outcome.meets_bound, figures))} of {rows}"
-    yield f"{rows}, {outcome.unmeasured} not measured" if outcome.unmeasured else rows
-    yield outcome.worst
 
 
 def table(heads: list[str], rows: list[list[str]]) -> str:

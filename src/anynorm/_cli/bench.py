@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="run this instead, such as 'group 2x320x64x64 groups=32 channels_last silu both'",
     )
-    source("--show", type=Path, metavar="FILE", help="print stored results and the targets")
+    source("--show", type=Path, metavar="FILE", help="print stored results")
     add(
         "--peers",
         nargs="*",
