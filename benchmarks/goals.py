@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from anynorm._bench import report
 from anynorm._bench.cases import OUTPUTS
-from anynorm._bench.results import Results, Row, like_for_like, read, seconds, speedup
+from anynorm._bench.results import Results, Row, like_for_like, seconds, speedup
 from anynorm._plan.operands import GATES
 
 # The least mean lead of each set. The peers gain more from 512-bit vectors than anynorm does.
@@ -139,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     try:
-        results = read(parser.parse_args(argv).results)
+        results = report.load(parser.parse_args(argv).results)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(table(results) or "No goal covers a case of this run.")

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from anynorm._bench import report
 from anynorm._bench.contender import OURS
-from anynorm._bench.results import best_peer, like_for_like, read, speedup
+from anynorm._bench.results import best_peer, like_for_like, speedup
 
 MARKED = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- /bench -->)", re.DOTALL)
 INSTRUCTION_SETS = {512: "AVX-512", 256: "AVX2", 128: "NEON"}  # By the bits in a vector.
@@ -44,7 +44,7 @@ def load(paths):
     """The results of each run, by the name of its instruction set."""
     runs = {}
     for path in paths:
-        results = read(path)
+        results = report.load(path)
         bits = results["machine"]["vector_bits"]
         name = INSTRUCTION_SETS.get(bits, f"{bits}-bit")
         if name in runs:

@@ -334,7 +334,7 @@ def places(value, path=()):
     "wrong", [..., None, "text", "\ud800", True, 0, -1, 10**400, float("nan"), [], [[]], {}],
     ids=lambda wrong: ascii(wrong)[:8],
 )  # fmt: skip
-def test_a_damaged_file_is_shown_or_refused_with_the_place(wrong, tmp_path):
+def test_a_damaged_file_is_shown_or_refused_in_one_line(wrong, tmp_path):
     path, stored, refused = tmp_path / "damaged.json", FORMAT_1.read_text(), 0
     for *parents, key in places(json.loads(stored)):
         parent = damaged = json.loads(stored)
@@ -347,23 +347,33 @@ def test_a_damaged_file_is_shown_or_refused_with_the_place(wrong, tmp_path):
         path.write_text(json.dumps(damaged))
 
         try:
-            found = results.read(path)
+            found = report.load(path)
         except ValueError as error:
             refused += 1
-            assert next(each for each in (key, *parents[::-1]) if type(each) is str) in str(error)
+            assert str(error).startswith(str(path)) and "\n" not in str(error)
         else:
             assert report.report(found).encode()
     assert refused > 30
+
+
+@pytest.mark.parametrize("time", [0, -1, float("nan"), float("inf")])
+def test_an_impossible_time_is_not_shown(time, tmp_path):
+    damaged = results.read(FORMAT_1)
+    damaged["rows"][0]["contenders"]["anynorm"]["warm"].append(time)
+    (path := tmp_path / "damaged.json").write_text(json.dumps(damaged))
+
+    with pytest.raises(SystemExit, match=r"is damaged: .* is not a list of times"):
+        main(["bench", "--show", str(path)])
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("[]", "not written by anynorm bench"),
-        ('{"format": 1}', "lacks the key 'date'"),
+        ('{"format": 1}', "is damaged: it lacks the key 'allocators'"),
         ("[" * 100_000, "nested too deeply"),
     ],
-    ids=["list", "no date", "deep"],
+    ids=["list", "only a format", "deep"],
 )
 def test_other_json_is_refused(text, message, tmp_path):
     (path := tmp_path / "other.json").write_text(text)

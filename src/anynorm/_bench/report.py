@@ -1,10 +1,33 @@
 """Results as Markdown tables, padded so that they read well in a terminal too."""
 
 from collections import defaultdict
+from pathlib import Path
 from statistics import geometric_mean
 
 from .contender import OURS, PEERS
-from .results import THREADS, Results, Row, best_peer, like_for_like, seconds, speedup, two_threads
+from .results import (
+    THREADS,
+    Results,
+    Row,
+    best_peer,
+    like_for_like,
+    read,
+    seconds,
+    speedup,
+    two_threads,
+)
+
+
+def load(path: Path) -> Results:
+    """Stored results. A file counts as damaged if its report cannot be written."""
+    results = read(path)
+    try:
+        report(results).encode()
+    except KeyError as error:
+        raise ValueError(f"{path} is damaged: it lacks the key {error}") from None
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    return results
 
 
 def report(results: Results) -> str:

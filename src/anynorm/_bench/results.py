@@ -7,6 +7,7 @@ import re
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
+from math import inf
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -14,7 +15,6 @@ from typing import Any
 from .. import _system
 from .._backends.cpu.jit.compile import host
 from .._backends.cpu.thread_count import usable_cores
-from . import schema
 from .cases import Case
 from .contender import PEERS, WITH_AUTOGRAD, Settings
 
@@ -67,6 +67,7 @@ def write(results: Results, path: Path) -> None:
 
 
 def read(path: Path) -> Results:
+    """The contents of a file in a known format. `report.load` also refuses a damaged one."""
     try:
         results = json.loads(path.read_bytes())
     except ValueError as error:
@@ -81,17 +82,13 @@ def read(path: Path) -> Results:
         raise ValueError(
             f"{path} has format {results['format']}, but this anynorm reads only format {FORMAT}"
         )
-    try:
-        schema.check(results)
-    except ValueError as error:
-        raise ValueError(f"{path} is not a valid file of results: {error}") from None
     return results
 
 
 def seconds(row: Row, name: str, allocator: str) -> float | None:
     """A contender's median over the rounds, if it has a time."""
     rounds = row["contenders"].get(name, {}).get(allocator)
-    return median_low(rounds) if rounds else None
+    return None if rounds is None else _median(rounds)
 
 
 def best_peer(row: Row, allocator: str) -> str | None:
@@ -121,4 +118,10 @@ def like_for_like(row: Row, allocator: str) -> float | None:
 def two_threads(row: Row, name: str) -> tuple[float, float] | None:
     """The times of `anynorm` or `direct` on one thread and on two."""
     times = row.get(THREADS[name], {})
-    return (median_low(times["1"]), median_low(times["2"])) if "1" in times else None
+    return (_median(times["1"]), _median(times["2"])) if "1" in times else None
+
+
+def _median(rounds: list[float]) -> float:
+    if not rounds or not all(0 < each < inf for each in rounds):
+        raise ValueError(f"{rounds} is not a list of times")
+    return median_low(rounds)

@@ -47,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from .._bench import report, results
+    from .._bench import report
 
     try:
-        found = results.read(arguments.show) if arguments.show else _measure(arguments)
+        found = report.load(arguments.show) if arguments.show else _measure(arguments)
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"anynorm bench: {error}")
     except KeyboardInterrupt:
