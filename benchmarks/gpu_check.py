@@ -224,12 +224,12 @@ def table(rows):
 
 
 def summary(result):
-    """The lines that tell a result. Older files lack `training` and `left_out`."""
+    """The lines that tell a result. After `--all-tests` or Ctrl-C, it may have only the tests."""
     tests = result["tests"]
     for test, text in list(tests["failed"].items())[:5]:
         yield f"FAILED {test}\n{text}\n"
     counts = [f"{len(tests[name])} {name}" for name in ("failed", "unfinished", "skipped")]
-    counts.append(f"{tests.get('left_out', 0)} left out")
+    counts.append(f"{tests['left_out']} left out")
     yield f"Tests: {tests['passed']} passed, {', '.join(counts)}"
     if training := result.get("training"):
         detail = training.get("failure") or f"the largest error is {training['largest_error']:.1e}"
@@ -258,6 +258,8 @@ def main():
     if arguments.show:
         try:
             return show(arguments.show)
+        except KeyError as error:
+            parser.error(f"--show {arguments.show}: it lacks the key {error}")
         except (OSError, ValueError) as error:
             parser.error(f"--show {arguments.show}: {error}")
     device, began = "cpu" if arguments.rehearse else "cuda", time.time()
