@@ -26,6 +26,7 @@ PEERS = {
     "onnxruntime": "ONNX Runtime",
     "jax": "JAX",
     "onednn": "oneDNN",
+    "openvino": "OpenVINO",
 }
 TITLES = {"plain": "Norms alone", "fused": "With fusions"}
 SHORT = {

@@ -34,7 +34,7 @@ SMALL = [
 ]
 HIDE_THE_PEERS = """
 from importlib.machinery import PathFinder
-find, hidden = PathFinder.find_spec, ("torch", "jax", "onnxruntime")
+find, hidden = PathFinder.find_spec, ("torch", "jax", "onnxruntime", "openvino")
 PathFinder.find_spec = lambda name, *more: None if name in hidden else find(name, *more)
 """
 
@@ -159,6 +159,44 @@ def test_every_form_of_onnx_runtime_is_right(text):
     assert len(answer) > 1
     for form, found in answer.items():
         assert not isinstance(found, Failure) and right.error(found) < 1e-5, (form, found)
+
+
+# The tests never import OpenVINO themselves: a plain import would report itself over the network.
+needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="OpenVINO is not installed")
+
+
+@needs_openvino
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_form_of_openvino_is_right(dtype):
+    with closing(Process("openvino", SETTINGS, "default")) as process:
+        assert not isinstance(version := process.receive(), Failure), version
+        for text in SMALL:
+            right = truth.Truth(cases.parse(f"{text} {dtype}"))
+            tolerance = 1e-5 if dtype == "float32" else right.tolerance
+
+            answer = process.ask("prepare", right.sample, None)
+
+            assert "written out" in answer, answer
+            for form, found in answer.items():
+                assert not isinstance(found, Failure), (text, form, found)
+                assert right.error(found) < tolerance, (text, form)
+
+
+@needs_openvino
+def test_openvino_is_timed_forward_only_and_without_its_telemetry(tmp_path, monkeypatch):
+    imported = tmp_path / "imported"
+    (tmp_path / "openvino_telemetry.py").write_text(f"open({str(imported)!r}, 'w').close()")
+    (tmp_path / "sitecustomize.py").write_text(HIDE_THE_PEERS.replace(', "openvino"', ""))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    texts = "layer 4x8", "layer 4x8 both", "layer 4x8 float64"
+
+    found = bench(tmp_path, "--quick", "--peers=openvino", *(f"--case={text}" for text in texts))
+
+    forward, both, double = (row["contenders"]["openvino"] for row in found["rows"])
+    assert forward["error"] < 1e-5 and len(forward[found["allocators"][0]]) == 2
+    assert both == {"failure": "it has no backward pass"}
+    assert double == {"failure": "it does not compute in float64"}
+    assert not imported.exists()
 
 
 @pytest.mark.parametrize("text", SMALL)

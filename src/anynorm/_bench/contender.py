@@ -13,7 +13,7 @@ from .data import Arrays
 
 OURS = ("anynorm", "direct")
 WITH_AUTOGRAD = ("eager", "compile")
-PEERS = (*WITH_AUTOGRAD, "onnxruntime", "jax", "onednn")
+PEERS = (*WITH_AUTOGRAD, "onnxruntime", "jax", "onednn", "openvino")
 TURN_SECONDS = 0.02
 
 

@@ -22,6 +22,7 @@ _CLASSES = {
     "onnxruntime": "peers.onnxruntime.OnnxRuntime",
     "jax": "peers.jax.Jax",
     "onednn": "peers.onednn.OneDnn",
+    "openvino": "peers.openvino.OpenVino",
     "limit": "limit.Limit",
     "copy": "limit.Copy",
 }
