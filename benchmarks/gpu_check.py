@@ -34,7 +34,7 @@ ROOT = Path(__file__).parents[1]
 DEADLINES = {"tests": 240, "train": 270, "prepare": 360, "measure": 450}
 GRACE = 15  # Seconds for a process to finish what it began before the deadline.
 MOST_WORKERS = 16  # Each holds a CUDA context and a workload's tensors.
-OPTIONAL = ("llvmlite", "hypothesis", "loky", "platformdirs")
+OPTIONAL = ("llvmlite", "hypothesis", "platformdirs")
 # Compiling for all the tests would take most of their time even on 16 cores. So by default a test
 # function runs with one of its sets of parameters for every so many processes, and at least one.
 WORKERS_PER_VARIANT = 4
