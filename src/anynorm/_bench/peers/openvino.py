@@ -68,7 +68,7 @@ class _Graph:
 
     def __init__(self, case: Case, arrays: Arrays) -> None:
         self.case, self.arrays, self.element = case, arrays, _TYPES[case.dtype]
-        self.streams = {
+        self.streams: dict[str, Any] = {
             name: ops.parameter(arrays[name].transpose(case.order(name)).shape, self.element)
             for name in ("x", "pre_add", "residual")
             if name in arrays
