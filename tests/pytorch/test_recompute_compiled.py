@@ -223,7 +223,8 @@ def test_a_block_around_a_compiled_model_reaches_its_graph():
 
     for block in (nullcontext, anynorm.recompute, nullcontext):
         with block():
-            saved = model(x).grad_fn.saved_tensors
+            y = model(x)
+        saved = y.grad_fn.saved_tensors
         storages.append(sum(each.shape == x.shape for each in saved))
 
     assert storages == [2, 1, 2]

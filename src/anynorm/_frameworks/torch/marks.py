@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -45,12 +44,8 @@ def marking(like: Tensor) -> Iterator[list[Node]]:
 
 def review_in_backward(y: Tensor, marked: list[Node]) -> None:
     """Call `unmark_if_exposed` when the backward pass of `y` is traced."""
-    if marked and y.requires_grad:
-        y.register_hook(partial(_review, marked))
-
-
-def _review(marked: list[Node], gradient: Tensor) -> None:
-    unmark_if_exposed(marked)
+    if marked and y.grad_fn is not None:
+        y.grad_fn.register_prehook(lambda gradients: unmark_if_exposed(marked))
 
 
 def unmark_if_exposed(marked: list[Node]) -> None:
@@ -59,10 +54,17 @@ def unmark_if_exposed(marked: list[Node]) -> None:
     Such an operator may write to an argument without declaring it. By the time that a node's
     backward is traced, the graph has all that uses the node.
     """
+    marked = list(marked)
+    for node in marked:  # It grows by the activations that the back end has marked after them.
+        marked += [user for user in node.users if _is_marked(user) and user not in marked]
     inputs = [each for node in marked for each in node.all_input_nodes]
     if any(map(_is_outside_operator, _users_of_memory([*marked, *inputs]))):
         for node in marked:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _is_marked(node: Node) -> bool:
+    return node.meta.get("recompute") is CheckpointPolicy.MUST_RECOMPUTE
 
 
 def _users_of_memory(nodes: Iterable[Node]) -> Iterator[Node]:
