@@ -12,7 +12,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 
 import anynorm
@@ -125,8 +124,6 @@ def spread_norm(x, weight, mask, group):
     return y, stats.count
 
 
-# With donated buffers, PyTorch 2.11 fails on a graph that has an effect and returns an integer.
-@config.patch(donated_buffer=torch.__version__ >= "2.13")
 def compile_whole(compiler, has_mask, checkpointed=False):
     rank, group = dist.get_rank(), dist.new_group()
     x, weight = images(2, 6, 3 + rank, seed=rank).requires_grad_(), images(6).requires_grad_()

@@ -94,7 +94,7 @@ def _checkpointing(
     them to `checkpoint`, which would save them, and refuse running statistics that have moved.
     """
     context_fn = compat_backend.checkpoint_context(body)
-    context = {} if context_fn is None else {"context_fn": context_fn}
+    context: dict[str, Any] = {} if context_fn is None else {"context_fn": context_fn}
     places = [place for place, flag in enumerate(is_state) if not flag]
 
     def run_region(state: dict[int, Any], *arguments: Any) -> Any:

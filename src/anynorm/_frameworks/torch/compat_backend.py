@@ -39,7 +39,7 @@ def forbid_misplaced_donations() -> None:
     """Keep the graph that is being compiled, which has an effect, from donating saved tensors.
 
     Before PyTorch 2.13, AOTAutograd forgets the effect's token when it counts to those tensors. It
-    then takes the graph's last result for one of them, and fails if that is an integer.
+    then fails if the graph's last result is an integer, and otherwise donates the wrong tensors.
     """
     if torch.__version__ >= "2.13" or not torch._functorch.config.donated_buffer:
         return
