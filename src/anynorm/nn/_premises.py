@@ -150,12 +150,14 @@ def _compiled(premises: Premises, slowly: Callable[[nn.Module], bool]) -> Any:
     values["__builtins__"] = builtins
     attributes: dict[str, str] = {}
     conditions = []
-    for index, premise in enumerate((*premises.bindings, *premises.settings)):
+    listed: list[Binding | Setting] = [*premises.bindings, *premises.settings]
+    for index, premise in enumerate(listed):
+        path: tuple[str, ...]
         if isinstance(premise, Binding):
             values[f"owner{index}"] = premise.owner
             place, path = f"owner{index}", (premise.name,)
         else:
-            place, path = "module", premise.path  # type: ignore[assignment]
+            place, path = "module", premise.path
             values[f"holds{index}"] = premise.holds
         for depth, name in enumerate(path):
             attributes[f"name{index}_{depth}"] = name

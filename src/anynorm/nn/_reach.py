@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import itertools
 import sys
 from collections.abc import Collection
 from enum import Enum
@@ -74,22 +73,19 @@ class Reach:
         self._read_escaped()
 
     def _read_escaped(self) -> None:
-        done: set[tuple[Any, str]] = set()
-        while True:
-            pairs = set(itertools.product((*self._escaped, *self._escaped_globals), self.words))
-            if pairs == done:
-                return
-            places, done = pairs - done, pairs
-            for place, word in sorted(places, key=str):
-                if isinstance(place, str):
-                    if hasattr(owner := self._escaped_globals[place], word):
-                        self._read_global(owner, (word,), place)
-                elif len(place) < _DEEPEST_PATH:
-                    owner = self._escaped[place]
+        """Take each word for an attribute of each escaped object. That may reveal more of both."""
+        known = 0
+        while (count := len(self.words) + len(self._escaped) + len(self._escaped_globals)) > known:
+            known = count
+            for word in sorted(self.words - {"forward"}):
+                for label, owner in list(self._escaped_globals.items()):
+                    if hasattr(owner, word):
+                        self._read_global(owner, (word,), label)
+                for path, owner in list(self._escaped.items()):
                     # Nobody gives a module an attribute that is named like a tensor's method.
                     is_likely = word in getattr(owner, "__dict__", ()) or not hasattr(Tensor, word)
-                    if is_likely and word != "forward":
-                        self._read_setting(place, owner, (word,))
+                    if is_likely and len(path) < _DEEPEST_PATH:
+                        self._read_setting(path, owner, (word,))
 
     def _follow(self, function: Any, path: Path | None = None, this: Any = None) -> None:
         """Note what `function` reads. With a `path`, it is a method of `this`, found there."""
@@ -241,7 +237,7 @@ class Reach:
             self.settings[here] = Setting(here, "inherited", getattr(cls, name))
             if _is_patch(cls, name, getattr(cls, name)):
                 self._bind(cls, name, cls.__name__, getattr(cls, name))
-            self._follow(static if is_method else static.fget, path, owner)  # type: ignore[union-attr]
+            self._follow(static if is_method else static.fget, path, owner)
         elif self._module is not None:
             self._read_value(here, owner, rest)
 
