@@ -18,7 +18,7 @@ from gpu_launches import Variant, record
 from triton.backends.compiler import GPUTarget
 
 from anynorm._backends.triton import device
-from anynorm._backends.triton.source import Kernel
+from anynorm._backends.triton.codegen.source import Kernel
 from anynorm._plan.dtypes import ITEMSIZE
 from anynorm._plan.operands import STREAMS
 

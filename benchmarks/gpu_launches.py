@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from anynorm._backends.triton import device, launch
-from anynorm._backends.triton.source import Kernel
+from anynorm._backends.triton.codegen.source import Kernel
 from anynorm._bench import cases, data, ours, pytorch
 from anynorm._dispatch import cache, distributed
 from anynorm._frameworks.torch import collectives

@@ -73,7 +73,7 @@ def test_the_checksum_of_a_narrowed_or_transposed_output_is_right():
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64"])
 def test_an_array_has_one_checksum_on_any_threads_and_device(set_threads, dtype):
-    on_gpu = pytest.importorskip("anynorm._backends.triton.checksum")
+    on_gpu = pytest.importorskip("anynorm._backends.triton.kernels.checksum")
     device = "cuda" if torch.cuda.is_available() and not interprets() else "cpu"
     for size in (0, 1, 31, 32, 33, 20_001, 200_003):
         array = np.frombuffer(np.random.default_rng(size).bytes(8 * size), dtype)[:size].copy()

@@ -16,7 +16,9 @@ from unittest import mock
 import counted
 from triton.backends.compiler import GPUTarget
 
-from anynorm._backends.triton import device, streams, tiles
+from anynorm._backends.triton import device
+from anynorm._backends.triton.codegen import tiles
+from anynorm._backends.triton.tuning import streams
 from anynorm._bench import cases
 from anynorm._plan.dtypes import ITEMSIZE
 

@@ -9,7 +9,8 @@ import triton
 from compiling import TARGETS
 from triton.compiler import ASTSource
 
-from anynorm._backends.triton import checksum, device
+from anynorm._backends.triton import device
+from anynorm._backends.triton.kernels import checksum
 from anynorm._backends.triton.sequence import sequence
 from anynorm._plan import activations, planner
 from anynorm._plan.problem import Problem

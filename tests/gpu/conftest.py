@@ -3,20 +3,20 @@
 import numpy as np
 import pytest
 
-from anynorm._backends.triton import resident, schedule
+from anynorm._backends.triton.tuning import split, whole
 
 
 @pytest.fixture
 def small_tiles(monkeypatch, fresh_calls):
     """Tiles so small that arrays of a few thousand values are split, looped over and merged."""
     small = {
-        resident: {
+        whole: {
             "MOST_VALUES": 256,
             "HELD_IN_PROGRAM": 640,
             "THREADS": (32,),
             "RESIDENT_THREADS": 64,
         },
-        schedule: {
+        split: {
             "STREAM_THREADS": 32,
             "STREAM_PROGRAMS": 1,
             "MOMENTS_ROWS": 16,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from anynorm._backends.triton import running as running_statistics
+from anynorm._backends.triton.kernels import running as running_statistics
 from anynorm._backends.triton.sequence import sequence
 from anynorm._plan import planner
 from anynorm._plan.operands import RUNNING

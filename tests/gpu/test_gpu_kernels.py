@@ -8,7 +8,8 @@ import torch
 
 import anynorm
 from anynorm import batch_norm, group_norm, layer_norm, rms_norm, standardize
-from anynorm._backends.triton import resident, schedule, tiles
+from anynorm._backends.triton.codegen import tiles
+from anynorm._backends.triton.tuning import split, whole
 from anynorm.testing import assert_close
 from support import (
     SWEEPS,
@@ -160,7 +161,7 @@ def watched(launched):
 def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched, monkeypatch):
     launched = watched(launched)
     for sweep, run, cache in (("batch", 2, 0), ("batch-last", 300, 1e9), ("batch-last", 301, 0)):
-        monkeypatch.setattr(schedule, "CACHE_BYTES", cache)
+        monkeypatch.setattr(split, "CACHE_BYTES", cache)
         check(backend, batch_norm, **with_running_statistics(sweep_case(sweep, 2, run)[1]))
 
     split_backward = ("backward_sums", "merge_sums", "backward_apply")
@@ -187,7 +188,7 @@ def test_merging_in_apply_gives_the_bits_of_a_merge_of_its_own(
     given = with_running_statistics(given) if fn is batch_norm else given
     given = (with_mask(given, "full") if masked else given) | {"dy": None, "return_stats": True}
     expected = check(backend, fn, **given, gradients=False).arrays()
-    monkeypatch.setattr(schedule, "CACHE_BYTES", 0)
+    monkeypatch.setattr(split, "CACHE_BYTES", 0)
     fresh_calls()
 
     for name, actual in evaluate(backend, fn, **given).arrays().items():
@@ -253,7 +254,7 @@ def test_a_statistic_may_be_held_as_several_tiles(backend, sweep, lane, run):
 def test_a_long_row_is_read_again_in_backward(
     backend, small_tiles, monkeypatch, launched, sweep, lane, run
 ):
-    monkeypatch.setattr(resident, "HELD_IN_PROGRAM", 0)
+    monkeypatch.setattr(whole, "HELD_IN_PROGRAM", 0)
     fn, given = sweep_case(sweep, lane, run, mean=3)
 
     check(backend, fn, **given, return_sum=True, dsum=given["input"] / 2)

@@ -24,7 +24,7 @@ def checksum(array: Array) -> Any:
     else:
         array = _without_gaps(array)
         if not array.is_cpu:
-            from .._backends.triton import checksum as on_gpu  # It imports Triton.
+            from .._backends.triton.kernels import checksum as on_gpu  # It imports Triton.
 
             return on_gpu.checksum(array.detach().as_strided((array.numel(),), (1,)), word_bytes)
         address = array.data_ptr()

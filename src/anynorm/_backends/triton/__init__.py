@@ -1,1 +1,1 @@
-"""The Triton back end. `launch` is its entry; only `device` imports Triton."""
+"""The Triton back end. Its entry is `launch`, which can be imported without Triton."""

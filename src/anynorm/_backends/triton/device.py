@@ -17,9 +17,9 @@ from triton.compiler import ASTSource
 
 from ..._frameworks.protocol import Arrays
 from ..._plan.dtypes import DTYPES, QUANTIZED
+from .codegen.source import Code, Kernel
 from .sequence import Sequence as KernelSequence
-from .source import Code, Kernel
-from .streams import ACCESS
+from .tuning.streams import ACCESS
 
 # Triton chose between compiling and interpreting when it was imported, and its functions show it.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)

@@ -10,10 +10,10 @@ from ..._plan.operands import MEANS
 from ..._plan.plan import Plan
 from ..._plan.spec import Shape
 from ..._symbolic.routine import Routine, Variable
-from . import ranks
-from . import running as running_statistics
+from .codegen.source import Kernel
+from .kernels import ranks
+from .kernels import running as running_statistics
 from .sequence import Sequence, sequence
-from .source import Kernel
 
 SUMS = True
 SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.

@@ -8,12 +8,12 @@ from ..._plan.job import Running
 from ..._plan.operands import MEANS, STATISTICS, SUMS
 from ..._plan.plan import Loop, Plan
 from ..._plan.spec import round_up
-from . import backward, forward, merge, sums
-from . import running as running_statistics
-from .source import Kernel
-from .streams import LINE
-from .tiles import Context
-from .tiling import STATISTIC
+from .codegen.source import Kernel
+from .codegen.tiles import Context
+from .kernels import backward, forward, merge, sums
+from .kernels import running as running_statistics
+from .tuning.streams import LINE
+from .tuning.tiling import STATISTIC
 
 
 class Region(NamedTuple):

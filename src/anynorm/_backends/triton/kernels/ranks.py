@@ -5,11 +5,11 @@ Every rank runs the same kernel on the same numbers, and so gets the same bits.
 
 from collections.abc import Sequence
 
-from ..._plan.operands import STATISTICS
+from ...._plan.operands import STATISTICS
+from ..codegen.source import Kernel, Value
+from ..codegen.tiles import Context, Sweep, Tile
 from . import sums
 from .moments import Member, reciprocal, summarize
-from .source import Kernel, Value
-from .tiles import Context, Sweep, Tile
 
 GATHERED = "gathered"
 

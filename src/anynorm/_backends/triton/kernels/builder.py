@@ -1,12 +1,12 @@
 """The arithmetic that forward and backward share, from the input to the activation."""
 
-from ..._plan.plan import Plan
-from .arithmetic import convert, evaluate, narrow_rsqrt, split
+from ...._plan.plan import Plan
+from ..codegen.arithmetic import convert, evaluate, narrow_rsqrt, split
+from ..codegen.source import Value
+from ..codegen.tiles import Context, Sweep, Tile
+from ..tuning.streams import reads
+from ..tuning.tiling import Tiling
 from .moments import Moments, reciprocal
-from .source import Value
-from .streams import reads
-from .tiles import Context, Sweep, Tile
-from .tiling import Tiling
 
 
 class KernelBuilder:

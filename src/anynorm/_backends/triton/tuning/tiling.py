@@ -9,8 +9,8 @@ loops over.
 from math import prod
 from typing import NamedTuple
 
-from ..._plan.plan import Loop
-from ..._plan.spec import ceil_div, round_up
+from ...._plan.plan import Loop
+from ...._plan.spec import ceil_div, round_up
 
 # The name of a virtual array with one element for each statistic and no gaps. Its strides are 0
 # along the reduced loops, and only there.

@@ -13,9 +13,9 @@ There are three passes over what a program holds.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..._plan.dtypes import WIDE_FORMATS
-from .source import Value
-from .tiles import Sweep, Tile
+from ...._plan.dtypes import WIDE_FORMATS
+from ..codegen.source import Value
+from ..codegen.tiles import Sweep, Tile
 
 
 class Moments(NamedTuple):

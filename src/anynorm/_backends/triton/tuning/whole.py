@@ -11,10 +11,10 @@ from itertools import product
 from math import gcd, log2
 from typing import NamedTuple
 
-from ..._plan.operands import GATES
-from ..._plan.plan import Plan
-from ..._plan.spec import ceil_div, round_up
-from . import schedule, streams
+from ...._plan.operands import GATES
+from ...._plan.plan import Plan
+from ...._plan.spec import ceil_div, round_up
+from . import split, streams
 from .streams import ACCESS, LINE, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 
@@ -98,7 +98,7 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     # Partial parameter gradients for every tile would be larger than the input, so each program
     # loops over several tiles and accumulates them.
     programs = processors * max(RESIDENT_THREADS // cut.threads, 1)
-    steps = min(ceil_div(tiling.programs, programs), schedule.GRADIENT_STEPS)
+    steps = min(ceil_div(tiling.programs, programs), split.GRADIENT_STEPS)
     gradient = key.parameter_gradients[0]
     kept = [i for i, a in enumerate(axes) if a.sums_into(gradient) and not a.sums_into(STATISTIC)]
     if not kept:
@@ -108,7 +108,7 @@ def whole(plan: Plan, processors: int) -> Tiling | None:
     stages = 1 + min(PREFETCH_BYTES // loaded, 2) if prefetches else 1
     # The loop stays even for one tile, so that a larger batch, which needs it, runs the same code.
     loop_axis = max(kept, key=lambda i: axes[i].tiles)
-    return schedule.with_loop(tiling, loop_axis, steps)._replace(stages=stages)
+    return split.with_loop(tiling, loop_axis, steps)._replace(stages=stages)
 
 
 def _cuts(plan: Plan) -> Iterator[Cut]:

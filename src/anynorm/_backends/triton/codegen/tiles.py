@@ -9,11 +9,11 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
-from ..._plan.operands import PARAMETER_GRADIENTS, PARAMETERS
-from ..._plan.spec import ceil_div
+from ...._plan.operands import PARAMETER_GRADIENTS, PARAMETERS
+from ...._plan.spec import ceil_div
+from ..tuning.tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 from .arithmetic import convert
 from .source import Kernel, Source, Value
-from .tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 
 # Indices are int32 below this. It is half of their range, which leaves room for the masked
 # positions past an axis's end.

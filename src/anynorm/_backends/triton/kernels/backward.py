@@ -10,14 +10,15 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from ..._plan.operands import IN_SUM, MEANS, SUMS
-from ..._plan.plan import Plan
-from . import resident, schedule, sums
-from .arithmetic import evaluate
+from ...._plan.operands import IN_SUM, MEANS, SUMS
+from ...._plan.plan import Plan
+from ..codegen.arithmetic import evaluate
+from ..codegen.source import Kernel, Value
+from ..codegen.tiles import Context, Tile, load
+from ..tuning import split, whole
+from ..tuning.tiling import STATISTIC
+from . import sums
 from .builder import KernelBuilder
-from .source import Kernel, Value
-from .tiles import Context, Tile, load
-from .tiling import STATISTIC
 
 
 class Terms(NamedTuple):
@@ -36,7 +37,7 @@ def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
     means = MEANS[first:] if takes_means or "mean_gx" in names else ()
     gradients = (*key.parameter_gradients, *key.summed)  # The outputs that are sums.
 
-    if takes_means and (tiling := resident.whole(plan, processors)):
+    if takes_means and (tiling := whole.whole(plan, processors)):
         builder = KernelBuilder("backward", plan, tiling, context)
         yield _apply(builder, means, gradients, is_whole=True)
     else:
@@ -44,13 +45,13 @@ def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
             # Unless a weight varies along the loop summed first, this pass can sum its gradient.
             early = () if key.crosswise else key.parameter_gradients
             totals = (*(means or SUMS[first:]), *early)
-            tiling = schedule.reduce(plan, early)
+            tiling = split.reduce(plan, early)
             yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals)
             yield from sums.merge(tiling, totals, context)
             gradients = tuple(name for name in gradients if name not in early)
             if not takes_means and not gradients:  # The first half of a backward across ranks.
                 return
-        tiling = schedule.apply(plan, processors, gradients)
+        tiling = split.apply(plan, processors, gradients)
         yield _apply(KernelBuilder("backward_apply", plan, tiling, context), means, gradients)
     yield from sums.merge(tiling, gradients, context)
 

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
-from ..._plan.job import Running
-from ..._plan.plan import Plan
-from . import merge, resident, scales, schedule
+from ...._plan.job import Running
+from ...._plan.plan import Plan
+from ..codegen.source import Kernel, Value
+from ..codegen.tiles import Context, Tile
+from ..tuning import split, whole
+from . import merge, scales
 from .builder import KernelBuilder
 from .moments import Member, Moments, Summary, summarize
-from .source import Kernel, Value
-from .tiles import Context, Tile
 
 
 def kernels(
@@ -18,27 +19,27 @@ def kernels(
     """A merge among them also makes the update of `running`, if that has one instance."""
     formula, scales_rows = plan.key.formula, "row_scale" in plan.key.names
     if not formula.constant:
-        if tiling := resident.whole(plan, processors):
+        if tiling := whole.whole(plan, processors):
             yield _whole(KernelBuilder("forward", plan, tiling, context))
             return
-        builder = KernelBuilder("moments", plan, schedule.moments(plan), context)
+        builder = KernelBuilder("moments", plan, split.moments(plan), context)
         merge.store_chunk(builder.sweep, _summary(builder), formula.center)
         yield builder.sweep.finish()
         has_one_instance = running is not None and running.instances == 1
         merging = merge.Merge(plan, builder.sweep.tiling, running if has_one_instance else None)
         # `merge_apply` would not wait for the counts or the scales that other programs store.
         needs_more = scales_rows or (formula.is_l2 and builder.is_masked)
-        if formula.step == "forward" and schedule.is_cache_sized(plan) and not needs_more:
-            tiling = schedule.merging_apply(plan, processors, merging.chunks)
+        if formula.step == "forward" and split.is_cache_sized(plan) and not needs_more:
+            tiling = split.merging_apply(plan, processors, merging.chunks)
             builder = KernelBuilder("merge_apply", plan, tiling, context)
             yield _apply(builder, merging.inside(builder.sweep))
             return
         yield merging.kernel(context)
     if scales_rows:
-        builder = KernelBuilder("largest", plan, schedule.reduce(plan), context)
+        builder = KernelBuilder("largest", plan, split.reduce(plan), context)
         yield from scales.of_split_rows(builder, partial(_output, builder, None, None))
     if formula.step == "forward":
-        yield _apply(KernelBuilder("apply", plan, schedule.apply(plan, processors), context))
+        yield _apply(KernelBuilder("apply", plan, split.apply(plan, processors), context))
 
 
 def _whole(builder: KernelBuilder) -> Kernel:

@@ -6,16 +6,17 @@ A scratch array for each field of a `Summary` has a row for each statistic, with
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._plan.job import Running
-from ..._plan.operands import STATISTICS
-from ..._plan.plan import Loop, Plan
-from ..._plan.spec import ceil_div
+from ...._plan.job import Running
+from ...._plan.operands import STATISTICS
+from ...._plan.plan import Loop, Plan
+from ...._plan.spec import ceil_div
+from ..codegen.source import Kernel, Value
+from ..codegen.tiles import Context, Sweep, Tile, all_of
+from ..tuning import split
+from ..tuning.tiling import STATISTIC, Tiling
 from . import running as running_statistics
-from . import schedule, sums
+from . import sums
 from .moments import Member, Moments, Summary, summarize
-from .source import Kernel, Value
-from .tiles import Context, Sweep, Tile, all_of
-from .tiling import STATISTIC, Tiling
 
 CHUNKS = ("chunk_high", "chunk_low", "chunk_deviation", "chunk_count")
 # Where a program that merges for itself keeps the moments of its statistics.
@@ -89,7 +90,7 @@ class Merge(NamedTuple):
             self.producer.size(STATISTIC), dict.fromkeys(CHUNKS, self.chunks) | results
         )
         chunks = Loop(self.chunks, dict.fromkeys(CHUNKS, 1) | dict.fromkeys(results, 0))
-        return schedule.merge_moments(statistics, chunks, self.plan.key.sweep == "rows")
+        return split.merge_moments(statistics, chunks, self.plan.key.sweep == "rows")
 
     def _merged(self, sweep: Sweep) -> Moments:
         center = self.plan.key.formula.center

@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 
-from ..._plan.operands import MEANS, SUMS
-from ..._plan.plan import Loop
-from . import schedule
-from .source import Kernel, Value
-from .tiles import Context, Place, Sweep, Tile, all_of
-from .tiling import STATISTIC, Tiling
+from ...._plan.operands import MEANS, SUMS
+from ...._plan.plan import Loop
+from ..codegen.source import Kernel, Value
+from ..codegen.tiles import Context, Place, Sweep, Tile, all_of
+from ..tuning import split
+from ..tuning.tiling import STATISTIC, Tiling
 
 Summands = Mapping[str, Value]  # By the name of their sum. They are zero out of bounds.
 
@@ -110,7 +110,7 @@ def rows_of(
     results = {**outputs, STATISTIC: 1}
     down = Loop(rows, dict(inputs) | dict.fromkeys(results, 0))
     across = Loop(size, dict.fromkeys(inputs, 1) | results)
-    return schedule.merge(down, across, in_float64=compute == "float64")
+    return split.merge(down, across, in_float64=compute == "float64")
 
 
 def total_of(sweep: Sweep, name: str) -> Value:

@@ -1,12 +1,12 @@
 """The update of running statistics, as `Running` defines it."""
 
-from ..._plan.job import Running
-from ..._plan.operands import RUNNING, STATISTICS
+from ...._plan.job import Running
+from ...._plan.operands import RUNNING, STATISTICS
+from ..codegen.arithmetic import convert
+from ..codegen.source import MOMENTUM, Kernel, Value
+from ..codegen.tiles import Context, Sweep, Tile
 from . import sums
-from .arithmetic import convert
 from .moments import Moments
-from .source import MOMENTUM, Kernel, Value
-from .tiles import Context, Sweep, Tile
 
 
 def strides(running: Running) -> dict[str, int]:

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from math import gcd
 
-from ..._plan.dtypes import ITEMSIZE
-from ..._plan.operands import INPUT_STREAMS, OPERANDS, STREAMS
-from ..._plan.plan import Plan
+from ...._plan.dtypes import ITEMSIZE
+from ...._plan.operands import INPUT_STREAMS, OPERANDS, STREAMS
+from ...._plan.plan import Plan
 from .tiling import Axis
 
 ACCESS = 16  # Bytes in the widest load.

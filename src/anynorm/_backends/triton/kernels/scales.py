@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from ..._plan.dtypes import QUANTIZED, SMALLEST_SCALE, WIDE_FORMATS
+from ...._plan.dtypes import QUANTIZED, SMALLEST_SCALE, WIDE_FORMATS
+from ..codegen.source import Kernel, Value
+from ..codegen.tiles import Sweep, Tile
+from ..tuning.tiling import STATISTIC
 from . import sums
 from .builder import KernelBuilder
-from .source import Kernel, Value
-from .tiles import Sweep, Tile
-from .tiling import STATISTIC
 
 # The scratch array with the largest output of each chunk of a row.
 LARGEST = sums.partial("row_scale")

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from ..._plan.spec import ITEMSIZE
-from .tiling import Tiling
+from ...._plan.spec import ITEMSIZE
+from ..tuning.tiling import Tiling
 
 Term: TypeAlias = "Value | float"
 

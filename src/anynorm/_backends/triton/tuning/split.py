@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from math import log2, prod
 from typing import NamedTuple
 
-from ..._plan.plan import Loop, Plan
-from ..._plan.spec import ceil_div, round_up
+from ...._plan.plan import Loop, Plan
+from ...._plan.spec import ceil_div, round_up
 from . import streams
 from .streams import ACCESS, LINE, MOMENTS_INPUTS, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import STATISTIC, Axis, Tiling

@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._plan.checksum import FOLD, MULTIPLIERS, STEP
-from ..._plan.spec import ceil_div
+from ...._plan.checksum import FOLD, MULTIPLIERS, STEP
+from ...._plan.spec import ceil_div
 
 _BLOCK_WORDS = 8192  # Each block makes one atomic addition.
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ..._plan.dtypes import FLOAT8_NAN, HALVES, QUANTIZED, WIDE_FORMATS
-from ..._plan.programs import Program
+from ...._plan.dtypes import FLOAT8_NAN, HALVES, QUANTIZED, WIDE_FORMATS
+from ...._plan.programs import Program
 from .source import Value
 
 

@@ -1,0 +1,1 @@
+"""The tracer that kernels are written with, and the Triton source that it gives."""

@@ -1,0 +1,1 @@
+"""The kernels: Python functions that are traced into Triton source."""
