@@ -224,12 +224,12 @@ def table(rows):
 
 
 def summary(result):
-    """The lines that tell a result. After `--all-tests` or Ctrl-C, it may have only the tests."""
+    """The lines that tell a result. In format 1, `training` and `left_out` are optional."""
     tests = result["tests"]
     for test, text in list(tests["failed"].items())[:5]:
         yield f"FAILED {test}\n{text}\n"
     counts = [f"{len(tests[name])} {name}" for name in ("failed", "unfinished", "skipped")]
-    counts.append(f"{tests['left_out']} left out")
+    counts.append(f"{tests.get('left_out', 0)} left out")
     yield f"Tests: {tests['passed']} passed, {', '.join(counts)}"
     if training := result.get("training"):
         detail = training.get("failure") or f"the largest error is {training['largest_error']:.1e}"
