@@ -20,7 +20,7 @@ def compiled_kernels(backend):
     if backend.name == "triton":
         from anynorm._backends.triton.device import _function as compiled
     else:
-        from anynorm._backends.cpu.compiled import kernel as compiled
+        from anynorm._backends.cpu.store.compiled import kernel as compiled
     return compiled.cache_info().currsize
 
 

@@ -20,9 +20,9 @@ llvm = pytest.importorskip("llvmlite.binding")
 
 import anynorm  # noqa: E402
 from anynorm import _cli, _fingerprint, _system  # noqa: E402
-from anynorm._backends.cpu import compiled, disk_cache  # noqa: E402
 from anynorm._backends.cpu.jit.compile import host, once  # noqa: E402
 from anynorm._backends.cpu.jit.instruction_sets import PORTABLE  # noqa: E402
+from anynorm._backends.cpu.store import compiled, disk_cache  # noqa: E402
 from support import assert_same_bits, noise  # noqa: E402
 
 PACKAGE = Path(anynorm.__file__).parent
@@ -32,7 +32,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's permissions
 PROGRAM = """
 import hashlib, sys, numpy as np, anynorm
 exec(sys.argv[1])
-from anynorm._backends.cpu import compiled
+from anynorm._backends.cpu.store import compiled
 
 compilations, compile_function = [], compiled.compile_function
 compiled.compile_function = lambda *a, **k: compilations.append(a) or compile_function(*a, **k)

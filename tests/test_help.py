@@ -79,7 +79,7 @@ def test_each_of_the_six_functions_explains_every_option(name):
 @pytest.mark.parametrize("name", ["anynorm", *PUBLIC])
 def test_a_docstring_has_an_example_that_runs(name, monkeypatch):
     # The examples must leave no setting behind for other tests.
-    monkeypatch.setattr("anynorm._backends.cpu.thread_count.chosen", None)
+    monkeypatch.setattr("anynorm._backends.cpu.runtime.thread_count.chosen", None)
     if name == "nn.register":
         monkeypatch.setattr("anynorm.nn._adapters._REGISTERED", {})
     text = PUBLIC.get(name, anynorm).__doc__ or ""

@@ -15,13 +15,13 @@ from test_checksum import assert_right_checksums
 from test_memory import guard  # noqa: F401 (fixture)
 
 import anynorm
-from anynorm._backends.cpu import compiled
 from anynorm._backends.cpu.jit.compile import host, load_function, once
 from anynorm._backends.cpu.jit.instruction_sets import PORTABLE
 from anynorm._backends.cpu.jit.processor import runnable_instruction_sets
 from anynorm._backends.cpu.jit.spans import spans
 from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
 from anynorm._backends.cpu.jit.vector import Memory
+from anynorm._backends.cpu.store import compiled
 from support import Backend, assert_same_bits, broadcast_case, check, evaluate, noise, sweep_case
 from support.masks import random_mask
 

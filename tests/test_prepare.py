@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anynorm import batch_norm, group_norm, layer_norm, prepare
-from anynorm._backends.cpu import compiled as cpu_compile
+from anynorm._backends.cpu.store import compiled as cpu_compile
 from anynorm.testing import assert_close
 from support import (
     SWEEPS,

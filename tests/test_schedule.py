@@ -16,7 +16,7 @@ pytestmark = pytest.mark.only("cpu", "numpy")
 def shares_on_64_cores(monkeypatch, fresh_calls):
     """From a workload to the number of threads that each of its kernels would keep busy."""
     from anynorm._backends.cpu import launch
-    from anynorm._backends.cpu.kernels.frame import Step
+    from anynorm._backends.cpu.tiling.geometry import Step
     from anynorm._bench import data, ours  # A GPU machine may lack llvmlite.
 
     shares = []
@@ -48,7 +48,7 @@ def test_every_memory_sized_workload_has_work_for_64_cores(backend, shares_on_64
 def test_every_cache_sized_workload_has_work_for_the_cores_that_it_repays(
     backend, shares_on_64_cores
 ):
-    from anynorm._backends.cpu.schedule import SHARE_VALUES
+    from anynorm._backends.cpu.tiling.schedule import SHARE_VALUES
 
     for case in cases.select(["cache"]):
         repaid = min(64, prod(case.shape) // SHARE_VALUES)

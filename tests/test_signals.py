@@ -95,7 +95,7 @@ def test_a_handler_may_call_a_norm_and_fork_during_a_compilation():
 def test_a_handler_may_call_a_norm_while_the_first_call_imports_the_back_end():
     output = run("""
         def interrupt_the_import(event, arguments):
-            if event == "import" and arguments[0].endswith("cpu.compiled"):
+            if event == "import" and arguments[0].endswith("store.compiled"):
                 os.kill(os.getpid(), signal.SIGUSR1)
 
         signal.signal(signal.SIGUSR1, lambda *_: check())

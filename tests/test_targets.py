@@ -6,9 +6,9 @@ import pytest
 
 llvm = pytest.importorskip("llvmlite.binding")
 
-from anynorm._backends.cpu import compiled as cpu_compile  # noqa: E402
 from anynorm._backends.cpu.jit.compile import optimize  # noqa: E402
 from anynorm._backends.cpu.jit.processor import probe  # noqa: E402
+from anynorm._backends.cpu.store import compiled as cpu_compile  # noqa: E402
 from anynorm._plan import planner  # noqa: E402
 from anynorm._plan.problem import Problem  # noqa: E402
 from anynorm._plan.request import Request  # noqa: E402

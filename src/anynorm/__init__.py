@@ -15,7 +15,7 @@ from importlib.util import find_spec as _find_spec
 
 from . import _fingerprint, testing  # noqa: F401 (it reads the source before that is imported)
 from ._api import backward, explain, moments, prepare
-from ._backends.cpu.thread_count import get_num_threads, set_num_threads
+from ._backends.cpu.runtime.thread_count import get_num_threads, set_num_threads
 from ._frameworks.recycling import empty_cache
 from ._stats import Grads, Stats
 from .functional import (

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-# All that `_backends.cpu.compiled` imports from this package, directly or not.
+# All that `_backends.cpu.store.compiled` imports from this package, directly or not.
 SOURCES = ("_backends/cpu/**/*.py", "_plan/**/*.py", "_symbolic/**/*.py", "_system.py")
 
 

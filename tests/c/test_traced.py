@@ -7,13 +7,13 @@ import random
 import numpy as np
 import pytest
 
-from anynorm._backends.cpu.compiled import trace_kernel
 from anynorm._backends.cpu.jit.access import load, store
 from anynorm._backends.cpu.jit.compile import host, load_function
 from anynorm._backends.cpu.jit.numbers import Number, traced
 from anynorm._backends.cpu.jit.trace import ADDRESS, INDEX, Code
-from anynorm._backends.cpu.schedule import Schedule
+from anynorm._backends.cpu.store.compiled import trace_kernel
 from anynorm._backends.cpu.tiling import choose_tiling
+from anynorm._backends.cpu.tiling.schedule import Schedule
 from anynorm._export import plans
 from anynorm._export.interface import Function
 from anynorm._plan import planner

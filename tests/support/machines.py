@@ -1,4 +1,7 @@
-"""Fixtures that make the CPU back end choose as it would on another machine."""
+"""Fixtures that make the CPU back end choose as it would on another machine.
+
+Each imports what it needs of that back end, since a GPU machine may lack llvmlite.
+"""
 
 import ctypes
 import functools
@@ -29,10 +32,8 @@ def fresh_calls():
 @pytest.fixture
 def native_pool(monkeypatch, set_threads, fresh_calls):
     """Three threads, from the pool that serves a process without PyTorch."""
-    from anynorm._backends.cpu import (
-        compiled,  # A GPU machine may lack llvmlite.
-        threads,  # A GPU machine may lack llvmlite.
-    )
+    from anynorm._backends.cpu import threads
+    from anynorm._backends.cpu.store import compiled
 
     monkeypatch.setattr(
         threads, "team", lambda framework: (threads.count(framework), compiled.pool(0))
@@ -47,9 +48,9 @@ def scratch_from(monkeypatch, fresh_calls):
 
     An array that is not aligned to a vector must be one vector longer.
     """
-    from anynorm._backends.cpu import compiled
     from anynorm._backends.cpu.jit.vector import VECTOR_BYTES
-    from anynorm._backends.cpu.kernels.frame import HEADER, Step
+    from anynorm._backends.cpu.store import compiled
+    from anynorm._backends.cpu.tiling.geometry import HEADER, Step
 
     word, words = ctypes.c_int64, ctypes.POINTER(ctypes.c_int64)
     share = ctypes.CFUNCTYPE(None, ctypes.POINTER(words), word, word, word)
@@ -74,8 +75,10 @@ def scratch_from(monkeypatch, fresh_calls):
 @pytest.fixture
 def small_machine(monkeypatch, set_threads, fresh_calls):
     """Tiny caches and cheap threads, so that small arrays are treated as huge ones are."""
-    from anynorm._backends.cpu import compiled, launch, schedule  # A GPU machine may lack llvmlite.
+    from anynorm._backends.cpu import launch
     from anynorm._backends.cpu.runtime import launcher
+    from anynorm._backends.cpu.store import compiled
+    from anynorm._backends.cpu.tiling import schedule
 
     def tiny(tiling, threads, caches=None):
         return schedule.Schedule(tiling, threads, lambda level: 256 << level)

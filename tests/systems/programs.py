@@ -15,8 +15,10 @@ import ml_dtypes
 import numpy as np
 
 import anynorm
-from anynorm._backends.cpu import compiled, openmp, threads
+from anynorm._backends.cpu import threads
 from anynorm._backends.cpu.jit.compile import host
+from anynorm._backends.cpu.runtime import openmp
+from anynorm._backends.cpu.store import compiled
 from anynorm._frameworks import numpy as ndarrays
 
 

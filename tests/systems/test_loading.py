@@ -14,9 +14,10 @@ llvm = pytest.importorskip("llvmlite.binding")
 
 import anynorm  # noqa: E402
 from anynorm._backends import why_no_cpu_kernels  # noqa: E402
-from anynorm._backends.cpu import compiled, openmp  # noqa: E402
 from anynorm._backends.cpu.jit import compile, processor  # noqa: E402
 from anynorm._backends.cpu.jit.instruction_sets import AVX2, NEON  # noqa: E402
+from anynorm._backends.cpu.runtime import openmp  # noqa: E402
+from anynorm._backends.cpu.store import compiled  # noqa: E402
 from anynorm._cli import main  # noqa: E402
 from anynorm._plan import planner  # noqa: E402
 from anynorm._plan.problem import Problem  # noqa: E402

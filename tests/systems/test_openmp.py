@@ -18,7 +18,8 @@ RUNTIMES = os.environ.get("ANYNORM_TEST_OPENMP", "libomp.so.5").split(os.pathsep
 
 PRELOADED = """
 import json, os, torch, anynorm, programs
-from anynorm._backends.cpu import openmp, threads
+from anynorm._backends.cpu import threads
+from anynorm._backends.cpu.runtime import openmp
 
 torch.set_num_threads(3)
 before = set(os.listdir("/proc/self/task"))

@@ -8,7 +8,7 @@ from statistics import median_low
 from typing import Any
 
 from .. import _system
-from .._backends.cpu.thread_count import usable_cores
+from .._backends.cpu.runtime.thread_count import usable_cores
 from . import growth
 from .cases import Case
 from .contender import OURS, PEERS, Settings

@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import _system
 from .._backends.cpu.jit.compile import host
-from .._backends.cpu.thread_count import usable_cores
+from .._backends.cpu.runtime.thread_count import usable_cores
 from .cases import Case
 from .contender import PEERS, WITH_AUTOGRAD, Settings
 

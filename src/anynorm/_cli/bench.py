@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import get_num_threads
-from .._backends.cpu.thread_count import MAX_THREADS
+from .._backends.cpu.runtime.thread_count import MAX_THREADS
 from .._bench import cases
 from .._bench.contender import OURS, PEERS, Settings
 

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from .._backends.cpu import disk_cache
+from .._backends.cpu.store import disk_cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

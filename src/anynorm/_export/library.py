@@ -8,11 +8,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from .._backends.cpu.compiled import trace_kernel
 from .._backends.cpu.jit.compile import optimize
 from .._backends.cpu.jit.trace import ADDRESS, Code, Value
 from .._backends.cpu.runtime.driver import by_name, trace_driver
 from .._backends.cpu.runtime.teams import trace_gnu
+from .._backends.cpu.store.compiled import trace_kernel
 from .._plan.plan import KernelKey
 from .archive import Member, archive
 from .entry import trace_entry

@@ -6,11 +6,12 @@ from functools import cache, partial
 
 from ..._frameworks.protocol import Framework
 from ..._plan.spec import ceil_div
-from . import compiled, threads
+from . import threads
 from .jit.compile import host, load_function, once
 from .kernels.checksum import trace_checksum
-from .kernels.frame import HEADER
 from .runtime.builtin import HEAD
+from .store import compiled
+from .tiling.geometry import HEADER
 
 # Fewer words do not repay waking a thread, or releasing the GIL.
 _SHARE_WORDS = 1 << 15

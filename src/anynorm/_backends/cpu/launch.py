@@ -12,12 +12,13 @@ from ..._plan.plan import Plan
 from ..._symbolic.routine import Routine, Variable
 from ..._symbolic.sizes import Size, expression
 from ..raw import RawArray
-from . import compiled, threads
+from . import threads
 from .jit.compile import host
 from .runtime.builtin import HEAD
 from .runtime.launcher import fixed_words
-from .schedule import Schedule
+from .store import compiled
 from .tiling import choose_tiling
+from .tiling.schedule import Schedule
 
 SUMS = True
 SYMBOLIC_SIZES = True

@@ -7,7 +7,8 @@ from functools import cache
 
 from ... import _system
 from ..._frameworks.protocol import Framework
-from . import compiled, openmp, thread_count
+from .runtime import openmp, thread_count
+from .store import compiled
 
 
 def count(framework: Framework) -> int:

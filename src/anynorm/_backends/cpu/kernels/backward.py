@@ -11,9 +11,10 @@ from typing import Literal
 from ...._plan.operands import IN_SUM
 from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
+from ..tiling.geometry import Step
 from . import formula
 from .elementary import is_costly
-from .frame import Frame, PartialSums, Step
+from .frame import Frame, PartialSums
 from .places import Entry, Position, Total
 from .stash import Stash
 from .sweep import Factors, Sweep, add_term

@@ -6,7 +6,6 @@ with whichever words the kernel asked for by name while it was traced. The sched
 values.
 """
 
-from enum import IntEnum
 from typing import NamedTuple
 
 from ...._plan.dtypes import ITEMSIZE
@@ -15,27 +14,9 @@ from ..jit.access import load
 from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import Memory
+from ..tiling.geometry import HEADER, Table
 from ..tiling.loops import partial_sum_dtype
 from .checksum import Checksum
-
-
-class Step(IntEnum):
-    """A call's steps, in order. The shares of one step are independent of each other."""
-
-    CLEAR = 0  # Zero the partial sums of gradients.
-    REDUCE = 1  # Only in a split schedule; otherwise MAIN reduces too.
-    MAIN = 2
-    COLLECT = 3  # Add up the copies of those partial sums.
-
-
-HEADER = ("kernel", "parallel", "team", "scratch", *(f"shares.{step.name}" for step in Step))
-
-
-class Table(NamedTuple):
-    """What the schedule needs to know of a table. The tiling has a length for each `kind`."""
-
-    kind: str
-    itemsize: int
 
 
 class PartialSums(NamedTuple):

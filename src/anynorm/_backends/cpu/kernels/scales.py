@@ -7,7 +7,7 @@ from ..jit.spans import Cover, Span
 from ..jit.trace import Type, Value
 from . import formula
 from .places import Position, Total
-from .rows import Rows
+from .rows.sweep import Rows
 from .sweep import Source, Sweep
 
 

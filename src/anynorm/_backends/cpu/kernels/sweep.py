@@ -13,8 +13,9 @@ from ...._plan.operands import INPUT_STREAMS
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
+from ..tiling.geometry import Step
 from ..tiling.loops import KEPT, counts, width
-from .frame import Frame, Step
+from .frame import Frame
 from .places import Chunk, Entry, Line, Position, Total
 from .stash import Stash
 from .tiles import Tile

@@ -12,7 +12,7 @@ from ..jit.access import load, store
 from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import VECTOR_BYTES
-from ..kernels.frame import HEADER, Step
+from ..tiling.geometry import HEADER, Step
 
 # How generated code reaches a function of the C library or of OpenMP, given its name. Code that a
 # linker will see uses the name itself, and code for this process an address.

@@ -16,10 +16,10 @@ from ..jit.access import load, row
 from ..jit.instruction_sets import InstructionSet
 from ..jit.numbers import REAL, Number, traced
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
-from ..kernels.frame import Table
-from ..schedule import Schedule
 from ..tiling import choose_tiling
 from ..tiling.common import Tiling
+from ..tiling.geometry import Table
+from ..tiling.schedule import Schedule
 
 # A launcher's one argument is a row of words:
 #   - the addresses of the kernel, the driver and `parallel`, and the thread count

@@ -1,4 +1,4 @@
-"""The tiling of a column sweep. `kernels/columns.py` defines its lines, groups and blocks."""
+"""The tiling of a column sweep. `kernels/columns` defines its lines, groups and blocks."""
 
 import copy
 

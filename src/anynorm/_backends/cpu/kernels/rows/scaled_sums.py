@@ -6,12 +6,12 @@ partials multiplied by the group's weight.
 
 from collections.abc import Sequence
 
-from ..jit.spans import Span, spans
-from ..jit.trace import Type, Value
-from ..jit.vector import halve
-from .places import Chunk, Line, Position
-from .row_sums import ChunkSums, Range, WideTable
-from .sweep import Scale, Sweep, Terms
+from ...jit.spans import Span, spans
+from ...jit.trace import Type, Value
+from ...jit.vector import halve
+from ..places import Chunk, Line, Position
+from ..sweep import Scale, Sweep, Terms
+from .sums import ChunkSums, Range, WideTable
 
 _TOTALS = Type("float64", 8)  # Lines are scaled this many at a time on every processor.
 

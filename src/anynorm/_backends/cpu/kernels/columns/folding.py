@@ -1,17 +1,17 @@
 """Combining the lanes of a column sweep that share a statistic.
 
-That leaves a table with one entry for each statistic, at its start: see `column_tables.py`.
+That leaves a table with one entry for each statistic, at its start: see `tables.py`.
 """
 
 from collections.abc import Callable, Sequence
 
-from ..jit.spans import Span, spans
-from ..jit.trace import Type, Value
-from ..jit.vector import Memory, halve
-from .column_tables import FLOAT64_SPAN, is_folded, lanes_of
-from .elementary import at_least
-from .places import Total
-from .sweep import Sweep
+from ...jit.spans import Span, spans
+from ...jit.trace import Type, Value
+from ...jit.vector import Memory, halve
+from ..elementary import at_least
+from ..places import Total
+from ..sweep import Sweep
+from .tables import FLOAT64_SPAN, is_folded, lanes_of
 
 _EXPONENT_BITS = 0x7FF << 52
 

@@ -6,12 +6,12 @@ contiguous. An output is written to its stage, and transposed out after each *pa
 
 from collections.abc import Iterator
 
-from ...._plan.operands import INPUT_STREAMS
-from ..jit.trace import INDEX, Value
-from ..jit.vector import Memory
-from .places import Block
-from .stash import STASH, Stash
-from .sweep import Sweep
+from ....._plan.operands import INPUT_STREAMS
+from ...jit.trace import INDEX, Value
+from ...jit.vector import Memory
+from ..places import Block
+from ..stash import STASH, Stash
+from ..sweep import Sweep
 from .transpose import transpose
 
 # Outputs leave this many lines at a time. Their stages then stay in the first-level cache, and

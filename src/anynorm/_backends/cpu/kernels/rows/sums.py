@@ -12,13 +12,13 @@ statistic are summed one after another, each to its own slot of the table.
 
 from collections.abc import Iterator, Sequence
 
-from ...._plan.dtypes import HALVES
-from ..jit.spans import Span
-from ..jit.trace import BOOL, INDEX, Type, Value, Variable
-from ..jit.vector import Memory, halve
-from ..tiling.rows import SLOTS_BY_LINE, sums_an_activation
-from .places import Chunk, Line, Position
-from .sweep import Factors, Sweep, Terms
+from ....._plan.dtypes import HALVES
+from ...jit.spans import Span
+from ...jit.trace import BOOL, INDEX, Type, Value, Variable
+from ...jit.vector import Memory, halve
+from ...tiling.rows import SLOTS_BY_LINE, sums_an_activation
+from ..places import Chunk, Line, Position
+from ..sweep import Factors, Sweep, Terms
 
 WIDE = Type("float64", 4)
 

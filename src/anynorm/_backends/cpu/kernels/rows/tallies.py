@@ -8,11 +8,11 @@ copies in float64. A tally is as long as a chunk, and is kept in register order.
 from collections.abc import Sequence
 from functools import partial
 
-from ..jit.spans import Span, spans
-from ..jit.trace import INDEX, Type, Value, Variable
-from ..jit.vector import Memory
-from .places import Chunk, Line, Position
-from .sweep import Factors, Sweep, add_term
+from ...jit.spans import Span, spans
+from ...jit.trace import INDEX, Type, Value, Variable
+from ...jit.vector import Memory
+from ..places import Chunk, Line, Position
+from ..sweep import Factors, Sweep, add_term
 
 
 class Tallies:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ...._plan.dtypes import ITEMSIZE
-from ..jit.access import CACHE_LINE, load, store, store_non_temporal
-from ..jit.spans import Span
-from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
-from ..jit.vector import Memory
+from ....._plan.dtypes import ITEMSIZE
+from ...jit.access import CACHE_LINE, load, store, store_non_temporal
+from ...jit.spans import Span
+from ...jit.trace import ADDRESS, INDEX, Code, Type, Value
+from ...jit.vector import Memory
 
 # Shuffles within this many bytes of a register are quick on every processor.
 _SHUFFLE_BYTES = 16

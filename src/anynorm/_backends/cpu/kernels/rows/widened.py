@@ -1,10 +1,10 @@
 """Half-precision parameters that vary along a row, converted once for all the rows of a tile."""
 
-from ..jit.spans import spans
-from ..jit.trace import INDEX
-from ..jit.vector import Memory
-from ..tiling.loops import widened_parameters
-from .sweep import Sweep
+from ...jit.spans import spans
+from ...jit.trace import INDEX
+from ...jit.vector import Memory
+from ...tiling.loops import widened_parameters
+from ..sweep import Sweep
 
 
 def widen_parameters(sweep: Sweep) -> dict[str, Memory]:

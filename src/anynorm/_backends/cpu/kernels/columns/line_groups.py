@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ..jit.spans import Span
-from ..jit.trace import INDEX, Value
-from ..tiling.columns import GROUP_LINES
-from .places import Block, Line, Position
-from .sweep import Sweep
+from ...jit.spans import Span
+from ...jit.trace import INDEX, Value
+from ...tiling.columns import GROUP_LINES
+from ..places import Block, Line, Position
+from ..sweep import Sweep
 
 
 def line_spans(

@@ -6,15 +6,15 @@ sums are taken in the usual order, so no result changes.
 
 from collections.abc import Callable, Iterator, Sequence
 
-from ...._plan.dtypes import HALVES
-from ..jit.spans import Span
-from ..jit.trace import INDEX, Value
-from ..jit.vector import Memory
-from .elementary import is_costly
-from .places import Line, Position
-from .row_sums import ChunkSums, WideTable
-from .stash import STASH
-from .sweep import Factors, Sweep, Terms
+from ....._plan.dtypes import HALVES
+from ...jit.spans import Span
+from ...jit.trace import INDEX, Value
+from ...jit.vector import Memory
+from ..elementary import is_costly
+from ..places import Line, Position
+from ..stash import STASH
+from ..sweep import Factors, Sweep, Terms
+from .sums import ChunkSums, WideTable
 
 
 def gains_from_pipelining(sweep: Sweep) -> bool:

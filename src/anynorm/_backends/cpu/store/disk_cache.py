@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ... import _system
+from .... import _system
 
 MAX_BYTES = 128 << 20
 

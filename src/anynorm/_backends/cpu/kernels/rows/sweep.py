@@ -10,21 +10,21 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from ...._plan.operands import INPUT_STREAMS, STREAMS
-from ..jit.spans import Cover, Span
-from ..jit.trace import BOOL, INDEX, Type, Value, Variable
-from ..jit.vector import Memory, halve
-from . import moments, row_sums
-from .elementary import is_costly
-from .frame import Frame
+from ....._plan.operands import INPUT_STREAMS, STREAMS
+from ...jit.spans import Cover, Span
+from ...jit.trace import BOOL, INDEX, Type, Value, Variable
+from ...jit.vector import Memory, halve
+from .. import moments
+from ..elementary import is_costly
+from ..frame import Frame
+from ..places import Chunk, Entry, Line, Position, Total
+from ..stash import STASH, Stash
+from ..sweep import Factors, Scale, Source, Sweep, Terms, Write, add
+from ..tiles import Tile
 from .pipeline import Pipeline, gains_from_pipelining
-from .places import Chunk, Entry, Line, Position, Total
-from .row_sums import WIDE, ChunkSums, WideTable
 from .scaled_sums import ScaledSums
-from .stash import STASH, Stash
-from .sweep import Factors, Scale, Source, Sweep, Terms, Write, add
+from .sums import WIDE, ChunkSums, WideTable, fold
 from .tallies import Tallies
-from .tiles import Tile
 from .widened import widen_parameters
 
 
@@ -144,7 +144,7 @@ class Rows(Sweep):
     def add_up(self, name: str, at: Position, value: Value) -> None:
         value = at.span.select(value, 0)
         for vector in [value] if at.span.width == self.width else value.halves():
-            self._line_sums[name].value += row_sums.fold(self, vector)
+            self._line_sums[name].value += fold(self, vector)
 
     def _apply_alone(self, write: Write, widened: dict[str, Memory]) -> None:
         doubled = self._doubles_spans()

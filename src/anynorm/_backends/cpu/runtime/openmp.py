@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ... import _system
+from .... import _system
 
 
 class Runtime(NamedTuple):

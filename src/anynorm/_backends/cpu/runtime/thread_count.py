@@ -5,7 +5,7 @@ import os
 from contextlib import nullcontext
 from functools import cache
 
-from ... import _system
+from .... import _system
 from . import openmp
 
 MAX_THREADS = 1024  # The calling thread, and the most workers that the native pool holds.

@@ -12,11 +12,11 @@ free after each.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..jit.spans import Span, spans
-from ..jit.trace import BOOL, INDEX, Value
-from ..jit.vector import Memory
-from .places import Entry, Total
-from .sweep import Sweep
+from ...jit.spans import Span, spans
+from ...jit.trace import BOOL, INDEX, Value
+from ...jit.vector import Memory
+from ..places import Entry, Total
+from ..sweep import Sweep
 
 FLOAT64_SPAN = 8  # One cache line.
 

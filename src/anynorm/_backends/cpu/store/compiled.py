@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import llvmlite
 import llvmlite.binding as llvm
 
-from ... import _system
-from ..._fingerprint import fingerprint
-from ..._plan.plan import KernelKey
-from . import disk_cache
-from .jit.access import fence
-from .jit.compile import (
+from .... import _system
+from ...._fingerprint import fingerprint
+from ...._plan.plan import KernelKey
+from ..jit.access import fence
+from ..jit.compile import (
     ObjectCode,
     compile_function,
     host,
@@ -28,20 +27,22 @@ from .jit.compile import (
     loadable_triple,
     once,
 )
-from .jit.instruction_sets import InstructionSet
-from .jit.trace import Type
-from .kernels.backward import backward, clear_and_collect
-from .kernels.columns import Columns
-from .kernels.forward import forward
-from .kernels.frame import Frame, Step, Table
-from .kernels.rows import Rows
-from .kernels.running import trace_update
-from .kernels.tiles import tiles
-from .openmp import Runtime
-from .runtime import builtin, teams
-from .runtime.driver import trace_driver
-from .runtime.launcher import trace_launcher
-from .runtime.pool import WORDS, trace_parallel, trace_serve
+from ..jit.instruction_sets import InstructionSet
+from ..jit.trace import Type
+from ..kernels.backward import backward, clear_and_collect
+from ..kernels.columns.sweep import Columns
+from ..kernels.forward import forward
+from ..kernels.frame import Frame
+from ..kernels.rows.sweep import Rows
+from ..kernels.running import trace_update
+from ..kernels.tiles import tiles
+from ..runtime import builtin, teams
+from ..runtime.driver import trace_driver
+from ..runtime.launcher import trace_launcher
+from ..runtime.openmp import Runtime
+from ..runtime.pool import WORDS, trace_parallel, trace_serve
+from ..tiling.geometry import Step, Table
+from . import disk_cache
 
 _pool_states: dict[int, Any] = {}  # Generated code holds their addresses, so they must stay alive.
 

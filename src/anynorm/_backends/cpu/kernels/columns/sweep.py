@@ -9,21 +9,22 @@ lines, whose sums stay in registers.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from ...._plan.operands import PER_STATISTIC
-from ..jit.spans import Span
-from ..jit.trace import INDEX, Scope, Type, Value
-from ..jit.vector import Memory
-from ..tiling.common import TALLY_ROWS
-from . import column_sums, column_tables, folding
-from .column_tables import lanes_of
-from .frame import Frame
+from ....._plan.operands import PER_STATISTIC
+from ...jit.spans import Span
+from ...jit.trace import INDEX, Scope, Type, Value
+from ...jit.vector import Memory
+from ...tiling.common import TALLY_ROWS
+from ..frame import Frame
+from ..places import Block, Chunk, Entry, Line, Position, Total
+from ..stash import STASH, Stash
+from ..sweep import Scale, Source, Sweep, Terms, Write, add
+from ..tiles import Tile
+from . import folding, tables
 from .line_groups import line_groups, line_spans
 from .line_sums import LineSums
-from .places import Block, Chunk, Entry, Line, Position, Total
 from .stages import Stages
-from .stash import STASH, Stash
-from .sweep import Scale, Source, Sweep, Terms, Write, add
-from .tiles import Tile
+from .sums import add_block, add_moments
+from .tables import lanes_of
 
 
 class Columns(Sweep):
@@ -83,23 +84,23 @@ class Columns(Sweep):
             yield Entry(self, span, span)
 
     def statistic_entries(self) -> Iterator[Entry]:
-        return column_tables.statistic_entries(self)
+        return tables.statistic_entries(self)
 
     def placed_entries(self, names: Sequence[str]) -> Iterator[Entry]:
         if all(name in PER_STATISTIC for name in names):
-            return column_tables.placed_statistics(self, names)
-        return column_tables.placed_lanes(self, names)
+            return tables.placed_statistics(self, names)
+        return tables.placed_lanes(self, names)
 
     def moments(self, source: Source) -> None:
         for chunk in self.reducing():
             for block in self._blocks(chunk, "reduce"):
-                column_sums.add_moments(self, self.lanes, block, source, chunk)
+                add_moments(self, self.lanes, block, source, chunk)
 
     def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
         for chunk in self.reducing():
             partials = [self.partial(chunk.number, which) for which in range(len(names))]
             for block in self._blocks(chunk, "reduce"):
-                column_sums.add_block(self, self.lanes, block, terms, partials, chunk.run[0])
+                add_block(self, self.lanes, block, terms, partials, chunk.run[0])
 
     def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
         totals = [Total(name) for name in names]

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..jit.spans import Span
-from ..jit.trace import Type, Value
-from ..jit.vector import Memory
-from . import moments
+from ...jit.spans import Span
+from ...jit.trace import Type, Value
+from ...jit.vector import Memory
+from .. import moments
+from ..places import Block, Chunk, Entry, Line, Position, Total
+from ..sweep import Source, Sweep, Terms
 from .line_groups import line_groups, line_spans
-from .places import Block, Chunk, Entry, Line, Position, Total
-from .sweep import Source, Sweep, Terms
 
 
 def add_block(

@@ -6,16 +6,16 @@ None of it changes a result. The sizes and the thread count may be traced: see `
 from collections.abc import Callable, Mapping
 from math import prod
 
-from ..._plan.dtypes import ITEMSIZE
-from ..._plan.spec import ceil_div, round_up
-from ..._system import cache_bytes
-from .jit.access import CACHE_LINE
-from .jit.sizes import larger, smaller, where
-from .jit.vector import VECTOR_BYTES
-from .kernels.frame import Step, Table
-from .tiling.columns import GROUP_LINES
-from .tiling.common import Tiling
-from .tiling.loops import KEPT
+from ...._plan.dtypes import ITEMSIZE
+from ...._plan.spec import ceil_div, round_up
+from ...._system import cache_bytes
+from ..jit.access import CACHE_LINE
+from ..jit.sizes import larger, smaller, where
+from ..jit.vector import VECTOR_BYTES
+from .columns import GROUP_LINES
+from .common import Tiling
+from .geometry import Step, Table
+from .loops import KEPT
 
 SHARE_VALUES = 16384  # Fewer do not repay waking a thread.
 # Clearing or collecting this many bytes of partial sums takes about as long as such a share does.

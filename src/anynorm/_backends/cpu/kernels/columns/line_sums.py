@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..jit.spans import Span
-from ..jit.trace import Value
-from ..jit.vector import Memory
-from ..tiling.columns import GROUP_LINES
+from ...jit.spans import Span
+from ...jit.trace import Value
+from ...jit.vector import Memory
+from ...tiling.columns import GROUP_LINES
+from ..places import Chunk, Position
+from ..sweep import Factors, Sweep, add_term
 from .line_groups import LineGroup
-from .places import Chunk, Position
-from .sweep import Factors, Sweep, add_term
 
 _AT_ONCE = 4  # Vectors that are summed across together, in half the shuffles of one by one.
 

@@ -1,0 +1,1 @@
+"""Where machine code is kept once it is compiled: in this process, and on disk."""
