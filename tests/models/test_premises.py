@@ -149,6 +149,40 @@ def test_a_global_of_code_without_a_python_module_is_a_premise(route):
     assert_close(run(x), stock.double()(x.double()), scale=4.0)
 
 
+def test_a_weight_that_the_forward_does_not_read_stays_without_effect():
+    def forward(self, x):
+        x = rms(x, self.eps)
+        if self.elementwise_affine:
+            x = x * self.weight + self.bias
+        return x
+
+    cls = with_forward(forward, nn.LayerNorm)
+    anynorm.nn.register(cls)
+    stock, x = cls(8, 1e-5, elementwise_affine=False), noise(3, 8)
+    ours = converted(stock)
+
+    stock.weight = ours.weight = nn.Parameter(noise(8))
+
+    assert_close(ours(x), stock(x.double()))
+    assert "ran on cpu" in anynorm.report(ours)
+
+
+@pytest.mark.parametrize("place", ["table", "function"])
+def test_an_activation_from_transformers_table_is_a_premise(library, place):
+    modeling = library("transformers.models.qwen3_next.modeling_qwen3_next")
+    stock, x, gate = modeling.Qwen3NextRMSNormGated(8), noise(3, 8), noise(3, 8, seed=1)
+    ours = converted(stock)
+    ours(x, gate)
+    assert "ran on cpu" in anynorm.report(ours)
+
+    if place == "table":
+        patch = mock.patch.object(modeling, "ACT2FN", {"silu": torch.tanh})
+    else:
+        patch = mock.patch.object(F, "silu", torch.tanh)
+    with patch:
+        assert torch.equal(ours(x, gate), stock(x, gate))
+
+
 def test_code_behind_a_switch_is_a_premise_only_if_it_can_run():
     def forward(self, x):
         if self.is_negated:

@@ -22,13 +22,16 @@ class _Absent:
 ABSENT: Any = _Absent()
 
 # "same": the expected object itself. "equal": of its type, and equal to it. "instance": of one of
-# the expected types. "inherited": the object has no such attribute but its class's.
-Test = Literal["same", "equal", "instance", "inherited"]
+# the expected types. "inherited": the object has no such attribute but its class's. "items": a
+# dictionary, of any subclass, with the expected items.
+Test = Literal["same", "equal", "instance", "inherited", "items"]
 
 
 def passes(value: Any, test: Test, expected: Any) -> bool:
     if test == "instance":
         return isinstance(value, expected)
+    if test == "items":
+        return isinstance(value, dict) and dict.__eq__(value, expected)
     if test == "equal":
         return type(value) is type(expected) and value == expected
     return value is expected
@@ -134,7 +137,7 @@ def shared(premises: Premises) -> Premises:
 
 def _key(premise: Binding | Setting) -> Any:
     expected = premise.expected
-    if premise.test == "equal" and not callable(expected):
+    if premise.test in ("equal", "items") and not callable(expected):
         return type(expected), repr(expected)
     if premise.test == "instance":
         return expected
@@ -158,7 +161,7 @@ def _compiled(premises: Premises, slowly: Callable[[nn.Module], bool]) -> Any:
             place, path = f"owner{index}", (premise.name,)
         else:
             place, path = "module", premise.path
-            values[f"holds{index}"] = premise.holds
+        values[f"holds{index}"] = premise.holds
         for depth, name in enumerate(path):
             attributes[f"name{index}_{depth}"] = name
             place += f".name{index}_{depth}"
@@ -180,8 +183,8 @@ def _condition(premise: Binding | Setting, place: str, index: int) -> str:
         is_registered = any(premise.expected is each for each in (None, Tensor, nn.Module))
         if is_registered and len(premise.path) == 1:
             return f"(({_registered_condition(premise, key, expected)}) or {exactly})"
-    elif premise.expected is ABSENT:
-        return f"getattr(owner{index}, {key}, ABSENT) is ABSENT"
+    elif premise.expected is ABSENT or premise.test == "items":
+        return f"holds{index}()"
     if premise.test == "instance":
         return f"isinstance({place}, {expected})"
     if premise.test == "equal":

@@ -82,8 +82,17 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
         return found
     if not before.hold(module):
         return "its forward changes what it reads"
+    # A weight or bias that is None and is never read must stay without effect if it is set later.
+    if (found.weight,) not in reach.settings and _is_none(subject, found.weight):
+        found = found._replace(weight=None)
+    if (found.bias,) not in reach.settings and _is_none(subject, found.bias):
+        found = found._replace(bias=None)
     free = {(name,): Setting((name,), "instance", types) for name, types in found.free_settings}
     return Finding(found, shared(Premises(before.bindings, (reach.settings | free).values())))
+
+
+def _is_none(subject: Subject, name: str | None) -> bool:
+    return name is not None and subject.tensors[name].shape is None
 
 
 def _probe(subject: Subject, reach: Reach) -> Recipe | str:
@@ -119,7 +128,8 @@ def _search(subject: Subject, words: set[str]) -> Recipe | str:
         if not (ranks := _matching_ranks(recipe, subject)):
             continue
         watcher = Watcher()
-        dtypes = accepted_dtypes(recipe, subject, ranks[0], watcher)
+        if not (dtypes := accepted_dtypes(recipe, subject, ranks[0], watcher)):
+            continue
         x = example_input(subject, recipe.form, ranks[0])
         with _WideningMode():
             y = stand_in(subject).forward(x, *([x] if recipe.gate else []))

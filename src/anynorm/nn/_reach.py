@@ -42,7 +42,7 @@ def premises_of_code(cls: Any, ignoring: Collection[str] = ()) -> Premises:
 def is_plain(value: Any) -> bool:
     """Whether `value` is data that can be copied and compared, and that keeps nothing alive."""
     if isinstance(value, dict):
-        return is_plain(list(value.items()))
+        return is_plain(list(dict.items(value)))
     if isinstance(value, tuple | list | set | frozenset):
         return all(map(is_plain, value))
     return isinstance(value, _ATOMS)
@@ -181,13 +181,7 @@ class Reach:
         elif isinstance(value, Tensor):
             self._refuse(f"{label}.{name}")
         elif isinstance(value, dict | list | tuple) and not is_plain(value):
-            items = list(value.values() if isinstance(value, dict) else value)
-            if all(is_plain(each) or callable(each) for each in items):  # A table of functions.
-                self._bind(owner, name, label, value)
-                for each in items:
-                    self._follow(each)
-            else:
-                self._refuse(f"{label}.{name}")
+            self._read_table(owner, name, label, value)
         else:
             self._bind(owner, name, label, value)
             if any(owner is base for base in self._cls.__mro__):  # As in `Base.forward(self, x)`.
@@ -206,16 +200,37 @@ class Reach:
             ):
                 self._escaped_globals[f"{label}.{name}"] = value
 
+    def _read_table(self, owner: Any, name: str, label: str, table: Any) -> None:
+        """Bind a table of functions or classes, such as Transformers' `ACT2FN`."""
+        if not _has_only_code(table):
+            self._refuse(f"{label}.{name}")
+            return
+        self._bind(owner, name, label, table)
+        entries = list(table)
+        if isinstance(table, dict):  # Only a key that the code or a setting holds can be meant.
+            settings = () if self._module is None else vars(self._module).values()
+            keys = self.words | {each for each in settings if isinstance(each, str)}
+            items = dict.items(table)
+            entries = [each for key, each in items if key in keys or not isinstance(key, str)]
+        for entry in entries:
+            code = entry[0] if isinstance(entry, tuple) and entry else entry
+            if isinstance(code, type) and issubclass(code, nn.Module):
+                self._bind(code, "forward", code.__name__, code.forward)
+                code = code.forward
+            self._follow(code)
+
     def _bind(self, owner: Any, name: str, label: str, value: Any) -> None:
         if (id(owner), name) in self.bindings:
             return
-        is_container = type(value) in (dict, list)
+        is_container = type(value) is list
         # A method is bound anew by each look-up.
         is_bound = inspect.isroutine(value) and getattr(owner, name) is not value
         test: Test = "equal" if is_plain(value) or is_container or is_bound else "same"
         expected = copy.copy(value) if is_container else value
         if is_plain(value):
             expected = copy.deepcopy(value)
+        elif isinstance(value, dict):
+            test, expected = "items", dict(dict.items(value))
         label = label if name == CONTENTS else f"{label}.{name}"
         binding = self.bindings[id(owner), name] = Binding(owner, name, test, expected, label)
         if _is_patch(owner, name, value):
@@ -278,6 +293,15 @@ def _attribute(owner: Any, name: str) -> Any:
         return getattr(owner, name, ABSENT)
     except (NameError, ValueError):  # An empty cell.
         return ABSENT
+
+
+def _has_only_code(value: Any) -> bool:
+    """Whether a table holds nothing but plain data and things to call."""
+    if isinstance(value, dict):
+        return all(map(_has_only_code, dict.values(value)))
+    if isinstance(value, tuple | list):
+        return all(map(_has_only_code, value))
+    return is_plain(value) or callable(value)
 
 
 def _is_lasting(value: Any) -> bool:
