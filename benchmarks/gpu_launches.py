@@ -11,9 +11,9 @@ import torch
 from anynorm._backends.triton import device, launch
 from anynorm._backends.triton.codegen.source import Kernel
 from anynorm._bench import cases, data, ours, pytorch
-from anynorm._dispatch import cache, distributed
-from anynorm._frameworks.torch import collectives
+from anynorm._dispatch import cache
 from anynorm._plan.plan import Plan
+from anynorm._torch.ranks import collectives, distributed
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
 

@@ -32,7 +32,7 @@ import torch
 from torch import nn
 
 import anynorm
-from anynorm.nn._examples import example
+from anynorm._torch.convert.probe.examples import example
 
 LIBRARIES = ("transformers", "diffusers", "timm", "torchvision", "monai")
 NAMED_LIKE_A_NORM = re.compile(r"[Nn]orm(?!al)|RMS|GRN")

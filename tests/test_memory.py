@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from anynorm import Stats, backward, batch_norm, empty_cache, layer_norm, moments
-from anynorm._frameworks import numpy as numpy_kind
+from anynorm._arrays import numpy as numpy_kind
 from support import SWEEPS, broadcast_case, contiguous, fortran, sweep_case
 from support.masks import MASKS, random_mask
 

@@ -12,7 +12,7 @@ import torch
 
 import anynorm
 from anynorm import layer_norm
-from anynorm._frameworks import recycling
+from anynorm._arrays import recycling
 from support import assert_same_bits, noise, to_numpy
 
 pytestmark = pytest.mark.only("cpu")

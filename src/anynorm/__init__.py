@@ -15,8 +15,8 @@ from importlib.util import find_spec as _find_spec
 
 from . import _fingerprint, testing  # noqa: F401 (it reads the source before that is imported)
 from ._api import backward, explain, moments, prepare
+from ._arrays.recycling import empty_cache
 from ._backends.cpu.runtime.thread_count import get_num_threads, set_num_threads
-from ._frameworks.recycling import empty_cache
 from ._stats import Grads, Stats
 from .functional import (
     batch_norm,
@@ -64,12 +64,12 @@ def __dir__() -> list[str]:
 if _typing.TYPE_CHECKING:
     # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
     from . import nn as nn
-    from ._dispatch.recomputation import recompute as recompute
-    from .nn._convert import convert as convert
-    from .nn._convert import revert as revert
-    from .nn._masking import masked as masked
-    from .nn._report import report as report
-    from .nn._verify import verify as verify
+    from ._torch.convert.convert import convert as convert
+    from ._torch.convert.convert import revert as revert
+    from ._torch.convert.masks.masked import masked as masked
+    from ._torch.recompute.recomputation import recompute as recompute
+    from ._torch.report.text import report as report
+    from ._torch.report.verify import verify as verify
 else:
 
     def __getattr__(name: str) -> _typing.Any:
@@ -80,15 +80,17 @@ else:
 
                 return nn
             case "convert" | "revert":
-                from .nn import _convert as module
+                import anynorm.nn  # noqa: F401 (it gives the classes the names that pickles hold)
+
+                from ._torch.convert import convert as module
             case "masked":
-                from .nn import _masking as module
+                from ._torch.convert.masks import masked as module
             case "recompute":
-                from ._dispatch import recomputation as module
+                from ._torch.recompute import recomputation as module
             case "report":
-                from .nn import _report as module
+                from ._torch.report import text as module
             case "verify":
-                from .nn import _verify as module
+                from ._torch.report import verify as module
             case _:
                 raise AttributeError(f"module 'anynorm' has no attribute {name!r}")
         function = getattr(module, name)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from ._arrays.protocol import AnyArray, ArrayT
 from ._dispatch import cache, explicit
 from ._dispatch.entry import is_compiling
 from ._dispatch.explanation import explanation
 from ._dispatch.functions import FUNCTIONS, Function, named
 from ._dispatch.prepared import prepared_function
-from ._frameworks.protocol import AnyArray, ArrayT
 from ._stats import Grads, Stats
 
 P = ParamSpec("P")
@@ -26,7 +26,7 @@ def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if is_compiling():
-            from ._frameworks.torch.untraced import untraced
+            from ._torch.untraced import untraced
 
             return untraced(function, *args, **kwargs)
         return function(*args, **kwargs)

@@ -7,8 +7,8 @@ from typing import Any, Generic
 
 import numpy as np
 
-from ._frameworks import find_framework, framework_of
-from ._frameworks.protocol import Array, ArrayT, Framework
+from ._arrays import find_framework, framework_of
+from ._arrays.protocol import Array, ArrayT, Framework
 from ._plan.spec import Shape, dense
 
 

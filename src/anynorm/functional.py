@@ -14,13 +14,13 @@ float64, float32, bfloat16 and float16.
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, overload
 
+from ._arrays.protocol import AnyArray as _AnyArray
+from ._arrays.protocol import ArrayT as _ArrayT
 from ._dispatch.entry import dispatch as _dispatch
 from ._dispatch.functions import public as _public
 from ._dispatch.request import AllOptions as _AllOptions
 from ._dispatch.request import Options as _Options
 from ._dispatch.request import RowScaleOptions as _RowScaleOptions
-from ._frameworks.protocol import AnyArray as _AnyArray
-from ._frameworks.protocol import ArrayT as _ArrayT
 from ._stats import Stats as _Stats
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ._frameworks import framework_of as _framework_of
+from ._arrays import framework_of as _framework_of
 from ._plan.dtypes import FLOATS as _FLOATS
 
 __all__ = ["assert_close"]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from anynorm import backward, group_norm, instance_norm, layer_norm, moments, rms_norm
-from anynorm._dispatch import distributed
+from anynorm._torch.ranks import distributed
 from anynorm.testing import assert_close
 from support import SWEEPS, arguments, assert_same_bits, check, noise, sweep_case, values
 from support.masks import random_mask, with_mask

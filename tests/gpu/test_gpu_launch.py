@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import anynorm
 from anynorm import batch_norm, layer_norm
 from anynorm._backends.triton import device
-from anynorm._frameworks.torch.collectives import plain_count
+from anynorm._torch.ranks.collectives import plain_count
 from support import (
     NORMS,
     Backend,

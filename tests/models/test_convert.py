@@ -46,7 +46,7 @@ def scale_forward(module, x):
 
 @pytest.fixture(autouse=True)
 def empty_registry(monkeypatch):
-    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
+    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
 
 
 def test_convert_changes_classes_and_nothing_else_and_revert_is_exact():
@@ -134,7 +134,7 @@ def test_a_copy_is_converted_and_uses_its_own_weights(duplicate):
 def test_a_pickle_loads_as_the_stock_class_where_it_is_not_registered(monkeypatch):
     anynorm.nn.register(Scale, scale_forward)
     pickled = pickle.dumps(converted(Scale()))
-    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
+    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
 
     assert type(pickle.loads(pickled)) is Scale
     assert b"anynorm.nn._" not in pickled

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import anynorm
-from anynorm.nn._isolation import autocast
+from anynorm._torch.convert.probe.isolation import autocast
 from anynorm.testing import assert_close
 
 from .common import converted, noise, shaken
@@ -59,8 +59,8 @@ class Flexible(Plain):
 
 @pytest.fixture(autouse=True)
 def empty_registry(monkeypatch):
-    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
-    monkeypatch.setattr(anynorm.nn._adapters, "_REFUSED", {})
+    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
+    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REFUSED", {})
 
 
 def registered(cls, *args):
@@ -407,7 +407,7 @@ def test_a_branch_for_autocast_is_taken(device):
     ],
 )
 def test_a_class_that_asks_for_the_device_is_trusted_on_the_cpu_only(forward, is_for_cpu):
-    found = anynorm.nn._probe.identify(with_forward(forward)())
+    found = anynorm._torch.convert.probe.search.identify(with_forward(forward)())
 
     assert found.recipe.is_for_cpu is is_for_cpu
 

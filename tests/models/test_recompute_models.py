@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 import anynorm
-from anynorm._frameworks.torch import compat, hooks
+from anynorm._torch import compat
+from anynorm._torch.recompute import hooks
 from support.saved import counted_recomputations, kept_bytes
 
 from .common import classes, converted, noise, shaken, step

@@ -48,7 +48,7 @@ class Config:
 
 @pytest.fixture(autouse=True)
 def empty_registry(monkeypatch):
-    monkeypatch.setattr(anynorm.nn._adapters, "_REGISTERED", {})
+    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
 
 
 @pytest.mark.parametrize(

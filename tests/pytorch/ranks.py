@@ -18,7 +18,7 @@ _CONTEXT.set_forkserver_preload(
         *(
             "torch.distributed.fsdp",
             "anynorm.nn",
-            "anynorm._fusion.backend",
+            "anynorm._torch.compile.backend",
             "anynorm._backends.cpu.launch",
         ),
     ]

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import anynorm
-from anynorm._fusion.backend import compile_graph
-from anynorm._fusion.graph import operation
+from anynorm._torch.compile.backend import compile_graph
+from anynorm._torch.compile.fusion.graph import operation
 
 from .cases import IMAGE, assert_same_step, images, network, step
 

@@ -14,9 +14,9 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anynorm
-from anynorm._frameworks.torch import compat_backend
-from anynorm._fusion import regions
-from anynorm._fusion.backend import compile_graph
+from anynorm._torch import compat_backend
+from anynorm._torch.compile import regions
+from anynorm._torch.compile.backend import compile_graph
 
 from .cases import assert_same_step, images, step
 from .test_backend import X, channels_last, gn, ln, outcome, rewritten

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import anynorm
-from anynorm._frameworks.torch import compat
+from anynorm._torch import compat
 
 SOURCE = Path(compat.__file__).read_text()
 NAMES = re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCE)

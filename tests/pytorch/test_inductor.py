@@ -13,7 +13,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 
 import anynorm
-from anynorm._frameworks.torch import compat
+from anynorm._torch import compat
 from anynorm.testing import assert_close
 
 from .cases import assert_same_step, exact_step, images, network, step

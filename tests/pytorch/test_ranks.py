@@ -17,7 +17,7 @@ from torch.utils.checkpoint import (
 
 import anynorm
 from anynorm import Stats, batch_norm, layer_norm
-from anynorm._frameworks.torch.collectives import _gather_on_device
+from anynorm._torch.ranks.collectives import _gather_on_device
 from anynorm.testing import assert_close
 from support import Backend, assert_same_bits
 

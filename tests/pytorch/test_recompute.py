@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import anynorm
-from anynorm._frameworks.torch import compat
+from anynorm._torch import compat
 from support import NORMS, arguments, channels_last, contiguous, noise, oracle, transposed
 from support.saved import counted_recomputations, kept_bytes, live_bytes
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anynorm
-from anynorm._dispatch import custom_ops
-from anynorm._frameworks.torch import compat
+from anynorm._torch import compat
+from anynorm._torch.compile import custom_ops
 from support import oracle
 from support.saved import kept_bytes
 

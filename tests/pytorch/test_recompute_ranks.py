@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import anynorm
-from anynorm._dispatch import cache, distributed
+from anynorm._dispatch import cache
+from anynorm._torch.ranks import distributed
 from support.saved import counted_recomputations
 
 from .cases import images

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 import anynorm
-from anynorm._frameworks.torch import hooks
+from anynorm._torch.recompute import hooks
 
 from .cases import images
 from .test_recompute import (

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import anynorm
-from anynorm._fusion.backend import compile_graph
+from anynorm._torch.compile.backend import compile_graph
 from anynorm.testing import assert_close
 from support import assert_same_bits
 
@@ -176,7 +176,9 @@ def test_the_operators_across_ranks_pass_opcheck():
 def fuse_and_evaluate():
     x = images(5, 4, 3, 5)
     model = nn.Sequential(nn.SyncBatchNorm(4), nn.SiLU())
-    fused = anynorm.nn._fusing.sequence  # The forward that MONAI's and torchvision's blocks get.
+    fused = (
+        anynorm._torch.convert.modules.fusing.sequence
+    )  # The forward that MONAI's and torchvision's blocks get.
 
     y = fused(anynorm.convert(model), x.split((3, 2))[dist.get_rank()])
 

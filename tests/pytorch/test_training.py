@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anynorm
-from anynorm._frameworks.torch import compat
+from anynorm._torch import compat
 from anynorm.testing import assert_close
 from support import assert_same_bits
 

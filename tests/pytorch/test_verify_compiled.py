@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import anynorm
-from anynorm._fusion import rules
+from anynorm._torch.compile.fusion import rules
 
 from .cases import images
 

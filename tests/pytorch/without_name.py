@@ -21,7 +21,7 @@ import torch.distributed as dist
 import anynorm
 from anynorm.testing import assert_close
 
-COMPAT = "anynorm._frameworks.torch.compat"
+COMPAT = "anynorm._torch.compat"
 
 
 def import_without(path):

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from anynorm._dispatch import cache
-from anynorm._dispatch.recomputation import _OutputAgain
+from anynorm._torch.recompute.recomputation import _OutputAgain
 
 
 def kept_bytes(run, ignored=()):

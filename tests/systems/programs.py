@@ -15,11 +15,11 @@ import ml_dtypes
 import numpy as np
 
 import anynorm
+from anynorm._arrays import numpy as ndarrays
 from anynorm._backends.cpu import threads
 from anynorm._backends.cpu.jit.compile import host
 from anynorm._backends.cpu.runtime import openmp
 from anynorm._backends.cpu.store import compiled
-from anynorm._frameworks import numpy as ndarrays
 
 
 def noise(shape, dtype=np.float32, seed=0):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._frameworks.protocol import Arrays, Framework, Variables
+from .._arrays.protocol import Arrays, Framework, Variables
 from .._plan import planner
 from .._plan.job import Formula, Job, Running, Scalars
 from .._plan.operands import PER_STATISTIC, RUNNING, STATISTICS

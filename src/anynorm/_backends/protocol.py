@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol, runtime_checkable
 
-from .._frameworks.protocol import Framework, Variables
+from .._arrays.protocol import Framework, Variables
 from .._plan.job import Running
 from .._plan.plan import Plan
 from .._plan.spec import Shape

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._frameworks.numpy import dtype_of
+from .._arrays.numpy import dtype_of
 from .._plan.activations import Activation
 from .._plan.checksum import STEP, mix
 from .._plan.dtypes import QUANTIZED, SMALLEST_SCALE, Quantized

@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from .._arrays import framework_of
+from .._arrays.protocol import Arrays, Variables
 from .._backends import missing_backend
 from .._backends.executor import Executor
-from .._frameworks import framework_of
-from .._frameworks.protocol import Arrays, Variables
 from .._plan import activations
 from .._plan.operands import argument
 from .._plan.problem import Problem, Specs
@@ -135,7 +135,7 @@ class Binding:
     def bind(self, problem: Problem) -> Call:
         if problem.group is None:
             return Call(problem, self.executor)
-        from .distributed import DistributedCall  # It imports PyTorch.
+        from .._torch.ranks.distributed import DistributedCall  # It imports PyTorch.
 
         return DistributedCall(problem, self.executor)
 

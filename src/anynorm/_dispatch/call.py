@@ -4,9 +4,9 @@ from collections.abc import Collection
 from math import prod
 from typing import Any
 
+from .._arrays.protocol import Variables
 from .._backends import raw
 from .._backends.executor import Executor, Update
-from .._frameworks.protocol import Variables
 from .._plan.operands import RUNNING, STATISTICS
 from .._plan.problem import Problem, Specs
 from .._plan.quantization import check_scale_array

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays import framework_of
+from .._arrays.protocol import Array
 from .._backends import reference, why_no_cpu_kernels
-from .._frameworks import framework_of
-from .._frameworks.protocol import Array
 from .._plan.checksum import WORD_BYTES
 
 

@@ -6,7 +6,7 @@ from sys import modules
 from threading import get_ident
 from typing import Any
 
-from .._frameworks import find_framework
+from .._arrays import find_framework
 from . import cache
 from .binding import Binding, fallback_reason
 from .call import Call
@@ -43,7 +43,7 @@ def dispatch(function: str, values: Values, options: Any, check: Check | None = 
     """
     if (torch := modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
         # Dynamo really runs an import that it meets, so this registers all that it needs.
-        from .dynamo import record
+        from .._torch.compile.dynamo import record
 
         return record(function, values, options)
     if _adjusters and (adjust := _adjusters.get(get_ident())):
@@ -65,7 +65,9 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
     arguments = dict(zip(keywords, values, strict=True)) | options
     arrays = read_arrays(function, arguments)
     if hasattr(arrays["x"], "__torch_function__"):
-        from . import fallback  # It imports PyTorch, which such an input shows to be there.
+        from .._torch.fallback import (
+            call as fallback,  # It imports PyTorch, which such an input shows to be there.
+        )
 
         if fallback.is_overridden(arrays):
             return fallback.call_override(function, arguments, arrays)
@@ -88,7 +90,7 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
 def _write_forward(binding: Binding, call: Call) -> Any:
     """Write the body of a norm function, and give what it is to return."""
     if call.framework.needs_gradient(binding.examples):
-        from .gradients import recorded_forward  # Only PyTorch records gradients.
+        from .._torch.autograd.gradients import recorded_forward  # Only PyTorch records gradients.
 
         arrays = recorded_forward(binding, call)
     else:

@@ -5,8 +5,8 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any
 
-from .._frameworks import find_framework
-from .._frameworks.protocol import Arrays, Framework, Variables
+from .._arrays import find_framework
+from .._arrays.protocol import Arrays, Framework, Variables
 from .._plan.problem import Problem
 from .._plan.quantization import refuse_gradient
 from .._stats import Grads, Stats

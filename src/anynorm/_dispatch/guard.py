@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from .._frameworks.protocol import Arrays, Description, Framework, Variables
+from .._arrays.protocol import Arrays, Description, Framework, Variables
 from .._plan import activations
 from .._plan.programs import Program
 from .._plan.spec import Shape, TensorSpec, dense

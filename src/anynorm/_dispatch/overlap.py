@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .._frameworks.protocol import Framework, Variables
+from .._arrays.protocol import Framework, Variables
 from .._plan.dtypes import ITEMSIZE
 from .._plan.operands import OPERANDS, argument
 from .._plan.problem import Specs

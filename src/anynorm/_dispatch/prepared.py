@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._frameworks import find_framework
+from .._arrays import find_framework
 from .._plan.operands import argument
 from .._plan.problem import Specs
 from .._plan.spec import TensorSpec

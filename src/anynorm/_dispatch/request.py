@@ -7,8 +7,8 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from .._frameworks import find_framework, framework_of
-from .._frameworks.protocol import AnyArray, Array, Arrays, Description
+from .._arrays import find_framework, framework_of
+from .._arrays.protocol import AnyArray, Array, Arrays, Description
 from .._plan import activations
 from .._plan.dtypes import QUANTIZED
 from .._plan.operands import OPERANDS, argument
@@ -206,7 +206,7 @@ def _scale(keyword: str, value: Any) -> float | str:
 
 
 def _group_name(keyword: str, value: Any) -> str:
-    from .._frameworks.torch.collectives import group_name
+    from .._torch.ranks.collectives import group_name
 
     return group_name(value)
 

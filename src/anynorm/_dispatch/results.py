@@ -35,7 +35,7 @@ def statistics(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: A
     elif problem.masked:
         count = arrays["count"]
     elif problem.group is not None:
-        from .._frameworks.torch.collectives import plain_count
+        from .._torch.ranks.collectives import plain_count
 
         count = apply(plain_count, arrays["count"])
     else:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._frameworks import find_framework
-from .._frameworks.protocol import Array
+from .._arrays import find_framework
+from .._arrays.protocol import Array
 from .._plan.spec import Shape
 from .._stats import Stats
 from .binding import Binding
@@ -38,7 +38,7 @@ def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
     if problem.group is None:
         routine.call(_compare, count, own)
         return
-    from .distributed import DistributedCall  # It imports PyTorch.
+    from .._torch.ranks.distributed import DistributedCall  # It imports PyTorch.
 
     assert isinstance(call, DistributedCall)
     shape = norm.stats_shape

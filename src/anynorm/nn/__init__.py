@@ -1,8 +1,8 @@
 """PyTorch modules that run anynorm's kernels."""
 
-from ._adapters import register
-from ._convert import _Unpickling as _Unpickling
-from ._modules import (
+from .._torch.convert.adapters import register
+from .._torch.convert.convert import _Unpickling as _Unpickling
+from .._torch.convert.modules.norms import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -14,7 +14,7 @@ from ._modules import (
     LayerNorm2d,
     RMSNorm,
 )
-from ._sync import SyncBatchNorm
+from .._torch.convert.modules.sync import SyncBatchNorm
 
 __all__ = [
     "BatchNorm1d",

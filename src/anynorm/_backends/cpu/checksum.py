@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from functools import cache, partial
 
-from ..._frameworks.protocol import Framework
+from ..._arrays.protocol import Framework
 from ..._plan.spec import ceil_div
 from . import threads
 from .jit.compile import host, load_function, once

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ..._frameworks import numpy as ndarrays
-from ..._frameworks.protocol import Framework, Variables
+from ..._arrays import numpy as ndarrays
+from ..._arrays.protocol import Framework, Variables
 from ..._plan.job import Running, bessel_correction
 from ..._plan.plan import Plan
 from ..._symbolic.routine import Routine, Variable

@@ -6,7 +6,7 @@ A second pool of spinning threads would fight PyTorch's for the cores.
 from functools import cache
 
 from ... import _system
-from ..._frameworks.protocol import Framework
+from ..._arrays.protocol import Framework
 from .runtime import openmp, thread_count
 from .store import compiled
 

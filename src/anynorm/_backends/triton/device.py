@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from ..._frameworks.protocol import Arrays
+from ..._arrays.protocol import Arrays
 from ..._plan.dtypes import DTYPES, QUANTIZED
 from .codegen.source import Code, Kernel
 from .sequence import Sequence as KernelSequence

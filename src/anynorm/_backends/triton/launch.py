@@ -4,7 +4,7 @@ from math import prod
 from types import ModuleType
 from typing import Any
 
-from ..._frameworks.protocol import Framework, Variables
+from ..._arrays.protocol import Framework, Variables
 from ..._plan.job import Running
 from ..._plan.operands import MEANS
 from ..._plan.plan import Plan

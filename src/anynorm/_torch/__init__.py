@@ -1,0 +1,1 @@
+"""All that knows PyTorch: its tensors here, and a folder for each feature."""

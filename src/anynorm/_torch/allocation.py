@@ -1,0 +1,96 @@
+"""Allocating tensors. Large ones on the CPU get recycled memory."""
+
+import operator
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import _system
+from .._arrays import recycling
+from .._plan.spec import Shape, TensorSpec
+from .._symbolic.routine import Routine, Variable
+from . import compat
+
+T = TypeVar("T")
+
+
+def allocate(routine: Routine, spec: TensorSpec, device: torch.device) -> Variable:
+    shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype)
+    if device.type != "cpu":
+        return routine.call(
+            partial(torch.empty_strided, dtype=dtype, device=device), shape, strides
+        )
+    return routine.evaluate(
+        "{0}({2}, {3}, {4}) if {5} < {6} else {1}({2}, {3}, {4}, {5})",
+        *(compat.empty_strided_cpu, _large_empty, shape, strides, dtype),
+        *(spec.nbytes, recycling.RECYCLED_FROM),
+    )
+
+
+def empty(spec: TensorSpec, device: torch.device) -> Tensor:
+    dtype = getattr(torch, spec.dtype)
+    return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device)
+
+
+def run_in_model(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Call a part of a model, whose outputs are recycled only while gradients are recorded."""
+    token = recycling.suspended.set(not torch.is_grad_enabled())
+    try:
+        return function(*args, **kwargs)
+    finally:
+        recycling.suspended.reset(token)
+
+
+def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:
+    if compat.CAN_COUNT_STORAGE_USERS:
+        tensor = recycling.take(_Storage, shape, strides, dtype, nbytes)
+        if tensor is not None:
+            return tensor
+    return _fresh(shape, strides, dtype)
+
+
+def _fresh(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    tensor = compat.empty_strided_cpu(shape, strides, dtype)
+    if tensor.nbytes >= _system.HUGE_PAGES_FROM:
+        _system.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+class _Storage(recycling.Buffer):
+    """An ordinary storage, which tensors can resize and share as they can any other."""
+
+    def __init__(self, dtype: torch.dtype, nbytes: int) -> None:
+        super().__init__(dtype, nbytes)
+        self._tensor = _fresh((nbytes // dtype.itemsize,), (1,), dtype)
+        self._storage = self._tensor.untyped_storage()
+        # Tensors refer to the C++ object, and `untyped_storage()` gives out the Python one.
+        self._counters: list[Any] = [
+            partial(sys.getrefcount, self._storage),
+            compat.use_counter(self._storage),
+        ]
+        self._own_counts = self._counts()
+
+    def is_idle(self) -> bool:
+        return self._counts() == self._own_counts
+
+    def is_intact(self) -> bool:
+        storage = self._storage
+        return (
+            storage.nbytes() == self.nbytes
+            and storage.resizable()  # `numpy()` ends that for good.
+            and not storage.is_shared()
+            and not weakref.getweakrefcount(storage)
+        )
+
+    def array(self, shape: Shape, strides: Shape) -> Tensor:
+        return compat.on_same_storage(self._tensor, shape, strides)
+
+    def _counts(self) -> tuple[int, ...]:
+        # No Python code runs between the two counts, so no other thread can meanwhile trade one
+        # kind of reference for the other.
+        return tuple(map(operator.call, self._counters))

@@ -1,0 +1,1 @@
+"""The autograd node of an eager call, and its backward pass."""

@@ -1,0 +1,136 @@
+"""A call under PyTorch's autograd: what its forward pass records, and its backward pass."""
+
+from typing import Any
+
+import torch
+
+from ..._arrays.protocol import Arrays, Variables
+from ..._backends.raw import RawArray
+from ..._dispatch import cache
+from ..._dispatch.binding import Binding, fallback_reason
+from ..._dispatch.call import Call
+from ..._dispatch.functions import Values
+from ..._plan.operands import IN_SUM, SUMMANDS
+from ..._plan.problem import Problem
+from ..._symbolic.sizes import Sizes, substitute
+from .. import compat, tensors
+from ..fallback.decomposition import Decomposition
+from ..recompute import recomputation
+from . import node
+from .later import Kept, LaterPass
+
+
+def recorded_forward(binding: Binding, call: Call) -> Variables:
+    """Write `call.forward`, and then the step that attaches its outputs to autograd's graph."""
+    tensors.check_out(call.problem.request, binding.examples)
+    problem, routine = call.problem, call.routine
+    # The guard makes sure that the same operands require a gradient in every call.
+    wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
+    recomputes = recomputation.begin(call, wanted)
+    momentum = binding.variables.get("momentum")
+    arrays = call.forward(binding.arrays, momentum, keep_stats=True, checksum=recomputes)
+
+    kept = _kept(problem, arrays, wanted)
+    backward = _Backward if "x" in kept.saved else _BackwardWithoutInput
+    node.attach(
+        routine,
+        [arrays[name] for name in problem.differentiable],
+        y=arrays["y"],
+        total=arrays.get("sum"),
+        total_has_gradient=any(name in wanted for name in IN_SUM),
+        saved=tuple(kept.saved.values()),
+        held=kept.held(routine),
+        backward=backward(call, tuple(kept.saved), kept, wanted),
+        wrapper=recomputation.wrapper(call, arrays, kept) if recomputes else (),
+    )
+    return arrays
+
+
+def _kept(problem: Problem, arrays: Variables, wanted: tuple[str, ...]) -> Kept:
+    """For each operand of the backward pass, the array of the forward pass that is kept for it."""
+    available = arrays | {"output": arrays["y"]}
+    kept = {name: available[name] for name in problem.kept_for_backward(wanted)}
+    if problem.sum_replaces_summands and "x" in kept:
+        # The caller holds the sum anyway.
+        kept["x"] = arrays["sum"]
+        kept.pop("pre_add", None)
+    raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
+    return Kept({name: array for name, array in kept.items() if name not in raw}, raw)
+
+
+class _Backward(LaterPass):
+    def __init__(
+        self, forward: Call, saved: tuple[str, ...], kept: Kept, wanted: tuple[str, ...]
+    ) -> None:
+        """`saved` names the tensors that come before `dy`."""
+        super().__init__(forward, (*saved, "dy", "dsum"), kept)
+        self.wanted, self.saved = wanted, tuple(kept.saved)
+        self.has_pre_gate = "pre_gate" in self.problem.specs
+
+    def run(self, values: Values) -> tuple[Any, ...]:
+        return cache.try_run(self, values, {}) or self._first_call(values)
+
+    def traceable(self, held: Values) -> Any:
+        if self.problem.group is not None or compat.lack_for_graphs():
+            return None
+        from ..compile.compiled_autograd import (
+            TraceableBackward,  # It defines the custom operators.
+        )
+
+        sizes, *buffers = held
+        statistics = {
+            name: tensors.from_buffer(buffer, substitute(spec, sizes))
+            for (name, spec), buffer in zip(self.raw.items(), buffers, strict=True)
+        }
+        return TraceableBackward(self.problem, sizes, self.saved, statistics, self.wanted)
+
+    def _first_call(self, values: Values) -> tuple[Any, ...]:
+        # From the end, because the saved tensors are left out if `dy` is None.
+        given = dict(zip(self.keywords[::-1], values[::-1], strict=False))
+        sizes, dsum = given["sizes"], given["dsum"]
+        if given["dy"] is None:
+            # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
+            return self._in_order({name: dsum for name in SUMMANDS if name in self.wanted})
+
+        arrays = self.tensors(given)
+        reason = fallback_reason(arrays, self.backend)
+        # Grad mode is on here only if the gradients are to be differentiated in turn.
+        if reason is None and torch.is_grad_enabled():
+            reason = "create_graph=True asks for a second one"
+        if reason is not None:
+            for name, spec in self.raw.items():
+                arrays[name] = tensors.from_buffer(given[name], substitute(spec, sizes))
+            return self._in_order(self._fall_back(arrays, sizes, reason))
+
+        with self.binding(values, arrays) as (binding, variables, specs):
+            call = binding.bind(self.problem)
+            gradients = call.backward(variables, specs, self.wanted, share=True)
+        return binding.run(self, f"{self.function}_backward", self._in_order(gradients))
+
+    def _fall_back(self, arrays: Arrays, sizes: Sizes, reason: str) -> Arrays:
+        if self.problem.group is not None:
+            raise RuntimeError(
+                f"a norm with process_group has only a plain first derivative, but {reason}"
+            )
+        specs = {name: substitute(spec, sizes) for name, spec in self.problem.specs.items()}
+        problem = Problem(substitute(self.problem.request, sizes), specs)
+        return Decomposition(problem, arrays, wide=arrays["x"].is_cpu).gradients(self.wanted)
+
+    def _in_order(self, gradients: dict[str, Any]) -> tuple[Any, ...]:
+        """One for each argument of the autograd function, whose first is no tensor."""
+        return None, *map(gradients.get, self.problem.differentiable)
+
+
+class _BackwardWithoutInput(_Backward):
+    """For gradients that do not depend on the input. An array that is read anyway stands in."""
+
+    def __init__(
+        self, forward: Call, saved: tuple[str, ...], kept: Kept, wanted: tuple[str, ...]
+    ) -> None:
+        super().__init__(forward, ("x", *saved), kept, wanted)
+        self.stand_in = (*saved, "dy").index("output" if "output" in saved else "dy")
+
+    def run(self, values: Values) -> tuple[Any, ...]:
+        if values[0] is None:  # It is `dy`, so no kernel runs.
+            return super().run(values)
+        return super().run((values[self.stand_in], *values))

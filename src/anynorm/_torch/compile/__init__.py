@@ -1,0 +1,1 @@
+"""Norms under `torch.compile`: their nodes and operators, and the back end."""

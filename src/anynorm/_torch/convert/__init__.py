@@ -1,0 +1,1 @@
+"""Giving a model's norms classes that run the kernels."""

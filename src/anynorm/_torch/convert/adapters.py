@@ -1,0 +1,238 @@
+"""Adapters: the forwards that `convert` gives to norm classes from outside PyTorch."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import functional
+from ..compat import own_children, parameter
+from .modules import fusing, sync
+from .modules.classes import Converted, EqualToStock, Forward, core_class
+from .modules.runs import normalize, run_registered
+from .premises.premises import NO_PREMISES, Premises, shared
+from .premises.reach import premises_of_code
+from .probe import search
+from .probe.examples import example
+from .probe.isolation import WithOwnGenerator, isolated
+from .probe.recipes import Recipe
+from .probe.stand_ins import TAILS, noise
+
+# Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
+# do things that a probe cannot see, so it is left alone until it is registered.
+_PROBED = ("transformers.models.", "diffusers.", "timm.", "torchvision.", "monai.")
+
+
+class Adapter(NamedTuple):
+    """A replacement for the forward of a class."""
+
+    name: str  # What `report` calls the class.
+    forward: Forward
+    base: type[Converted] = Converted  # The first base of the converted class.
+    takes_mask: bool = False  # Whether its statistics span the spatial axes.
+    is_registered: bool = False  # Whether the forward is a user's own, given to `register`.
+    premises: Premises = NO_PREMISES  # While they hold, it does what the stock forward would.
+
+
+_REGISTERED: dict[type, Adapter | None] = {}  # None for a class whose modules are to be probed.
+_REFUSED: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()  # With the reason.
+
+
+def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) -> None:
+    """Teach `convert` a norm class of your own.
+
+    Without `forward`, the class is probed: run on random inputs, and compared with the known
+    formulas. `convert` then does so for each of its modules that has other settings. A
+    probe cannot see all that code may do, so run `verify` on a model that uses the class.
+
+    Args:
+        cls: A subclass of `torch.nn.Module`. Only this exact class is converted, not its
+            subclasses.
+        forward: Converted modules call `forward(module, ...)` in place of their own forward. It
+            takes precedence over what `convert` knows by itself. It is not checked.
+
+    Raises:
+        ValueError: If no formula fits an example of the class. Where its constructor's arguments
+            cannot be guessed there is no example, and `report` tells what `convert` has found.
+
+    Example:
+        >>> import anynorm, torch
+        >>> class UnitRMS(torch.nn.Module):
+        ...     def forward(self, x):
+        ...         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+        >>> anynorm.nn.register(UnitRMS)
+        >>> anynorm.convert(UnitRMS())(torch.tensor([[3.0, -3.0]]))
+        tensor([[ 1.0000, -1.0000]])
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"register: cls={cls!r} must be a subclass of torch.nn.Module")
+    if forward is None:
+        _check_example(cls)
+        _REGISTERED[cls] = None
+        return
+    if not callable(forward):
+        raise TypeError(f"register: forward={forward!r} must be a function of (module, input)")
+
+    def recording_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return run_registered(self, forward, args, kwargs)
+
+    _REGISTERED[cls] = Adapter("registered", recording_forward, is_registered=True)
+
+
+def _check_example(cls: type[nn.Module]) -> None:
+    with isolated(), WithOwnGenerator():
+        module = example(cls)
+    if module is not None and isinstance(reason := search.identify(module, True), str):
+        _REFUSED[cls] = reason
+        raise ValueError(
+            f"register: {cls.__name__} cannot be converted, since {reason}. Pass a forward for it."
+        )
+
+
+def registered(cls: type) -> Adapter | None:
+    return _REGISTERED.get(cls)
+
+
+def looks_like_a_norm(module: nn.Module) -> bool:
+    """Whether `module` should be probed and reported.
+
+    A block that merely contains a norm is not, even if it has "norm" in its name.
+    """
+    cls = core_class(type(module))
+    named = any("norm" in base.__name__.lower() for base in cls.__mro__)
+    normalizes_weights = cls.__module__.startswith("torch.nn.utils.")
+    return (
+        named
+        and not normalizes_weights
+        and set(own_children(module)) - {"parametrizations"} in map(set, TAILS)
+    )
+
+
+def find(module: nn.Module) -> Adapter | str | None:
+    """The adapter for `module`.
+
+    If there is none, the result is the reason, or None if the module does not seem to be a norm.
+    """
+    cls = core_class(type(module))
+    if known := _KNOWN.get((cls.__module__.partition(".")[0], cls.__name__)):
+        return _checked(known, cls)
+    is_probed = cls in _REGISTERED or cls.__module__.startswith(_PROBED)
+    if not is_probed and cls in _REFUSED:
+        return f"anynorm.nn.register has refused its class, since {_REFUSED[cls]}"
+    if cls not in _REGISTERED and not looks_like_a_norm(module):
+        return None
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return _lazy_reason(module)
+    if not is_probed:
+        return "its class is unknown; anynorm.nn.register can add it"
+    found = search.identify(module, at_own_width=cls in _REGISTERED)
+    return found if isinstance(found, str) else _from_recipe(*found, cls.forward)
+
+
+def _checked(known: Callable[[Any], Adapter | None], cls: Any) -> Adapter | str:
+    """The adapter of a class that has its own, which reads all the settings on each call."""
+    premises = premises_of_code(cls)
+    if premises.patches:
+        return f"{premises.patches[0].label} has been replaced"
+    return _with_premises(known, cls, shared(premises))
+
+
+@cache
+def _with_premises(
+    known: Callable[[Any], Adapter | None], cls: Any, premises: Premises
+) -> Adapter | str:
+    if (adapter := known(cls)) is None:
+        return "its forward is not the one that anynorm knows"
+    return adapter._replace(premises=premises)
+
+
+def _lazy_reason(module: Any) -> str:
+    if isinstance(module.cls_to_become, EqualToStock):
+        return "it is lazy, and will be converted by its first call"
+    return "it is lazy; run the model once, then convert it"
+
+
+@cache
+def _from_recipe(recipe: Recipe, premises: Premises, stock: Forward) -> Adapter:
+    takes_mask = recipe.form.spans_pixels
+    return Adapter(recipe.name, recipe.forward(stock), takes_mask=takes_mask, premises=premises)
+
+
+SEQUENCE = Adapter("fuses its norm and activation", fusing.sequence, fusing.Block)
+
+
+def _sequence(cls: Any) -> Adapter | None:
+    """The adapter for a block of layers, if it still has the forward of `Sequential`."""
+    return SEQUENCE if cls.forward is nn.Sequential.forward else None
+
+
+def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Tensor:
+    """The forward of diffusers' `AdaGroupNorm`, whose scale and shift come from an embedding."""
+    scale, shift = self.linear(self.act(emb) if self.act else emb).chunk(2, dim=1)
+    scale, shift = (each.expand(x.shape[0], -1) for each in (scale, shift))
+    if x.dtype != scale.dtype:
+        options["out_dtype"] = torch.promote_types(x.dtype, scale.dtype)
+    arguments = x, self.num_groups, scale, shift, self.eps
+    return normalize(self, functional.group_norm, *arguments, weight_offset=1.0, **options)
+
+
+def _modulated(cls: Any) -> Adapter | None:
+    """The adapter for `AdaGroupNorm`, if it agrees with the installed version on an example."""
+    with isolated():
+        try:
+            with WithOwnGenerator():
+                module = cls(
+                    embedding_dim=5, out_dim=6, num_groups=2, act_fn="silu", eps=0.3
+                ).float()
+            x, emb = noise((3, 6, 4, 2), seed=0), noise((3, 5), seed=1)
+            found = _modulated_forward(module, x, emb, backend="reference")
+            agrees = search.agree([found], [module.forward(x, emb)])
+        except (AttributeError, RuntimeError, TypeError):  # Another version has other arguments.
+            return None
+    adapter = Adapter("modulated group norm", _modulated_forward, takes_mask=True)
+    return adapter if agrees else None
+
+
+def _synchronized_forward(self: Any, x: Tensor) -> Tensor:
+    """The forward of timm's `SyncBatchNormAct`: the norm, then dropout, then an activation."""
+    if (
+        self.training
+        and self.track_running_stats
+        and parameter(self, "num_batches_tracked") is None
+    ):
+        return self._stock.forward(self, x)  # It raises.
+    tail = [getattr(self, name, None) for name in ("drop", "act")]
+    is_no_op = tail[0] is None or fusing.is_no_op(tail[0])
+    if is_no_op and (fused := fusing.activation_options(tail[1], per_channel=True)):
+        return sync.normalize(self, x, **fused)
+    x = sync.normalize(self, x)
+    for layer in tail:
+        x = x if layer is None else layer(x)
+    return x
+
+
+def _synchronized(cls: Any) -> Adapter | None:
+    """The adapter for `SyncBatchNormAct`, if it agrees with that class on an example."""
+    with isolated():
+        # In eval mode, which needs no other rank.
+        module, x = cls(3, 0.3).float().eval(), noise((2, 3, 4), seed=0)
+        module.drop, module.act = nn.Tanh(), nn.ReLU6()
+        agrees = search.agree([_synchronized_forward(module, x)], [module.forward(x)])
+    adapter = Adapter(
+        "synchronized batch norm", _synchronized_forward, sync.Synchronized, takes_mask=True
+    )
+    return adapter if agrees else None
+
+
+# Classes with an adapter of their own, by library and class name so that no library is imported.
+# Each function checks that the installed class behaves as expected.
+_KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
+    ("monai", "ADN"): _sequence,
+    ("torchvision", "Conv2dNormActivation"): _sequence,
+    ("torchvision", "Conv3dNormActivation"): _sequence,
+    ("timm", "SyncBatchNormAct"): _synchronized,
+    ("diffusers", "AdaGroupNorm"): _modulated,
+}

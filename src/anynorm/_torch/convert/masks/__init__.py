@@ -1,0 +1,1 @@
+"""Padding masks for the norms of a converted model."""

@@ -1,0 +1,134 @@
+"""Fusing an activation module into the norm before it, in classes that fix their order.
+
+This is decided on every call, because hooks, children and training mode can all change after
+`convert`.
+"""
+
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ...._dispatch.request import KEEPS_OUTPUT
+from ... import checkpoints, compat
+from ...guards import is_autocast_on
+from ..premises.reach import premises_of_code
+from .classes import Converted
+from .norms import FUSING
+from .routing import premises_hold
+from .runs import was_refused
+from .sync import SyncBatchNorm
+
+_NORMS = (*FUSING, SyncBatchNorm)
+_ACTIVATIONS = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.SiLU: "silu",
+    nn.Hardswish: "hardswish",
+    nn.Sigmoid: "sigmoid",
+    nn.Tanh: "tanh",
+}
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+# The classes whose calls may be left out.
+_PREMISES = {
+    cls: premises_of_code(cls)
+    for cls in (*_ACTIVATIONS, nn.GELU, nn.LeakyReLU, nn.PReLU, nn.Identity, *DROPOUTS)
+}
+
+
+def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
+    """The options that make a norm apply the activation `module`, or None if it cannot.
+
+    `per_channel` tells whether the norm's parameters lie along axis 1, as PReLU's slopes do.
+    """
+    cls = type(module)
+    if not (cls in _PREMISES and _is_stock(module) and _is_unmodified(module)):
+        return None
+    if cls in _ACTIVATIONS:
+        return {"activation": _ACTIVATIONS[cls]}
+    if cls is nn.GELU:
+        return {"activation": "gelu" if module.approximate == "none" else "gelu_tanh"}
+    if cls is nn.LeakyReLU:
+        return {"activation": "leaky_relu", "negative_slope": module.negative_slope}
+    # Autocast gives PReLU a dtype of its own.
+    if cls is nn.PReLU and per_channel and not is_autocast_on(cast(nn.PReLU, module).weight.device):
+        return {"activation": "leaky_relu", "negative_slope": module.weight}
+    return None
+
+
+def without_more_memory(module: Any, options: dict[str, Any]) -> dict[str, Any] | None:
+    """The `options` of the activation `module`, for a frozen norm, whose stock form keeps no input.
+
+    Some activations keep their output alone. The fused call does so too for ReLUs. For the others
+    it would keep the input, so the result is None.
+    """
+    cls = type(module)
+    if not torch.is_grad_enabled():
+        return options
+    if cls is nn.ReLU or (cls is nn.LeakyReLU and module.inplace):
+        return options | {KEEPS_OUTPUT: True}
+    return None if cls in (nn.Sigmoid, nn.Tanh) else options
+
+
+def is_no_op(module: Any) -> bool:
+    """Whether `module` would return its input unchanged, and so can be left out."""
+    cls = type(module)
+    no_op = cls is nn.Identity or (cls in DROPOUTS and not (module.training and module.p))
+    return no_op and _is_stock(module) and _is_unmodified(module)
+
+
+def sequence(self: nn.Sequential, input: Any) -> Any:
+    """`Sequential.forward`, with each norm fused with the activation that follows it."""
+    layers, x, index = list(self), input, 0
+    while index < len(layers):
+        layer: Any = layers[index]
+        index += 1
+        if _is_ours(layer) and _is_unmodified(layer):
+            after = index
+            while after < len(layers) and is_no_op(layers[after]):
+                after += 1
+            following = layers[after] if after < len(layers) else None
+            options = activation_options(following, per_channel=True)
+            if options and premises_hold(layer) and layer._takes_kernels(x) and layer._can_fuse(x):
+                try:
+                    x, index = layer._normalize(x, **options), after + 1
+                    continue
+                except (TypeError, ValueError) as error:
+                    # Called by itself, the norm may give such a call to its stock forward.
+                    if is_dynamo_compiling() or not was_refused(layer, error):
+                        raise
+        x = layer(x)
+    return x
+
+
+class Block(Converted):
+    """The first base of a converted block of layers, whose norms each choose their own route."""
+
+    def _takes_kernels(self, x: Any) -> bool:
+        return True
+
+
+def _is_ours(layer: Any) -> bool:
+    """Whether `layer` has exactly one of the classes that can fuse an activation."""
+    cls = type(layer)
+    return isinstance(layer, _NORMS) and "_stock" in cls.__dict__
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Whether nobody has patched the code that the module's class would run."""
+    premises = _PREMISES[type(module)]
+    if is_dynamo_compiling():
+        from ..premises.in_graph import hold_in_graph  # Dynamo really runs an import that it meets.
+
+        return hold_in_graph(premises, module)
+    return premises.hold(module)
+
+
+def _is_unmodified(module: nn.Module) -> bool:
+    """Whether a call of `module` runs only its class's `forward`, with no hook or override."""
+    is_modified = compat.may_have_hooks(module) or "forward" in module.__dict__
+    if not is_dynamo_compiling() and (is_modified or checkpoints.repeating):
+        # A hook may have come or gone between the two runs of a checkpointed region.
+        return not checkpoints.takes_detour(("fusion", id(module)), is_modified, is_mode=False)
+    return not is_modified

@@ -1,0 +1,1 @@
+"""What must stay as it is for a converted forward to stand for the stock one."""

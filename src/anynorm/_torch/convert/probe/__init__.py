@@ -1,0 +1,1 @@
+"""Finding out, by running it, which formula another library's class computes."""

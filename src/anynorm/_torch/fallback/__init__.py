@@ -1,0 +1,1 @@
+"""The formula in stock operators, for tensors that no kernel may read."""

@@ -1,0 +1,1 @@
+"""Making norms' outputs again in backward, instead of keeping them."""

@@ -1,0 +1,1 @@
+"""What became of a model's norms, and whether the model still gives the stock results."""
