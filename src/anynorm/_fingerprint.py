@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any
 
 # All that `_backends.cpu.store.compiled` imports from this package, directly or not.
-SOURCES = ("_backends/cpu/**/*.py", "_plan/**/*.py", "_symbolic/**/*.py", "_system.py")
+SOURCES = ("_backends/cpu/**/*.py", "_plan/**/*.py", "_symbolic/**/*.py", "_system.py", "_dump.py")
 
 
 def _paths() -> list[str]:

@@ -1,13 +1,15 @@
 """Writing one call as a straight-line Python function, as `dataclasses` writes its methods.
 
 A small call has only microseconds to spend, and the same work as layers of closures and loops over
-operands takes twice as long. The text holds nothing but this package's own fragments and integers.
+operands takes twice as long. The text holds nothing but this package's own fragments and numbers.
 Every other value is bound to a name, and never written out.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from math import isfinite
 from typing import Any
 
+from . import source
 from .sizes import Size, SizeTrace, expression
 
 # What reading an argument of an unexpected kind may raise. The call then does not fit.
@@ -37,22 +39,34 @@ class Routine:
         self._body: list[str] = []
         self._read: dict[str, Variable] = {}
         self._constants: dict[str, Any] = {}
-        self._variables = 0
+        self._definitions: dict[str, str] = {}  # Each variable's expression.
+        self._names: dict[str, str] = {}
         self.trace = SizeTrace(self._guard.append, self._require, static)
+
+    def name(self, variables: Mapping[str, Variable]) -> None:
+        """Call the variables by these names in the finished text. A later name replaces one."""
+        self._names |= {variable.name: name for name, variable in variables.items()}
+
+    def constant(self, name: str, value: Any) -> Variable:
+        """A value that would otherwise be written out, or be called only after its type."""
+        variable = Variable(self._bind(value))
+        self.name({name: variable})
+        return variable
 
     def read(self, template: str, *values: Any) -> Variable:
         """Evaluate an expression in the guard, unless it has been already."""
         text = self._format(template, values)
         if text not in self._read:
-            self._read[text] = self._variable()
+            self._read[text] = self._variable(text)
             self._guard.append(f"{self._read[text].name} = {text}")
         return self._read[text]
 
     def unpack(self, count: int, template: str, *values: Any) -> list[Variable]:
         """Read a sequence of exactly `count` items in the guard."""
-        items = [self._variable() for _ in range(count)]
+        text = self._format(template, values)
+        items = [self._variable(f"{text}[{index}]") for index in range(count)]
         targets = ", ".join(item.name for item in items)
-        self._guard.append(f"[{targets}] = {self._format(template, values)}")
+        self._guard.append(f"[{targets}] = {text}")
         return items
 
     def require(self, template: str, *values: Any) -> None:
@@ -64,7 +78,7 @@ class Routine:
         text = self._format(template, values)
         if text in self._read:
             return self._read[text]
-        variable = self._variable()
+        variable = self._variable(text)
         self._body.append(f"{variable.name} = {text}")
         return variable
 
@@ -77,26 +91,27 @@ class Routine:
         self._body.append(self._format(template, values))
 
     def function(
-        self, result: Any, when: Any, context: Callable[[], Any], guarded: bool
+        self, result: Any, when: Any, context: Callable[[], Any], guarded: bool, label: str = "call"
     ) -> Callable[..., Any]:
-        """The finished function. If `when` is true, its body runs inside `with context()`."""
+        """The finished function. If `when` is true, its body runs inside `with context()`.
+
+        `label` is its name in tracebacks, such as `layer_norm`.
+        """
         guard = [line for line in self._guard if guarded or line not in self._conditions]
         body = [*self._body, self._format("return {}", [result])]
-        lines = [
-            "try:",
-            *_indented(guard, 1),
-            self._format("except {}: return None", [MISFITS]),
-            self._format("if {}:", [when]),
-            self._format("    with {}():", [context]),
-            *_indented(body, 2),
-            *body,
-        ]
-        scope = dict(self._constants)
+        refusal = self._format("except {}: return None", [self.constant("MISFITS", MISFITS)])
+        lines = ["try:", *_indented(guard, 1), refusal]
+        if when is not False:
+            lines += [self._format("if {}:", [when]), self._format("    with {}():", [context])]
+            lines += _indented(body, 2)
+        lines += body
+        text = "\n".join(["def routine(values, options):", *_indented(lines, 1), ""])
+        text, scope = source.with_names(text, self._names, self._definitions, self._constants)
+        scope["__source__"] = published = source.publish(label, text)
         # Equal texts share no code object, since the interpreter specialises each to its globals.
-        text = "\n".join(["def call(values, options):", *_indented(lines, 1)])
-        exec(compile(text, "<anynorm>", "exec"), scope)
+        exec(compile(text, published.file_name, "exec"), scope)
         # A function that stayed among its own globals would wait for the garbage collector.
-        return scope.pop("call")
+        return scope.pop("routine")
 
     def _require(self, condition: str) -> None:
         line = f"if not ({condition}): return None"
@@ -104,9 +119,10 @@ class Routine:
             self._conditions.add(line)
             self._guard.append(line)
 
-    def _variable(self) -> Variable:
-        self._variables += 1
-        return Variable(f"v{self._variables}")
+    def _variable(self, definition: str) -> Variable:
+        variable = Variable(f"v{len(self._definitions)}")
+        self._definitions[variable.name] = definition
+        return variable
 
     def _format(self, template: str, values: Iterable[Any]) -> str:
         return template.format(*map(self._expression, values))
@@ -115,19 +131,31 @@ class Routine:
         if isinstance(value, Variable):
             return value.name
         if isinstance(value, Size):
-            return f"({expression(value)})"
-        if value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64):
-            return str(value)
+            text = expression(value)
+            return text if text.isidentifier() else f"({text})"
+        if _is_literal(value):
+            return repr(value)
         if type(value) is dict:
             items = (f"{self._expression(k)}: {self._expression(v)}" for k, v in value.items())
             return "{" + ", ".join(items) + "}"
         if _varies(value):
-            listed = "".join(self._expression(item) + ", " for item in value)
+            listed = ", ".join(map(self._expression, value)) + ("," if len(value) == 1 else "")
             cls = "" if type(value) is tuple else self._expression(type(value))  # A named tuple.
             return f"{cls}({listed})"
+        return self._bind(value)
+
+    def _bind(self, value: Any) -> str:
         name = f"c{len(self._constants)}"
         self._constants[name] = value
         return name
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    if type(value) is float:
+        return isfinite(value)
+    return value is None or type(value) is bool or (type(value) is int and abs(value) < 1 << 64)
 
 
 def _varies(value: Any) -> bool:

@@ -7,7 +7,7 @@ from functools import cache, partial
 from ..._arrays.protocol import Framework
 from ..._plan.spec import ceil_div
 from . import threads
-from .jit.compile import host, load_function, once
+from .jit.compile import dump_function, host, load_function, once
 from .kernels.checksum import trace_checksum
 from .runtime.builtin import HEAD
 from .store import compiled
@@ -42,5 +42,6 @@ def _prepared(
 
 @once
 def _kernel(word_bytes: int) -> int:
-    text = trace_checksum(word_bytes, len(HEADER), host().instruction_set)
-    return load_function(text, "checksum")
+    trace = partial(trace_checksum, word_bytes, len(HEADER), host().instruction_set)
+    dump_function("checksum", trace)
+    return load_function(trace(), "checksum")

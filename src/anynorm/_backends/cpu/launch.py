@@ -44,6 +44,7 @@ def launch(
     routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
 ) -> None:
     function, kernel = compiled.launcher(plan.key), compiled.kernel(plan.key).address
+    routine.name(arrays)
     driver, scalars = compiled.driver(), plan.scalars
 
     # The plan's distinct numbers: first the constants, and then those that each call evaluates.
@@ -59,15 +60,17 @@ def launch(
         return HEAD.pack(function, releases_gil) + fixed + numbers
 
     small_call = first_words(team=1, parallel=0, releases_gil=False)
+    if_small = routine.constant("SMALL_CALL_WORDS", small_call)
     first = routine.evaluate(
         "{} if {} < {} else {}(*{}({}))",
-        *(small_call, plan.size, SMALL_CALL_VALUES, first_words, threads.team, framework),
+        *(if_small, plan.size, SMALL_CALL_VALUES, first_words, threads.team, framework),
     )
     reals = [plan.constants[name] for name in plan.key.formula.constant_names]
     layout = f"{len(small_call)}s{len(symbolic)}q{len(reals)}d"
     words = [first, *symbolic.values(), *reals]
     failed = _invoke(routine, layout, words, [arrays[n] for n in plan.key.arrays], framework)
-    message = "anynorm could not allocate a kernel's scratch memory"
+    routine.name({"header": first, "failed": failed})
+    message = routine.constant("NO_SCRATCH", "anynorm could not allocate a kernel's scratch memory")
     routine.do("if {}: raise MemoryError({})", failed, message)
 
 
@@ -83,7 +86,8 @@ def update(
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     releases_gil = routine.evaluate("{} >= {}", sizes[0] * sizes[1], SMALL_CALL_VALUES)
     correction = 1.0 if running.counted else routine.call(bessel_correction, running.values)
-    words = [function, releases_gil, *sizes, correction, momentum]
+    routine.name({"releases_gil": releases_gil, **arrays})
+    words = [routine.constant("UPDATE", function), releases_gil, *sizes, correction, momentum]
     _invoke(routine, HEAD.format + "4q2d", words, [arrays[n] for n in running.operands], framework)
 
 
@@ -101,6 +105,7 @@ def _invoke(
     else:
         addresses, buffers = [_address(routine, framework, each) for each in arrays], ()
     packed = routine.call(struct.Struct(f"{layout}{len(addresses)}Q").pack, *words, *addresses)
+    routine.name({"words": packed})
     return routine.call(compiled.invoke(), packed, buffers)
 
 

@@ -6,11 +6,14 @@ allocator reserves no room for one, so the process would abort.
 """
 
 import hashlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from .... import _dump
+from . import names
 from .helper_thread import once
 from .processor import Processor, choose_processor, is_windows
 
@@ -102,6 +105,22 @@ def load_object(code: ObjectCode) -> int:
 def load_function(text: str, function: str, quick: bool = False) -> int:
     """Compile `text`, and return the address of `function`."""
     return load_object(compile_function(text, function, quick))
+
+
+def dump_function(label: str, trace: Callable[[], str]) -> None:
+    """Write a function's text and assembly to any `ANYNORM_DUMP_DIR`. Call this under `once`.
+
+    It is traced and compiled anew, with names, so the code that runs is the same either way.
+    """
+    if not _dump.is_dumping():
+        return
+    with names.wanted():
+        text = trace()
+    _dump.dump(label, ".ll", text)
+    module, machine = optimize(text, loadable_triple(), host().cpu, host().features)
+    with module:
+        machine.set_asm_verbosity(True)  # Comments then give the names of the blocks.
+        _dump.dump(label, ".s", machine.emit_assembly(module), made_from=text)
 
 
 def _new_machine(triple: str, cpu: str, features: str, quick: bool) -> Any:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from . import names
+
 T = TypeVar("T")
 
 _FLOATS = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "bfloat"}
@@ -195,6 +197,7 @@ class Code:
 
     def __init__(self, name: str, parameters: Sequence[Type], result: Type | None = None) -> None:
         self.numbers = itertools.count()
+        self._names = names.Names(self) if names.are_wanted.get() else None
         self._declarations: dict[str, str] = {}
         self.lines: list[Any] = []
         self.arguments = [Value(self, type, self._name()) for type in parameters]
@@ -207,7 +210,8 @@ class Code:
         declarations = "\n".join(self._declarations.values())
         # Without a minimum width, LLVM splits 512-bit vectors on most processors that have them.
         attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-        return f"{self._header} {attributes} {{\n{body}\n}}\n{declarations}\n"
+        text = f"{self._header} {attributes} {{\n{body}\n}}"
+        return f"{self._names.apply(text) if self._names else text}\n{declarations}\n"
 
     def do(self, instruction: str) -> None:
         self.lines.append(instruction)
@@ -291,7 +295,7 @@ class Code:
 
     def branch(self, condition: Value, likely: bool = False) -> Iterator[bool]:
         """Yield True for the code that runs if `condition` holds, then False for the rest."""
-        yes, no, end = self._name(), self._name(), self._name()
+        yes, no, end = self._name("then"), self._name("else"), self._name("end")
         weights = _LIKELY if likely else ""
         self.do(f"br {condition}, label {yes}, label {no}{weights}")
         for label in (yes, no):
@@ -308,7 +312,7 @@ class Code:
 
     def repeat(self) -> Iterator[Variable]:
         """Run the body, and again for as long as it leaves the variable true."""
-        again, body, end = self.variable(0, BOOL), self._name(), self._name()
+        again, body, end = self.variable(0, BOOL), self._name("loop"), self._name("done")
         self.do(f"br label {body}")
         self._label(body)
         yield again
@@ -325,8 +329,12 @@ class Code:
                 index.value = current + step
                 again.value = index.value < stop
 
-    def _name(self) -> str:
-        return f"%v{next(self.numbers)}"
+    def _name(self, role: str = "") -> str:
+        """That of a new value, or of a block that has `role` in its loop or branch."""
+        name = f"%v{next(self.numbers)}"
+        if self._names:
+            self._names.note(name, role)
+        return name
 
     def _label(self, name: str) -> None:
         self.do(f"{name[1:]}:")

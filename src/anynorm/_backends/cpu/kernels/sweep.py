@@ -186,9 +186,6 @@ class Sweep(ABC):
         """A place for one value at each position of the tile. By default there is none."""
         return Stash()
 
-    def _zeros(self, type: Type, count: int) -> list[Variable]:
-        return [self.code.variable(0, type) for _ in range(count)]
-
     @abstractmethod
     def count(self, chunk: Chunk) -> Value:
         """The number of values behind an entry of the chunk's partial."""

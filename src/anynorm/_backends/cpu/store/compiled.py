@@ -21,6 +21,7 @@ from ..jit.access import fence
 from ..jit.compile import (
     ObjectCode,
     compile_function,
+    dump_function,
     host,
     load_function,
     load_object,
@@ -73,6 +74,7 @@ def kernel(key: KernelKey) -> Kernel:
         text, frame = trace_kernel(key, host().instruction_set)
         return compile_function(text, "kernel"), (frame.words, frame.tables)
 
+    dump_function(_label(key), lambda: trace_kernel(key, host().instruction_set)[0])
     address, (words, tables) = _load_or_build(("kernel", key), build)
     return Kernel(
         address,
@@ -123,8 +125,15 @@ def update(dtypes: tuple[str, str], counted: bool) -> int:
     def build() -> tuple[ObjectCode, None]:
         return compile_function(trace_update(dtypes, counted), "update"), None
 
+    dump_function(f"running_statistics.{dtypes[0]}", partial(trace_update, dtypes, counted))
     address, _ = _load_or_build(("update", dtypes, counted), build)
     return address
+
+
+def _label(key: KernelKey) -> str:
+    """Such as `forward.rows.float32.x-weight-y`."""
+    dtype = next(operand.dtype for operand in key.operands if operand.name == "x")
+    return f"{key.formula.step}.{key.sweep}.{dtype}.{'-'.join(key.names)}"
 
 
 def _load_or_build(
