@@ -68,7 +68,7 @@ class Recipe:
         self.original, self.make, self.hooks = original, make, hooks
         self.make_now: Callable[[], Tensor] | None = make_now
         self.checksum, self.checksum_of = checksum, checksum_of
-        self.ingredients = [(type(h), h.source, h.view, h.original) for h in ingredients]
+        self.ingredients = [partial(type(h), h.source, h.view, h.original) for h in ingredients]
         self.depth = 1 + max(handle.source.depth for handle in ingredients)
         self.is_saved = False  # Whether autograd has a handle on the original.
         self.must_keep = False
@@ -78,7 +78,7 @@ class Recipe:
     def source(self) -> Fetched:
         # It is made late, so that an output which nobody saves makes no claim on its ingredients.
         if self._source is None:
-            handles = [kind(*fields) for kind, *fields in self.ingredients]
+            handles = [new_handle() for new_handle in self.ingredients]
             self._source = Fetched(partial(_made, self.make, handles), self.depth)
         return self._source
 
