@@ -20,7 +20,7 @@ class Refusal(NamedTuple):
 
 
 # The combinations that anynorm answers with an error, where the stock model has a result.
-REFUSALS = ()
+REFUSALS: tuple[Refusal, ...] = ()
 
 
 class StockFails(Exception):

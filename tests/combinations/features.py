@@ -655,11 +655,16 @@ class LibrarySettingChanged(_ChangesModules):
                 block.norm.bias = bias if is_changed else None
 
 
-class TorchPatched(_ChangesModules):
+class TorchPatched(Feature):
     """A tool replaces a norm function, and the forward of an activation that would be fused."""
 
     block = Design("timm", "silu", channels_last=True)
     is_patching = False
+
+    @staticmethod
+    def suits(route):
+        # Dynamo does not notice that a class of PyTorch's is patched, and keeps its old graph.
+        return route.converts and not route.backend
 
     def between_steps(self, model, is_changed):
         self.is_patching = is_changed
