@@ -72,14 +72,14 @@ def stream_accesses(binary, code, plan):
     large = [name for name in streams.streams(plan) if all(loop.strides[name] for loop in full)]
     accesses, lines = {}, code.text.splitlines()
     for line, text in enumerate(lines, 1):
-        if (access := re.search(r"tl\.(?:load|store)\((\w+) ", text)) and access[1] in large:
+        if (access := re.search(r"tl\.(?:load|store)\((\w+)_ptr ", text)) and access[1] in large:
             accesses[line] = access[1]
     widths, strays = {line: set() for line in accesses}, []
     for line, instruction in _instructions(binary):
         bits = _bits(instruction)
         if line in widths and bits:
             widths[line].add(bits)
-        elif bits and not re.search("weight|bias|slope", lines[line - 1]):
+        elif bits and not re.search(r"(weight|bias|slope)_ptr", lines[line - 1]):
             strays.append(bits)
     # For AMD, LLVM gives some accesses a neighbour's line. Those serve the lines without any.
     strays.sort()
@@ -151,9 +151,9 @@ def main():
     for case in counted.ALL if arguments.counted else () if arguments.batches else counted.FEW:
         found += [(case, *each) for each in case.kernels(device.H100_PROCESSORS)]
     kernels = {}
-    for case, kernel, plan in sorted(found, key=lambda each: len(each[1].code.text)):
+    for case, kernel, plan in sorted(found, key=lambda each: len(each[1].code.statements)):
         code = kernel.code
-        blocks = frozenset(re.findall(r"arange\(0, \d+\)\S*", code.text))
+        blocks = frozenset(re.findall(r"arange\(0, \d+\)\S*", code.statements))
         tile = (code.name, "x" in kernel.arrays and blocks, code.parameters[0].dtype)
         key = (*tile, case in counted.FEW) if arguments.one_per_tile else code
         kernels[key, arguments.batches and case] = case, kernel, plan

@@ -1,6 +1,5 @@
 """Compiling a kernel's text with Triton, and launching it on a GPU or in the interpreter."""
 
-import hashlib
 import linecache
 import threading
 from collections.abc import Callable, Sequence
@@ -16,9 +15,10 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from ..._arrays.protocol import Arrays
+from ..._dump import dump, file_name
 from ..._plan.dtypes import DTYPES, QUANTIZED
 from .codegen.source import Code, Kernel
-from .sequence import Sequence as KernelSequence
+from .sequence import LaunchSequence
 from .tuning.streams import ACCESS
 
 # Triton chose between compiling and interpreting when it was imported, and its functions show it.
@@ -47,10 +47,11 @@ def processors(device: torch.device) -> int:
 def compile_for(code: Code, target: Any, alignments: Sequence[int] | None = None) -> Any:
     """Compile without a device. `alignments` are the arrays', in bytes; by default all have 16."""
     signature, hints = {}, {}
-    for i, (name, dtype, multiple) in enumerate(code.parameters):
+    for i, parameter in enumerate(code.parameters):
+        _, dtype, multiple = parameter
         is_array = dtype.startswith("*")
         element = _TYPES[dtype.removeprefix("*")]
-        signature[name] = "*" + element if is_array else element
+        signature[parameter.variable] = "*" + element if is_array else element
         if is_array:
             # If it knew the mask's full alignment, Triton would give each thread 16 bytes of the
             # mask, and lay out the values to match.
@@ -67,14 +68,14 @@ def compile_for(code: Code, target: Any, alignments: Sequence[int] | None = None
     return triton.compile(ASTSource(_function(code), signature, attrs=hints), target, options)
 
 
-def launcher(sequence: KernelSequence, device: torch.device) -> Launch:
+def launcher(sequence: LaunchSequence, device: torch.device) -> Launch:
     return (_interpreted if INTERPRETED else _compiled)(sequence, device)
 
 
-def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
+def _compiled(sequence: LaunchSequence, device: torch.device) -> Launch:
     """Call the binaries directly, because Triton's own dispatch outlasts a small kernel."""
     index, nbytes = device.index, sequence.scratch_bytes
-    starts = [(name, region.start) for name, region in sequence.scratch.items()]
+    starts = [(name, part.start) for name, part in sequence.scratch.items()]
     used = dict.fromkeys(name for kernel in sequence.kernels for name in kernel.arrays)
     operands = [name for name in used if name not in sequence.scratch]
     current_device = torch.cuda.current_device
@@ -109,7 +110,7 @@ def _compiled(sequence: KernelSequence, device: torch.device) -> Launch:
     return launch
 
 
-def _interpreted(sequence: KernelSequence, device: torch.device) -> Launch:
+def _interpreted(sequence: LaunchSequence, device: torch.device) -> Launch:
     def launch(arrays: Arrays, *momentum: float) -> None:
         # Bytes of 0xFF make NaNs, so reading scratch that nothing wrote shows in the results.
         scratch = torch.full((sequence.scratch_bytes,), 0xFF, dtype=torch.uint8, device=device)
@@ -167,9 +168,13 @@ def _runner(binary: Any, code: Code, stream: int) -> Run:
 
 @cache
 def _function(code: Code) -> Any:
+    arrays = [each.name for each in code.parameters if "*" in each.dtype]
+    dtype = code.parameters[0].dtype.removeprefix("*")
+    label = f"{code.name.removeprefix('anynorm_')}.{dtype}.{'+'.join(arrays)}"
+    dump(label, ".triton.py", code.text)
     # Triton reads a function's source through `linecache`.
-    path = f"<{code.name} {hashlib.sha256(code.text.encode()).hexdigest()[:16]}>"
+    path = f"<{file_name(label, '.triton.py', code.text)}>"
     linecache.cache[path] = (len(code.text), None, code.text.splitlines(keepends=True), path)
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl}
+    scope: dict[str, Any] = {"__name__": __name__}
     exec(compile(code.text, path, "exec"), scope)
-    return triton.jit(scope[code.name])
+    return scope[code.name]

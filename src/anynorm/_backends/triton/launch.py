@@ -13,7 +13,7 @@ from ..._symbolic.routine import Routine, Variable
 from .codegen.source import Kernel
 from .kernels import ranks
 from .kernels import running as running_statistics
-from .sequence import Sequence, sequence
+from .sequence import LaunchSequence, sequence
 
 SUMS = True
 SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.
@@ -86,12 +86,12 @@ def schedule(plan: Plan, framework: Framework, device: Any) -> str:
     return f"whole: {steps}"
 
 
-def _sequence(plan: Plan, device: Any, running: Running | None = None) -> Sequence:
+def _sequence(plan: Plan, device: Any, running: Running | None = None) -> LaunchSequence:
     return sequence(plan, _device().processors(device), _device().INTERPRETED, running)
 
 
 def _launcher(kernel: Kernel, device: Any) -> Any:
-    return _device().launcher(Sequence((kernel,), {}), device)
+    return _device().launcher(LaunchSequence((kernel,), {}), device)
 
 
 def _device() -> ModuleType:

@@ -16,7 +16,7 @@ from .tuning.streams import LINE
 from .tuning.tiling import STATISTIC
 
 
-class Region(NamedTuple):
+class ScratchRange(NamedTuple):
     """A scratch array's range of bytes."""
 
     dtype: str
@@ -24,20 +24,20 @@ class Region(NamedTuple):
     stop: int
 
 
-class Sequence(NamedTuple):
+class LaunchSequence(NamedTuple):
     """Kernels that are launched one after another."""
 
     kernels: tuple[Kernel, ...]
-    scratch: dict[str, Region]  # The parts of one allocation.
+    scratch: dict[str, ScratchRange]  # The parts of one allocation.
 
     @property
     def scratch_bytes(self) -> int:
-        return max((region.stop for region in self.scratch.values()), default=0)
+        return max((part.stop for part in self.scratch.values()), default=0)
 
 
 def sequence(
     plan: Plan, processors: int, interpreted: bool, running: Running | None = None
-) -> Sequence:
+) -> LaunchSequence:
     """The plan's kernels, which also update any `running` statistics.
 
     `processors` counts the device's multiprocessors.
@@ -45,7 +45,7 @@ def sequence(
     key, compute = plan.key, plan.key.formula.compute
     totals = (*MEANS, *SUMS, *key.parameter_gradients, *key.summed, "row_scale")
     dtypes = dict.fromkeys((*STATISTICS, *merge.OWN), "float64")
-    dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *map(sums.partial, totals)), compute)
+    dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *map(sums.scratch_name, totals)), compute)
     dtypes |= {operand.name: operand.dtype for operand in key.operands}
     if running:
         dtypes |= running_statistics.dtypes(running)
@@ -58,16 +58,16 @@ def sequence(
         kernels.append(running_statistics.kernel(running, interpreted))
 
     given = (*key.names, *(running.operands if running else ()))
-    scratch: dict[str, Region] = {}
+    scratch: dict[str, ScratchRange] = {}
     start = 0
     for kernel in kernels:
         for name in kernel.arrays:
             if name not in given and name not in scratch:
                 size = kernel.scratch.get(name, plan.size // plan.count)
                 stop = start + size * ITEMSIZE[dtypes[name]]
-                scratch[name] = Region(dtypes[name], start, stop)
+                scratch[name] = ScratchRange(dtypes[name], start, stop)
                 start = round_up(stop, LINE)
-    return Sequence(tuple(kernels), scratch)
+    return LaunchSequence(tuple(kernels), scratch)
 
 
 def _number_statistics(plan: Plan) -> Plan:

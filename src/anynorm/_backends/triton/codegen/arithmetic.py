@@ -56,18 +56,20 @@ def _round_to_odd(value: Value) -> Value:
     return (truncated | back.differs(value).to("int32")).to("float32", bitcast=True)
 
 
-def split(value: Value) -> tuple[Value, Value]:
+def high_and_low(value: Value) -> tuple[Value, Value]:
     """A float64 as the sum of a high and a low float32 part.
 
     Most cards are 64 times slower in float64, so the low part is read from the bits: it is the 29
     bits that the conversion rounded away, in units of the float64's last place.
     """
-    high, bits = value.to("float32"), value.to("int64", bitcast=True)
+    high = value.to("float32")
+    bits = value.to("int64", bitcast=True)
     high_bits = high.to("int32", bitcast=True)
     rest = bits.to("int32") - (high_bits << 29)
     exponent = (_exponent(bits) - (1023 - 127)).call("maximum", 0)
     power = ((exponent << 23) | ((high_bits >> 31) << 31)).to("float32", bitcast=True)
-    return high, rest.to("float32") * 2.0**-52 * power
+    low = rest.to("float32") * 2.0**-52 * power
+    return high, low
 
 
 def narrow_rsqrt(value: Value) -> Value:
@@ -113,5 +115,5 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(program: Program, z: Value, **inputs: Value) -> list[Value]:
-    inputs |= {name: z.source.given_constant(name, z.dtype) for name in program.constant_names}
+    inputs |= {name: z.source.activation_constant(name, z.dtype) for name in program.constant_names}
     return program.run(_OPERATIONS | {"constant": z.like}, z=z, **inputs)

@@ -8,16 +8,32 @@ outside every loop that it does not depend on.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from textwrap import indent
 from typing import NamedTuple, TypeAlias
 
 from ...._plan.spec import ITEMSIZE
 from ..tuning.tiling import Tiling
+from .readable import rewrite, variable_name
 
-Term: TypeAlias = "Value | float"
+ValueOrNumber: TypeAlias = "Value | float"
 
 # It may change from call to call, as the constants of activations may. It comes last, after those.
 MOMENTUM = "momentum"
+
+_MODULE = """\
+import triton
+import triton.language as tl
+
+
+# {launch}
+@triton.jit
+def {name}(
+{parameters}
+):
+{body}
+"""
 
 
 class Parameter(NamedTuple):
@@ -25,15 +41,39 @@ class Parameter(NamedTuple):
     dtype: str  # With a `*` in front for an array.
     multiple: int = 1  # What the compiler may assume that an integer is divisible by.
 
+    @property
+    def variable(self) -> str:
+        """Its name in the kernel, where the bare one is left for its values."""
+        return f"{self.name}_ptr" if self.dtype.startswith("*") else f"given_{self.name}"
 
-class Code(NamedTuple):
+    def __str__(self) -> str:
+        divisibility = f", a multiple of {self.multiple}" if self.multiple > 1 else ""
+        return f"{self.variable},  # {self.dtype}{divisibility}"
+
+
+@dataclass(frozen=True)
+class Code:
     """All that a compiled kernel depends on, except the alignment of its arrays."""
 
     name: str
-    text: str
+    statements: str  # With numbered values, so that no name can make two kernels differ.
     parameters: tuple[Parameter, ...]  # The arrays first.
     threads: int
     registers: int | None
+    value_names: dict[str, str] = field(compare=False)
+
+    @cached_property
+    def text(self) -> str:
+        """The module that Triton compiles, and that people read."""
+        variables = [each.variable for each in self.parameters]
+        body = rewrite(self.statements, self.value_names, variables)
+        limit = f", each of at most {self.registers} registers" if self.registers else ""
+        return _MODULE.format(
+            name=self.name,
+            launch=f"A program has {self.threads} threads{limit}.",
+            parameters=indent("\n".join(map(str, self.parameters)), "    "),
+            body=indent(body, "    "),
+        )
 
     @property
     def takes_momentum(self) -> bool:
@@ -51,7 +91,7 @@ class Kernel(NamedTuple):
     constants: tuple[str, ...] = ()  # Those of activations that it takes after the `numbers`.
 
 
-def _operator(symbol: str, swap: bool = False) -> Callable[["Value", Term], "Value"]:
+def _operator(symbol: str, swap: bool = False) -> Callable[["Value", ValueOrNumber], "Value"]:
     template = f"{{1}} {symbol} {{0}}" if swap else f"{{0}} {symbol} {{1}}"
     dtype = "int1" if symbol in ("<", "<=", "!=") else None
     return lambda a, b: a.source.emit(template, a, a.like(b), dtype=dtype)
@@ -78,7 +118,12 @@ class Value:
     def __neg__(self) -> "Value":
         return self.source.emit("-{}", self)
 
-    def like(self, other: Term) -> "Value":
+    def named(self, name: str) -> "Value":
+        """Name it in the kernel's text, where no variable of the tracing code does so well."""
+        self.source.value_names[self.text] = name
+        return self
+
+    def like(self, other: ValueOrNumber) -> "Value":
         """`other` as a `Value`. A Python number takes this value's dtype."""
         if isinstance(other, Value):
             return other
@@ -86,14 +131,14 @@ class Value:
             return self.source.constant(other, self.dtype)
         return Value(self.source, str(other), self.dtype)
 
-    def call(self, function: str, *others: Term, options: str = "") -> "Value":
-        values = [self, *map(self.like, others)]
+    def call(self, function: str, *others: ValueOrNumber, options: str = "") -> "Value":
+        values = [self.like(each) for each in (self, *others)]
         arguments = ["{}" for _ in values]
         if options:
             arguments.append(options)
         return self.source.emit(f"tl.{function}({', '.join(arguments)})", *values)
 
-    def where(self, condition: "Value", otherwise: Term) -> "Value":
+    def where(self, condition: "Value", otherwise: ValueOrNumber) -> "Value":
         return self.source.emit("tl.where({1}, {0}, {2})", self, condition, self.like(otherwise))
 
     def to(self, dtype: str, bitcast: bool = False) -> "Value":
@@ -111,38 +156,43 @@ class Source:
         self._constants: dict[str, Parameter] = {}
         self._blocks: list[list[str]] = [[]]  # The lines of the body, and of each open loop.
         self._known: dict[str, Value] = {}
-        self._names = 0
+        self._values = 0
         self._trips: list[float] = []
+        self.value_names: dict[str, str] = {}
         self.scratch: dict[str, int] = {}  # As in `Kernel`.
 
     def array(self, name: str, dtype: str) -> Value:
         self._arrays[name] = Parameter(name, "*" + dtype)
-        return Value(self, name, dtype)
+        return Value(self, self._arrays[name].variable, dtype)
 
     def integer(self, name: str, value: int, dtype: str, multiple: int = 1) -> Value:
-        known = self._numbers.setdefault(Parameter(name, dtype, multiple), value)
+        parameter = Parameter(name, dtype, multiple)
+        known = self._numbers.setdefault(parameter, value)
         assert value == known and value % multiple == 0
         # The cast is for the interpreter, which chooses an integer's dtype by its value.
-        return self.emit(f"{name}.to(tl.{dtype})", dtype=dtype)
+        return self.emit(f"{parameter.variable}.to(tl.{dtype})", dtype=dtype).named(name)
 
     def real(self, name: str, value: float, dtype: str = "float64") -> Value:
         """An argument of a float dtype."""
-        self._numbers[Parameter(name, dtype)] = float(value)
-        return self.emit(f"tl.full((), {name}, tl.{dtype})", dtype=dtype)
+        parameter = Parameter(name, dtype)
+        self._numbers[parameter] = float(value)
+        return self.scalar(parameter.variable, dtype).named(name)
 
-    def given_constant(self, name: str, dtype: str) -> Value:
+    def activation_constant(self, name: str, dtype: str) -> Value:
         """A constant of an activation, whose value comes with each launch."""
-        self._constants[name] = Parameter(name, dtype)
-        return self.emit(f"tl.full((), {name}, tl.{dtype})", dtype=dtype)
+        new = Parameter(f"constant{len(self._constants)}", dtype)
+        return self.scalar(self._constants.setdefault(name, new).variable, dtype)
 
     def constant(self, value: float, dtype: str) -> Value:
         if value == 0 and math.copysign(1, value) < 0:
             # Triton turns a constant that equals zero into +0.0, so -0.0 is made from its bits.
             bits = 8 * ITEMSIZE[dtype]
-            one = self.emit(f"tl.full((), 1, tl.int{bits})", dtype=f"int{bits}")
-            return (one << (bits - 1)).to(dtype, bitcast=True)
-        # Triton would round a bare literal to float32 first.
-        return self.emit(f"tl.full((), float('{float(value)}'), tl.{dtype})", dtype=dtype)
+            return (self.scalar(1, f"int{bits}") << (bits - 1)).to(dtype, bitcast=True)
+        return self.scalar(float(value) if math.isfinite(value) else f"float('{value}')", dtype)
+
+    def scalar(self, literal: float | str, dtype: str) -> Value:
+        """Triton would round a bare float to float32 first."""
+        return self.emit(f"tl.full((), {literal}, tl.{dtype})", dtype=dtype)
 
     def emit(
         self, template: str, *values: Value, dtype: str | None = None, hoist: bool = True
@@ -155,6 +205,8 @@ class Source:
         if text not in self._known:
             depth = max((value.depth for value in values), default=0) if hoist else self._depth
             self._known[text] = self._define(text, dtype or values[0].dtype, depth)
+            if name := variable_name():
+                self._known[text].named(name)
         return self._known[text]
 
     def do(self, template: str, *values: Value) -> None:
@@ -167,17 +219,17 @@ class Source:
         """Combine `term` over the innermost open loop, from zero on, for use after that loop."""
         total = self._define(f"tl.full({shape}, 0, tl.{term.dtype})", term.dtype, self._depth - 1)
         self.do("{} = {}", total, combine(replace(total, depth=self._depth), term))
-        return total
+        return total.named("accumulator")
 
     @contextmanager
     def loop(
         self, start: Value, stop: Value, step: int, trips: float, stages: int = 1
     ) -> Iterator[Value]:
         self._trips.append(trips)
-        index = Value(self, self._name(), start.dtype, len(self._blocks))
+        index = Value(self, self._numbered(), start.dtype, len(self._blocks)).named("i")
         self._blocks.append([])
         # In the interpreter the loop's index is a Python integer, so it is made a Triton scalar.
-        yield self.emit(f"tl.full((), {{}}, tl.{index.dtype})", index)
+        yield self.emit(f"tl.full((), {{}}, tl.{index.dtype})", index).named("step")
         body = self._blocks.pop()
         self._known = {text: v for text, v in self._known.items() if v.depth <= self._depth}
         self.do(
@@ -191,9 +243,8 @@ class Source:
         fixed.sort(key=lambda each: each.dtype)
         momentum = [each for each in self._numbers if each.name == MOMENTUM]
         parameters = (*self._arrays.values(), *fixed, *self._constants.values(), *momentum)
-        header = f"def {self.name}({', '.join(each.name for each in parameters)}):"
-        text = "\n    ".join([header, *self._blocks[0]]) + "\n"
-        code = Code(self.name, text, parameters, tiling.threads, tiling.registers)
+        body = "\n".join(self._blocks[0])
+        code = Code(self.name, body, parameters, tiling.threads, tiling.registers, self.value_names)
         numbers = tuple(self._numbers[each] for each in fixed)
         arrays, trips, constants = tuple(self._arrays), tuple(self._trips), tuple(self._constants)
         return Kernel(code, tiling, programs, arrays, numbers, self.scratch, trips, constants)
@@ -203,10 +254,10 @@ class Source:
         return len(self._blocks) - 1
 
     def _define(self, text: str, dtype: str, depth: int) -> Value:
-        value = Value(self, self._name(), dtype, depth)
+        value = Value(self, self._numbered(), dtype, depth)
         self._blocks[depth].append(f"{value.text} = {text}")
         return value
 
-    def _name(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
+    def _numbered(self) -> str:
+        self._values += 1
+        return f"v{self._values}"

@@ -40,16 +40,16 @@ class Sweep:
     """One kernel's traversal of its tiling: which tiles a program visits, and sums over them."""
 
     def __init__(
-        self, name: str, tiling: Tiling, context: Context, host: "Sweep | None" = None
+        self, name: str, tiling: Tiling, context: Context, parent: "Sweep | None" = None
     ) -> None:
-        """With a `host`, this is a further traversal in that one's kernel."""
+        """With a `parent`, this is a further traversal in that one's kernel."""
         self.tiling, self.axes, self.context = tiling, tiling.axes, context
         self.source: Source = (
-            host.source if host else Source("anynorm_" + name, context.interpreted)
+            parent.source if parent else Source("anynorm_" + name, context.interpreted)
         )
-        self._prefix = f"{name}_" if host else ""
+        self._prefix = f"{name}_" if parent else ""
         self.index_type = "int32" if tiling.reach() < NARROW_REACH else "int64"
-        self.zero = self.source.emit(f"tl.full((), 0, tl.{self.index_type})", dtype=self.index_type)
+        self.zero = self.source.scalar(0, self.index_type)
         self._tiled: list[int | None] = [None] * tiling.unit_axes
         self._tiled += [i for i, axis in enumerate(self.axes) if axis.block > 1]
         self._layouts: dict[tuple[tuple[int, ...], ...], str] = {}
@@ -108,9 +108,9 @@ class Sweep:
             for each, dtype in zip(found, dtypes, strict=True)
         ]
 
-    def total(self, value: Value, result: str, function: str = "sum") -> Value:
+    def total(self, terms: Value, result: str, function: str = "sum") -> Value:
         """Sum a whole tile over the axes that `result` does not vary along."""
-        shape = self.tiling.shape
+        total, shape = terms, self.tiling.shape
         for dimension, i in enumerate(self._tiled):
             if i is None or not self.axes[i].sums_into(result):
                 continue
@@ -118,11 +118,11 @@ class Sweep:
                 # NumPy would add a whole column in sequence, where a GPU has a tree of short runs.
                 runs = [*shape[:dimension], shape[dimension] // MOST_IN_SEQUENCE, MOST_IN_SEQUENCE]
                 runs += shape[dimension + 1 :]
-                value = self.source.emit(f"tl.reshape({{}}, {runs})", value)
-                value = value.call(function, options=str(dimension + 1))
-            value = value.call(function, options=f"{dimension}, keep_dims=True")
+                total = self.source.emit(f"tl.reshape({{}}, {runs})", total)
+                total = total.call(function, options=str(dimension + 1))
+            total = total.call(function, options=f"{dimension}, keep_dims=True")
             shape[dimension] = 1
-        return value
+        return total
 
     def corner(self) -> "Tile":
         """The first position of the program's chunk."""
@@ -142,6 +142,7 @@ class Sweep:
 
     def store(self, name: str, offset: Value, mask: Value | None, value: Value) -> None:
         array = self.source.array(name, self.context.dtypes[name])
+        value.named(name)
         values = [array, self.shaped(offset), convert(value, array.dtype), *filter(None, [mask])]
         self.source.do("tl.store({} + {}, {}" + (", {})" if mask else ")"), *values)
 
@@ -176,11 +177,11 @@ class Sweep:
             if place[i]:
                 index += place[i]
             if axis.block > 1 or axis.held > 1 or is_looped:
-                index = index * axis.block + self.within_block(i)
+                index = (index * axis.block + self.within_block(i)).named(f"axis{i}")
             if axis.may_pass_end(place[i]):
-                masks[i] = index < self._size(i)
+                masks[i] = (index < self._size(i)).named("in_bounds")
             indices[i] = index
-        return Tile(self, place, indices, masks, is_passing=self.tiling.rereads and bool(step))
+        return Tile(self, place, indices, masks, loads_in_loop=self.tiling.rereads and bool(step))
 
     @property
     def _steps(self) -> Value:
@@ -192,17 +193,16 @@ class Sweep:
 
     def _locate(self) -> list[Value]:
         """The index of this program's chunk along each axis."""
-        program = "tl.program_id(0)"
-        if self.tiling.reverse:
-            program = f"tl.num_programs(0) - 1 - {program}"
-        rest = self.source.emit(program, dtype="int32")
+        last_minus = "tl.num_programs(0) - 1 - " if self.tiling.reverse else ""
+        program = self.source.emit(last_minus + "tl.program_id(0)", dtype="int32")
         chunks = [self.zero] * len(self.axes)
         divided = [i for i, axis in enumerate(self.axes) if axis.chunks > 1 or axis.batched]
         for i in reversed(divided[1:]):
             count = self.integer(f"chunks{i}", self.axes[i].chunks).to("int32")
-            chunks[i], rest = (rest % count).to(self.index_type), rest // count
+            chunks[i] = (program % count).to(self.index_type).named(f"chunk{i}")
+            program //= count
         if divided:
-            chunks[divided[0]] = rest.to(self.index_type)
+            chunks[divided[0]] = program.to(self.index_type)
         return chunks
 
     def _first_tile(self, i: int) -> Value:
@@ -220,14 +220,17 @@ class Tile:
     place: Place
     indices: dict[int, Value]  # By axis.
     masks: dict[int, Value]  # For the axes along which it may reach past the end.
-    is_passing: bool = False  # Its loads stay in the loop, even those that no step changes.
+    loads_in_loop: bool = False  # Its loads stay in the loop, even those that no step changes.
     is_reread: bool = False  # Its loads repeat those of an equal tile, whose values are not kept.
 
     def __getitem__(self, name: str) -> Value:
-        return convert(self.load(name), self.sweep.context.compute)
+        return self.load_as(name, self.sweep.context.compute)
 
     def __setitem__(self, name: str, value: Value) -> None:
         self.sweep.store(name, *self.locate(name), value)
+
+    def load_as(self, name: str, dtype: str) -> Value:
+        return convert(self.load(name), dtype).named(name)
 
     def load(self, name: str) -> Value:
         """Load in the array's own dtype. Out of bounds, a parameter is 0 and others undefined."""
@@ -235,7 +238,7 @@ class Tile:
         array = source.array(name, self.sweep.context.dtypes[name])
         offset, mask = self.locate(name)
         if name in PARAMETERS and self._has_own_layout(name):
-            offset = self.full(offset)
+            offset = self.broadcast(offset)
         template = "tl.load({} + {}"
         if mask:
             template += ", {}, 0.0" if name in PARAMETERS else ", {}"
@@ -243,7 +246,7 @@ class Tile:
             # This names the default, and so keeps the compiler from merging the two loads.
             template += ', cache_modifier=".ca"'
         values = [array, offset, *filter(None, [mask])]
-        return source.emit(template + ")", *values, hoist=not self.is_passing)
+        return source.emit(template + ")", *values, hoist=not self.loads_in_loop)
 
     def _has_own_layout(self, name: str) -> bool:
         """Whether an array has a value for each thread along the innermost axis.
@@ -259,21 +262,21 @@ class Tile:
         masks = {i: all_of([self.masks.get(i), condition]) or condition for i in self.indices}
         return replace(self, masks=masks)
 
-    def inside(self, value: Value) -> Value:
+    def zero_outside(self, value: Value) -> Value:
         """A full-sized tile that is `value` in bounds, and zero out of bounds."""
         mask = all_of(list(self.masks.values()))
-        return self.full(value.where(mask, 0) if mask else value)
+        return self.broadcast(value.where(mask, 0) if mask else value)
 
-    def within(self, condition: Value) -> Value:
+    def false_outside(self, condition: Value) -> Value:
         """A full-sized tile that is `condition` in bounds, and false out of bounds."""
-        return self.full(all_of([*self.masks.values(), condition]) or condition)
+        return self.broadcast(all_of([*self.masks.values(), condition]) or condition)
 
     def reduced_mask(self) -> Value | None:
         """Where the tile is in bounds along the axes that a statistic is summed over."""
         axes = self.sweep.axes
         return all_of([mask for i, mask in self.masks.items() if axes[i].sums_into(STATISTIC)])
 
-    def full(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         """Repeat a value along the axes that it is broadcast over, so that it can be summed."""
         return self.sweep.source.emit(f"tl.broadcast_to({{}}, {self.sweep.tiling.shape})", value)
 
@@ -311,7 +314,8 @@ class Tile:
                     if stride := loop.strides[name]:
                         terms.append(index * sweep.integer(f"{layout}_stride{i}_{k}", stride))
         terms.sort(key=lambda term: term.depth)
-        return reduce(operator.add, terms) if terms else sweep.zero, all_of(masks)
+        offset = reduce(operator.add, terms) if terms else sweep.zero
+        return offset, all_of(masks)
 
 
 def load(tiles: list[Tile], names: Sequence[str]) -> list[Tile]:

@@ -45,7 +45,7 @@ def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
             # Unless a weight varies along the loop summed first, this pass can sum its gradient.
             early = () if key.crosswise else key.parameter_gradients
             totals = (*(means or SUMS[first:]), *early)
-            tiling = split.reduce(plan, early)
+            tiling = split.partial_sums(plan, early)
             yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals)
             yield from sums.merge(tiling, totals, context)
             gradients = tuple(name for name in gradients if name not in early)
@@ -63,20 +63,22 @@ def _terms(builder: KernelBuilder, at: Tile) -> Terms:
         program = builder.formula.activation.gradient
         z = at["output"] if "output" in builder.names else builder.z(at, x_hat)
         dz, dslope = evaluate(program, z, slope=builder.slope(at), dy=dz)
-    dz, weight = builder.valid_only(at, dz), builder.weight(at)
-    g = builder.masked(at, dz * weight) if weight else dz
-    return Terms(builder.valid_only(at, x_hat), dz, dslope and builder.valid_only(at, dslope), g)
+    dz = builder.valid_only(at, dz)
+    weight = builder.weight(at)
+    g = builder.masked(at, dz * weight).named("g") if weight else dz
+    x_hat = builder.valid_only(at, x_hat)
+    return Terms(x_hat, dz, dslope and builder.valid_only(at, dslope), g)
 
 
 def _summands(terms: Terms, names: Sequence[str]) -> dict[str, Value]:
     """One tile's terms of the named sums."""
     x_hat, dz, dslope, g = terms
     formulas = {
-        "dweight": lambda: dz * x_hat,
+        "dweight": lambda: (dz * x_hat).named("dz_x_hat"),
         "dbias": lambda: dz,
         "dslope": lambda: dslope or dz.like(0),
         **dict.fromkeys(("mean_g", "sum_g"), lambda: g),
-        **dict.fromkeys(("mean_gx", "sum_gx"), lambda: g * x_hat),
+        **dict.fromkeys(("mean_gx", "sum_gx"), lambda: (g * x_hat).named("g_x_hat")),
     }
     return {name: formulas[name]() for name in names if name in formulas}
 
@@ -122,7 +124,10 @@ def _means(builder: KernelBuilder, tiles: list[Tile], names: Sequence[str]) -> d
     summands = [_summands(_terms(builder, at), names) for at in tiles]
     totals = {name: reduce(operator.add, [each[name] for each in summands]) for name in names}
     per_count = builder.per_count(tiles[0])
-    return {name: builder.sweep.total(each, STATISTIC) * per_count for name, each in totals.items()}
+    return {
+        name: (builder.sweep.total(each, STATISTIC) * per_count).named(name)
+        for name, each in totals.items()
+    }
 
 
 def _write(
@@ -138,7 +143,7 @@ def _write(
     summands = _summands(terms, gradients)
     for name, value in found.items():
         if name in gradients:
-            summands[name] = at.inside(value)
+            summands[name] = at.zero_outside(value)
         elif name in builder.names:
             at[name] = value
     return summands

@@ -1,7 +1,7 @@
 """The arithmetic that forward and backward share, from the input to the activation."""
 
 from ...._plan.plan import Plan
-from ..codegen.arithmetic import convert, evaluate, narrow_rsqrt, split
+from ..codegen.arithmetic import convert, evaluate, high_and_low, narrow_rsqrt
 from ..codegen.source import Value
 from ..codegen.tiles import Context, Sweep, Tile
 from ..tuning.streams import reads
@@ -22,7 +22,7 @@ class KernelBuilder:
 
     def scalar(self, name: str, dtype: str | None = None) -> Value:
         value = getattr(self.plan.scalars, name)
-        return self.sweep.source.real("given_" + name, value, dtype or self.formula.compute)
+        return self.sweep.source.real(name, value, dtype or self.formula.compute)
 
     def per_count(self, at: Tile) -> Value:
         """1 over the number of unmasked values, which the forward pass has stored."""
@@ -32,7 +32,7 @@ class KernelBuilder:
 
     def is_valid(self, at: Tile) -> Value:
         """True at the positions that are in bounds and where the mask is true."""
-        return at.within(at.load("mask").differs(0))
+        return at.false_outside(at.load("mask").differs(0))
 
     def masked(self, at: Tile, value: Value) -> Value:
         """Zero where the mask is false. Multiplying by the mask would let NaN through."""
@@ -40,17 +40,17 @@ class KernelBuilder:
 
     def valid_only(self, at: Tile, value: Value) -> Value:
         """Zero where the mask is false and out of bounds, so that the tile can be summed."""
-        return self.masked(at, value) if self.is_masked else at.inside(value)
+        return self.masked(at, value) if self.is_masked else at.zero_outside(value)
 
     def input(self, at: Tile) -> Value:
         """The values to normalize, s."""
         if "pre_add" not in self.names:
             return self.gated(at, "pre_gate", at["x"])
         if "pre_gate" in self.names:
-            total = at["x"].call("fma", self._gate(at, "pre_gate"), at["pre_add"])
+            s = at["x"].call("fma", self._gate(at, "pre_gate"), at["pre_add"])
         else:
-            total = at["x"] + at["pre_add"]
-        return convert(convert(total, self.formula.sum_dtype), self.formula.compute)
+            s = at["x"] + at["pre_add"]
+        return convert(convert(s, self.formula.sum_dtype), self.formula.compute)
 
     def gated(self, at: Tile, name: str, value: Value) -> Value:
         """`value`, multiplied by the activation of the gate `name` if there is one."""
@@ -62,22 +62,22 @@ class KernelBuilder:
         return evaluate(activation.value, at[name], slope=self.scalar("slope"))[0]
 
     def stored_moments(self, at: Tile) -> Moments:
-        var = convert(at.load("var"), "float64")
-        mean = convert(at.load("mean"), "float64") if self.formula.center else var.like(0)
+        var = at.load_as("var", "float64")
+        mean = at.load_as("mean", "float64") if self.formula.center else var.like(0)
         return Moments(mean, var)
 
     def count(self, at: Tile) -> Value:
         """The number of values behind a statistic, here and in any other tiles or ranks."""
         if "count" in self.names:
-            return convert(at.load("count"), "float64")
+            return at.load_as("count", "float64")
         return self.sweep.source.real("values", self.plan.count)
 
     def rstd(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """An L2 norm needs the `count`, which by default is the stored one."""
         is_narrow = self.formula.compute == "float32"
         if not self.formula.is_l2:
-            total = moments.var + self.scalar("eps", "float64")
-            return narrow_rsqrt(total) if is_narrow else total.call("rsqrt")
+            var_plus_eps = moments.var + self.scalar("eps", "float64")
+            return narrow_rsqrt(var_plus_eps) if is_narrow else var_plus_eps.call("rsqrt")
         length, least = self.l2_length(at, moments, count)
         length = least.where(length < least, length)
         return narrow_rsqrt(length) if is_narrow else 1 / length
@@ -95,11 +95,12 @@ class KernelBuilder:
     def x_hat(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """Every kernel starts from the float64 moments, so saved ones give the same bits."""
         centered = self.input(at)
-        if self.formula.center:
-            parts = split(moments.mean) if self.formula.compute == "float32" else [moments.mean]
-            for part in parts:
-                centered -= part
-        return centered * self.rstd(at, moments, count)
+        if self.formula.center and self.formula.compute == "float32":
+            high, low = high_and_low(moments.mean)
+            centered = centered - high.named("mean_high") - low.named("mean_low")
+        elif self.formula.center:
+            centered -= moments.mean
+        return centered * self.rstd(at, moments, count).named("rstd")
 
     def weight(self, at: Tile) -> Value | None:
         if "weight" not in self.names:

@@ -32,11 +32,11 @@ def kernels(
         if formula.step == "forward" and split.is_cache_sized(plan) and not needs_more:
             tiling = split.merging_apply(plan, processors, merging.chunks)
             builder = KernelBuilder("merge_apply", plan, tiling, context)
-            yield _apply(builder, merging.inside(builder.sweep))
+            yield _apply(builder, merging.in_kernel_of(builder.sweep))
             return
         yield merging.kernel(context)
     if scales_rows:
-        builder = KernelBuilder("largest", plan, split.reduce(plan), context)
+        builder = KernelBuilder("largest", plan, split.partial_sums(plan), context)
         yield from scales.of_split_rows(builder, partial(_output, builder, None, None))
     if formula.step == "forward":
         yield _apply(KernelBuilder("apply", plan, split.apply(plan, processors), context))
@@ -69,7 +69,7 @@ def _summary(builder: KernelBuilder) -> Summary:
     def read(at: Tile) -> Member:
         is_valid = builder.is_valid(at) if builder.is_masked else at.reduced_mask()
         value = builder.input(at)
-        return Member(at.full(value.where(is_valid, 0) if is_valid else value), is_valid)
+        return Member(at.broadcast(value.where(is_valid, 0) if is_valid else value), is_valid)
 
     if builder.is_masked:
         (count,) = sweep.totals(lambda at: [builder.is_valid(at).to("int32")])

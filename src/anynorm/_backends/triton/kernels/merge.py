@@ -56,18 +56,18 @@ class Merge(NamedTuple):
         self._publish(sweep.first, self._merged(sweep), STATISTICS)
         return sweep.finish()
 
-    def inside(self, host: Sweep) -> Moments:
-        """Merge the statistics of each of the host's programs, and give those of its tiles.
+    def in_kernel_of(self, parent: Sweep) -> Moments:
+        """Merge the statistics of each of the parent's programs, and give those of its tiles.
 
         Programs that share a statistic each merge it, to the same bits. The one with its first
-        value also stores the results. The moments reach the host's layout through memory.
+        value also stores the results. The moments reach the parent's layout through memory.
         """
-        source, span = host.source, _span(host)
-        sweep = Sweep("merge", self._tiling(), host.context, host)
-        source.scratch |= dict.fromkeys(OWN, host.tiling.programs * span.most)
-        own = source.emit("tl.program_id(0)", dtype="int32").to(host.index_type) * span.most
+        source, span = parent.source, _span(parent)
+        sweep = Sweep("merge", self._tiling(), parent.context, parent)
+        source.scratch |= dict.fromkeys(OWN, parent.tiling.programs * span.most)
+        own = source.emit("tl.program_id(0)", dtype="int32").to(parent.index_type) * span.most
         block = sweep.axes[_ACROSS].block
-        with source.loop(host.zero, span.size, block, ceil_div(span.most, block)) as step:
+        with source.loop(parent.zero, span.size, block, ceil_div(span.most, block)) as step:
             index = step + sweep.within_block(_ACROSS)
             is_wanted = index < span.size
             sweep.choose(_ACROSS, span.first + index * span.stride, is_wanted)
@@ -77,7 +77,7 @@ class Merge(NamedTuple):
             is_owner = span.first_owned <= index
             names = [name for name in STATISTICS if name in self.plan.key.names]
             self._publish(sweep.first.only(is_owner), moments, names)
-        host.barrier()
+        parent.barrier()
         arrays = [source.array(name, "float64") for name in OWN]
         offset = own + span.of_position.call("minimum", span.size - 1)
         return Moments(*(source.emit("tl.load({} + {})", array, offset) for array in arrays))
@@ -96,7 +96,7 @@ class Merge(NamedTuple):
         center = self.plan.key.formula.center
 
         def read(at: Tile) -> Member:
-            *mean, deviation, count = (at.inside(at[name]) for name in _stored(center))
+            *mean, deviation, count = (at.zero_outside(at[name]) for name in _stored(center))
             if not center:  # The root mean squares merge as values do.
                 return Member(deviation, size=count)
             return Member(mean[0], low=mean[1], deviation=deviation, size=count)
@@ -109,7 +109,9 @@ class Merge(NamedTuple):
         count = None
         if "count" in self.plan.key.names:
             # Float32 would round a count above 2^24.
-            (count,) = at.sweep.totals(lambda at: [at.inside(at["chunk_count"]).to("float64")])
+            (count,) = at.sweep.totals(
+                lambda at: [at.zero_outside(at["chunk_count"]).to("float64")]
+            )
             at["count"] = count
         if self.running:
             running_statistics.update(at, self.running, moments, count)

@@ -33,7 +33,9 @@ class Summary(NamedTuple):
 
     def widened(self) -> Moments:
         deviation = self.deviation.to("float64")
-        return Moments(self.high.to("float64") + self.low.to("float64"), deviation * deviation)
+        mean = self.high.to("float64") + self.low.to("float64")
+        var = deviation * deviation
+        return Moments(mean, var)
 
 
 class Member(NamedTuple):
@@ -53,7 +55,8 @@ def summarize(sweep: Sweep, read: Callable[[Tile], Member], count: Value, center
 
     def means(origin: Value | None, powers: tuple[int, ...]) -> list[Value]:
         sums = sweep.totals(lambda at: _powers(read(at), scale, origin, powers))
-        return [each * per_count for each in sums]
+        names = ["shift" if power == 1 else "mean_square" for power in powers]
+        return [(each * per_count).named(name) for each, name in zip(sums, names, strict=True)]
 
     if not center:
         (square,) = means(None, (2,))
@@ -82,17 +85,17 @@ def _largest(sweep: Sweep, read: Callable[[Tile], Member]) -> tuple[Value, Value
 
     def keys(at: Tile) -> list[Value]:
         member = read(at)
-        found = key(member.value)
-        return [found.call("maximum", key(member.deviation)) if member.deviation else found]
+        magnitude = key(member.value)
+        return [magnitude.call("maximum", key(member.deviation)) if member.deviation else magnitude]
 
     (top,) = sweep.totals(keys, "max")
     largest = ((top >> 1) | (top << (bits - 1))).to(dtype, bitcast=True)
     # Both powers of two must be normal numbers.
     exponent = (top >> (mantissa + 1)).to(f"int{bits}")
     exponent = exponent.call("maximum", 1).call("minimum", 2 * bias - 1)
-    scale, unscale = (
-        (each << mantissa).to(dtype, bitcast=True) for each in (2 * bias - exponent, exponent)
-    )
+    negated = 2 * bias - exponent
+    scale = (negated << mantissa).to(dtype, bitcast=True)
+    unscale = (exponent << mantissa).to(dtype, bitcast=True)
     return largest, scale, unscale
 
 

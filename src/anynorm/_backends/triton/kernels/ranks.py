@@ -55,4 +55,4 @@ def _field(at: Tile, index: int) -> Value:
     assert mask is not None
     offset += sweep.integer("statistics", sweep.axes[-1].size) * index
     array = sweep.source.array(GATHERED, "float64")
-    return at.inside(sweep.source.emit("tl.load({} + {}, {})", array, offset, mask))
+    return at.zero_outside(sweep.source.emit("tl.load({} + {}, {})", array, offset, mask))

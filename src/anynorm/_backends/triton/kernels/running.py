@@ -2,7 +2,6 @@
 
 from ...._plan.job import Running
 from ...._plan.operands import RUNNING, STATISTICS
-from ..codegen.arithmetic import convert
 from ..codegen.source import MOMENTUM, Kernel, Value
 from ..codegen.tiles import Context, Sweep, Tile
 from . import sums
@@ -29,7 +28,7 @@ def kernel(running: Running, interpreted: bool) -> Kernel:
     def terms(at: Tile) -> list[Value]:
         count = at["count"] if running.counted else None
         found = _terms(running, Moments(at["mean"], at["var"]), count)
-        return [at.inside(term) for term in found]
+        return [at.zero_outside(term) for term in found]
 
     totals = sweep.totals(terms)
     if running.counted:
@@ -60,7 +59,7 @@ def _terms(running: Running, moments: Moments, count: Value | None) -> list[Valu
 def _move(at: Tile, terms: list[Value]) -> None:
     """Move towards the new values among `terms`, unless no instance has one."""
     news, instances = terms[:2], terms[2:]
-    olds = [convert(at.load(name), "float64") for name in RUNNING]
+    olds = [at.load_as(name, "float64") for name in RUNNING]
     at.sweep.barrier()  # Several warps load each old value, and must do so before it is replaced.
     momentum = at.sweep.source.real(MOMENTUM, 0)
     for k, (name, old, new) in enumerate(zip(RUNNING, olds, news, strict=True)):

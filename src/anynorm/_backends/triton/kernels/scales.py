@@ -10,7 +10,7 @@ from . import sums
 from .builder import KernelBuilder
 
 # The scratch array with the largest output of each chunk of a row.
-LARGEST = sums.partial("row_scale")
+LARGEST = sums.scratch_name("row_scale")
 
 Output = Callable[[Tile], Value]  # Gives y, before it is scaled.
 
@@ -50,7 +50,7 @@ def _largest(sweep: Sweep, read: Output) -> Value:
     dtype = sweep.context.compute
     integer = f"int{WIDE_FORMATS[dtype].bits}"
     (bits,) = sweep.totals(
-        lambda at: [at.inside(read(at).call("abs")).to(integer, bitcast=True)], "max"
+        lambda at: [at.zero_outside(read(at).call("abs")).to(integer, bitcast=True)], "max"
     )
     return bits.to(dtype, bitcast=True)
 

@@ -14,7 +14,7 @@ from ..tuning.tiling import STATISTIC, Tiling
 Summands = Mapping[str, Value]  # By the name of their sum. They are zero out of bounds.
 
 
-def partial(name: str) -> str:
+def scratch_name(name: str) -> str:
     """The scratch array with the partial sums of `name`."""
     return "part_" + name
 
@@ -48,7 +48,7 @@ def store(
             summand, i = reduce(operator.add, summands), tiling.loop_axis
             if i is not None and tiling.axes[i].sums_into(_strides_of(name)):
                 total = sweep.source.accumulate(summand, tiling.shape, operator.add)
-                accumulated.append((place, name, total))
+                accumulated.append((place, name, total.named(name)))
             else:
                 finish(at, name, summand)
     for place, name, total in accumulated:
@@ -61,8 +61,8 @@ def store_partial(at: Tile, name: str, result: str, value: Value) -> None:
     size = tiling.size(result)
     offset, row, mask = locate_partial(at, result)
     row_size = sweep.integer(f"{sweep.layout(result)}_size", size, tiling.multiple(result))
-    sweep.source.scratch[partial(name)] = tiling.partial_sums(result) * size
-    sweep.store(partial(name), offset + row * row_size, mask, value)
+    sweep.source.scratch[scratch_name(name)] = tiling.partial_sums(result) * size
+    sweep.store(scratch_name(name), offset + row * row_size, mask, value)
 
 
 def locate_partial(at: Tile, result: str) -> tuple[Value, Value, Value | None]:
@@ -90,12 +90,12 @@ def merge(producer: Tiling, totals: Sequence[str], context: Context) -> Iterator
             by_shape.setdefault((rows, producer.size(result)), []).append(name)
     sweeps: list[Sweep] = []
     for (rows, size), names in by_shape.items():
-        inputs = dict.fromkeys(map(partial, names), size)
+        inputs = dict.fromkeys(map(scratch_name, names), size)
         tiling = rows_of(rows, size, inputs, dict.fromkeys(names, 1), context.compute)
-        host = sweeps[0] if sweeps else None
-        sweeps.append(Sweep(names[0] if host else "merge_sums", tiling, context, host))
+        parent = sweeps[0] if sweeps else None
+        sweeps.append(Sweep(names[0] if parent else "merge_sums", tiling, context, parent))
         for name in names:
-            sweeps[-1].first[name] = total_of(sweeps[-1], partial(name))
+            sweeps[-1].first[name] = total_of(sweeps[-1], scratch_name(name))
     if sweeps:
         yield sweeps[0].finish(max(each.tiling.programs for each in sweeps))
 
@@ -110,11 +110,11 @@ def rows_of(
     results = {**outputs, STATISTIC: 1}
     down = Loop(rows, dict(inputs) | dict.fromkeys(results, 0))
     across = Loop(size, dict.fromkeys(inputs, 1) | results)
-    return split.merge(down, across, in_float64=compute == "float64")
+    return split.merge_sums(down, across, in_float64=compute == "float64")
 
 
 def total_of(sweep: Sweep, name: str) -> Value:
-    return sweep.totals(lambda at: [at.inside(at.load(name))])[0]
+    return sweep.totals(lambda at: [at.zero_outside(at.load(name))])[0]
 
 
 def _strides_of(name: str) -> str:

@@ -46,7 +46,7 @@ MERGE_PER_THREAD = 8  # Positions in a tile of partial sums, for each thread.
 MERGE_PARTIAL_SUMS = 256  # The most partial sums of one result in a tile.
 
 
-class Wish(NamedTuple):
+class TilePreference(NamedTuple):
     """What a streaming kernel would like its tiles to be. Less padding comes before all of it."""
 
     size: int  # Positions in a tile. This one is binding.
@@ -61,14 +61,14 @@ def moments(plan: Plan) -> Tiling:
     """The tiling for the moments of each chunk of each statistic."""
     itemsize = streams.itemsize(plan, set(MOMENTS_INPUTS) - {"mask"})
     per_thread = MOMENTS_ROWS if plan.key.sweep == "rows" else MOMENTS_COLUMNS * ACCESS // itemsize
-    held = max(per_thread // (MOMENTS_TILE * streams.words(plan)), 1)
-    wish = Wish(STREAM_THREADS * MOMENTS_TILE, itemsize, held, [STATISTIC], LINE // 2)
-    return _streaming(plan, wish)._replace(loop_axis=None)
+    held = max(per_thread // (MOMENTS_TILE * streams.registers(plan)), 1)
+    wanted = TilePreference(STREAM_THREADS * MOMENTS_TILE, itemsize, held, [STATISTIC], LINE // 2)
+    return _streaming(plan, wanted)._replace(loop_axis=None)
 
 
-def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
+def partial_sums(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
     """The tiling for backward's partial sums over chunks of each statistic, and of `gradients`."""
-    tiling = _streaming(plan, _wish(plan, streams.reads(plan), [STATISTIC, *gradients]))
+    tiling = _streaming(plan, _preference(plan, streams.reads(plan), [STATISTIC, *gradients]))
     tiles = prod(axis.tiles for axis in tiling.axes if axis.sums_into(STATISTIC))
     return _looped(tiling, min(max(tiles // REDUCE_CHUNKS, LEAST_STEPS), REDUCE_STEPS))
 
@@ -76,8 +76,8 @@ def reduce(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
 def apply(plan: Plan, processors: int, gradients: Sequence[str] = ()) -> Tiling:
     """The tiling of the elementwise kernel, which also sums `gradients`."""
     # Without a gradient to sum, the loop is along a reduced axis, so the statistics stay put.
-    tiling = _streaming(plan, _wish(plan, streams.streams(plan), gradients[:1] or [STATISTIC]))
-    tiling = tiling._replace(reverse=not plan.key.formula.constant)
+    wanted = _preference(plan, streams.streams(plan), gradients[:1] or [STATISTIC])
+    tiling = _streaming(plan, wanted)._replace(reverse=not plan.key.formula.constant)
     steps = _steps(tiling, processors * STREAM_PROGRAMS)
     if not gradients:
         return _looped(tiling, min(steps, APPLY_STEPS))
@@ -92,12 +92,12 @@ def is_cache_sized(plan: Plan) -> bool:
 
 def merging_apply(plan: Plan, processors: int, chunks: int) -> Tiling:
     """`apply`, for programs that first merge the `chunks` of each of their statistics."""
-    wish = _wish(plan, streams.streams(plan), [STATISTIC])
+    wanted = _preference(plan, streams.streams(plan), [STATISTIC])
     # The more chunks a column has, the fewer columns a program takes.
     columns = MOMENTS_MERGE_TILE // next_power_of_two(ceil_div(chunks, plan.fold.size))
-    width = min(max(columns * wish.itemsize, SECTOR), LINE)
-    tiling = _streaming(plan, wish._replace(width=width, one_sample=True))._replace(reverse=True)
-    return _looped(tiling, _steps(tiling, processors * MERGING_PROGRAMS))
+    width = min(max(columns * wanted.itemsize, SECTOR), LINE)
+    tiling = _streaming(plan, wanted._replace(width=width, one_sample=True))
+    return _looped(tiling._replace(reverse=True), _steps(tiling, processors * MERGING_PROGRAMS))
 
 
 def merge_moments(statistics: Loop, chunks: Loop, by_rows: bool) -> Tiling:
@@ -116,11 +116,11 @@ def merge_moments(statistics: Loop, chunks: Loop, by_rows: bool) -> Tiling:
     return Tiling((across, down), STREAM_THREADS, loop_axis, unit_axes=2)
 
 
-def merge(partial_sums: Loop, results: Loop, in_float64: bool) -> Tiling:
+def merge_sums(parts: Loop, results: Loop, in_float64: bool) -> Tiling:
     """The tiling that adds up all the partial sums of each result."""
     threads = FLOAT64_THREADS if in_float64 else MERGE_THREADS
-    block = min(next_power_of_two(partial_sums.size), MERGE_PARTIAL_SUMS)
-    down = Axis((partial_sums,), block, steps=ceil_div(partial_sums.size, block))
+    block = min(next_power_of_two(parts.size), MERGE_PARTIAL_SUMS)
+    down = Axis((parts,), block, steps=ceil_div(parts.size, block))
     # A block above 1 has a mask, which idles the programs that only another merge needs.
     width = min(max(threads * MERGE_PER_THREAD // block, 2), threads)
     across = Axis((results,), width, contiguous=True, batched=True)
@@ -136,61 +136,63 @@ def with_loop(tiling: Tiling, loop_axis: int, steps: int) -> Tiling:
     return tiling._replace(axes=tuple(axes), loop_axis=loop_axis)
 
 
-def _wish(plan: Plan, names: Sequence[str], results: Sequence[str]) -> Wish:
+def _preference(plan: Plan, names: Sequence[str], results: Sequence[str]) -> TilePreference:
     """One access to each of `names` for each thread and tile, and enough of them in flight."""
     itemsize = streams.itemsize(plan, names)
     held = LOADS_IN_FLIGHT // min(len(streams.reads(plan)), 2)
-    return Wish(STREAM_THREADS * ACCESS // itemsize, itemsize, held, results)
+    return TilePreference(STREAM_THREADS * ACCESS // itemsize, itemsize, held, results)
 
 
-def _streaming(plan: Plan, wish: Wish) -> Tiling:
-    """The tiling nearest to `wish`. Its `loop_axis` is the one along which tiles are held."""
+def _streaming(plan: Plan, wanted: TilePreference) -> Tiling:
+    """The tiling nearest to `wanted`. Its `loop_axis` is the one along which tiles are held."""
 
     def cost(tiling: Tiling) -> tuple[float, ...]:
         inner = [axis for axis in tiling.axes if not axis.batched]
         padding = prod(axis.padded / axis.size for axis in inner)
         held = prod(axis.held for axis in tiling.axes)
-        width = tiling.axes[-1].block * wish.itemsize
+        width = tiling.axes[-1].block * wanted.itemsize
         # A thread has a statistic for each of its columns, and should use each for several tiles.
         reuses = 1 if tiling.loop_axis is None else tiling.axes[tiling.loop_axis].tiles
         return (
             max(padding, MOST_PADDING),
             -min(reuses, LEAST_STEPS) if plan.key.sweep == "columns" else 0,
-            round(abs(log2(held / wish.held))),
+            round(abs(log2(held / wanted.held))),
             -prod(axis.block for axis in inner),
-            -width if plan.key.sweep == "rows" else abs(log2(width / wish.width)),
-            abs(held - wish.held),
+            -width if plan.key.sweep == "rows" else abs(log2(width / wanted.width)),
+            abs(held - wanted.held),
         )
 
-    return min((each for axes in _tiles(plan, wish) for each in _holdings(axes, wish)), key=cost)
+    return min(
+        (each for axes in _tiles(plan, wanted) for each in _holdings(axes, wanted)), key=cost
+    )
 
 
-def _tiles(plan: Plan, wish: Wish) -> Iterator[tuple[Axis, ...]]:
+def _tiles(plan: Plan, wanted: TilePreference) -> Iterator[tuple[Axis, ...]]:
     """The shapes that a tile may have."""
     run, line = plan.run.size, plan.lane.size * plan.fold.size
     is_searched = run * line >= LEAST_SEARCHED
-    widest = min(next_power_of_two(line), wish.size)
-    narrowest = min(wish.width, LINE // 2) // wish.itemsize if is_searched else widest
+    widest = min(next_power_of_two(line), wanted.size)
+    narrowest = min(wanted.width, LINE // 2) // wanted.itemsize if is_searched else widest
     for lane in halvings(widest, narrowest):
-        room = wish.size // lane
-        if not wish.one_sample:
+        room = wanted.size // lane
+        if not wanted.one_sample:
             longest = min(next_power_of_two(run), room)
             runs = halvings(longest, longest // 8 if is_searched else longest)
         else:
             runs = [room] if run > 1 or room == 1 else []
         for block in runs:
-            yield streams.axes(plan, room // block, block, lane, ACCESS // wish.itemsize)
+            yield streams.axes(plan, room // block, block, lane, ACCESS // wanted.itemsize)
 
 
-def _holdings(axes: tuple[Axis, ...], wish: Wish) -> Iterator[Tiling]:
-    """The numbers of tiles that a program may hold of the longest axis that suits `wish`."""
-    suited = [i for i, axis in enumerate(axes) if all(map(axis.sums_into, wish.results))]
+def _holdings(axes: tuple[Axis, ...], wanted: TilePreference) -> Iterator[Tiling]:
+    """The numbers of tiles that a program may hold of the longest axis that suits `wanted`."""
+    suited = [i for i, axis in enumerate(axes) if all(map(axis.sums_into, wanted.results))]
     longest = max(suited, key=lambda i: axes[i].tiles, default=None)
     if longest is None or axes[longest].tiles == 1:
         yield Tiling(axes, STREAM_THREADS)
         return
-    most = min(axes[longest].tiles, wish.held + min(wish.held - 1, 3))
-    for held in range(min(ceil_div(wish.held, 2), most), most + 1):
+    most = min(axes[longest].tiles, wanted.held + min(wanted.held - 1, 3))
+    for held in range(min(ceil_div(wanted.held, 2), most), most + 1):
         axis = axes[longest]._replace(held=held, steps=held)
         yield Tiling((*axes[:longest], axis, *axes[longest + 1 :]), STREAM_THREADS, longest)
 

@@ -35,8 +35,8 @@ def itemsize(plan: Plan, names: Collection[str]) -> int:
     return min(ITEMSIZE[each.dtype] for each in plan.key.operands if each.name in names)
 
 
-def words(plan: Plan) -> int:
-    """The registers that one value takes."""
+def registers(plan: Plan) -> int:
+    """Those that one value takes."""
     return ITEMSIZE[plan.key.formula.compute] // 4
 
 

@@ -30,13 +30,13 @@ LEAST_ODD_LANES = 4  # In a tile of lines that allow no wide access.
 STATISTICS_PER_THREAD = 4
 
 
-class Aim(NamedTuple):
+class ThreadPreference(NamedTuple):
     per_thread: int
     per_statistic: int  # The least values of one statistic in a thread that repay finishing it.
 
 
-FORWARD = Aim(per_thread=32, per_statistic=12)
-BACKWARD = Aim(per_thread=16, per_statistic=6)
+FORWARD = ThreadPreference(per_thread=32, per_statistic=12)
+BACKWARD = ThreadPreference(per_thread=16, per_statistic=6)
 # Backward holds x_hat, dz and g for each value, or with a weight for each, x_hat, g, that weight
 # and two running gradients. If these would take more registers than the two limits below, it holds
 # only the gradients, and reads the rest again from the cache.
@@ -151,8 +151,8 @@ def _outer(plan: Plan, threads: int, spread: int, per_statistic: int) -> int:
 
 
 def _fits(plan: Plan, cut: Cut) -> bool:
-    words, key = streams.words(plan), plan.key
-    if cut.values * words > MOST_VALUES or cut.per_thread * words > MOST_PER_THREAD:
+    registers, key = streams.registers(plan), plan.key
+    if cut.values * registers > MOST_VALUES or cut.per_thread * registers > MOST_PER_THREAD:
         return False
     if not _rereads(plan, cut):
         return True
@@ -165,7 +165,7 @@ def _fits(plan: Plan, cut: Cut) -> bool:
         return True
     # A centred norm is taken to have a bias, so that asking for its gradient changes no other.
     gradients = max(len(key.parameter_gradients), 2 if key.formula.center else 1)
-    taken = cut.per_thread * (gradients * words + _bytes_read(plan) / 4)
+    taken = cut.per_thread * (gradients * registers + _bytes_read(plan) / 4)
     has_room = cut.threads <= REREADING_THREADS and taken <= REREADING_REGISTERS
     return has_room and key.formula.activation is None and key.formula.gate_activation is None
 
@@ -179,7 +179,8 @@ def _rereads(plan: Plan, cut: Cut) -> bool:
     if plan.key.formula.step != "backward":
         return False
     gates = sum(name in plan.key.names for name in GATES)
-    each = (BACKWARD_REGISTERS[plan.key.crosswise] + gates * GATE_REGISTERS) * streams.words(plan)
+    each = BACKWARD_REGISTERS[plan.key.crosswise] + gates * GATE_REGISTERS
+    each *= streams.registers(plan)
     if cut.access == 1 or "mask" in plan.key.names:
         each += 1  # The address of each value, or its flag.
     return cut.values * each > HELD_IN_PROGRAM or cut.per_thread * each > HELD_IN_THREAD
@@ -187,15 +188,15 @@ def _rereads(plan: Plan, cut: Cut) -> bool:
 
 def _cost(plan: Plan, cut: Cut) -> tuple[float, ...]:
     """What a cut is judged by, from the most important on. Less is better."""
-    aim = BACKWARD if plan.key.formula.step == "backward" else FORWARD
+    preference = BACKWARD if plan.key.formula.step == "backward" else FORWARD
     enough_width = LINE if plan.key.sweep == "rows" else LINE // 2
     return (
         max(cut.padding, MOST_PADDING),
         -cut.access,
         _rereads(plan, cut),
-        -min(cut.per_statistic, aim.per_statistic),
+        -min(cut.per_statistic, preference.per_statistic),
         -min(cut.lane * streams.itemsize(plan, ["x"]), enough_width),
-        round(abs(log2(cut.per_thread * streams.words(plan) / aim.per_thread))),
+        round(abs(log2(cut.per_thread * streams.registers(plan) / preference.per_thread))),
         cut.tiles,
         cut.outer,
         THREADS.index(cut.threads),
