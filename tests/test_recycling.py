@@ -170,7 +170,7 @@ def test_a_tensor_may_be_traded_for_its_storage_at_any_moment(moment):
 
     def trade(frame, event, argument):
         # As another thread could, at one of the pool's steps.
-        if frame.f_code.co_filename.endswith(("recycling.py", "allocation.py", "compat.py")):
+        if frame.f_code.co_filename.endswith(("recycling.py", "allocation.py")):
             events.append(event)
             if len(events) == moment + 1:
                 held[0] = held[0].untyped_storage()

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import anynorm
-from anynorm._torch import compat_backend
+from anynorm._torch import compat
 from anynorm._torch.compile import regions
 from anynorm._torch.compile.backend import compile_graph
 
@@ -305,7 +305,7 @@ _RARE = ("hints", "while_loop", "map", "scan", "associative_scan", "flex_attenti
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("name", [slow(name) if name in _RARE else name for name in REGIONS])
 def test_a_region_gives_the_stock_result_without_aot_autograd(name, monkeypatch):
-    monkeypatch.delattr(compat_backend, "compile_with_aot_autograd")
+    monkeypatch.delattr(compat, "compile_with_aot_autograd")
     # Older versions break the graph at some of them.
     found = outcome(torch.compile(REGIONS[name], backend="anynorm"), [images()])
 

@@ -392,7 +392,7 @@ def test_hooks_inside_get_the_output_itself(around):
 
 
 def test_without_sight_of_outer_hooks_those_take_precedence(monkeypatch):
-    monkeypatch.setattr(compat, "_top_hooks", None)
+    monkeypatch.setattr(compat.autograd, "_top_hooks", None)
 
     def run(*inputs):
         with save_on_cpu():

@@ -135,7 +135,7 @@ def test_a_model_trains_under_autocast_with_the_stock_dtypes():
 
 def test_a_repeated_call_follows_autocast(monkeypatch, fresh_calls):
     # As on a GPU, where autocast has a rule for layer norm.
-    monkeypatch.setattr(compat, "_has_kernel", lambda *_: True)
+    monkeypatch.setattr(compat.tensors, "_has_kernel", lambda *_: True)
     x, dtypes = images(13, 3).bfloat16(), []
     for enabled in (False, True, False):
         with torch.autocast("cpu", enabled=enabled):

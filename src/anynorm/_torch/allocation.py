@@ -47,11 +47,8 @@ def run_in_model(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict
 
 
 def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:
-    if compat.CAN_COUNT_STORAGE_USERS:
-        tensor = recycling.take(_Storage, shape, strides, dtype, nbytes)
-        if tensor is not None:
-            return tensor
-    return _fresh(shape, strides, dtype)
+    tensor = recycling.take(_Storage, shape, strides, dtype, nbytes)
+    return _fresh(shape, strides, dtype) if tensor is None else tensor
 
 
 def _fresh(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,6 @@
 """Whether tensors may go to a kernel, which reads their memory behind PyTorch's back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ _SURELY_ALLOCATED = 1 << 40
 
 def fallback_reason(arrays: Arrays) -> str | None:
     """Why these tensors need stock operators. What is no dense tensor is left to be refused."""
-    if compat.MISSING_FOR_KERNELS:
+    if compat.MISSING:
         return transformation()
     # First, and for every tensor: freed memory is refused even where stock operators would run.
     lacks = [_lack_of_memory(name, t) for name, t in arrays.items() if isinstance(t, Tensor)]
@@ -33,7 +33,7 @@ def fallback_reason(arrays: Arrays) -> str | None:
 
 def transformation() -> str | None:
     """What is under way that can use neither a kernel nor one of our custom operators."""
-    if reason := compat.lack_for_kernels():
+    if reason := compat.missing_api_reason():
         return reason
     if compat.is_functorch_active():
         return "a torch.func transform is active"
@@ -77,7 +77,8 @@ def require_alike(routine: Routine, examples: dict[Variable, Tensor]) -> None:
     # One test serves all the tensors, unless one of them comes twice, as the input and `out` may.
     are_distinct = len({id(example) for example in examples.values()}) == len(examples)
     for group in [list(examples)] if are_distinct else [[variable] for variable in examples]:
-        test = _likeness_test([examples[variable] for variable in group])
+        tensors = [examples[variable] for variable in group]
+        test = compat.tensor_guard(tensors, [is_fixed_vector(each) for each in tensors])
         routine.require(f"{{}}({', '.join(['{}'] * len(group))})", test, *group)
     for (template, subject), value in zip(compat.MODES, compat.modes(), strict=True):
         routine.require(template + " == {}", subject, value)
@@ -100,21 +101,6 @@ def _check_extent(tensor: Tensor) -> None:
             f"a tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} needs "
             f"{needed:,} bytes of storage, but its storage has been resized to {present:,}"
         )
-
-
-def _likeness_test(examples: list[Tensor]) -> Callable[..., bool]:
-    if test := compat.tensor_guard(examples, [is_fixed_vector(each) for each in examples]):
-        return test
-    expected = [_traits(example) for example in examples]
-    return lambda *tensors: [_traits(tensor) for tensor in tensors] == expected
-
-
-def _traits(tensor: Tensor) -> Any:
-    """What `compat.tensor_guard` compares, read through the public interface."""
-    if reason := fallback_reason({"x": tensor}):
-        return reason
-    properties = tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, tensor.is_neg()
-    return *properties, is_fixed_vector(tensor), is_autocast_on(tensor.device)
 
 
 def _lack_of_memory(operand: str, tensor: Tensor) -> str | None:

@@ -71,7 +71,7 @@ class _Backward(LaterPass):
         return cache.try_run(self, values, {}) or self._first_call(values)
 
     def traceable(self, held: Values) -> Any:
-        if self.problem.group is not None or compat.lack_for_graphs():
+        if self.problem.group is not None or compat.missing_api_reason():
             return None
         from ..compile.compiled_autograd import (
             TraceableBackward,  # It defines the custom operators.

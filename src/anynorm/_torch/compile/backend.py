@@ -11,7 +11,7 @@ from ... import functional
 from ..._dispatch.request import RECOMPUTE
 from ..._plan.problem import Problem
 from ..._plan.spec import Shape, TensorSpec
-from .. import compat, compat_backend, meta
+from .. import compat, meta
 from ..allocation import run_in_model
 from ..recompute import marks
 from ..recompute.hooks import recomputing, state
@@ -64,11 +64,9 @@ def compile_graph(
     # `convert(recompute=True)` and `with recompute()` ask for it on their norms' nodes.
     recompute = recompute or any(RECOMPUTE in n.kwargs for each in graphs for n in each.graph.nodes)
     recompute = recompute or (aot_autograd and state.is_open)  # A block around the call.
-    outcomes.note_graph(
-        compat_backend.ends_at_graph_break(module), regions.has_shared_region(module)
-    )
+    outcomes.note_graph(compat.ends_at_graph_break(module), regions.has_shared_region(module))
     checkpointed, selective = regions.checkpointed(module), regions.selectively_checkpointed(module)
-    has_old_backward_hooks = compat_backend.has_old_backward_hooks()
+    has_old_backward_hooks = compat.has_old_backward_hooks()
     for each in graphs:
         setting = _Setting(
             inductor,
@@ -83,7 +81,7 @@ def compile_graph(
     if inductor:
         return compat.compile_with_inductor(module, inputs, options)
     if aot_autograd:
-        return compat_backend.compile_with_aot_autograd(module, inputs)
+        return compat.compile_with_aot_autograd(module, inputs)
     forward = regions.eager_forward(module)
     forward = recomputing()(forward) if recompute else forward
     return lambda *inputs: run_in_model(forward, inputs, {})
@@ -96,7 +94,7 @@ def _rewrite(graph: Graph, setting: _Setting) -> None:
         for norm in filter(None, map(patterns.find, graph.nodes)):
             _note(norm, False, "selective checkpointing must see its operators")
         return
-    refusal = compat.lack_for_graphs()
+    refusal = compat.missing_api_reason()
     if refusal is None and reshapes_in_place(graph):
         refusal = "its graph changes a tensor's shape in place"
     if refusal is None and setting.has_old_backward_hooks:

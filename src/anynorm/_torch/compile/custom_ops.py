@@ -54,7 +54,7 @@ class _Operators(NamedTuple):
 
 def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     """Why these tensors cannot take the operators."""
-    if reason := compat.lack_for_graphs():
+    if reason := compat.missing_api_reason():
         return reason
     for name, tensor in arrays.items():
         if type(tensor) not in ORDINARY:
@@ -110,7 +110,7 @@ def _result_names(problem: Problem, with_statistics: bool) -> list[str]:
 
 def _exempt_from_checkpointing() -> None:
     """AOTAutograd cannot repeat an effect in backward. Untagged, its results are saved instead."""
-    if (tracing := get_proxy_mode()) and not compat.MISSING_FOR_RANKS:
+    if (tracing := get_proxy_mode()) and not compat.MISSING:
         effects = tracing.tracer.graph.find_nodes(op="call_function", target=compat.WITH_EFFECTS)
         for node in effects[-1:]:
             node.meta.pop("recompute", None)

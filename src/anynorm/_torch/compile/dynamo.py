@@ -13,7 +13,7 @@ from ..._dispatch.request import RECOMPUTE, read_arrays, read_request
 from ..._dispatch.results import results
 from ..._plan import activations
 from ..._stats import Stats
-from .. import compat, compat_backend, guards, tensors
+from .. import compat, guards, tensors
 from ..ranks.collectives import group_name
 from ..recompute import hooks, marks
 from ..recompute.recomputation import tracing
@@ -44,7 +44,7 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
     given = {entry.keywords[index]: value for index, value in enumerate(values)}
     arguments = {**entry.defaults, **given, **options}
     x, stats, group = arguments["input"], options.get("stats"), options.get("process_group")
-    if not isinstance(x, torch.Tensor) or (group is not None and compat.MISSING_FOR_RANKS):
+    if not isinstance(x, torch.Tensor) or (group is not None and compat.MISSING):
         return untraced(entry.public, **arguments)
     if type(x) not in custom_ops.ORDINARY and guards.overriders([x]):
         # Dynamo would not show our node to the subclass, and may run the graph with it disabled.
@@ -174,7 +174,7 @@ def _traced(function: str, arguments: Arguments, in_module: bool, copies_input: 
             )
         else:
             if problem.group is not None:
-                compat_backend.forbid_misplaced_donations()
+                compat.forbid_misplaced_donations()
             custom_ops.run(problem, arrays)
         return results(problem, arrays, arguments.get("stats"))
     except (TypeError, ValueError) as error:

@@ -13,7 +13,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .. import compat, compat_backend
+from .. import compat
 from .fusion.effects import changes_modes
 
 
@@ -56,7 +56,7 @@ def leaving_modes_on_error(module: GraphModule) -> Callable[..., Any]:
 
 def _is_switch(node: Node) -> bool:
     """Whether `node` enters or leaves a mode, and needs the results of no other kind of node."""
-    if compat_backend.enters_vmap(node):
+    if compat.enters_vmap(node):
         return True
     is_call = node.op == "call_function" and changes_modes(node)
     return is_call and all(map(_is_switch, node.all_input_nodes))

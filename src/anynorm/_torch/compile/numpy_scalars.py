@@ -41,7 +41,7 @@ def _is_scalar(value: Any, dtype: torch.dtype) -> bool:
 
 def _can_assert(x: torch.Tensor, sizes: Any) -> bool:
     are_integers = all(_is_scalar(size, torch.int64) for size in sizes)
-    return are_integers and len(sizes) <= x.ndim and compat.assert_in_graph is not None
+    return are_integers and len(sizes) <= x.ndim and not compat.MISSING
 
 
 def _asserted_sizes(x: torch.Tensor, sizes: Any) -> tuple[int, ...]:

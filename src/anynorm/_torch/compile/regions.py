@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from ..._plan.operands import RUNNING
-from .. import compat_backend
+from .. import compat
 from ..untraced import untraced
 from .fusion import patterns
 from .fusion.graph import is_module_state, value
@@ -38,7 +38,7 @@ def graphs(module: GraphModule) -> list[GraphModule]:
 
 
 def can_run_eagerly(module: GraphModule) -> bool:
-    names = {compat_backend.higher_order_name(node) for _, node in _nodes(module)}
+    names = {compat.higher_order_name(node) for _, node in _nodes(module)}
     return names <= {None, *_RESTORED, *_RIGHT_AS_THEY_ARE}
 
 
@@ -48,7 +48,7 @@ def checkpointed(module: GraphModule) -> set[GraphModule]:
 
 
 def selectively_checkpointed(module: GraphModule) -> set[GraphModule]:
-    bodies = filter(compat_backend.checkpoint_context, _bodies(module, _CHECKPOINTS))
+    bodies = filter(compat.checkpoint_context, _bodies(module, _CHECKPOINTS))
     return {each for body in bodies for each in graphs(body)}
 
 
@@ -65,7 +65,7 @@ def eager_forward(module: GraphModule) -> Callable[..., Any]:
     @cache
     def forward_of(owner: GraphModule) -> Callable[..., Any]:
         for node in owner.graph.nodes:
-            name = compat_backend.higher_order_name(node)
+            name = compat.higher_order_name(node)
             if name in _CHECKPOINTS:
                 body, operands = _body(owner, node), node.args[1:]
                 is_state = [id(value(operand)) in state for operand in operands]
@@ -93,7 +93,7 @@ def _checkpointing(
     Dynamo passes a region its modules' parameters and buffers too. The stock model does not pass
     them to `checkpoint`, which would save them, and refuse running statistics that have moved.
     """
-    context_fn = compat_backend.checkpoint_context(body)
+    context_fn = compat.checkpoint_context(body)
     context: dict[str, Any] = {} if context_fn is None else {"context_fn": context_fn}
     places = [place for place, flag in enumerate(is_state) if not flag]
 
@@ -135,7 +135,7 @@ def _bodies(module: GraphModule, operators: set[str]) -> list[GraphModule]:
     return [
         _body(owner, node)
         for owner, node in _nodes(module)
-        if compat_backend.higher_order_name(node) in operators
+        if compat.higher_order_name(node) in operators
     ]
 
 

@@ -19,7 +19,7 @@ unwatched = compat.without_dispatch_modes
 
 def first_run_took_kernels(function: str) -> bool:
     """Whether a dispatch mode is open around a checkpointed call's second run alone."""
-    if compat.MISSING_FOR_KERNELS or not compat.dispatch_modes():
+    if compat.MISSING or not compat.dispatch_modes():
         return False
     return not checkpoints.takes_detour(function, has_cause=True, is_mode=True)
 

@@ -23,7 +23,7 @@ def check_scale(problem: Problem, arrays: Arrays) -> None:
     scale = arrays.get("out_scale")
     if scale is None or type(scale) not in (Tensor, torch.nn.Parameter):
         return
-    if scale.is_cpu and not compat.MISSING_FOR_KERNELS and compat.has_own_memory(scale):
+    if scale.is_cpu and not compat.MISSING and compat.has_own_memory(scale):
         memory = ctypes.string_at(scale.data_ptr(), scale.itemsize)
         value = float(np.frombuffer(memory, dtype_of(problem.specs["out_scale"].dtype))[0])
         check_scale_array(-value if scale.is_neg() else value)

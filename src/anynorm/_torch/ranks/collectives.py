@@ -48,7 +48,7 @@ class Exchange(NamedTuple):
 def group_name(group: Any) -> str:
     """Caches and compiled graphs know a group by name, so they keep no destroyed group alive."""
     if isinstance(group, dist.ProcessGroup):
-        return compat.group_name(group)
+        return group.group_name
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("process_group does not include this rank, but must")
     raise TypeError(

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from .. import compat, compat_recompute, guards
-from ..compat_recompute import FunctionCall, never_compiled
+from .. import compat, guards
+from ..compat import FunctionCall, never_compiled
 from . import python_functions, recipes
 from .recipes import Checksum, Recipe
 from .saved import Fetched, Handle, Kept, Original
@@ -136,7 +136,7 @@ class Scope:
     @never_compiled
     def pack(self, tensor: Tensor) -> Handle:
         frame = inspect.currentframe()
-        call = compat_recompute.function_call(frame and frame.f_back)
+        call = compat.function_call(frame and frame.f_back)
         del frame  # It would keep itself alive, and the tensor.
         saving, self.saving = self.saving, None  # The user's hook may itself save tensors.
         handle = self._handle(tensor, call)
@@ -185,7 +185,7 @@ class Scope:
         if call is not None:
             is_result = python_functions.is_result(tensor, call)
             return Kept(tensor.detach() if is_result else tensor)
-        if compat_recompute.is_latest_node(tensor.grad_fn):
+        if compat.is_latest_node(tensor.grad_fn):
             return Kept(tensor.detach())
         # A few operators make another node before they save their result, so this is not for good.
         if len(self.inputs) == _MOST_INPUTS:

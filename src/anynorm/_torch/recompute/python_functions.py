@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import compat
-from ..compat_recompute import FunctionCall, never_compiled
+from ..compat import FunctionCall, never_compiled
 
 
 class _Unpacking(threading.local):

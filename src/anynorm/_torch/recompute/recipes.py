@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .. import compat, compat_recompute
+from .. import compat
 from .saved import Fetched, Handle, Original, PristineHandle, View
 
 _KEY = "anynorm.recipe"  # In a node's metadata.
@@ -43,7 +43,7 @@ _CHANGED_OUTPUT = f"anynorm's recompute has dropped a norm's output that was wri
 def require(condition: bool | Tensor, message: str) -> None:
     """Raise unless `condition` holds. The host does not wait for one that is on a device."""
     if isinstance(condition, Tensor):
-        compat_recompute.assert_without_waiting(condition, message)
+        compat.assert_in_graph(condition, message)
     elif not condition:
         raise RuntimeError(message)
 
@@ -149,7 +149,7 @@ def handle_for(tensor: Tensor, recipe: Recipe) -> Handle | None:
             return None
         recipe.is_saved = True
         # Of its own result an operator saves only the memory, and of an input the object.
-        is_result = compat_recompute.is_latest_node(tensor.grad_fn)
+        is_result = compat.is_latest_node(tensor.grad_fn)
         view = None if tensor is base and not is_result else View.of(tensor)
         handle = Handle(recipe.source, view, original)
         if tensor is not base:

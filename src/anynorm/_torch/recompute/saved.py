@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import TensorWeakRef
 
 from ..._plan.spec import Shape
-from .. import compat, compat_recompute
+from .. import compat
 from ..autograd.node import MODIFIED
 
 
@@ -164,7 +164,7 @@ class Original:
     def has_alias(self) -> bool:
         """Whether its memory has a user that is no view of it, such as a NumPy array."""
         assert self._tensor is not None and self.memory is not None
-        tensor_and_views = compat_recompute.tensor_users(self._tensor)
+        tensor_and_views = compat.tensor_users(self._tensor)
         return _storage_users(self.memory) > self.other_storage_users + tensor_and_views + 1
 
     def is_reachable(self) -> bool:
@@ -196,14 +196,11 @@ def _is_used(holder: Any, name: str) -> bool:
     """Whether anything but this attribute of `holder` refers to its tensor."""
     return (
         sys.getrefcount(getattr(holder, name)) > 2  # The attribute, and the argument.
-        or compat_recompute.tensor_users(getattr(holder, name)) > 1
+        or compat.tensor_users(getattr(holder, name)) > 1
     )
 
 
 def _storage_users(tensor: Tensor) -> int:
-    """Without a way to count them, the tensor's own references must do."""
-    if not compat.CAN_COUNT_STORAGE_USERS:
-        return 0
     return compat.use_counter(tensor.untyped_storage())()
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..compat_recompute import (
+from ..compat import (
     MODULE_CALL,
     module_being_called,
     never_compiled,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._plan.problem import Problem
-from .. import compat, compat_backend
+from .. import compat
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 _SYNTAX = ("getattr", "L", "G", "_modules", "__self__")
@@ -81,7 +81,7 @@ def _open_notes() -> list[Notes]:
         notes = next((each for each in own if each.backend == backend), None)
         if notes is None:
             own.append(notes := Notes(backend, _structure(subject)))
-        notes.has_graph_break |= compat_backend.is_behind_graph_break()
+        notes.has_graph_break |= compat.is_behind_graph_break()
         found.append(notes)
     return found
 

@@ -7,7 +7,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ...._plan.dtypes import FLOATS
-from ... import compat, compat_backend
+from ... import compat
 from ...tensors import DTYPES
 
 # A function from these modules mutates an argument only if its name or its keywords say so.
@@ -72,7 +72,7 @@ def is_float(argument: Any) -> bool:
 def is_module_state(node: Node) -> bool:
     """Whether `node` is a parameter, a buffer or another attribute of a module."""
     is_parameter = isinstance(value(node), torch.nn.Parameter)
-    return is_parameter or node.op == "get_attr" or compat_backend.is_read_from_module(node)
+    return is_parameter or node.op == "get_attr" or compat.is_read_from_module(node)
 
 
 def is_number(argument: Any) -> bool:

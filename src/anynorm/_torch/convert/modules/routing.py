@@ -69,7 +69,7 @@ def _why_stock(module: nn.Module, x: Tensor) -> str | None:
     if reason := _unusual_input(x) or _unusual_module(module):
         return f"its stock forward: {reason}"
     reason, has_function_mode = fallback_reason({"x": x}, None), compat.has_function_mode()
-    has_mode = not compat.MISSING_FOR_KERNELS and (has_function_mode or compat.dispatch_modes())
+    has_mode = not compat.MISSING and (has_function_mode or compat.dispatch_modes())
     if has_mode and not checkpoints.takes_detour(id(module), has_cause=True, is_mode=True):
         with compat.without_dispatch_modes():
             reason, has_function_mode = fallback_reason({"x": x}, None), False

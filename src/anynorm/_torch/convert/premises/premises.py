@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from ...compat_probe import CHILD_REGISTRIES, TENSOR_REGISTRIES
+from ...compat import CHILD_REGISTRIES, TENSOR_REGISTRIES
 
 
 class _Absent:
