@@ -27,12 +27,12 @@ demo: $(INSTALLED)
 
 # With the machine's own Python: a GPU machine may have no network. ARGS=--rehearse needs no GPU.
 gpu-check:
-	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(ARGS)
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu.check $(ARGS)
 
-$(INSTALLED): pyproject.toml Makefile tests/models/libraries.txt
+$(INSTALLED): pyproject.toml Makefile examples/model_libraries.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
 	$(BIN)/pip install --quiet --no-compile --editable '.[torch,triton,demo,dev]'
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/model-libraries \
-		--requirement tests/models/libraries.txt
+		--requirement examples/model_libraries.txt
 	touch $@

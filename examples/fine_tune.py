@@ -6,13 +6,11 @@
 
 import multiprocessing
 import resource
-import runpy
 import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +43,7 @@ class Outcome(NamedTuple):
 
 def create_model(pretrained):
     # `make` keeps timm and torchvision in a folder of their own, which this adds to the path.
-    runpy.run_path(str(Path(__file__).parent.parent / "tests/models/libraries.py"))
+    import model_libraries  # noqa: F401
     import timm
 
     torch.manual_seed(0)

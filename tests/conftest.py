@@ -9,10 +9,11 @@ import pytest
 
 # Tests run in several processes, and a spinning OpenMP pool would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("tests.support")
 
-from support import Backend  # noqa: E402
-from support.machines import *  # noqa: E402, F403 (fixtures)
+from tests.support.machines import *  # noqa: E402, F403 (fixtures)
+
+from .support import Backend  # noqa: E402
 
 # Triton is made for Linux alone.
 BACKENDS = ["cpu", "triton", "reference"] if sys.platform == "linux" else ["cpu", "reference"]
@@ -75,5 +76,5 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def library():
     """Imports a model library when a test needs it: together they take ten seconds."""
-    importlib.import_module("models.libraries")
+    importlib.import_module("examples.model_libraries")
     return importlib.import_module

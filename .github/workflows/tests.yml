@@ -52,8 +52,9 @@ jobs:
       - name: Kernels, threads, the cache and autograd
         run: >
           pytest -n auto --dist worksteal -k "not triton"
-          tests/test_*.py tests/systems tests/released
-          tests/pytorch/test_{compat,derivatives,masked,training}.py
+          tests/{arrays,bench,contract,cpu,dispatch,package,plan,released,systems}
+          tests/torch/test_compat.py tests/torch/autograd/test_{derivatives,training}.py
+          tests/torch/fallback/test_masked.py
       - run: anynorm bench --quick cache --peers eager
       - name: The C library
         env:

@@ -64,7 +64,7 @@ def _registered(cls):
 
 
 def _library(name):
-    importlib.import_module("models.libraries")
+    importlib.import_module("examples.model_libraries")
     return importlib.import_module(name)
 
 

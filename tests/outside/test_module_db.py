@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from models.common import assert_like_float64, shaken
 
 import anynorm
+from tests.torch.convert.common import assert_like_float64, shaken
 
 BATCH_NORMS = [f"BatchNorm{n}d" for n in "123"]
 TRACKING = [*BATCH_NORMS, *(f"InstanceNorm{n}d" for n in "123")]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anynorm
-from support import to_numpy
+from tests.support import to_numpy
 
 
 def batch(run, x, scale, bias, mean, var, epsilon=1e-5, momentum=0.9, training_mode=0):

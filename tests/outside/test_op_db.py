@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from anynorm import batch_norm, group_norm, rms_norm
 from anynorm.testing import assert_close
-from support import NORMS, check, on_kernels, to_numpy
-from support.arrays import is_array
+from tests.support import NORMS, check, on_kernels, to_numpy
+from tests.support.arrays import is_array
 
 pytestmark = pytest.mark.only("torch")
 functions = pytest.mark.parametrize("fn", NORMS[:5])

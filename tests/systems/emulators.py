@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from test_docs import ROOT
+from tests.support.checkout import ROOT
 
 FOLDER = Path(os.environ.get("ANYNORM_TEST_SYSTEMS", Path(sys.prefix, "systems")))
 PYTHON = "3.12"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from test_docs import ROOT
+from tests.support.checkout import ROOT
 
 from .emulators import Arm, Windows, require, run
 
@@ -91,7 +91,7 @@ def test_info_bench_and_cache_work(system, tmp_path):
     assert "64x512" in report
     assert "failure" not in json.dumps(row)
     assert {"anynorm", "eager", "limit"} <= set(row["contenders"])
-    assert "≥" in command("bench", "--show", ROOT / "benchmarks/results.json")
+    assert "≥" in command("bench", "--show", ROOT / "benchmarks/results/avx512.json")
     assert "vector width" in (info := command("info"))
     assert "(0 files" not in info
     assert command("cache", "clear").startswith("Removed")

@@ -23,7 +23,7 @@ from anynorm._plan import planner  # noqa: E402
 from anynorm._plan.problem import Problem  # noqa: E402
 from anynorm._plan.request import Request  # noqa: E402
 from anynorm._plan.spec import dense  # noqa: E402
-from test_docs import ROOT  # noqa: E402
+from tests.support.checkout import ROOT  # noqa: E402
 
 from . import programs  # noqa: E402
 from .emulators import run  # noqa: E402
@@ -171,7 +171,7 @@ def test_where_no_kernel_can_run_calls_and_info_say_why(
 
 
 def test_the_report_of_the_benchmark_survives_a_pipe_of_windows():
-    results = ROOT / "benchmarks/results.json"
+    results = ROOT / "benchmarks/results/avx512.json"
 
     output = run(
         sys.executable, "-m", "anynorm", "bench", "--show", results, PYTHONIOENCODING="cp932"

@@ -1,0 +1,1 @@
+"""The project's own measurements. Run each from the repository's root, with `python -m`."""

@@ -1,0 +1,1 @@
+"""The speed and accuracy of single calls on the CPU."""

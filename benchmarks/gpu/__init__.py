@@ -1,0 +1,1 @@
+"""The GPU kernels: their cost by count, and their check on a device."""

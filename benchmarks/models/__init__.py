@@ -1,0 +1,1 @@
+"""Whole models, and the model libraries' norm classes."""

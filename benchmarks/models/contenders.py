@@ -1,0 +1,118 @@
+"""The ways to run a model that are compared, each in a process of its own.
+
+In one process they would share a heap, and each would pay for the pages that another has returned
+to the system: that can double the stock model's time.
+"""
+
+import multiprocessing
+import os
+import re
+import signal
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import anynorm
+
+from .cases import TASKS
+
+TURN_SECONDS = 0.06  # A turn is one step, or as many as fill this time.
+
+
+class Contender(NamedTuple):
+    name: str
+    baseline: str | None  # The contender that its speed-up is relative to.
+    converts: bool = False
+    backend: str | None = None  # Of torch.compile.
+    options: dict | None = None
+
+    @property
+    def uses_inductor(self):
+        return "inductor" in self.name
+
+
+CONTENDERS = [
+    Contender("stock", None),
+    Contender("convert", "stock", converts=True),
+    Contender("compile", "stock", backend="anynorm"),
+    Contender("inductor", "stock", backend="inductor"),
+    Contender("convert+inductor", "inductor", converts=True, backend="inductor"),
+    Contender("compile+inductor", "inductor", backend="anynorm", options={"inductor": True}),
+]
+
+
+class Process:
+    """A contender's process. It is paused between requests, because idle thread pools spin."""
+
+    def __init__(self):
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._id = self._pool.submit(os.getpid).result()
+
+    def ask(self, function, *arguments):
+        """Call one of the functions below in the process."""
+        self._signal("SIGCONT")
+        answer = self._pool.submit(function, *arguments).result()
+        self._signal("SIGSTOP")
+        return answer
+
+    def close(self):
+        self._signal("SIGCONT")
+        self._pool.shutdown()
+
+    def _signal(self, name):
+        if os.name == "posix":
+            with suppress(ProcessLookupError):  # If it has crashed, `ask` says so.
+                os.kill(self._id, getattr(signal, name))
+
+
+_step = None  # In a contender's process, runs one step of its model.
+
+
+def set_step(step):
+    global _step
+    _step = step
+
+
+def set_up(case, contender):
+    """Build and compile the model, and return the outputs of its first two steps."""
+    model, x = case.model_and_input()
+    if contender.converts:
+        anynorm.convert(model)
+    if contender.backend:
+        # A cache grows with every token, so say at once that its length varies.
+        dynamic = case.task == "decoding" or None
+        model = torch.compile(
+            model, backend=contender.backend, options=contender.options, dynamic=dynamic
+        )
+    set_step(TASKS[case.task](model, x))
+    # A second step, because the first may have another graph.
+    return torch.stack([_step(), _step()]).numpy()
+
+
+def take_turn():
+    """The seconds that a step takes. Of several, the first has cold caches: hence the median."""
+    times = []
+    while sum(times) < TURN_SECONDS:
+        start = time.perf_counter()
+        _step()
+        times.append(time.perf_counter() - start)
+    return statistics.median_low(times)
+
+
+def peak_megabytes():
+    """From the system's count: PyTorch's profiler would not see a buffer that anynorm reuses."""
+    anynorm.empty_cache()  # It trims the C library's heap too.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
+    before = peak_resident_bytes()
+    for _ in range(2):  # The second step meets the buffers that the first has left idle.
+        _step()
+    return (peak_resident_bytes() - before) / 1e6
+
+
+def peak_resident_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])

@@ -1,0 +1,1 @@
+"""Programs to read and run: `python examples/NAME.py`. The tests import them."""

@@ -1,0 +1,1 @@
+"""Reading users' arrays, and allocating results."""

@@ -1,0 +1,1 @@
+"""`anynorm bench`, and the scripts that read its results."""

@@ -1,0 +1,1 @@
+"""The way from a call to its kernels: the cache, `prepare` and `explain`."""

@@ -1,0 +1,1 @@
+"""The C library that `anynorm export` writes."""

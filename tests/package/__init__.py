@@ -1,0 +1,1 @@
+"""The package as a whole: its installation, imports, help, types and manual."""

@@ -1,0 +1,1 @@
+"""Everything that knows PyTorch, with a folder for each feature."""

@@ -1,0 +1,1 @@
+"""Gradients through autograd, and what it keeps for them."""

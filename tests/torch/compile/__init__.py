@@ -1,0 +1,1 @@
+"""`torch.compile`, with our back end and with others."""

@@ -1,0 +1,1 @@
+"""Converted modules and models."""

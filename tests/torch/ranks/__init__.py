@@ -1,0 +1,1 @@
+"""Statistics across the ranks of a process group."""

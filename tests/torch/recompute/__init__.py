@@ -1,0 +1,1 @@
+"""Computing a norm's output again in backward."""

@@ -1,0 +1,1 @@
+"""The Triton back end's own tests. None of them needs a GPU."""
