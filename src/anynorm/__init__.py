@@ -64,9 +64,9 @@ def __dir__() -> list[str]:
 if _typing.TYPE_CHECKING:
     # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
     from . import nn as nn
-    from ._torch.convert.convert import convert as convert
-    from ._torch.convert.convert import revert as revert
-    from ._torch.convert.masks.masked import masked as masked
+    from ._torch.convert.conversion import convert as convert
+    from ._torch.convert.conversion import revert as revert
+    from ._torch.masks.masked import masked as masked
     from ._torch.recompute.recomputation import recompute as recompute
     from ._torch.report.text import report as report
     from ._torch.report.verify import verify as verify
@@ -82,9 +82,9 @@ else:
             case "convert" | "revert":
                 import anynorm.nn  # noqa: F401 (it gives the classes the names that pickles hold)
 
-                from ._torch.convert import convert as module
+                from ._torch.convert import conversion as module
             case "masked":
-                from ._torch.convert.masks import masked as module
+                from ._torch.masks import masked as module
             case "recompute":
                 from ._torch.recompute import recomputation as module
             case "report":

@@ -1,7 +1,7 @@
 """PyTorch modules that run anynorm's kernels."""
 
 from .._torch.convert.adapters import register
-from .._torch.convert.convert import _Unpickling as _Unpickling
+from .._torch.convert.conversion import _Unpickling as _Unpickling
 from .._torch.convert.modules.norms import (
     BatchNorm1d,
     BatchNorm2d,

@@ -15,9 +15,8 @@ from .. import compat, meta
 from ..allocation import run_in_model
 from ..recompute import marks
 from ..recompute.hooks import recomputing, state
-from ..report import outcomes
 from ..tensors import DTYPES
-from . import dynamo, handover, regions
+from . import dynamo, handover, outcomes, regions
 from .fusion import groups, patterns, rules, saving
 from .fusion.effects import Effects, order_mutations, reshapes_in_place, saved_results
 from .fusion.graph import operation, same_shape, value

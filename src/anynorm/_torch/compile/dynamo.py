@@ -17,10 +17,9 @@ from .. import compat, guards, tensors
 from ..ranks.collectives import group_name
 from ..recompute import hooks, marks
 from ..recompute.recomputation import tracing
-from ..report import outcomes
 from ..traced import check_traced
 from ..untraced import untraced
-from . import custom_ops, handover
+from . import custom_ops, handover, outcomes
 from .numpy_scalars import with_plain_numbers
 
 # A keyword of a module's node: whether the stock module keeps a copy of its input for backward.

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from ... import functional
-from ..compat import own_children, parameter
+from ..classes import EqualToStock, Forward, core_class, looks_like_a_norm
+from ..compat import parameter
 from .modules import fusing, sync
-from .modules.classes import Converted, EqualToStock, Forward, core_class
-from .modules.runs import normalize, run_registered
+from .modules.base import Converted
+from .modules.call import run_module_norm, run_registered
 from .premises.premises import NO_PREMISES, Premises, shared
 from .premises.reach import premises_of_code
 from .probe import search
 from .probe.examples import example
 from .probe.isolation import WithOwnGenerator, isolated
 from .probe.recipes import Recipe
-from .probe.stand_ins import TAILS, noise
+from .probe.stand_ins import noise
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
 # do things that a probe cannot see, so it is left alone until it is registered.
@@ -32,8 +33,7 @@ class Adapter(NamedTuple):
     name: str  # What `report` calls the class.
     forward: Forward
     base: type[Converted] = Converted  # The first base of the converted class.
-    takes_mask: bool = False  # Whether its statistics span the spatial axes.
-    is_registered: bool = False  # Whether the forward is a user's own, given to `register`.
+    takes_mask: bool = False  # Whether its statistics may span the spatial axes.
     premises: Premises = NO_PREMISES  # While they hold, it does what the stock forward would.
 
 
@@ -79,7 +79,7 @@ def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) ->
     def recording_forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return run_registered(self, forward, args, kwargs)
 
-    _REGISTERED[cls] = Adapter("registered", recording_forward, is_registered=True)
+    _REGISTERED[cls] = Adapter("registered", recording_forward, takes_mask=True)
 
 
 def _check_example(cls: type[nn.Module]) -> None:
@@ -94,21 +94,6 @@ def _check_example(cls: type[nn.Module]) -> None:
 
 def registered(cls: type) -> Adapter | None:
     return _REGISTERED.get(cls)
-
-
-def looks_like_a_norm(module: nn.Module) -> bool:
-    """Whether `module` should be probed and reported.
-
-    A block that merely contains a norm is not, even if it has "norm" in its name.
-    """
-    cls = core_class(type(module))
-    named = any("norm" in base.__name__.lower() for base in cls.__mro__)
-    normalizes_weights = cls.__module__.startswith("torch.nn.utils.")
-    return (
-        named
-        and not normalizes_weights
-        and set(own_children(module)) - {"parametrizations"} in map(set, TAILS)
-    )
 
 
 def find(module: nn.Module) -> Adapter | str | None:
@@ -161,7 +146,7 @@ def _from_recipe(recipe: Recipe, premises: Premises, stock: Forward) -> Adapter:
     return Adapter(recipe.name, recipe.forward(stock), takes_mask=takes_mask, premises=premises)
 
 
-SEQUENCE = Adapter("fuses its norm and activation", fusing.sequence, fusing.Block)
+SEQUENCE = Adapter("fuses its norm and activation", fusing.sequence, fusing.FusingBlock)
 
 
 def _sequence(cls: Any) -> Adapter | None:
@@ -176,7 +161,7 @@ def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Ten
     if x.dtype != scale.dtype:
         options["out_dtype"] = torch.promote_types(x.dtype, scale.dtype)
     arguments = x, self.num_groups, scale, shift, self.eps
-    return normalize(self, functional.group_norm, *arguments, weight_offset=1.0, **options)
+    return run_module_norm(self, functional.group_norm, *arguments, weight_offset=1.0, **options)
 
 
 def _modulated(cls: Any) -> Adapter | None:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from .modules.classes import unconverted
+from ..classes import unconverted
 
 Exclusion = type[nn.Module] | nn.Module | str
 

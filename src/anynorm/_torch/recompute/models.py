@@ -8,9 +8,11 @@ from collections.abc import Container, Iterator
 
 from torch import nn
 
-from ..convert.modules.classes import EqualToStock, stock_class
-from ..convert.modules.runs import RECOMPUTES
+from ..classes import EqualToStock, stock_class
 from .scope import add_scope, remove_scope
+
+# The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
+RECOMPUTES = "_anynorm_recomputes"
 
 
 def mark(model: nn.Module, left: Container[nn.Module]) -> None:

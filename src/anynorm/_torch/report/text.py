@@ -7,12 +7,12 @@ from typing import Any, cast
 from torch import nn
 
 from .. import compat
-from ..convert.convert import adapter_of, checked, replacement
-from ..convert.modules.classes import stock_class
-from ..convert.modules.fusing import Block
+from ..classes import checked, stock_class
+from ..compile import outcomes
+from ..convert.conversion import adapter_of, replacement
+from ..convert.modules.fusing import FusingBlock
 from ..convert.modules.norms import LayerNorm2d
-from ..convert.modules.runs import left_because, runs
-from . import outcomes
+from ..records import Notes, known_of
 
 # For each title, the places of the norms under it, by their kind and description.
 Sections = dict[str, dict[tuple[str, str], list[str]]]
@@ -88,11 +88,11 @@ def _conversion(model: nn.Module, not_run: str) -> Sections:
             converted[cls.__name__, _describe_converted(module, parent, not_run)].append(where)
         elif found := replacement(module):
             why = found if isinstance(found, str) else "convert has not been called on it"
-            skipped[cls.__name__, left_because(module) or why].append(where)
+            skipped[cls.__name__, known_of(module).left_because or why].append(where)
     return {"converted": converted, "skipped": skipped}
 
 
-def _compilation(notes: outcomes.Notes | None) -> Sections:
+def _compilation(notes: Notes | None) -> Sections:
     sections: Sections = {"fused": defaultdict(list), "left": defaultdict(list)}
     for outcome in notes.outcomes if notes else ():
         groups = sections["fused" if outcome.is_kernel else "left"]
@@ -113,9 +113,9 @@ def _text(sections: Sections) -> str:
 def _describe_converted(module: nn.Module, parent: nn.Module | None, not_run: str) -> str:
     """What the report says about a converted module."""
     adapter = adapter_of(module)
-    if adapter is not None and adapter.base is Block:
+    if adapter is not None and adapter.base is FusingBlock:
         return adapter.name
-    if ran := runs(module):
+    if ran := sorted(known_of(module).ran):
         description = "ran on " + " and on ".join(ran)
     elif isinstance(parent, nn.TransformerEncoderLayer):
         description = "has not run; in inference its layer's fast path never calls it"

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..classes import checked, core_class, set_class, stock_class, unconverted
 from ..compat import Compiled, as_compiled, tree_leaves, tree_map
-from ..convert.convert import checked, replacement
-from ..convert.modules.classes import core_class, set_class, stock_class, unconverted
-from ..convert.modules.fusing import DROPOUTS, Block
-from ..convert.modules.runs import left_because, refuse_mask
-from . import outcomes
+from ..compile import outcomes
+from ..convert.conversion import replacement
+from ..convert.modules.fusing import DROPOUTS, FusingBlock
+from ..masks.lookup import refuse_mask
+from ..records import known_of
 
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
 Classes = dict[str, type]  # By the module's name.
@@ -69,7 +70,7 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     stock_classes, our_classes = _classes(checked("verify", model))
     for module in model.modules():
         refuse_mask(module, "verify compares it with its stock forward")
-    norms = [name for name, cls in our_classes.items() if not issubclass(cls, Block)]
+    norms = [name for name, cls in our_classes.items() if not issubclass(cls, FusingBlock)]
     compiled = [part for part in map(as_compiled, model.modules()) if part is not None]
     if compiled:
         # A copy would lose its compiled code, or run it on the original's parameters.
@@ -148,7 +149,7 @@ def _classes(model: nn.Module) -> tuple[Classes, Classes]:
     for name, module in model.named_modules():
         if stock_class(module):
             ours[name] = core_class(type(module))
-        elif not left_because(module) and isinstance(cls := replacement(module), type):
+        elif not known_of(module).left_because and isinstance(cls := replacement(module), type):
             ours[name] = cls
     return {name: unconverted(cls) for name, cls in ours.items()}, ours
 

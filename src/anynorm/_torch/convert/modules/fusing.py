@@ -14,10 +14,10 @@ from ...._dispatch.request import KEEPS_OUTPUT
 from ... import checkpoints, compat
 from ...guards import is_autocast_on
 from ..premises.reach import premises_of_code
-from .classes import Converted
+from .base import Converted
+from .call import was_refused
 from .norms import FUSING
 from .routing import premises_hold
-from .runs import was_refused
 from .sync import SyncBatchNorm
 
 _NORMS = (*FUSING, SyncBatchNorm)
@@ -102,7 +102,7 @@ def sequence(self: nn.Sequential, input: Any) -> Any:
     return x
 
 
-class Block(Converted):
+class FusingBlock(Converted):
     """The first base of a converted block of layers, whose norms each choose their own route."""
 
     def _takes_kernels(self, x: Any) -> bool:

@@ -8,11 +8,13 @@ from torch.nn import functional as F
 
 from .... import functional
 from ... import compat
+from ...classes import unconverted
 from ...compat import parameter
+from ...masks.lookup import refuse_mask
 from ..premises.reach import premises_of_code
-from .classes import Converted, unconverted
+from .base import Converted
+from .call import run_module_norm
 from .routing import premises_hold, takes_kernels
-from .runs import normalize, refuse_mask
 
 
 def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
@@ -38,7 +40,7 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
     weight, bias = parameter(module, "weight"), parameter(module, "bias")
     arguments = x, mean, var, weight, bias, training, momentum, module.eps
     try:
-        return normalize(module, functional.batch_norm, *arguments, **options)
+        return run_module_norm(module, functional.batch_norm, *arguments, **options)
     except (RuntimeError, TypeError, ValueError):
         if counter is not None:
             # The input was refused or a rank was lost, so the running statistics are unchanged.
@@ -48,6 +50,8 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
 
 class _BatchNorm(Converted):
     """The methods that all batch norm classes share."""
+
+    _takes_mask = True
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalize `input`, shaped (N, C, ...), into a tensor of the same shape.
@@ -70,6 +74,7 @@ class _BatchNorm(Converted):
 class _InstanceNorm(Converted):
     """The methods that all instance norm classes share."""
 
+    _takes_mask = True
     _RANK = 0  # The number of axes of a batched input.
 
     def forward(self: Any, input: Tensor) -> Tensor:
@@ -88,7 +93,7 @@ class _InstanceNorm(Converted):
         return self._stock.forward(self, input)  # It raises, or warns of the number of channels.
 
     def _normalize(self: Any, x: Tensor, **options: Any) -> Tensor:
-        return normalize(
+        return run_module_norm(
             self,
             functional.instance_norm,
             x,
@@ -206,6 +211,8 @@ class GroupNorm(Converted, torch.nn.GroupNorm, stock=torch.nn.GroupNorm):
         [[-1.0, 1.0, 1.0, -1.0]]
     """
 
+    _takes_mask = True
+
     def forward(self, input: Tensor) -> Tensor:
         """Normalize `input`, shaped (N, C, ...), into a tensor of the same shape.
 
@@ -218,7 +225,7 @@ class GroupNorm(Converted, torch.nn.GroupNorm, stock=torch.nn.GroupNorm):
 
     def _normalize(self, x: Tensor, **options: Any) -> Tensor:
         arguments = x, self.num_groups, parameter(self, "weight"), parameter(self, "bias"), self.eps
-        return normalize(self, functional.group_norm, *arguments, **options)
+        return run_module_norm(self, functional.group_norm, *arguments, **options)
 
     def _can_fuse(self, x: Tensor) -> bool:
         return True
@@ -245,7 +252,7 @@ class LayerNorm(Converted, torch.nn.LayerNorm, stock=torch.nn.LayerNorm):
         """
         shape = self.normalized_shape
         weight, bias = parameter(self, "weight"), parameter(self, "bias")
-        return normalize(self, functional.layer_norm, input, shape, weight, bias, self.eps)
+        return run_module_norm(self, functional.layer_norm, input, shape, weight, bias, self.eps)
 
 
 class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
@@ -271,10 +278,10 @@ class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
         if _is_channels_last(x) and x.shape[-len(shape) :] == shape:
             # PyTorch's module keeps this order, and so does `standardize`.
             axes = tuple(range(-len(shape), 0))
-            return normalize(
+            return run_module_norm(
                 self, functional.standardize, x, axes, weight, None, self.eps, center=False
             )
-        return normalize(self, functional.rms_norm, x, shape, weight, self.eps)
+        return run_module_norm(self, functional.rms_norm, x, shape, weight, self.eps)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -322,7 +329,7 @@ class LayerNorm2d(torch.nn.LayerNorm):
                 f"(N, C, H, W), with normalized_shape={self.normalized_shape} as (C,)"
             )
         weight, bias = as_nchw_parameter(self.weight), as_nchw_parameter(self.bias)
-        return normalize(self, functional.standardize, x, 1, weight, bias, self.eps)
+        return run_module_norm(self, functional.standardize, x, 1, weight, bias, self.eps)
 
 
 def as_nchw_parameter(vector: Tensor | None) -> Tensor | None:

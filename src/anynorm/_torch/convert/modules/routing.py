@@ -10,8 +10,9 @@ from ...._dispatch.binding import fallback_reason
 from ...._plan.dtypes import FLOATS
 from ...._plan.operands import RUNNING
 from ... import checkpoints, compat
+from ...masks.lookup import refuse_mask
+from ...records import RECORDS, note_words, record_of
 from ...tensors import DTYPES
-from .runs import RECORDS, note_words, record_of, refuse_mask
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
 

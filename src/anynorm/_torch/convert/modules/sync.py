@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...._backends import missing_backend
 from ... import compat
-from .classes import Converted
+from .base import Converted
 from .norms import _BatchNorm
 from .routing import takes_kernels
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .... import functional
-from ..modules.classes import Forward
+from ...classes import Forward
+from ...masks.lookup import mask_option
+from ..modules.call import run_module_norm
 from ..modules.norms import batch_norm
-from ..modules.runs import mask_option, normalize
 
 LAST, CHANNELS = -1, 1  # The axes that a weight may lie along.
 
@@ -30,12 +31,14 @@ def _in_rows(x: Tensor, operand: Tensor | None) -> Tensor | None:
 def _layer(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
     if weight is not None and weight.dim() > 1:
         weight, bias = _in_rows(x, weight), _in_rows(x, bias)
-    return normalize(module, functional.layer_norm, x, x.shape[-1], weight, bias, eps, **options)
+    return run_module_norm(
+        module, functional.layer_norm, x, x.shape[-1], weight, bias, eps, **options
+    )
 
 
 def _rms(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
     weight = _in_rows(x, weight)
-    return normalize(module, functional.rms_norm, x, x.shape[-1], weight, eps, **options)
+    return run_module_norm(module, functional.rms_norm, x, x.shape[-1], weight, eps, **options)
 
 
 def _permuted(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
@@ -52,7 +55,7 @@ def _written_out(axis: int, center: bool, over_pixels: bool = False) -> Forward:
     def run(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
         weight, bias = _along(axis, x, weight), _along(axis, x, bias)
         axes = tuple(range(2, x.dim())) if over_pixels else axis
-        return normalize(
+        return run_module_norm(
             module, functional.standardize, x, axes, weight, bias, eps, center=center, **options
         )
 
@@ -70,7 +73,7 @@ def _grouped_rms(setting: str) -> Forward:
                 options[name] = options[name].unflatten(-1, parts)
         weight, bias = (None if t is None else t.unflatten(-1, parts) for t in (weight, bias))
         arguments = x.unflatten(-1, parts), -1, weight, bias, eps
-        y = normalize(module, functional.standardize, *arguments, center=False, **options)
+        y = run_module_norm(module, functional.standardize, *arguments, center=False, **options)
         return y.flatten(-2)
 
     return run
@@ -85,7 +88,7 @@ def _l2(axis: int, is_scaled: bool) -> Forward:
         elif is_scaled:
             weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) * module.scale
         options["weight"], options["bias"] = _along(axis, x, weight), _along(axis, x, bias)
-        return normalize(module, functional.normalize, x, 2, axis, eps, **options)
+        return run_module_norm(module, functional.normalize, x, 2, axis, eps, **options)
 
     return run
 
@@ -99,11 +102,13 @@ def _root_of_sum(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **opt
     """x / sqrt(sum(x * x) + eps), which is a scaled RMS norm."""
     width = x.shape[-1]
     arguments = x, -1, _constant(width**-0.5, x), None, eps / width
-    return normalize(module, functional.standardize, *arguments, center=False, **options)
+    return run_module_norm(module, functional.standardize, *arguments, center=False, **options)
 
 
 def _group(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
-    return normalize(module, functional.group_norm, x, module.num_groups, *operands, **options)
+    return run_module_norm(
+        module, functional.group_norm, x, module.num_groups, *operands, **options
+    )
 
 
 def _by_frame(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
@@ -113,7 +118,7 @@ def _by_frame(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **option
     mask = mask_option(module, x).get("mask")
     options["mask"] = None if mask is None else mask.unsqueeze(1)
     arguments = x.unflatten(1, groups), (2, 4, 5), weight, bias, eps
-    y = normalize(module, functional.standardize, *arguments, **options)
+    y = run_module_norm(module, functional.standardize, *arguments, **options)
     return y.flatten(1, 2).contiguous()
 
 
@@ -124,7 +129,7 @@ def _batch(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
 def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: Any) -> Tensor:
     """Batch norm that always uses its running statistics, even in training."""
     mean, var = module.running_mean, module.running_var
-    return normalize(
+    return run_module_norm(
         module, functional.batch_norm, x, mean, var, weight, bias, False, 0.0, eps, **options
     )
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...classes import Forward
 from ...compat import parameter
+from ...masks.lookup import refuse_mask
+from ...records import note_words
 from ..modules import fusing
-from ..modules.classes import Forward
-from ..modules.runs import note_words, refuse_mask
 from .forms import Form
 
 # The dtypes of the input, the weight (or else the bias) and the gate. None stands for absence.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..modules.classes import Forward
+from ...classes import Forward
 from ..premises.premises import Premises, Setting, shared
 from ..premises.reach import Reach, Unfollowable, is_plain
 from .dtype_trials import accepted_dtypes

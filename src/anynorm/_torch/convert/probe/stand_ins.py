@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ...classes import TAILS, core_class, saved_forwards
 from ...compat import own_buffers, own_children, own_parameters
-from ..modules.classes import core_class, saved_forwards
 from ..premises.bytecode import constants
 from ..premises.reach import is_plain
 from .forms import LAST, Form
 
 # The buffers of PyTorch's batch norm. Besides them, a plain norm has at most a weight and a bias.
 TRACKED = ("running_mean", "running_var", "num_batches_tracked")
-# The children that may follow a plain norm, in their order.
-TAILS = ((), ("drop", "act"), ("act",), ("activation",))
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # Those that every module has.
 # This eps is large, so that results differ visibly if a class ignores it or adds it outside the
 # square root.

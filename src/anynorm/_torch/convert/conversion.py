@@ -7,21 +7,19 @@ matched exactly, because a subclass may have a forward of its own.
 import types
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from ..classes import EqualToStock, M, checked, core_class, saved_forwards, set_class, stock_class
 from ..recompute import models
-from ..report.outcomes import EXCLUDED
+from ..records import EXCLUDED, forget_conversion, known_of, record_of
 from . import adapters
 from .adapters import Adapter
 from .exclusion import Exclusion, excluded
-from .modules import norms, runs
-from .modules.classes import EqualToStock, core_class, saved_forwards, set_class, stock_class
+from .modules import norms
 from .modules.sync import SyncBatchNorm
-
-M = TypeVar("M", bound=nn.Module)
 
 _REPLACEMENTS = norms.REPLACEMENTS | {nn.SyncBatchNorm: SyncBatchNorm}
 
@@ -53,20 +51,18 @@ def convert(
     """
     if not isinstance(recompute, bool):
         raise TypeError(f"convert: recompute={recompute!r} must be True or False")
-    left = dict.fromkeys(excluded(checked("convert", model), exclude), "it is excluded")
+    to_exclude = excluded(checked("convert", model), exclude)
+    left = _blocks_to_quantize(model) | dict.fromkeys(to_exclude, EXCLUDED)
     for module in model.modules():
-        if module in left:
+        if module in to_exclude:
             _revert(module)  # An earlier call may have converted it.
-            EXCLUDED[id(module)] = module
-        else:
-            EXCLUDED.pop(id(module), None)
-    left = _blocks_to_quantize(model) | left
-    for module in model.modules():
-        if (adapter := adapter_of(module)) is not None and not adapter.premises.hold(module):
+        elif (adapter := adapter_of(module)) is not None and not adapter.premises.hold(module):
             set_class(module, stock_class(module))  # It has changed, and needs another probe.
+        if module in left or known_of(module).left_because:
+            record_of(module).left_because = left.get(module)
         if module in left:
-            runs.note_left(module, left[module])
-        elif isinstance(cls := replacement(module), type):
+            continue
+        if isinstance(cls := replacement(module), type):
             set_class(module, cls)
         elif (final := _final_class(module)) is not None:
             vars(module)["cls_to_become"] = final
@@ -102,17 +98,7 @@ def _revert(module: nn.Module) -> None:
     if isinstance(vars(module).get("cls_to_become"), EqualToStock):
         del module.cls_to_become
     models.unmark(module)
-    EXCLUDED.pop(id(module), None)
-    runs.forget(module)
-
-
-def checked(function: str, model: M) -> M:
-    """Return `model`, or raise a `TypeError` that names `function` if it is not a module."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"{function}: model is a {type(model).__name__}, but must be a torch.nn.Module"
-        )
-    return model
+    forget_conversion(module)
 
 
 def adapter_of(module: nn.Module) -> Adapter | None:
@@ -169,7 +155,7 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
 
     members: dict[str, Any] = {"__reduce_ex__": reduce, "_adapter": adapter}
     members |= {"forward": adapter.forward, "__module__": "anynorm.nn"}
-    members["_premises"] = adapter.premises
+    members |= {"_premises": adapter.premises, "_takes_mask": adapter.takes_mask}
     keywords = {"stock": stock}
     if not issubclass(EqualToStock, type(stock)):
         keywords["metaclass"] = type(EqualToStock.__name__, (EqualToStock, type(stock)), {})

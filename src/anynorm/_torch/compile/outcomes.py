@@ -4,16 +4,15 @@ Outcomes are noted while a graph is compiled, so they cost nothing when it runs.
 """
 
 import re
-import weakref
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..._plan.problem import Problem
 from .. import compat
+from ..records import EXCLUDED, RECORDS, Notes, Outcome, known_of, record_of
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 _SYNTAX = ("getattr", "L", "G", "_modules", "__self__")
@@ -22,39 +21,11 @@ _SYNTAX = ("getattr", "L", "G", "_modules", "__self__")
 IS_NOTED = "anynorm_is_noted"
 
 
-class Outcome(NamedTuple):
-    is_kernel: bool  # Otherwise it is left to stock operators.
-    norm: str  # Such as "batch_norm".
-    words: str  # What is fused into it, or why it is left.
-    where: str  # The name of its module, or else a file and line.
-    stack_trace: str  # It tells apart the norms of one module.
-
-
-@dataclass
-class Notes:
-    """What one back end has done with one module or function."""
-
-    backend: Any
-    structure: Hashable
-    # An ordered set: a graph that is compiled again adds nothing.
-    outcomes: dict[Outcome, None] = field(default_factory=dict)
-    # With either of these, one outcome may stand for several norms.
-    has_graph_break: bool = False
-    has_shared_region: bool = False
-
-
-# By the `id` of the module or function that was given to `torch.compile`.
-_NOTES: dict[int, list[Notes]] = {}
-
-
-# The modules that `convert` was told to exclude, by `id`. The back end leaves them alone too.
-EXCLUDED: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-
-
 def is_excluded(node_meta: Mapping[str, Any]) -> bool:
     # Dynamo keys the modules around a node by their `id`, with "@" and a count for later calls.
     keys = {key.partition("@")[0] for key in node_meta.get("nn_module_stack") or ()}
-    return any(key.isdigit() and int(key) in EXCLUDED for key in keys)
+    records = (RECORDS.get(int(key)) for key in keys if key.isdigit())
+    return any(record and record.left_because == EXCLUDED for record in records)
 
 
 def note(node_meta: Mapping[str, Any], is_kernel: bool, norm: str, words: str) -> None:
@@ -75,9 +46,7 @@ def _open_notes() -> list[Notes]:
     """The notes on whatever is being compiled."""
     found = []
     for subject, backend in compat.being_compiled():
-        if id(subject) not in _NOTES:
-            weakref.finalize(subject, _NOTES.pop, id(subject), None)
-        own = _NOTES.setdefault(id(subject), [])
+        own = record_of(subject).compiled
         notes = next((each for each in own if each.backend == backend), None)
         if notes is None:
             own.append(notes := Notes(backend, _structure(subject)))
@@ -89,8 +58,10 @@ def _open_notes() -> list[Notes]:
 def noted_for(compiled: compat.Compiled) -> Notes | None:
     # Dynamo gives a module the graphs of an earlier one like it, without compiling again.
     structure = _structure(compiled.subject)
-    alike = [n for each in list(_NOTES.values()) for n in each if n.structure == structure]
-    for notes in (*_NOTES.get(id(compiled.subject), ()), *reversed(alike)):
+    alike = [
+        n for each in list(RECORDS.values()) for n in each.compiled if n.structure == structure
+    ]
+    for notes in (*known_of(compiled.subject).compiled, *reversed(alike)):
         if notes.backend == compiled.backend:
             return notes
     return None

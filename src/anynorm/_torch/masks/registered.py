@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...._dispatch.entry import adjusting
-from ...._dispatch.functions import FUNCTIONS, Arguments, Values
-from .blocks import Block
+from ..._dispatch.entry import adjusting
+from ..._dispatch.functions import FUNCTIONS, Arguments, Values
+from .blocks import MaskBlock
 
 _HAVE_CHANNELS = ("batch_norm", "instance_norm", "group_norm")
 
 
 def run_with_mask(
-    block: Block,
+    block: MaskBlock,
     module: nn.Module,
     forward: Callable[..., Any],
     args: tuple[Any, ...],
@@ -42,7 +42,7 @@ def run_with_mask(
     return result
 
 
-def _spans_positions(block: Block, function: str, arguments: Arguments) -> bool:
+def _spans_positions(block: MaskBlock, function: str, arguments: Arguments) -> bool:
     if function != "standardize":
         return function in _HAVE_CHANNELS
     shape, axes = arguments["input"].shape, arguments["axes"]

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ... import checkpoints, compat
+from .. import checkpoints, compat
 
 MaskFunction = Callable[[nn.Module, Tensor], Any]
 
 _BOUND = "anynorm_masks"  # The attribute of a checkpointed region that holds its blocks.
 
 
-class Block:
+class MaskBlock:
     """One `with masked(...)`."""
 
     def __init__(self, names: dict[int, str], source: MaskFunction | Tensor | None) -> None:
@@ -83,11 +83,11 @@ class Block:
         return own_flags(given, f"the mask for {self.names[id(module)]}")
 
 
-Blocks = tuple[Block, ...]  # Innermost first.
+Blocks = tuple[MaskBlock, ...]  # Innermost first.
 
 
 class _Open(NamedTuple):
-    block: Block
+    block: MaskBlock
     backward_pass: int | None  # The one during which it was opened, or opened again.
     first_node: int  # The number of the first autograd node that was made inside.
 
@@ -108,7 +108,7 @@ ever_used = False
 
 
 @contextmanager
-def opened(block: Block) -> Iterator[None]:
+def opened(block: MaskBlock) -> Iterator[None]:
     global ever_used
     ever_used = True
     _present_blocks()  # A region that has begun outside this block must not be bound to it.
@@ -154,7 +154,9 @@ def _bind(region: Any, blocks: Blocks) -> bool:
     return True
 
 
-_REOPENED = Block({}, None)  # It marks a second run whose blocks are known, even if it had none.
+_REOPENED = MaskBlock(
+    {}, None
+)  # It marks a second run whose blocks are known, even if it had none.
 
 
 @contextmanager
@@ -178,7 +180,7 @@ def _blocks_of(node: Any) -> Blocks:
         for each in _thread.open
         if each.backward_pass is None and each.first_node <= number
     ]
-    gone = [Block(each.names, None) for each in tuple(_closed) if number in each.nodes]
+    gone = [MaskBlock(each.names, None) for each in tuple(_closed) if number in each.nodes]
     return (*gone, *still_open)
 
 

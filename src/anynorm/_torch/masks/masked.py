@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...eager import outside_dynamo
-from ..adapters import looks_like_a_norm
-from ..convert import adapter_of, checked
-from ..modules.classes import Converted, unconverted
-from ..modules.norms import FUSING
-from ..modules.runs import masking
+from ..classes import checked, looks_like_a_norm, stock_class
+from ..eager import outside_dynamo
 from . import blocks
-from .blocks import Block, MaskFunction, own_flags
+from .blocks import MaskBlock, MaskFunction, own_flags
+from .lookup import masking
 
-_CHANNEL_NORMS = (*map(unconverted, FUSING), nn.SyncBatchNorm)
+_CHANNEL_NORMS = (
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.GroupNorm),
+)
 
 
 @contextmanager
@@ -64,7 +64,9 @@ def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> list[
         name or "the model itself": module
         for name, module in checked("masked", model).named_modules()
     }
-    reached = {name: module for name, module in modules.items() if _takes_a_mask(module)}
+    reached = {
+        name: module for name, module in modules.items() if getattr(module, "_takes_mask", False)
+    }
     others = {name: module for name, module in modules.items() if name not in reached}
     stock = {name: module for name, module in others.items() if isinstance(module, _CHANNEL_NORMS)}
     if stock and not reached:
@@ -72,24 +74,16 @@ def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> list[
     for module in stock.values():
         stack.enter_context(module.register_forward_pre_hook(_refuse_padding, with_kwargs=True))
     names = {id(module): name for name, module in (reached | stock).items()}
-    stack.enter_context(blocks.opened(Block(names, source)))
+    stack.enter_context(blocks.opened(MaskBlock(names, source)))
     return [name for name, module in others.items() if _may_count_padding(module)]
-
-
-def _takes_a_mask(module: nn.Module) -> bool:
-    if (adapter := adapter_of(module)) is not None:
-        return adapter.takes_mask or adapter.is_registered
-    return isinstance(module, Converted) and isinstance(module, _CHANNEL_NORMS)
 
 
 def _may_count_padding(module: nn.Module) -> bool:
     """Whether a module that gets no mask may be a norm whose statistics span the positions."""
-    if isinstance(module, Converted | nn.LayerNorm | nn.RMSNorm):
+    if stock_class(module) or isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return False
     if isinstance(module, torch.jit.ScriptModule):
-        return any(
-            kind in module.original_name for kind in ("BatchNorm", "InstanceNorm", "GroupNorm")
-        )  # type: ignore[operator]
+        return any(cls.__name__ == module.original_name for cls in _CHANNEL_NORMS)
     return isinstance(module, _CHANNEL_NORMS) or looks_like_a_norm(module)
 
 

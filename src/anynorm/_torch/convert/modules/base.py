@@ -1,83 +1,29 @@
-"""The classes of converted modules, which other tools take for the stock ones.
+"""The base of the converted classes, which chooses between the kernels and the stock forward."""
 
-Tools find norms with `isinstance`, or by looking `type(module)` up in a table. So a converted class
-is a subclass of its stock class, has the same name, and compares and hashes equal to it. Only `is`
-tells them apart: in this package, never use `==`, `in` or a dictionary for that.
-"""
-
-import copyreg
 import functools
-import operator
-import sys
-from abc import ABCMeta
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ...classes import EqualToStock, Forward, core_class, set_class, stock_class
 from ...compat import (
     CALLED_BY_BOTH,
-    COMPOSABLE_WRAPPERS,
     before_replication,
     has_hook_on_last_node,
     own_buffers,
 )
 from ...guards import is_allocated
+from ...masks.lookup import masking, refuse_mask
 from ...recompute.scope import SCOPE_OF, become_scope
+from ...records import note_words
 from ..premises.reach import premises_of_code
 from . import routing, tracing
-from .runs import masking, note_words, refuse_mask, was_refused
-
-Forward = Callable[..., Any]
+from .call import was_refused
 
 _UNPATCHED_CALL = nn.Module.__call__
-# Parametrizations, `fully_shard` and `replicate` give a module a new subclass of its class, named
-# with one of these prefixes.
-_WRAPPER_PREFIXES = ("Parametrized", "FSDP", "Replicate")
-
-
-class _Bases(tuple[type, ...]):
-    """A method resolution order. Dynamo resolves `super()` with `index`, so that must use `is`."""
-
-    def index(self, cls: Any, *bounds: Any) -> int:
-        return [id(base) for base in self].index(id(cls), *bounds)
-
-
-class EqualToStock(ABCMeta):
-    """The metaclass of converted classes."""
-
-    # It derives from `ABCMeta` only so that a class can inherit from both kinds. That one's caches
-    # would mix equal classes up.
-    __new__ = type.__new__
-    __instancecheck__ = type.__instancecheck__
-    __subclasscheck__ = type.__subclasscheck__
-
-    def __eq__(cls, other: object) -> bool:
-        if cls is other:
-            return True
-        if not (isinstance(other, type) and unconverted(cls) is unconverted(other)):
-            return False
-        # `fully_shard` and `replicate` keep a wrapper class for each class that they have met.
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        return not caller.startswith(COMPOSABLE_WRAPPERS)
-
-    def __hash__(cls) -> int:
-        return type.__hash__(unconverted(cls))
-
-    @property  # type: ignore[misc]
-    def __mro__(cls) -> tuple[type, ...]:
-        return _Bases(vars(type)["__mro__"].__get__(cls))
-
-
-def _reduce_class(cls: type) -> Any:
-    """A class that `convert` has made cannot be found by name, so it pickles as the stock one."""
-    is_made = "_adapter" in vars(cls)
-    return (operator.getitem, ([unconverted(cls)], 0)) if is_made else cls.__qualname__
-
-
-copyreg.pickle(EqualToStock, _reduce_class)
 
 
 # TorchScript takes the annotations of the first base that has any, so these classes declare none.
@@ -99,6 +45,7 @@ class Converted(metaclass=EqualToStock):
             converted.forward = _either(converted.forward, stock, cls._takes_kernels)
 
     _takes_kernels = routing.takes_kernels
+    _takes_mask = False  # Whether its statistics may span the spatial axes.
 
     def __prepare_scriptable__(self: Any) -> Any:
         refuse_mask(self, "TorchScript would compile its stock forward")
@@ -195,54 +142,3 @@ def _after_refusal(
         raise error from None
     note_words(module, f"its stock forward: {error}")
     return result
-
-
-def unconverted(cls: type) -> type:
-    """The stock class of a converted class. Any other class, a subclass too, is its own."""
-    return vars(cls).get("_stock", cls)
-
-
-def core_class(cls: type) -> Any:
-    """`cls`, without the subclasses that PyTorch has wrapped around it."""
-    inner = cls.__bases__[-1]
-    is_wrapper = any(cls.__name__ == prefix + inner.__name__ for prefix in _WRAPPER_PREFIXES)
-    return core_class(inner) if is_wrapper and "forward" not in vars(cls) else cls
-
-
-def stock_class(module: nn.Module) -> Any:
-    """The class that a converted module had, and None for any other."""
-    if not isinstance(module, Converted):
-        return None
-    return vars(core_class(type(module))).get("_stock")
-
-
-def set_class(module: nn.Module, cls: Any) -> None:
-    """Give `module` another core class, and point its saved methods at that class's forward."""
-    saved = saved_forwards(module)
-    module.__class__ = _with_core(type(module), cls)
-    for name in saved:
-        vars(module)[name] = MethodType(cls.forward, module)
-
-
-def saved_forwards(module: nn.Module) -> list[str]:
-    """The attributes that hold the class's forward, as Accelerate saves it before wrapping it."""
-    forward = _stock_forward(type(module).forward)
-    return [
-        name
-        for name, value in vars(module).items()
-        if isinstance(value, MethodType)
-        and value.__self__ is module
-        and _stock_forward(value.__func__) is forward
-    ]
-
-
-def _stock_forward(forward: Any) -> Forward:
-    return forward.__wrapped__ if getattr(forward, "is_converted", False) else forward
-
-
-def _with_core(cls: type, core: type) -> type:
-    """`core`, inside copies of the wrappers that `cls` has. Other modules may share those."""
-    if core_class(cls) is cls:
-        return core
-    *mixins, inner = cls.__bases__
-    return type(cls.__name__, (*mixins, _with_core(inner, core)), dict(vars(cls)))
