@@ -4,7 +4,7 @@ This is decided on every call, because hooks, children and training mode can all
 `convert`.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ...._dispatch.request import KEEPS_OUTPUT
 from ... import checkpoints, compat
+from ...activations import BY_MODULE
 from ...guards import is_autocast_on
 from ..premises.reach import premises_of_code
 from .base import Converted
@@ -21,20 +22,9 @@ from .routing import premises_hold
 from .sync import SyncBatchNorm
 
 _NORMS = (*FUSING, SyncBatchNorm)
-_ACTIVATIONS = {
-    nn.ReLU: "relu",
-    nn.ReLU6: "relu6",
-    nn.SiLU: "silu",
-    nn.Hardswish: "hardswish",
-    nn.Sigmoid: "sigmoid",
-    nn.Tanh: "tanh",
-}
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 # The classes whose calls may be left out.
-_PREMISES = {
-    cls: premises_of_code(cls)
-    for cls in (*_ACTIVATIONS, nn.GELU, nn.LeakyReLU, nn.PReLU, nn.Identity, *DROPOUTS)
-}
+_PREMISES = {cls: premises_of_code(cls) for cls in (*BY_MODULE, nn.Identity, *DROPOUTS)}
 
 
 def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
@@ -42,19 +32,13 @@ def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
 
     `per_channel` tells whether the norm's parameters lie along axis 1, as PReLU's slopes do.
     """
-    cls = type(module)
-    if not (cls in _PREMISES and _is_stock(module) and _is_unmodified(module)):
+    activation = BY_MODULE.get(type(module))
+    if activation is None or not (_is_stock(module) and _is_unmodified(module)):
         return None
-    if cls in _ACTIVATIONS:
-        return {"activation": _ACTIVATIONS[cls]}
-    if cls is nn.GELU:
-        return {"activation": "gelu" if module.approximate == "none" else "gelu_tanh"}
-    if cls is nn.LeakyReLU:
-        return {"activation": "leaky_relu", "negative_slope": module.negative_slope}
     # Autocast gives PReLU a dtype of its own.
-    if cls is nn.PReLU and per_channel and not is_autocast_on(cast(nn.PReLU, module).weight.device):
-        return {"activation": "leaky_relu", "negative_slope": module.weight}
-    return None
+    if type(module) is nn.PReLU and (not per_channel or is_autocast_on(module.weight.device)):
+        return None
+    return activation.options({name: getattr(module, name) for name in activation.settings})
 
 
 def without_more_memory(module: Any, options: dict[str, Any]) -> dict[str, Any] | None:
@@ -63,12 +47,10 @@ def without_more_memory(module: Any, options: dict[str, Any]) -> dict[str, Any] 
     Some activations keep their output alone. The fused call does so too for ReLUs. For the others
     it would keep the input, so the result is None.
     """
-    cls = type(module)
-    if not torch.is_grad_enabled():
+    activation, in_place = BY_MODULE[type(module)], getattr(module, "inplace", False)
+    if not (torch.is_grad_enabled() and activation.keeps_only_output(in_place)):
         return options
-    if cls is nn.ReLU or (cls is nn.LeakyReLU and module.inplace):
-        return options | {KEEPS_OUTPUT: True}
-    return None if cls in (nn.Sigmoid, nn.Tanh) else options
+    return options | {KEEPS_OUTPUT: True} if activation.ours in ("relu", "leaky_relu") else None
 
 
 def is_no_op(module: Any) -> bool:
