@@ -109,9 +109,7 @@ class Merge(NamedTuple):
         count = None
         if "count" in self.plan.key.names:
             # Float32 would round a count above 2^24.
-            (count,) = at.sweep.totals(
-                lambda at: [at.zero_outside(at["chunk_count"]).to("float64")]
-            )
+            count = sums.total_of(at.sweep, "chunk_count", "float64")
             at["count"] = count
         if self.running:
             running_statistics.update(at, self.running, moments, count)

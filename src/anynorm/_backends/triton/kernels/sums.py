@@ -113,8 +113,10 @@ def rows_of(
     return split.merge_sums(down, across, in_float64=compute == "float64")
 
 
-def total_of(sweep: Sweep, name: str) -> Value:
-    return sweep.totals(lambda at: [at.zero_outside(at.load(name))])[0]
+def total_of(sweep: Sweep, name: str, dtype: str | None = None) -> Value:
+    """The sum of a scratch array, by default in the compute dtype."""
+    dtype = dtype or sweep.context.compute
+    return sweep.totals(lambda at: [at.zero_outside(at[name]).to(dtype)])[0]
 
 
 def _strides_of(name: str) -> str:
