@@ -123,3 +123,18 @@ def test_the_pixels_left_over_from_joined_lines_count_like_the_others(backend, s
         fn, given = sweep_case(sweep, channels, 1237, dtype)
         given["input"][:, :, -5:] += 30
         check(backend, fn, **given)
+
+
+def test_a_misspelt_word_of_the_geometry_fails_at_once():
+    pytest.importorskip("llvmlite")
+    from anynorm._backends.cpu.tiling.geometry import Geometry
+
+    geometry = Geometry({})
+    geometry.loop("run").size = 3
+
+    assert geometry.loop("run").size == 3
+    for words in (geometry, geometry.loop("run"), geometry.gradients):
+        with pytest.raises(AttributeError, match="sise"):
+            words.sise = 3
+        with pytest.raises(AttributeError, match="sise"):
+            _ = words.sise

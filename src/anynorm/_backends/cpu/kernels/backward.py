@@ -150,17 +150,14 @@ def _derive_correction(sweep: Sweep, sums: dict[str, str] | None) -> None:
     def mean(entry: Entry, term: str) -> Value:
         if sums is None:
             return entry[f"mean_{term}"]
-        if sweep.has_mask:
-            # A count of 0 gives NaN, but only to positions that are all set to 0 anyway.
-            share = 1 / entry[Total("count")]
-        else:
-            share = sweep.frame.number("per_count", "float64")
-        return (entry[Total(sums[term])] * share).to(sweep.compute)
+        # A count of 0 gives NaN, but only to positions that are all set to 0 anyway.
+        per_count = 1 / entry[Total("count")] if sweep.has_mask else sweep.geometry.per_count
+        return (entry[Total(sums[term])] * per_count).to(sweep.compute)
 
     for entry in sweep.statistic_entries():
         mean_gx = mean(entry, "gx")
         if sweep.formula.is_l2:
-            is_clamped = formula.l2_length(sweep, entry) < sweep.frame.number("eps", "float64")
+            is_clamped = formula.l2_length(sweep, entry) < sweep.geometry.eps
             mean_gx *= sweep.code.where(is_clamped, 0, formula.count(sweep, entry)).to(
                 sweep.compute
             )

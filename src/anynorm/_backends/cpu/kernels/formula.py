@@ -43,7 +43,7 @@ def publish(sweep: Sweep, tables: Mapping[str, Total]) -> None:
 
 def derive(sweep: Sweep) -> None:
     """From the statistics to the tables that `standardized` reads."""
-    code, compute, eps = sweep.code, sweep.compute, sweep.frame.number("eps", "float64")
+    code, compute, eps = sweep.code, sweep.compute, sweep.geometry.eps
     for entry in sweep.statistic_entries():
         if sweep.formula.is_l2:
             length = l2_length(sweep, entry)
@@ -67,7 +67,7 @@ def count(sweep: Sweep, entry: Entry) -> Value:
     """The number of values behind a statistic, here and in any other tiles or ranks."""
     if "count" in sweep.frame.operands or sweep.has_mask:
         return entry[Total("count")]
-    return sweep.frame.number("values", "float64")
+    return sweep.geometry.count
 
 
 def absorb_parameters(sweep: Sweep) -> Standardize | None:
@@ -142,7 +142,7 @@ def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
         return None
     if sweep.formula.has_offset:
         weight = at["weight"]
-        return weight + sweep.frame.number("offset", sweep.compute, weight.type.lanes)
+        return weight + sweep.frame.number(sweep.geometry.offset, sweep.compute, weight.type.lanes)
     return at["weight"]
 
 
@@ -159,9 +159,13 @@ def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool =
 
 def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> list[Value]:
     """Run an activation, or its gradient, at a position."""
-    vector = Type(sweep.compute, at.span.width)
-    slope = at["slope"] if "slope" in at else sweep.frame.number("slope", *vector)
-    constants = {name: sweep.frame.number(name, *vector) for name in program.constant_names}
+    geometry, number, vector = (
+        sweep.geometry,
+        sweep.frame.number,
+        Type(sweep.compute, at.span.width),
+    )
+    slope = at["slope"] if "slope" in at else number(geometry.slope, *vector)
+    constants = {name: number(geometry.constants[name], *vector) for name in program.constant_names}
     ops = operations(sweep.code, sweep.compute, constants.values())
     results = program.run(ops, slope=slope, **constants, **inputs)
     return [sweep.code.like(result, vector) for result in results]

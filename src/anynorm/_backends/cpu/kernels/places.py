@@ -139,10 +139,10 @@ class Position:
             memory, start, width = self.line.memory(name), first.start, first.width
             non_temporal = first.scope.once(
                 ("non_temporal", name),
-                lambda: (frame["non_temporal"] > 0) & memory.plus(start).aligned(width),
+                lambda: (frame.geometry.non_temporal > 0) & memory.plus(start).aligned(width),
             )
         elif self.span.streaming and self.span.count is not None:
-            non_temporal = frame["non_temporal"] > 0
+            non_temporal = frame.geometry.non_temporal > 0
         self.store(name, value, non_temporal)
 
     def store(self, name: str, value: Value, non_temporal: Value | None) -> None:

@@ -22,7 +22,7 @@ def divide(sweep: Sweep, at: Position, y: Value) -> Value:
         if "out_scale" in at:
             scale = sweep.frame.operand("out_scale").get().to(sweep.compute)
         else:
-            scale = sweep.frame.number("out_scale", sweep.compute)
+            scale = sweep.frame.number(sweep.geometry.out_scale, sweep.compute)
         return sweep.code.like(1 / scale, y.type)
 
     return y * sweep.tile.before.once(("per_scale", y.type), reciprocal)

@@ -31,8 +31,8 @@ Write = Callable[[Position], Sequence[Factors]]  # Returns the terms of crosswis
 class Sweep(ABC):
     def __init__(self, frame: Frame, tile: Tile) -> None:
         key = frame.key
-        self.frame, self.key, self.tile = frame, key, tile
-        self.statistics, self.split = tile.statistics, frame["split"] > 0
+        self.frame, self.geometry, self.key, self.tile = frame, frame.geometry, key, tile
+        self.statistics, self.split = tile.statistics, frame.geometry.split > 0
         self.code: Code = frame.code
         self.formula, self.compute = key.formula, key.formula.compute
         self.width = width(key)  # Of the logical vector, which fixes the order of additions.
@@ -41,7 +41,7 @@ class Sweep(ABC):
         # Whether spans are `paired` on any instruction set, and whether they are on this one.
         self.may_pair = frame.operands["x"].dtype == "bfloat16" and self.compute == "float32"
         self.paired = self.may_pair and frame.instruction_set.pairs_bfloat16
-        self.streaming, self.has_mask = frame["streaming"] > 0, "mask" in frame.operands
+        self.streaming, self.has_mask = frame.geometry.streaming > 0, "mask" in frame.operands
         # Whether a mask's values are counted in 8-bit lanes.
         self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
         self.scope = Scope(frame.code)  # For what is computed once for the tile.
@@ -71,23 +71,24 @@ class Sweep(ABC):
             yield from self.chunks()
 
     def chunk(self, index: Value) -> Chunk:
-        frame = self.frame
-        run, inner = index // frame["inner.pieces"], index % frame["inner.pieces"]
-        copy = self.tile.copy + run * frame["run.copies"] + inner * frame["inner.copies"]
+        frame, runs, inners = self.frame, self.geometry.loop("run"), self.geometry.loop("inner")
+        run, inner = index // inners.pieces, index % inners.pieces
+        copy = self.tile.copy + run * runs.copies + inner * inners.copies
         return Chunk(index, frame.piece("run", run), frame.piece("inner", inner), copy)
 
     def partial(self, chunk: Value | int, which: int) -> Memory:
         """One term of a chunk's partial: in shared scratch if the schedule is split."""
-        frame = self.frame
+        frame, geometry = self.frame, self.geometry
 
         def start() -> Memory:
-            shared = frame.shared("partials", "float64").plus(self.tile.number * frame["partials"])
+            shared = frame.shared(geometry.partials_offset, "float64")
+            shared = shared.plus(self.tile.number * geometry.partials_per_tile)
             private = frame.table("partial", "float64", kind="partial")
             address = self.code.where(self.split, shared.address, private.address)
             return private._replace(address=address)
 
-        row = frame["terms"] * chunk + which
-        return self.scope.once("partials", start).plus(row * frame["entries"])
+        row = geometry.terms * chunk + which
+        return self.scope.once("partials", start).plus(row * geometry.entries)
 
     def merge(
         self, names: Sequence[Total], combine: Combine, carried: Sequence[Total] = ()
@@ -101,12 +102,12 @@ class Sweep(ABC):
             for which, name in enumerate(names):
                 entry[name] = self.partial(0, which).load(entry.slot)
         for name in carried:
-            with code.when(self.frame["chunks"] > 1):
+            with code.when(self.geometry.chunks > 1):
                 for entry in self.entries():
                     entry[name] = code.constant(Type("float64"), 0)
         tables = [*names, *carried]
         seen = code.variable(self.count(self.chunk(code.constant(INDEX, 0))))
-        for index in code.range(1, self.frame["chunks"]):
+        for index in code.range(1, self.geometry.chunks):
             count = self.count(chunk := self.chunk(index))
             seen.value += count
             weight = count.to("float64") / seen.value.to("float64")
@@ -145,7 +146,7 @@ class Sweep(ABC):
     def stride(self, name: str, loop: str) -> Value:
         """In elements. All parameter gradients have the same strides."""
         gradients = self.key.parameter_gradients
-        return self.frame[f"{gradients[0] if name in gradients else name}.{loop}"]
+        return self.geometry.loop(loop).strides[gradients[0] if name in gradients else name]
 
     def spread(self, memory: Memory, span: Span) -> Value:
         """The first element of `memory` in every lane."""

@@ -25,21 +25,22 @@ class Tile(NamedTuple):
 
 
 def tiles(frame: Frame) -> Iterator[Tile]:
-    code, chunks = frame.code, frame["chunks"]
+    code, geometry = frame.code, frame.geometry
+    chunks = geometry.chunks
     before = Scope(code)
-    granule = code.where(frame["split"] > 0, 1, chunks)
-    first, last = frame.portion(frame["tasks"] * chunks, granule)
+    granule = code.where(geometry.split > 0, 1, chunks)
+    first, last = frame.portion(geometry.tasks * chunks, granule)
     end = (last + chunks - 1) // chunks
     for task in code.range(first // chunks, end):
         own_chunks = code.max(first - task * chunks, 0), code.min(last - task * chunks, chunks)
         pieces, copy = _pieces(frame, task)
         *outer_pieces, (start, stop) = pieces
         for outer in _indices(frame, outer_pieces):
-            for index in code.range(start, stop, frame["statistics"], full=True):
+            for index in code.range(start, stop, geometry.statistics, full=True):
                 origin = (*outer, index)
-                statistics = code.min(frame["statistics"], stop - index)
+                statistics = code.min(geometry.statistics, stop - index)
                 is_last = (index + statistics).equals(stop)
-                has_successor = index + 2 * frame["statistics"] <= frame["tile.size"]
+                has_successor = index + 2 * geometry.statistics <= geometry.loop("tile").size
                 has_successor &= ~is_last | (task + 1 < end)
                 number = _number(frame, origin)
                 yield Tile(
@@ -53,10 +54,10 @@ def _pieces(frame: Frame, task: Value) -> tuple[list[tuple[Value, Value]], Value
     ranges: list[tuple[Value, Value]] = []
     copy = frame.code.constant(INDEX, 0)
     for loop in reversed(KEPT):
-        count = frame[f"{loop}.pieces"]
+        count = frame.geometry.loop(loop).pieces
         task, piece = task // count, task % count
         ranges.insert(0, frame.piece(loop, piece))
-        copy += piece * frame[f"{loop}.copies"]
+        copy += piece * frame.geometry.loop(loop).copies
     return ranges, copy
 
 
@@ -73,5 +74,5 @@ def _indices(frame: Frame, ranges: list[tuple[Value, Value]]) -> Iterator[tuple[
 def _number(frame: Frame, origin: tuple[Value, ...]) -> Value:
     number = origin[0]
     for loop, index in zip(KEPT[1:-1], origin[1:-1], strict=True):
-        number = number * frame[f"{loop}.size"] + index
-    return number * frame["tiles"] + origin[-1] // frame["statistics"]
+        number = number * frame.geometry.loop(loop).size + index
+    return number * frame.geometry.tiles + origin[-1] // frame.geometry.statistics

@@ -16,9 +16,10 @@ from ..jit.access import load, row
 from ..jit.instruction_sets import InstructionSet
 from ..jit.numbers import REAL, Number, traced
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
+from ..kernels.frame import word_type
 from ..tiling import choose_tiling
 from ..tiling.common import Tiling
-from ..tiling.geometry import Table
+from ..tiling.geometry import Geometry, Table
 from ..tiling.schedule import Schedule
 
 # A launcher's one argument is a row of words:
@@ -46,7 +47,7 @@ def fixed_words(
 def trace_launcher(
     key: KernelKey,
     instruction_set: InstructionSet,
-    words: Mapping[str, Type],
+    words: Sequence[str],
     tables: Mapping[str, Table],
 ) -> str:
     """`launch(row)`, for a kernel that reads `words` and has `tables`. It returns the driver's."""
@@ -61,15 +62,16 @@ def trace_launcher(
     numbers = [look_up(positions, index, distinct) for index in range(count)]
     scalars: list[Any] = [Number(word(index, REAL)) for index in range(_SCALARS, _DISTINCT)]
     plan = Plan.from_numbers(key, Scalars(*scalars), numbers)
-    names = {"kernel": _KERNEL, "parallel": _PARALLEL, "team": _TEAM}
-    header = {name: Number(word(index)) for name, index in names.items()}
+    header = Geometry[Number]({})
+    header.kernel, header.parallel = Number(word(_KERNEL)), Number(word(_PARALLEL))
+    header.team = Number(word(_TEAM))
     constants, constant_names = distinct.advance(word(_DISTINCT), 8), key.formula.constant_names
     for index, name in enumerate(constant_names):
-        header[name] = Number(load(constants.advance(index, 8), REAL))
+        header.constants[name] = Number(load(constants.advance(index, 8), REAL))
     operands = constants.advance(len(constant_names), 8)
     addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.arrays))]
     tiling = choose_tiling(plan, instruction_set)
-    call = kernel_call(code, tiling, words, tables, header, _system.cache_bytes, addresses)
+    call = kernel_call(code, tiling, words, tables, header.by_name, _system.cache_bytes, addresses)
     return code.finish(code.call(INDEX, word(_DRIVER, ADDRESS), call))
 
 
@@ -82,7 +84,7 @@ def look_up(positions: Value, index: int, numbers: Value) -> Number:
 def kernel_call(
     code: Code,
     tiling: Tiling,
-    words: Mapping[str, Type],
+    words: Sequence[str],
     tables: Mapping[str, Table],
     header: Mapping[str, Any],
     cache_bytes: Callable[[int], int],
@@ -94,5 +96,5 @@ def kernel_call(
     """
     schedule = Schedule(tiling, header["team"], cache_bytes)
     values = {**schedule.words(tables), **header}
-    geometry = [traced(code, values[name]).to(type.element) for name, type in words.items()]
+    geometry = [traced(code, values[name]).to(word_type(name).element) for name in words]
     return row(code, [row(code, geometry), *addresses])

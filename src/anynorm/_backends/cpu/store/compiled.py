@@ -29,7 +29,6 @@ from ..jit.compile import (
     once,
 )
 from ..jit.instruction_sets import InstructionSet
-from ..jit.trace import Type
 from ..kernels.backward import backward, clear_and_collect
 from ..kernels.columns.sweep import Columns
 from ..kernels.forward import forward
@@ -50,7 +49,7 @@ _pool_states: dict[int, Any] = {}  # Generated code holds their addresses, so th
 
 class Kernel(NamedTuple):
     address: int
-    words: dict[str, Type]  # The geometry that it reads, in order.
+    words: list[str]  # Those of the geometry that it reads, in order.
     tables: dict[str, Table]
 
 
@@ -63,7 +62,7 @@ def trace_kernel(key: KernelKey, instruction_set: InstructionSet) -> tuple[str, 
         for tile in tiles(frame):
             sweep = Rows(frame, tile) if key.sweep == "rows" else Columns(frame, tile)
             (backward if key.formula.step == "backward" else forward)(sweep)
-        with code.when(frame["streaming"] > 0):
+        with code.when(frame.geometry.streaming > 0):
             fence(code)
     return code.finish(), frame
 
@@ -76,11 +75,7 @@ def kernel(key: KernelKey) -> Kernel:
 
     dump_function(_label(key), lambda: trace_kernel(key, host().instruction_set)[0])
     address, (words, tables) = _load_or_build(("kernel", key), build)
-    return Kernel(
-        address,
-        {name: Type(*fields) for name, fields in words.items()},
-        {name: Table(*fields) for name, fields in tables.items()},
-    )
+    return Kernel(address, words, {name: Table(*fields) for name, fields in tables.items()})
 
 
 @once

@@ -39,7 +39,7 @@ class ColumnTiling(Tiling):
             return self
         most = smaller(ceil_div(shares, self.tasks * self.chunks), self._narrowest_pieces())
         statistics = round_up(ceil_div(self.statistics, most), self._multiple)
-        narrows = (statistics < self.statistics) & (self.repeat == 1)
+        narrows = (statistics < self.statistics) & (self.geometry.repeat == 1)
         if self.gradients:  # Tiles that add to one gradient would do so in another order.
             narrows &= self.varies("tile")
 
@@ -56,7 +56,7 @@ class ColumnTiling(Tiling):
     def _cut_tiles(self) -> tuple[int, int]:
         plan, fold = self.plan, self.plan.fold.size
         self._cut_run()
-        self.steps["inner"] = self.words["fold"] = fold
+        self.steps["inner"] = self.geometry.fold = fold
         staged = [stream.name for stream in self.streams if stream.access == "transposed"]
         most = where(plan.run.size > SHORT_RUN, TILE_LANES, SHORT_TILE_LANES)
         if staged:
@@ -69,10 +69,10 @@ class ColumnTiling(Tiling):
         entries = self._entries(statistics)
         for name in staged:
             across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
-            self.words[f"{name}.across"] = across
+            self.geometry.across[name] = across
         # Padding lines that are shorter than a vector would multiply the size of a staged block.
         lanes = statistics * fold
-        self.words["stage.stride"] = stride = where(lanes < self.width, lanes, entries)
+        self.geometry.stage_stride = stride = where(lanes < self.width, lanes, entries)
         self.lengths["stage"] = smaller(self.steps["run"], BLOCK_LINES) * stride
         self.lengths["line"] = GROUP_LINES * self.width
         return statistics, entries
@@ -80,7 +80,7 @@ class ColumnTiling(Tiling):
     def _cut_run(self) -> None:
         """Join short lines, and cut the run of joined lines into chunks and blocks."""
         plan = self.plan
-        self.repeat = repeat = self._choose_repeat()
+        self.geometry.repeat = repeat = self._choose_repeat()
         run = plan.run.size // repeat
         strides = {name: stride * repeat for name, stride in plan.run.strides.items()}
         self.loops["run"] = Loop(run, strides)
@@ -91,8 +91,8 @@ class ColumnTiling(Tiling):
             # This has many tiles. If each is one block, one transposition serves both passes.
             chunks = where(run <= BLOCK_LINES, 1, chunks)
         self.steps["run"] = ceil_div(run, chunks)
-        block = even_step(self.steps["run"], BLOCK_LINES)
-        self.words |= {"repeat": repeat, "rest": plan.run.size % repeat, "block": block}
+        self.geometry.block_lines = even_step(self.steps["run"], BLOCK_LINES)
+        self.geometry.rest = plan.run.size % repeat
 
     def _choose_repeat(self) -> int:
         """How many short lines to join into one, so that they fill whole spans."""
@@ -108,7 +108,7 @@ class ColumnTiling(Tiling):
         return larger(self.statistics * self.plan.fold.size // NARROWEST_TILE_LANES, 1)
 
     def _entries(self, statistics: int) -> int:
-        lanes = self.repeat * statistics * self.plan.fold.size
+        lanes = self.geometry.repeat * statistics * self.plan.fold.size
         return round_up(lanes, self._widest_span)
 
     @property

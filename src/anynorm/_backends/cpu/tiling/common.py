@@ -8,6 +8,7 @@ from ...._plan.operands import STREAMS
 from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div, round_up
 from ..jit.sizes import larger, smaller, where
+from .geometry import Geometry, TableKind
 from .loops import KEPT, REDUCED, counts, partial_sum_dtype, width
 
 # The rounding errors of repeated values all have one sign, so a float32 accumulator takes only
@@ -42,12 +43,13 @@ class Tiling(ABC):
             *plan.outer, plan.lane, plan.run, plan.fold)  # fmt: skip
         self.loops = dict(zip((*KEPT, *REDUCED), loops, strict=True))
         self.steps = dict.fromkeys(self.loops, 1)
-        self.words: dict[str, float] = {}
-        self.lengths: dict[str, int] = {}  # The number of elements in each kind of table.
+        self.geometry = Geometry[int]({})  # The words that only this kind of sweep has.
+        self.geometry.repeat, self.geometry.rest = 1, 0
+        self.lengths: dict[TableKind, int] = {}  # The number of elements in each kind of table.
         self.statistics, self.entries = self._cut_tiles()
         self._cut_tasks()
         self.tasks = prod(self.pieces(loop) for loop in KEPT)
-        self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.words.get("rest", 0) > 0)
+        self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.geometry.rest > 0)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
         self.terms = 2 + (counts(key) or "dslope" in self.gradients)
         self.lengths |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}

@@ -44,6 +44,7 @@ class RowTiling(Tiling):
         steps["inner"] = even_step(plan.lane.size, ROW_CHUNK, 2 * self.width)
         steps["run"] = even_step(plan.run.size, ROW_CHUNK // steps["inner"])
         group = larger(1, smaller(ROW_SEGMENT, self._longest_segment()) // steps["inner"])
+        by_line: int = False
         # Short lines are summed in groups, but backward needs one weight for a whole group.
         if plan.key.formula.step == "backward" and not plan.key.crosswise:
             parameters = [name for name in ("weight", *self.gradients) if name in plan.run.strides]
@@ -51,11 +52,11 @@ class RowTiling(Tiling):
             has_gaps = any_of(plan.run.strides[name] != 1 for name in parameters)
             is_short = (plan.lane.size <= ROW_SEGMENT) & (plan.run.size >= FEWEST_BY_LINE)
             group = where(varies, 1, group)
-            self.words["by_line"] = where(has_gaps, False, varies & is_short)
+            self.geometry.by_line = by_line = where(has_gaps, False, varies & is_short)
         between = abs(plan.outer[-1].strides["x"])
         run_is_outside = (abs(plan.run.strides["x"]) > between) & (between > 0)
-        self.words["runs.outside"] = run_is_outside | (plan.run.size == 1)
-        self.words["scattered"] = run_is_outside & (plan.run.size > 1)
+        self.geometry.runs_outside = run_is_outside | (plan.run.size == 1)
+        self.geometry.scattered = run_is_outside & (plan.run.size > 1)
         if self.gradients and plan.key.crosswise:
             statistics = self._fit_tallies(self._statistics(run_is_outside, TALLY_ROWS))
         else:
@@ -64,11 +65,9 @@ class RowTiling(Tiling):
         self._cut_segments(statistics)
         self._size_stash(statistics)
         self._size_widened()
-        self.words["wide"] = slots = round_up(statistics, 8)
-        if "by_line" in self.words:
-            self.words["wide"] = slots = where(self.words["by_line"], SLOTS_BY_LINE, slots)
+        self.geometry.wide_slots = slots = where(by_line, SLOTS_BY_LINE, round_up(statistics, 8))
         self.lengths["wide"] = 4 * slots
-        self.words["group"] = group
+        self.geometry.group_lines = group
         return statistics, round_up(statistics, 8)
 
     def _statistics(self, run_is_outside: bool, most: int) -> int:
@@ -103,21 +102,21 @@ class RowTiling(Tiling):
     def _cut_segments(self, statistics: int) -> None:
         """Segments are as equal as can be, since those of one length share a loop."""
         plan, most = self.plan, self._longest_segment()
-        self.words["segment"] = even_step(self.steps["inner"], most, 2 * self.width)
+        self.geometry.segment_values = even_step(self.steps["inner"], most, 2 * self.width)
         # Long lines are summed one statistic at a time, which keeps to the order of memory.
         # For half types, fewer loops to set up matter more, up to the same length in bytes.
         longest = 2 * ROW_SEGMENT if most > ROW_SEGMENT or self._is_half else ROW_SEGMENT
-        self.words["together"] = where(plan.lane.size <= longest, statistics, 1)
+        self.geometry.batch_statistics = where(plan.lane.size <= longest, statistics, 1)
 
     def _fit_tallies(self, statistics: int) -> int:
         """Size the tallies, and return how many statistics a tile may have with them."""
         has_own_parameters = self.varies("tile")
         is_chunked = self.pieces("run") * self.pieces("inner") > 1
         # Tallies are flushed after so many rows, or as soon as other parameters may follow.
-        self.words["flush"] = where(has_own_parameters | is_chunked, 1, TALLY_ROWS)
-        self.words["tally"] = tally = self.steps["run"] * self.steps["inner"]
+        self.geometry.tally_rows = where(has_own_parameters | is_chunked, 1, TALLY_ROWS)
+        self.geometry.tally_values = tally = self.steps["run"] * self.steps["inner"]
         self.lengths["tally"] = tally + 2 * self.width  # The last span may start near the end.
-        self.words["tally.run"] = self.steps["inner"]
+        self.geometry.tally_stride = self.steps["inner"]
         return where(has_own_parameters, 1, where(is_chunked, TALLY_ROWS // 4, statistics))
 
     def _size_widened(self) -> None:
@@ -128,7 +127,7 @@ class RowTiling(Tiling):
         pays &= len(names) * plan.lane.size <= WIDENED_VALUES
         for name in names:
             pays &= rows.strides[name] == 0
-        self.words["widened"] = self.lengths["widened"] = where(pays, plan.lane.size, 0)
+        self.geometry.widened_values = self.lengths["widened"] = where(pays, plan.lane.size, 0)
 
     def _size_stash(self, statistics: int) -> None:
         """The stash has a place for each value of a tile, unless the tile is too large."""
@@ -136,5 +135,7 @@ class RowTiling(Tiling):
         line = round_up(self.plan.lane.size, widest_span)
         statistic = self.plan.run.size * line
         size = where(statistics * statistic <= STASH_VALUES, statistics * statistic, 0)
-        self.words |= {"stash": size, "stash.inner": 1, "stash.run": line, "stash.tile": statistic}
+        self.geometry.stash_values = size
+        for loop, stride in ("inner", 1), ("run", line), ("tile", statistic):
+            self.geometry.loop(loop).strides["stash"] = stride
         self.lengths["stash"] = size + widest_span

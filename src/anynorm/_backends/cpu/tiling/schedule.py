@@ -14,7 +14,7 @@ from ..jit.sizes import larger, smaller, where
 from ..jit.vector import VECTOR_BYTES
 from .columns import GROUP_LINES
 from .common import Tiling
-from .geometry import Step, Table
+from .geometry import Geometry, Step, Table
 from .loops import KEPT
 
 SHARE_VALUES = 16384  # Fewer do not repay waking a thread.
@@ -92,7 +92,7 @@ class Schedule:
     def _suits_non_temporal(self) -> bool:
         """Whether nearly all stores are of whole vectors, since only those can be non-temporal."""
         tiling, plan = self.tiling, self.tiling.plan
-        line = plan.lane.size * plan.fold.size * tiling.words.get("repeat", 1)
+        line = plan.lane.size * plan.fold.size * tiling.geometry.repeat
         itemsize = min(ITEMSIZE[s.dtype] for s in tiling.streams if s.dtype != "bool")
         if itemsize == 1:  # A span of an 8-bit output is half a cache line at most.
             return False
@@ -112,61 +112,63 @@ class Schedule:
         return f"split: {text}" if self.split else f"whole: {text}"
 
     def words(self, tables: Mapping[str, Table]) -> dict[str, float]:
-        """The geometry of a kernel that has `tables`."""
+        """The geometry of a kernel that has `tables`, by name, without what the launcher adds."""
         tiling, plan = self.tiling, self.tiling.plan
-        words = tiling.words | plan.scalars._asdict() | self._scratch(tables) | self._prefetches()
-        words |= {f"shares.{step.name}": count for step, count in self.shares.items()}
-        for name in ("tasks", "chunks", "tiles", "statistics", "entries", "terms"):
-            words[name] = getattr(tiling, name)
+        geometry = Geometry[float](dict(tiling.geometry.by_name))
+        geometry.eps, geometry.slope, geometry.offset, geometry.out_scale = plan.scalars
+        self._lay_out_scratch(geometry, tables)
+        self._choose_prefetches(geometry)
+        for step, count in self.shares.items():
+            geometry.shares[step.name] = count
+        geometry.tasks, geometry.tiles, geometry.chunks = tiling.tasks, tiling.tiles, tiling.chunks
+        geometry.statistics, geometry.entries = tiling.statistics, tiling.entries
+        geometry.terms, geometry.split = tiling.terms, self.split
+        geometry.streaming, geometry.non_temporal = self.streaming, self.non_temporal
         copies = 1
-        for loop, count in tiling.copies().items():
-            size, strides = tiling.loops[loop]
-            words |= {f"{name}.{loop}": stride for name, stride in strides.items()}
-            words |= {f"{loop}.size": size, f"{loop}.step": tiling.steps[loop]}
-            words[f"{loop}.pieces"] = tiling.pieces(loop)
-            words[f"{loop}.copies"] = where(count > 1, copies, 0)  # From one piece's to the next's.
+        for name, count in tiling.copies().items():
+            loop = geometry.loop(name)
+            for operand, stride in tiling.loops[name].strides.items():
+                loop.strides[operand] = stride
+            loop.size, loop.step = tiling.loops[name].size, tiling.steps[name]
+            loop.pieces, loop.copies = tiling.pieces(name), where(count > 1, copies, 0)
             copies *= count
-        words |= {"gradients.size": plan.parameters, "gradients.copies": copies}
-        words |= {"values": plan.count, "per_count": 1 / plan.count}
+        geometry.gradients.size, geometry.gradients.copies = plan.parameters, copies
+        geometry.count, geometry.per_count = plan.count, 1 / plan.count
         if plan.key.summed:
-            words["summed.size"], words["summed.copies"] = tiling.summed()
-        return words | {
-            "split": self.split,
-            "streaming": self.streaming,
-            "non_temporal": self.non_temporal,
-        }
+            geometry.summed.size, geometry.summed.copies = tiling.summed()
+        return geometry.by_name
 
-    def _scratch(self, tables: Mapping[str, Table]) -> dict[str, float]:
-        """The layout of scratch memory: each share's own tables, and then what all shares see."""
-        tiling, words = self.tiling, dict[str, float]()
+    def _lay_out_scratch(self, geometry: Geometry[float], tables: Mapping[str, Table]) -> None:
+        tiling = self.tiling
         private = 0  # The bytes of one share's tables.
         for name, (kind, itemsize) in tables.items():
-            words[f"offset.{name}"] = private
+            geometry.table_offsets[name] = private
             size = round_up(tiling.lengths[kind] * itemsize, VECTOR_BYTES)
             # The spare line keeps tables of a power of two bytes out of one cache set. Folding also
             # relies on it, for vectors that start at a table's last entries.
             private += where(kind == "partial" and self.split, 0, size + VECTOR_BYTES)
         private += where(self.shares[Step.MAIN] > 1, SHARE_GAP_BYTES, 0)
         end = private * self.shares[Step.MAIN]
-        words |= {"private": private, "partials": tiling.lengths["partial"], "offset.partials": end}
+        geometry.private_bytes, geometry.partials_offset = private, end
+        geometry.partials_per_tile = tiling.lengths["partial"]
         partial_bytes = self._tiles() * tiling.lengths["partial"] * ITEMSIZE["float64"]
         end += where(self.shares[Step.REDUCE] > 0, partial_bytes, 0)
         # Partial sums are cleared in whole vectors of float64.
-        for kind, size in (
-            ("gradients", tiling.gradient_bytes()),
-            ("summed", tiling.summed_bytes()),
+        for sums, size in (
+            (geometry.gradients, tiling.gradient_bytes()),
+            (geometry.summed, tiling.summed_bytes()),
         ):
-            words[f"offset.{kind}"] = end
+            sums.offset = end
             end += round_up(size, 2 * VECTOR_BYTES)
-        return words | {"scratch": end}
+        geometry.scratch = end
 
     def _tiles(self) -> int:
         """The number of tiles in the whole call."""
         return self.tiling.tiles * prod(self.tiling.loops[loop].size for loop in KEPT[:-1])
 
-    def _prefetches(self) -> dict[str, float]:
+    def _choose_prefetches(self, geometry: Geometry[float]) -> None:
         """How many elements ahead of each pass to prefetch."""
-        tiling, words = self.tiling, dict[str, float]()
+        tiling = self.tiling
         # While a tile that stays in the cache is applied, the memory system can fetch the next.
         tile_bytes = tiling.plan.count * tiling.statistics * tiling.value_bytes
         stays = tile_bytes * self.shares[Step.MAIN] <= self.cache(3) // 2
@@ -182,6 +184,5 @@ class Schedule:
                 reduce = (lines + GROUP_LINES) * line
                 apply = reduce if tiling.plan.key.crosswise else lines * line
             next_tile = where(tiling.tiles > 1, tiling.statistics * tile, outer)
-            words[f"{name}.ahead.reduce"] = reduce
-            words[f"{name}.ahead.apply"] = where(fetches_next, next_tile, apply)
-        return words
+            geometry.reduce_ahead[name] = reduce
+            geometry.apply_ahead[name] = where(fetches_next, next_tile, apply)

@@ -30,7 +30,7 @@ def fold_moments(sweep: Sweep, names: Sequence[Total]) -> None:
     """Merge the lanes of each statistic, in the tables of the mean, the variance and any count."""
     code, tables = sweep.code, [sweep.table(name) for name in names]
     means, variances, *counts = tables
-    per_count = sweep.frame.number("per_count", "float64")
+    per_count = sweep.geometry.per_count
     # Counts are scaled down, so that sums of huge variances do not overflow. The scale is a power
     # of two, so that the mean of equal entries stays exact.
     scale = (per_count.view("i64") & _EXPONENT_BITS).view("float64")
@@ -65,7 +65,7 @@ def _fold(
     with sweep.code.when(is_folded(sweep)):
         for statistic in sweep.code.range(0, sweep.statistics, full=True):
             # The entry that this overwrites is a lane of this statistic, or of an earlier one.
-            for table, value in zip(tables, combine(statistic * sweep.frame["fold"]), strict=True):
+            for table, value in zip(tables, combine(statistic * sweep.geometry.fold), strict=True):
                 table.store(Span(statistic), value)
 
 
@@ -76,11 +76,11 @@ def _add_up(
 
     `terms` is given a span of entries, and the number of lines that each of them has summed.
     """
-    code, frame = sweep.code, sweep.frame
+    code, geometry = sweep.code, sweep.geometry
     sums = [code.variable(0, Type("float64", FLOAT64_SPAN)) for _ in range(count)]
-    for start in code.range(first, lanes_of(sweep), sweep.statistics * frame["fold"], full=True):
-        lines = frame["run.size"] + (start < lanes_of(sweep, "rest")).to("i64")
-        for span in spans(code, start, start + frame["fold"], FLOAT64_SPAN, paired=False):
+    for start in code.range(first, lanes_of(sweep), sweep.statistics * geometry.fold, full=True):
+        lines = geometry.loop("run").size + (start < lanes_of(sweep, rest=True)).to("i64")
+        for span in spans(code, start, start + geometry.fold, FLOAT64_SPAN, paired=False):
             for total, term in zip(sums, terms(span, lines), strict=True):
                 total.value += span.select(term, 0)
     return [halve(total.value, 0) for total in sums]

@@ -50,12 +50,13 @@ class LineGroup:
         span by span. From main memory, that is up to 1.6 times as fast.
         """
         sweep, code = self._sweep, self._sweep.code
+        ahead = sweep.geometry.reduce_ahead if phase == "reduce" else sweep.geometry.apply_ahead
         prefetches = []
         for name in sweep.prefetched(phase):
             stride = sweep.stride(name, "run")
             gapless = stride.equals(self._lanes)
             start = span.start * code.where(gapless, self.count, 1)
-            offset = code.variable(sweep.frame[f"{name}.ahead.{phase}"] + start)
+            offset = code.variable(ahead[name] + start)
             step = code.where(gapless, span.width, stride)
             prefetches.append((self.top.memory(name), offset, step))
         for line in self.lines():
@@ -87,7 +88,7 @@ class _GroupPosition(Position):
         def is_wanted_and_aligned() -> Value:
             first = sweep.base(name)
             second = first.plus(sweep.stride(name, "run"))
-            wanted = sweep.frame["non_temporal"] > 0
+            wanted = sweep.geometry.non_temporal > 0
             return wanted & first.aligned(span.width) & second.aligned(span.width)
 
         non_temporal = sweep.scope.once(("non_temporal", name), is_wanted_and_aligned)

@@ -37,15 +37,15 @@ class Stages:
 
     @property
     def stride(self) -> Value:
-        return self._sweep.frame["stage.stride"]
+        return self._sweep.geometry.stage_stride
 
     def stash(self) -> Stash:
         """Staged tiles are narrow. One that is a single block has room for one more stage."""
-        sweep, frame = self._sweep, self._sweep.frame
+        sweep, geometry = self._sweep, self._sweep.geometry
         # Moments visit their values in other spans than `apply` does, which a stash cannot serve.
         if not self._tables or sweep.formula.step != "backward":
             return Stash()
-        return Stash((frame["run.size"] <= frame["block"]) & ~sweep.split)
+        return Stash((geometry.loop("run").size <= geometry.block_lines) & ~sweep.split)
 
     def line(self, name: str, run: Value) -> Memory:
         if name == STASH:
@@ -58,7 +58,7 @@ class Stages:
         for name, held in self._held.items():
             if name in sweep.reads(phase):
                 # A tile of one block is still there from the reduction.
-                number = sweep.tile.number * sweep.frame["run.size"] + block[0] + 1
+                number = sweep.tile.number * sweep.geometry.loop("run").size + block[0] + 1
                 with sweep.code.when(~held.value.equals(number)):
                     self._move(name, lanes)
                     held.value = number
@@ -88,9 +88,9 @@ class Stages:
         return self._block if name in INPUT_STREAMS else self._part
 
     def _move(self, name: str, lanes: Value) -> None:
-        frame, (first, last) = self._sweep.frame, self._lines(name)
+        geometry, (first, last) = self._sweep.geometry, self._lines(name)
         stage, operand = self._tables[name], self._sweep.base(name).plus(first)
-        strides, non_temporal = (frame[f"{name}.across"], self.stride), frame["non_temporal"]
+        strides, non_temporal = (geometry.across[name], self.stride), geometry.non_temporal
         lines = last - first
         if name in INPUT_STREAMS:
             transpose(operand, stage, strides, lanes, lines, non_temporal, follow_source=True)

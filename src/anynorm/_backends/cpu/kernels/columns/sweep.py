@@ -41,14 +41,14 @@ class Columns(Sweep):
 
     def chunk(self, index: Value) -> Chunk:
         """A chunk that would start at or after the end of the run is the one line of the rest."""
-        chunk, end = super().chunk(index), self.frame["run.size"]
+        chunk, end = super().chunk(index), self.geometry.loop("run").size
         start, stop = chunk.run
         return chunk._replace(run=(self.code.min(start, end), stop + (start >= end).to("i64")))
 
     @contextmanager
     def within(self, chunk: Chunk) -> Iterator[None]:
-        is_rest = chunk.run[1] > self.frame["run.size"]
-        self._chunk_lanes = self.code.where(is_rest, lanes_of(self, "rest"), self.lanes)
+        is_rest = chunk.run[1] > self.geometry.loop("run").size
+        self._chunk_lanes = self.code.where(is_rest, lanes_of(self, rest=True), self.lanes)
         yield
         self._chunk_lanes = None
 
@@ -164,7 +164,7 @@ class Columns(Sweep):
             return
         with nullcontext() if is_whole else self.code.when(self.streaming):
             for name in self.prefetched("apply"):
-                at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
+                at.memory(name, self.geometry.apply_ahead[name]).prefetch(at.span)
 
     @contextmanager
     def _summing_broadcasts(self, chunk: Chunk) -> Iterator[None]:
@@ -184,7 +184,7 @@ class Columns(Sweep):
             table.store(span, span.to_register_order(table.load(span)))
 
     def _blocks(self, chunk: Chunk, phase: str) -> Iterator[Block]:
-        code, lines = self.code, self.frame["block"]
+        code, lines = self.code, self.geometry.block_lines
         for first in code.range(*chunk.run, lines, full=True):
             block = first, code.min(first + lines, chunk.run[1])
             self._stages.enter(block, self.lanes, phase)

@@ -21,15 +21,16 @@ from ..sweep import Sweep
 FLOAT64_SPAN = 8  # One cache line.
 
 
-def lanes_of(sweep: Sweep, lines: str = "repeat") -> Value:
-    """The lanes of the tile's joined lines or, if `lines` is "rest", of those left over."""
-    frame = sweep.frame
-    return sweep.scope.once(lines, lambda: frame[lines] * sweep.statistics * frame["fold"])
+def lanes_of(sweep: Sweep, rest: bool = False) -> Value:
+    """The lanes of the tile's joined lines, or of the `rest` that are left over."""
+    geometry = sweep.geometry
+    lines = geometry.rest if rest else geometry.repeat
+    return sweep.scope.once(("lanes", rest), lambda: lines * sweep.statistics * geometry.fold)
 
 
 def is_folded(sweep: Sweep) -> Value:
     """Whether a statistic has more than one lane."""
-    return sweep.frame["repeat"] * sweep.frame["fold"] > 1
+    return sweep.geometry.repeat * sweep.geometry.fold > 1
 
 
 def statistic_entries(sweep: Sweep) -> Iterator[Entry]:
@@ -61,7 +62,7 @@ def placed_statistics(sweep: Sweep, names: Sequence[str]) -> Iterator[Entry]:
 
 def placed_lanes(sweep: Sweep, names: Sequence[str]) -> Iterator[Entry]:
     """Loop over the lanes, with their places in the operands `names`."""
-    code, zero, fold = sweep.code, sweep.code.constant(INDEX, 0), sweep.frame["fold"]
+    code, zero, fold = sweep.code, sweep.code.constant(INDEX, 0), sweep.geometry.fold
     # The lanes of a line are usually neighbours in the operands too, and then move as vectors.
     as_vectors = code.constant(BOOL, 1)
     for name in names:
@@ -86,7 +87,7 @@ def placed_lanes(sweep: Sweep, names: Sequence[str]) -> Iterator[Entry]:
 
 def _joined_lines(sweep: Sweep) -> Iterator[Value]:
     """Loop over the first lane of each of the lines that were joined."""
-    return sweep.code.range(0, lanes_of(sweep), sweep.statistics * sweep.frame["fold"], full=True)
+    return sweep.code.range(0, lanes_of(sweep), sweep.statistics * sweep.geometry.fold, full=True)
 
 
 def _by_statistic(sweep: Sweep, name: str | Total) -> Memory:
@@ -123,7 +124,7 @@ class _StatisticEntry(Entry):
 @contextmanager
 def _spreading(sweep: Sweep) -> Iterator[dict[str, Memory]]:
     """Afterwards, spread the tables that were written meanwhile."""
-    code, fold = sweep.code, sweep.frame["fold"]
+    code, fold = sweep.code, sweep.geometry.fold
     unspread: dict[str, Memory] = {}
     yield unspread
     if not unspread:

@@ -47,10 +47,10 @@ class Pipeline:
             write(at)
             return self._terms(self._in_next_tile(at))
 
-        can_overlap = sweep.tile.has_successor & sweep.frame["chunks"].equals(1) & ~sweep.streaming
+        can_overlap = sweep.tile.has_successor & sweep.geometry.chunks.equals(1) & ~sweep.streaming
         # Where a statistic's lines lie far apart, summing goes against the order of memory, and
         # stores in that order cost more than the overlap saves.
-        can_overlap &= sweep.frame["scattered"].equals(0)
+        can_overlap &= sweep.geometry.scattered.equals(0)
         for overlaps in code.branch(can_overlap & is_allowed):
             if overlaps:
                 only_chunk = sweep.chunk(code.constant(INDEX, 0))
@@ -63,7 +63,7 @@ class Pipeline:
         sweep, line, span = self._sweep, at.line, at.span
 
         def distance(name: str) -> Value:
-            return sweep.frame["statistics"] * sweep.stride(name, "tile")
+            return sweep.geometry.statistics * sweep.stride(name, "tile")
 
         def locate(name: str) -> Memory:
             if name == STASH:

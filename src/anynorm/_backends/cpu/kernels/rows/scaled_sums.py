@@ -28,11 +28,11 @@ class ScaledSums:
         for entry in sweep.entries():
             for memory in self._partials.values():
                 memory.store(entry.slot, code.constant(Type("float64"), 0))
-        for start in code.range(0, sweep.frame["wide"], _TOTALS.lanes, full=True):
+        for start in code.range(0, sweep.geometry.wide_slots, _TOTALS.lanes, full=True):
             for table in tables:
                 table.clear(Span(start, _TOTALS.lanes))
 
-        goes_by_line = sweep.tile.before.once("by line", lambda: sweep.frame["by_line"] > 0)
+        goes_by_line = sweep.tile.before.once("by line", lambda: sweep.geometry.by_line > 0)
         sums = ChunkSums(sweep, self._chunk, goes_by_line)
         for statistics in sums.batches():
             for runs in sums.groups():

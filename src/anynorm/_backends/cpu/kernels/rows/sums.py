@@ -56,7 +56,7 @@ class ChunkSums:
     ) -> None:
         self._sweep, self.chunk, self._may_stream = sweep, chunk, may_stream
         self._by_line = sweep.code.constant(BOOL, 0) if by_line is None else by_line
-        self._length = sweep.frame["segment"]  # Of all but a line's last segment.
+        self._length = sweep.geometry.segment_values  # Of all but a line's last segment.
         self._whole_segments = sweep.code.max((chunk.inner[1] - chunk.inner[0]) // self._length, 1)
 
     def fill(self, tables: Sequence[WideTable], terms: Terms) -> None:
@@ -71,13 +71,13 @@ class ChunkSums:
     def batches(self) -> Iterator[Range]:
         """Loop over the ranges of statistics that are summed together."""
         sweep = self._sweep
-        size = sweep.code.where(self._by_line, 1, sweep.frame["together"])
+        size = sweep.code.where(self._by_line, 1, sweep.geometry.batch_statistics)
         return _pieces((sweep.code.constant(INDEX, 0), sweep.statistics), size)
 
     def groups(self) -> Iterator[Range]:
         """Loop over the ranges of the run that make groups."""
         sweep = self._sweep
-        size = sweep.code.where(self._by_line, SLOTS_BY_LINE, sweep.frame["group"])
+        size = sweep.code.where(self._by_line, SLOTS_BY_LINE, sweep.geometry.group_lines)
         return _pieces(self.chunk.run, size)
 
     def add_group(
@@ -92,7 +92,7 @@ class ChunkSums:
         (first, end), before = self.chunk.inner, sweep.tile.before
 
         def steps() -> tuple[Value, Value, Value, Value]:
-            is_alone = sweep.frame["together"].equals(1) & ~by_line
+            is_alone = sweep.geometry.batch_statistics.equals(1) & ~by_line
             by_statistic = ~is_alone & ~by_line
             element_step = code.where(is_alone, self._length, 0)
             return is_alone, by_line.to("i64"), by_statistic.to("i64"), element_step
@@ -221,4 +221,4 @@ def _prefetch(sweep: Sweep, at: Position, place: int) -> None:
     for name in sweep.prefetched("reduce"):
         # In a half type, the second vector lies in the cache line of the first.
         if place == 0 or sweep.frame.operands[name].dtype not in HALVES:
-            at.memory(name, sweep.frame[f"{name}.ahead.reduce"]).prefetch(at.span)
+            at.memory(name, sweep.geometry.reduce_ahead[name]).prefetch(at.span)

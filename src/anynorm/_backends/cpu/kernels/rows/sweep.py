@@ -50,7 +50,10 @@ class Rows(Sweep):
         return chunk.runs * (chunk.inner[1] - chunk.inner[0])
 
     def stash(self, dtype: str) -> Stash:
-        self._stash, self._stash_dtype = Stash((self.frame["stash"] > 0) & ~self.split), dtype
+        self._stash, self._stash_dtype = (
+            Stash((self.geometry.stash_values > 0) & ~self.split),
+            dtype,
+        )
         return self._stash
 
     def locate(self, name: str, line: Line) -> Memory:
@@ -137,7 +140,7 @@ class Rows(Sweep):
             self._apply_alone(write, widened)
             return
         # To keep the code short, the pipeline has no second loop for parameters that are as given.
-        is_allowed = self.frame["widened"] > 0 if widened else self.code.constant(BOOL, 1)
+        is_allowed = self.geometry.widened_values > 0 if widened else self.code.constant(BOOL, 1)
         for _ in self._pipeline.apply(lambda at: write(replace(at, copies=widened)), is_allowed):
             self._apply_alone(write, widened)
 
@@ -175,7 +178,9 @@ class Rows(Sweep):
         self, line: Line, cover: Cover, widened: dict[str, Memory]
     ) -> Iterator[Position]:
         """In the cache, arithmetic limits the speed, so widened parameters are worth a loop."""
-        for is_widened in self.code.branch(self.frame["widened"] > 0) if widened else [False]:
+        for is_widened in (
+            self.code.branch(self.geometry.widened_values > 0) if widened else [False]
+        ):
             for span in cover.whole():
                 yield Position(line, span, widened if is_widened else {})
         for span in cover.tail():
@@ -186,7 +191,7 @@ class Rows(Sweep):
         if self._line_sums or (self._tallies.names and self.paired) or not self._outputs:
             spans: Iterator[Span] = chain(cover.whole(), cover.tail())
         else:
-            non_temporal = self.frame["non_temporal"] > 0
+            non_temporal = self.geometry.non_temporal > 0
             spans = cover.after(self._head(line, chunk), non_temporal)
         for span in spans:
             at = Position(line, span)
@@ -195,32 +200,32 @@ class Rows(Sweep):
 
     def _flush_line_sums(self, line: Line, chunk: Chunk) -> None:
         for name, total in self._line_sums.items():
-            copy = chunk.inner[0] // self.frame["inner.step"]
+            copy = chunk.inner[0] // self.geometry.loop("inner").step
             self.in_copy(name, line.memory(name), copy).increase(halve(total.value, 0))
             total.value = 0
 
     def _prefetch(self, at: Position) -> None:
         """An ordinary store must first read its cache line, so outputs are prefetched too."""
         for name in self.prefetched("apply"):
-            at.memory(name, self.frame[f"{name}.ahead.apply"]).prefetch(at.span)
-        with self.code.when(self.frame["non_temporal"].equals(0)):
+            at.memory(name, self.geometry.apply_ahead[name]).prefetch(at.span)
+        with self.code.when(self.geometry.non_temporal.equals(0)):
             for name in self._outputs:
                 ahead = self.tile.before.once(("ahead", name), partial(self._output_distance, name))
                 at.memory(name, ahead).prefetch(at.span)
 
     def _output_distance(self, name: str) -> Value:
         """A tile ahead if a tile's lines lie far apart, and else as near as the reduction looks."""
-        frame = self.frame
-        is_scattered = frame["scattered"] > 0
+        geometry = self.geometry
+        is_scattered = geometry.scattered > 0
         return self.code.where(
-            is_scattered, frame[f"{name}.ahead.apply"], frame[f"{name}.ahead.reduce"]
+            is_scattered, geometry.apply_ahead[name], geometry.reduce_ahead[name]
         )
 
     def _head(self, line: Line, chunk: Chunk) -> Value:
         """Only aligned stores can be non-temporal, so a line may begin with a partial span."""
         output = "y" if "y" in self._outputs else self._outputs[0]
         count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.span_width)
-        is_wanted = self.frame["non_temporal"] > 0
+        is_wanted = self.geometry.non_temporal > 0
         if self.paired and self._stash.fits is not None and self._stash_dtype == self.compute:
             # This stash is in register order, so it must be read in the spans that wrote it.
             is_wanted &= ~self._stash.fits
@@ -253,7 +258,7 @@ class Rows(Sweep):
         """Loop over a chunk's lines in the order of memory, where the run may be the outer loop."""
 
         def steps() -> tuple[Value, Value, Value]:
-            by_run = self.frame["runs.outside"] > 0
+            by_run = self.geometry.runs_outside > 0
             return by_run, (~by_run).to("i64"), by_run.to("i64")
 
         code, before = self.code, self.tile.before

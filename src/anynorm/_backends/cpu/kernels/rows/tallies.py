@@ -35,13 +35,13 @@ class Tallies:
             return
         sweep = self._sweep
         self._rows.value += sweep.statistics
-        with sweep.code.when(sweep.tile.is_last | (self._rows.value >= sweep.frame["flush"])):
+        with sweep.code.when(sweep.tile.is_last | (self._rows.value >= sweep.geometry.tally_rows)):
             self._flush(chunk)
 
     def _start(self) -> Variable:
         sweep, code = self._sweep, self._sweep.code
         for name in self.names:
-            for start in code.range(0, sweep.frame["tally"], sweep.width, full=True):
+            for start in code.range(0, sweep.geometry.tally_values, sweep.width, full=True):
                 self._table(name).store(Span(start, sweep.width), code.constant(sweep.vector, 0))
         return code.variable(0, INDEX)
 
@@ -59,7 +59,7 @@ class Tallies:
 
     def _line(self, name: str, chunk: Chunk, run: Value) -> Memory:
         """Where one of the chunk's lines would start in the tally, if it had its whole length."""
-        offset = (run - chunk.run[0]) * self._sweep.frame["tally.run"] - chunk.inner[0]
+        offset = (run - chunk.run[0]) * self._sweep.geometry.tally_stride - chunk.inner[0]
         return self._table(name).plus(offset)
 
     def _table(self, name: str) -> Memory:

@@ -8,11 +8,8 @@ from ..sweep import Sweep
 
 
 def widen_parameters(sweep: Sweep) -> dict[str, Memory]:
-    """Tables of the parameters in the compute dtype and in register order.
-
-    The word "widened" is their length, or 0 if the tiling finds that they would not pay.
-    """
-    code, length, tables = sweep.code, sweep.frame["widened"], {}
+    """Tables of the parameters in the compute dtype and in register order."""
+    code, length, tables = sweep.code, sweep.geometry.widened_values, {}
     for name in widened_parameters(sweep.key):
         tables[name] = table = sweep.frame.table(f"widened.{name}", sweep.compute, kind="widened")
         # A table is only filled again when a tile has other parameters than the one before.
