@@ -102,9 +102,9 @@ def load_object(code: ObjectCode) -> int:
     return engine.get_function_address(code.symbol)
 
 
-def load_function(text: str, function: str, quick: bool = False) -> int:
+def load_function(text: str, function: str) -> int:
     """Compile `text`, and return the address of `function`."""
-    return load_object(compile_function(text, function, quick))
+    return load_object(compile_function(text, function))
 
 
 def dump_function(label: str, trace: Callable[[], str]) -> None:

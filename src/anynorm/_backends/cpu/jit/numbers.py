@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .sizes import Traced
+from .conditionals import Traced
 from .trace import BOOL, INDEX, Code, Type, Value
 
 REAL = Type("float64")
@@ -75,7 +75,7 @@ class Number(Traced):
         self.value = value.to(INDEX.element) if value.type == BOOL else value
 
     def __bool__(self) -> bool:
-        raise TypeError("a traced size is not known yet; use the functions of sizes.py")
+        raise TypeError("a traced size is not known yet; use the functions of conditionals.py")
 
     __add__ = __radd__ = _method(operator.add, identity=0)
     __sub__, __rsub__ = _methods(operator.sub)

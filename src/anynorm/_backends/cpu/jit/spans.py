@@ -137,17 +137,11 @@ class Cover:
                 yield Span(start, self._width, count, self._paired, None, self._streaming)
 
 
-def spans(
-    code: Code, start: Any, stop: Value, width: int, paired: bool, streaming: Value | None = None
-) -> Iterator[Span]:
-    """A loop over whole spans and then, if any elements are left, a partial one.
-
-    With `streaming`, the loop is written twice, and that value chooses between them.
-    """
+def spans(code: Code, start: Any, stop: Value, width: int, paired: bool) -> Iterator[Span]:
+    """A loop over whole spans and then, if any elements are left, a partial one."""
     start = code.like(start, INDEX)
     end = start + ((stop - start) & -width)
-    for is_streaming in [False] if streaming is None else code.branch(streaming):
-        yield from _whole_spans(start, end, width, paired, is_streaming)
+    yield from _whole_spans(start, end, width, paired, streaming=False)
     with code.when(end < stop):
         yield Span(end, width, stop - end, paired)
 

@@ -56,14 +56,14 @@ def backward(sweep: Sweep) -> None:
             at[name] = value
         return terms
 
-    scale = partial(formula.scale, sweep)
+    weight_at = partial(formula.effective_weight, sweep)
     formula.fetch(sweep, statistics=True)
     formula.derive(sweep)
     if reduced:
-        sweep.sums(reduce, reduced, scale)
+        sweep.sums(reduce, reduced, weight_at)
     with sweep.finishing():
         if reduced:
-            sweep.finish_sums(reduced, scale)
+            sweep.finish_sums(reduced, weight_at)
         formula.publish(sweep, {f"sum_{term}": Total(name) for term, name in means.items()})
         if takes_means or "mean_gx" in operands:
             _derive_correction(sweep, means if takes_means else None)
@@ -128,7 +128,7 @@ def _terms(sweep: Sweep, at: Position, dz: Value, names: Sequence[str]) -> list[
     if not names:
         return []
     x_hat = formula.standardized(sweep, at, formula.summed_input(sweep, at))
-    weight = formula.scale(sweep, at)
+    weight = formula.effective_weight(sweep, at)
     g = dz if weight is None else dz * weight
     terms: dict[str, Factors] = {
         "g": (g,),
@@ -167,7 +167,7 @@ def _derive_correction(sweep: Sweep, sums: dict[str, str] | None) -> None:
 
 
 def _sum_gradient(sweep: Sweep, at: Position, dz: Value, has_means: bool) -> Value:
-    code, weight = sweep.code, formula.scale(sweep, at)
+    code, weight = sweep.code, formula.effective_weight(sweep, at)
     g = (dz,) if weight is None else (dz, weight)
     if not has_means:
         corrected = dz if weight is None else dz * weight

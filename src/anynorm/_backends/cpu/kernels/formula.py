@@ -81,7 +81,7 @@ def absorb_parameters(sweep: Sweep) -> Standardize | None:
         return None
 
     def absorbed(at: Position | Entry) -> tuple[Value, Value]:
-        factor = scale(sweep, at)
+        factor = effective_weight(sweep, at)
         bias = at["bias"] if "bias" in operands else 0
         return at["rstd"] * factor, code.fma(at["low"], factor, bias)
 
@@ -136,7 +136,7 @@ def standardized(sweep: Sweep, at: Position, s: Value) -> Value:
     return sweep.code.fma(s - at["high"], at["rstd"], at["low"])
 
 
-def scale(sweep: Sweep, at: Position | Entry) -> Value | None:
+def effective_weight(sweep: Sweep, at: Position | Entry) -> Value | None:
     """weight + offset, if there is a weight."""
     if "weight" not in sweep.frame.operands:
         return None
@@ -150,7 +150,7 @@ def before_activation(sweep: Sweep, at: Position, x_hat: Value, absorbed: bool =
     """z = x_hat * weight + bias + residual. If `absorbed`, `x_hat` has the first two already."""
     if absorbed:
         z = x_hat
-    elif (weight := scale(sweep, at)) is None:
+    elif (weight := effective_weight(sweep, at)) is None:
         z = x_hat + at["bias"] if "bias" in at else x_hat
     else:
         z = sweep.code.fma(x_hat, weight, at["bias"]) if "bias" in at else x_hat * weight

@@ -11,7 +11,7 @@ from ..jit.access import load
 from ..jit.instruction_sets import InstructionSet
 from ..jit.trace import ADDRESS, INDEX, Code, Type, Value
 from ..jit.vector import Memory
-from ..tiling.geometry import HEADER, REAL, Geometry, Table, TableKind
+from ..tiling.geometry import FLOAT, HEADER, Geometry, Table, TableKind
 from ..tiling.loops import partial_sum_dtype
 from .checksum import Checksum
 
@@ -36,7 +36,7 @@ class PartialSums(NamedTuple):
 
 
 def word_type(name: str) -> Type:
-    return Type("float64") if name.startswith(REAL) else INDEX
+    return Type("float64") if name.startswith(FLOAT) else INDEX
 
 
 class _LoadedWords(dict[str, Value]):

@@ -27,7 +27,7 @@ class Moments(NamedTuple):
         return self.values[0]
 
 
-def terms(sweep: Sweep) -> int:
+def number_of_sums(sweep: Sweep) -> int:
     """How many sums `deviations` has terms for."""
     return (2 if sweep.formula.center else 1) + (1 if sweep.has_mask else 0)
 
@@ -46,15 +46,15 @@ def deviations(at: Position, value: Value, pivot: Value | None) -> list[Factors]
 def settle(sums: Sequence[Value], pivot: Value | None, count: Value, dtype: str) -> Moments:
     """Moments from the float64 totals of `deviations` that were summed in `dtype`."""
     code, counted = count.code, list(sums[1 if pivot is None else 2 :])
-    share = 1 / (at_least(counted[0], 1) if counted else count.to("float64"))
-    var = sums[0] * share
+    per_count = 1 / (at_least(counted[0], 1) if counted else count.to("float64"))
+    var = sums[0] * per_count
     smallest = _SMALLEST if dtype == "float32" else 0
     # Each case takes a single comparison: without mask registers, combining several takes longer
     # than all the arithmetic.
     if pivot is None:
         mean, good = code.like(0, var.type), _nan_if_infinite(var) >= smallest
     else:
-        miss = sums[1] * share
+        miss = sums[1] * per_count
         mean, var = pivot.to("float64") + miss, at_least(code.fma(-miss, miss, var), 0)
         # A pivot within one deviation of the mean lets the subtraction cost one bit at most. The
         # float nearest to the mean is always that close, because every value is a float too.

@@ -11,7 +11,8 @@ from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
 from .frame import Frame
 
-Block = tuple[Value, Value]  # A range of lines.
+Range = tuple[Value, Value]  # The first index, and the one after the last.
+Block = Range  # Of lines.
 
 
 class Total(NamedTuple):
@@ -20,7 +21,7 @@ class Total(NamedTuple):
     name: str
 
 
-class Layout(Protocol):
+class SweepView(Protocol):
     """What a place needs to know of its sweep. `Sweep` describes these members."""
 
     frame: Frame
@@ -41,8 +42,8 @@ class Chunk(NamedTuple):
     """A range of each reduced loop. It is reduced by one thread, to one partial result."""
 
     number: Value
-    run: tuple[Value, Value]
-    inner: tuple[Value, Value]
+    run: Range
+    inner: Range
     copy: Value  # Which copy of the parameter gradients' partial sums it adds to.
 
     @property
@@ -53,7 +54,7 @@ class Chunk(NamedTuple):
 class Line:
     """One stretch of the innermost loop. Whatever is constant along it is read once, up front."""
 
-    def __init__(self, sweep: Layout, run: Value, statistic: Value | None = None) -> None:
+    def __init__(self, sweep: SweepView, run: Value, statistic: Value | None = None) -> None:
         self.sweep, self.run, self.statistic = sweep, run, statistic
         self.skipped: Value | int = 0  # The elements by which `onward` has advanced its addresses.
         self.scope = Scope(sweep.code)
@@ -199,7 +200,7 @@ class Position:
 class Entry:
     """Some entries of the tile's tables, and where their statistics lie in the operands."""
 
-    sweep: Layout
+    sweep: SweepView
     slot: Span  # In the tables.
     span: Span  # In the operands, counted from their `offsets`.
     offsets: dict[str, Value] = field(default_factory=dict)

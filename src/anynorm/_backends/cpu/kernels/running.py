@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from ..jit.access import load
+from ..jit.numbers import REAL
 from ..jit.spans import Span, spans
 from ..jit.trace import ADDRESS, BOOL, INDEX, Code, Type, Value
 from ..jit.vector import Memory
 from .elementary import at_least
 
-_REAL = Type("float64")
 _WIDTH = 8  # Channels at a time: one logical vector of float64.
 
 
@@ -31,7 +31,7 @@ class _Arguments(NamedTuple):
 def trace_update(dtypes: tuple[str, str], counted: bool) -> str:
     """`dtypes` are those of the running mean and variance."""
     code = Code("update", [ADDRESS])
-    types = [INDEX] * 4 + [_REAL] * 2 + [ADDRESS] * (5 if counted else 4)
+    types = [INDEX] * 4 + [REAL] * 2 + [ADDRESS] * (5 if counted else 4)
     given = _Arguments(*(load(code.arguments[0].advance(i, 8), t) for i, t in enumerate(types)))
     for is_var, running, stride in (
         (False, Memory(given.running_mean, dtypes[0]), given.running_mean_stride),

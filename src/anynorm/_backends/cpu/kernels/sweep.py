@@ -23,7 +23,7 @@ from .tiles import Tile
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
 Source = Callable[[Position], Value]
 Terms = Callable[[Position], Sequence[Factors]]
-Scale = Callable[[Position | Entry], Value | None]
+WeightAt = Callable[[Position | Entry], Value | None]  # None if there is no weight.
 Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
 Write = Callable[[Position], Sequence[Factors]]  # Returns the terms of crosswise gradients.
 
@@ -87,7 +87,7 @@ class Sweep(ABC):
             address = self.code.where(self.split, shared.address, private.address)
             return private._replace(address=address)
 
-        row = geometry.terms * chunk + which
+        row = geometry.sums_per_partial * chunk + which
         return self.scope.once("partials", start).plus(row * geometry.entries)
 
     def merge(
@@ -216,15 +216,15 @@ class Sweep(ABC):
         """Reduce each chunk to the mean and variance of `source`, and its count under a mask."""
 
     @abstractmethod
-    def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+    def sums(self, terms: Terms, names: Sequence[str], weight_at: WeightAt) -> None:
         """Reduce each chunk to the sums of `terms`, which `names` names."""
 
     @abstractmethod
-    def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
+    def finish_sums(self, names: Sequence[str], weight_at: WeightAt) -> None:
         """Fill the table `Total(name)` for each name, per statistic.
 
         Unless the parameters are crosswise, a sum that is named after a parameter gradient is
-        added to that gradient on the way, and then all are multiplied by `scale`.
+        added to that gradient on the way, and then all are multiplied by the weight.
         """
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """How a plan is cut into tasks, tiles and chunks, which decides the order of all additions.
 
 Nothing here sees the thread count or this machine's caches, and the cuts of the reduced loops
-depend on their extent alone. The sizes and strides may be traced: see `sizes.py`.
+depend on their extent alone. The sizes and strides may be traced: see `jit/conditionals.py`.
 """
 
 from ...._plan.plan import Plan

@@ -4,7 +4,7 @@ import copy
 
 from ...._plan.plan import Loop
 from ...._plan.spec import ceil_div, round_up
-from ..jit.sizes import larger, smaller, where
+from ..jit.conditionals import larger, smaller, where
 from .common import Tiling, even_step
 
 # A group is summed in the compute dtype, and then added in float64. Repeated values all round one
@@ -49,7 +49,7 @@ class ColumnTiling(Tiling):
         tiling.tasks = self.tasks // self.pieces("tile") * tiling.pieces("tile")
         tiling.tiles = ceil_div(self.plan.lane.size, tiling.statistics)
         tiling.entries = self._entries(tiling.statistics)
-        partials = self.chunks * self.terms * tiling.entries
+        partials = self.chunks * self.sums_per_partial * tiling.entries
         tiling.lengths = self.lengths | {"entry": tiling.entries, "partial": partials}
         return tiling
 

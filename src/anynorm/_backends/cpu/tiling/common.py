@@ -7,7 +7,7 @@ from ...._plan.dtypes import ITEMSIZE
 from ...._plan.operands import STREAMS
 from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div, round_up
-from ..jit.sizes import larger, smaller, where
+from ..jit.conditionals import larger, smaller, where
 from .geometry import Geometry, TableKind
 from .loops import KEPT, REDUCED, counts, partial_sum_dtype, width
 
@@ -51,8 +51,11 @@ class Tiling(ABC):
         self.tasks = prod(self.pieces(loop) for loop in KEPT)
         self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.geometry.rest > 0)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
-        self.terms = 2 + (counts(key) or "dslope" in self.gradients)
-        self.lengths |= {"entry": self.entries, "partial": self.chunks * self.terms * self.entries}
+        self.sums_per_partial = 2 + (counts(key) or "dslope" in self.gradients)
+        self.lengths |= {
+            "entry": self.entries,
+            "partial": self.chunks * self.sums_per_partial * self.entries,
+        }
 
     def for_shares(self, shares: int) -> "Tiling":
         """A tiling with the same results that has work for `shares` threads, if it can."""

@@ -23,7 +23,7 @@ class Step(IntEnum):
 
 
 HEADER = ("kernel", "parallel", "team", "scratch", *(f"shares.{step.name}" for step in Step))
-REAL = "real."  # How the name of a float64 word begins. All others are integers.
+FLOAT = "float."  # How the name of a float64 word begins. All others are integers.
 
 TableKind = Literal["entry", "partial", "wide", "tally", "widened", "stash", "stage", "line"]
 
@@ -108,13 +108,13 @@ class Geometry(_Words[T]):
     shares = WordForEach()  # Of each `Step`.
 
     # The numbers of the formula. The first four are the `Scalars`.
-    eps = Word(REAL)
-    slope = Word(REAL)
-    offset = Word(REAL)
-    out_scale = Word(REAL)
-    constants = WordForEach(REAL)  # Those of the activations.
-    count = Word(REAL)  # The values behind a statistic, masked ones included.
-    per_count = Word(REAL)  # Its reciprocal.
+    eps = Word(FLOAT)
+    slope = Word(FLOAT)
+    offset = Word(FLOAT)
+    out_scale = Word(FLOAT)
+    constants = WordForEach(FLOAT)  # Those of the activations.
+    count = Word(FLOAT)  # The values behind a statistic, masked ones included.
+    per_count = Word(FLOAT)  # Its reciprocal.
 
     # The cuts.
     tasks = Word()
@@ -122,7 +122,7 @@ class Geometry(_Words[T]):
     chunks = Word()  # Of a tile.
     statistics = Word()  # Of a full tile.
     entries = Word()  # Of a tile's tables.
-    terms = Word()  # The sums in a chunk's partial.
+    sums_per_partial = Word()
 
     # The schedule. The first three are 0 or 1.
     split = Word()  # Whether a tile's chunks are dealt out to several shares.

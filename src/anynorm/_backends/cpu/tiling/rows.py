@@ -3,8 +3,8 @@
 from ...._plan.dtypes import HALVES
 from ...._plan.plan import KernelKey, Plan
 from ...._plan.spec import round_up
+from ..jit.conditionals import any_of, larger, smaller, where
 from ..jit.instruction_sets import InstructionSet
-from ..jit.sizes import any_of, larger, smaller, where
 from .common import TALLY_ROWS, Tiling, even_step
 from .loops import widened_parameters
 
@@ -20,7 +20,7 @@ CACHE_BOUND_ROW_TILES = 1024
 TILE_STATISTICS = 32, 128
 STRIDED_TILE_BYTES = 256 << 10  # For a tile whose lines lie far apart: half a common L2 cache.
 SLOTS_BY_LINE = 32  # Short lines with weights of their own are summed this many at a time.
-FEWEST_BY_LINE = 4  # Fewer lines for each statistic are scaled faster one by one than as a vector.
+FEWEST_BY_LINE = 4  # Fewer lines for each statistic are weighed faster one by one than as a vector.
 WIDENED_VALUES = 4096  # Of all parameters. As float32, they fill half a common L1 cache.
 WIDENED_ROWS = 8
 STASH_VALUES = 65536  # As float32, they fill half a common L2 cache.

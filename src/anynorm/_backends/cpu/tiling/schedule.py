@@ -1,6 +1,6 @@
 """How a tiling runs on this machine: threads, scratch memory, prefetching and non-temporal stores.
 
-None of it changes a result. The sizes and the thread count may be traced: see `jit/sizes.py`.
+None of it changes a result. The sizes and thread count may be traced: see `jit/conditionals.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from ...._plan.dtypes import ITEMSIZE
 from ...._plan.spec import ceil_div, round_up
 from ...._system import cache_bytes
 from ..jit.access import CACHE_LINE
-from ..jit.sizes import larger, smaller, where
+from ..jit.conditionals import larger, smaller, where
 from ..jit.vector import VECTOR_BYTES
 from .columns import GROUP_LINES
 from .common import Tiling
@@ -122,7 +122,7 @@ class Schedule:
             geometry.shares[step.name] = count
         geometry.tasks, geometry.tiles, geometry.chunks = tiling.tasks, tiling.tiles, tiling.chunks
         geometry.statistics, geometry.entries = tiling.statistics, tiling.entries
-        geometry.terms, geometry.split = tiling.terms, self.split
+        geometry.sums_per_partial, geometry.split = tiling.sums_per_partial, self.split
         geometry.streaming, geometry.non_temporal = self.streaming, self.non_temporal
         copies = 1
         for name, count in tiling.copies().items():

@@ -38,7 +38,9 @@ def add_moments(sweep: Sweep, lanes: Value, block: Block, source: Source, chunk:
     center = sweep.formula.center
     if center:
         _sample_pivots(sweep, lanes, block, source)
-    totals = [sweep.table(Total(f"block.{which}")) for which in range(moments.terms(sweep))]
+    totals = [
+        sweep.table(Total(f"block.{which}")) for which in range(moments.number_of_sums(sweep))
+    ]
 
     def terms(at: Position) -> Sequence[tuple[Value, ...]]:
         return moments.deviations(at, source(at), at["pivot"] if center else None)

@@ -17,7 +17,7 @@ from ...tiling.common import TALLY_ROWS
 from ..frame import Frame
 from ..places import Block, Chunk, Entry, Line, Position, Total
 from ..stash import STASH, Stash
-from ..sweep import Scale, Source, Sweep, Terms, Write, add
+from ..sweep import Source, Sweep, Terms, WeightAt, Write, add
 from ..tiles import Tile
 from . import folding, tables
 from .line_groups import line_groups, line_spans
@@ -96,13 +96,13 @@ class Columns(Sweep):
             for block in self._blocks(chunk, "reduce"):
                 add_moments(self, self.lanes, block, source, chunk)
 
-    def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+    def sums(self, terms: Terms, names: Sequence[str], weight_at: WeightAt) -> None:
         for chunk in self.reducing():
             partials = [self.partial(chunk.number, which) for which in range(len(names))]
             for block in self._blocks(chunk, "reduce"):
                 add_block(self, self.lanes, block, terms, partials, chunk.run[0])
 
-    def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
+    def finish_sums(self, names: Sequence[str], weight_at: WeightAt) -> None:
         totals = [Total(name) for name in names]
         self.merge(totals, add)
         if not self.key.crosswise:
@@ -113,7 +113,7 @@ class Columns(Sweep):
                             partial_sum = self.in_copy(name, entry.memory(name))
                             partial_sum.add(entry.span, entry[Total(name)])
             for entry in self.entries():
-                if (factor := scale(entry)) is not None:
+                if (factor := weight_at(entry)) is not None:
                     for total in totals:
                         entry[total] *= factor.to("float64")
         folding.fold_sums(self, totals)

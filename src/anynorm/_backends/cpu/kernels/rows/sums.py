@@ -2,7 +2,7 @@
 
 A statistic's lines are taken in *groups*: a long line alone, or several short ones. A group is cut
 into *segments* of a few hundred values. A segment is summed in the compute dtype, in one or two
-logical vectors, which are then folded into four lanes of float64 and added to a *wide* table.
+logical vectors, which are then added up into four lanes of float64 and added to a *wide* table.
 
 Segments of one length are summed one after another, even if they belong to several statistics.
 That changes no sum. They share the setting up of the loops, which is most of a short line's work.
@@ -17,12 +17,10 @@ from ...jit.spans import Span
 from ...jit.trace import BOOL, INDEX, Type, Value, Variable
 from ...jit.vector import Memory, halve
 from ...tiling.rows import SLOTS_BY_LINE, sums_an_activation
-from ..places import Chunk, Line, Position
+from ..places import Chunk, Line, Position, Range
 from ..sweep import Factors, Sweep, Terms
 
 WIDE = Type("float64", 4)
-
-Range = tuple[Value, Value]
 
 
 class WideTable:
@@ -127,7 +125,7 @@ class ChunkSums:
                 segment.add(tables, terms, top, last - first, statistic)
 
 
-def fold(sweep: Sweep, vector: Value) -> Value:
+def to_wide(sweep: Sweep, vector: Value) -> Value:
     """From a logical vector in register order to `WIDE`.
 
     The lanes of bfloat16 are added in the order of a paired span, whether or not they were paired.
@@ -174,7 +172,7 @@ class _Segment:
                 _accumulate(sweep, sums, place, terms(at), span)
         for table, first, *others in zip(tables, *sums, strict=True):
             vector = sum((other.value for other in others), first.value)
-            table.add(slot, fold(sweep, vector.to(self._dtype)))
+            table.add(slot, to_wide(sweep, vector.to(self._dtype)))
 
     def _spans(self) -> Iterator[tuple[int, Span]]:
         """Each comes with the first of the vectors that it is added to."""

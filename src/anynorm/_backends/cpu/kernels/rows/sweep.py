@@ -19,12 +19,12 @@ from ..elementary import is_costly
 from ..frame import Frame
 from ..places import Chunk, Entry, Line, Position, Total
 from ..stash import STASH, Stash
-from ..sweep import Factors, Scale, Source, Sweep, Terms, Write, add
+from ..sweep import Factors, Source, Sweep, Terms, WeightAt, Write, add
 from ..tiles import Tile
 from .pipeline import Pipeline, gains_from_pipelining
-from .scaled_sums import ScaledSums
-from .sums import WIDE, ChunkSums, WideTable, fold
+from .sums import WIDE, ChunkSums, WideTable, to_wide
 from .tallies import Tallies
+from .weighted_sums import WeightedSums
 from .widened import widen_parameters
 
 
@@ -97,7 +97,7 @@ class Rows(Sweep):
         """
         code = self.code
         zero = code.constant(Type(self.compute), 0) if self.formula.center else None
-        tables = [WideTable(self, number) for number in range(moments.terms(self))]
+        tables = [WideTable(self, number) for number in range(moments.number_of_sums(self))]
         terms = partial(_deviations, source, zero, self.compute)
         if gains_from_pipelining(self):
             self._pipeline = Pipeline(self, tables, terms)
@@ -117,10 +117,10 @@ class Rows(Sweep):
                         with code.when(~found.good.lane(lane)):
                             self._retry(tables, source, sums, start + lane, found.mean.lane(lane))
 
-    def sums(self, terms: Terms, names: Sequence[str], scale: Scale) -> None:
+    def sums(self, terms: Terms, names: Sequence[str], weight_at: WeightAt) -> None:
         for chunk in self.reducing():
             if not self.key.crosswise:
-                ScaledSums(self, chunk, names, scale).reduce(terms)
+                WeightedSums(self, chunk, names, weight_at).reduce(terms)
                 continue
             tables = [WideTable(self, number) for number in range(len(names))]
             ChunkSums(self, chunk).fill(tables, terms)
@@ -128,7 +128,7 @@ class Rows(Sweep):
                 for which, table in enumerate(tables):
                     self.partial(chunk.number, which).store(entry.slot, table.totals(entry.slot))
 
-    def finish_sums(self, names: Sequence[str], scale: Scale) -> None:
+    def finish_sums(self, names: Sequence[str], weight_at: WeightAt) -> None:
         self.merge([Total(name) for name in names], add)
 
     def fold(self, names: Sequence[Total]) -> None:
@@ -147,7 +147,7 @@ class Rows(Sweep):
     def add_up(self, name: str, at: Position, value: Value) -> None:
         value = at.span.select(value, 0)
         for vector in [value] if at.span.width == self.width else value.halves():
-            self._line_sums[name].value += fold(self, vector)
+            self._line_sums[name].value += to_wide(self, vector)
 
     def _apply_alone(self, write: Write, widened: dict[str, Memory]) -> None:
         doubled = self._doubles_spans()
