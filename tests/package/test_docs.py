@@ -1,4 +1,4 @@
-"""The examples of the manual, and its links."""
+"""The examples of the manual, its links, and the files that it names."""
 
 import re
 
@@ -6,10 +6,15 @@ import pytest
 
 from tests.support.checkout import ROOT, blocks
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FOLDERS = "src", "tests", "benchmarks", "examples"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=name_of)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # An example for a GPU runs on the CPU, whose calls are the same.
@@ -18,7 +23,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     exec(compile(code, page.name, "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -27,3 +32,22 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.fixture(scope="module")
+def paths():
+    """The project's files and folders, each with a slash in front."""
+    found = [path for top in FOLDERS for path in (ROOT / top).rglob("*")]
+    return [f"/{name_of(path)}" for path in found]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_files_and_scripts_that_a_page_names_exist(page, paths):
+    text = page.read_text()
+    files = re.findall(r"[` ](\w[\w/]*\.py)\b", text)
+    folders = re.findall(r"`([\w/]+)/`", text) + re.findall(r"\b(tests/[\w/]*\w)/?[` ]", text)
+    for name in files + folders:
+        assert any(path.endswith(f"/{name}") for path in paths), name
+    for module in re.findall(r"-[mp] ((?:benchmarks|tests)[\w.]*)", text):
+        path = "/" + module.replace(".", "/")
+        assert path in paths or f"{path}.py" in paths, module
