@@ -26,7 +26,7 @@ def smallest(case):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m combinations", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.combinations", description=__doc__)
     parser.add_argument("route", choices=ROUTES)
     parser.add_argument("features", nargs="*", metavar="FEATURE", help=", ".join(FEATURES))
     parser.add_argument("--seed", type=int, default=0)

@@ -38,7 +38,7 @@ class Case:
     @property
     def command(self):
         words = [self.route.name, *self.features, "--seed", str(self.seed)]
-        return f"cd tests && python -m combinations {' '.join(words)}{' --long' * self.is_long}"
+        return f"python -m tests.combinations {' '.join(words)}{' --long' * self.is_long}"
 
     @property
     def steps(self):
