@@ -13,7 +13,8 @@ Example:
 import typing as _typing
 from importlib.util import find_spec as _find_spec
 
-from . import _fingerprint, testing  # noqa: F401 (it reads the source before that is imported)
+# `_fingerprint` reads the source before that is imported, and `_frameworks` fills a table.
+from . import _fingerprint, _frameworks, testing  # noqa: F401
 from ._api import backward, explain, moments, prepare
 from ._arrays.recycling import empty_cache
 from ._backends.cpu.runtime.thread_count import get_num_threads, set_num_threads

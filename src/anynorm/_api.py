@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from ._arrays import pytorch
 from ._arrays.protocol import AnyArray, ArrayT
 from ._dispatch import cache, explicit
 from ._dispatch.entry import is_compiling
@@ -26,9 +27,7 @@ def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if is_compiling():
-            from ._torch.untraced import untraced
-
-            return untraced(function, *args, **kwargs)
+            return pytorch().leave_trace(function, *args, **kwargs)
         return function(*args, **kwargs)
 
     return call

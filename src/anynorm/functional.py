@@ -12,16 +12,12 @@ float64, float32, bfloat16 and float16.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Unpack
 
 from ._arrays.protocol import AnyArray as _AnyArray
-from ._arrays.protocol import ArrayT as _ArrayT
 from ._dispatch.entry import dispatch as _dispatch
 from ._dispatch.functions import public as _public
 from ._dispatch.request import AllOptions as _AllOptions
-from ._dispatch.request import Options as _Options
-from ._dispatch.request import RowScaleOptions as _RowScaleOptions
-from ._stats import Stats as _Stats
 
 __all__ = [
     "batch_norm",
@@ -33,47 +29,9 @@ __all__ = [
     "standardize",
 ]
 
-# Each function has overloads that give the type of its result, by `return_sum` and `return_stats`.
+# Type checkers read `functional.pyi`, whose overloads give the type of each function's result.
 
 
-# fmt: off
-@overload
-def batch_norm(
-    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
-    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def batch_norm(
-    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def batch_norm(
-    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
-    return_sum: Literal[False] = False, return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def batch_norm(
-    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
-    return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def batch_norm(
-    input: _ArrayT, running_mean: _AnyArray | None, running_var: _AnyArray | None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, training: bool = False,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: bool = False,
-    return_stats: bool = False, **options: Unpack[_Options],
-) -> Any: ...
-# fmt: on
 @_public
 def batch_norm(
     input: _AnyArray,
@@ -123,44 +81,6 @@ def batch_norm(
     )
 
 
-# fmt: off
-@overload
-def instance_norm(
-    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
-    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def instance_norm(
-    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def instance_norm(
-    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1,
-    return_sum: Literal[False] = False, return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def instance_norm(
-    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
-    return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def instance_norm(
-    input: _ArrayT, running_mean: _AnyArray | None = None, running_var: _AnyArray | None = None,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None, use_input_stats: bool = True,
-    momentum: float = 0.1, eps: float = 1e-5, *, channel_axis: int = 1, return_sum: bool = False,
-    return_stats: bool = False, **options: Unpack[_Options],
-) -> Any: ...
-# fmt: on
 @_public
 def instance_norm(
     input: _AnyArray,
@@ -217,38 +137,6 @@ def instance_norm(
     )
 
 
-# fmt: off
-@overload
-def group_norm(
-    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[False] = False,
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def group_norm(
-    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def group_norm(
-    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[False] = False,
-    return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def group_norm(
-    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: Literal[True],
-    return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def group_norm(
-    input: _ArrayT, num_groups: int, weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    eps: float = 1e-5, *, channel_axis: int = 1, return_sum: bool = False,
-    return_stats: bool = False, **options: Unpack[_Options],
-) -> Any: ...
-# fmt: on
 @_public
 def group_norm(
     input: _AnyArray,
@@ -288,43 +176,6 @@ def group_norm(
     return _dispatch("group_norm", (input, num_groups, weight, bias, eps, channel_axis), options)
 
 
-# fmt: off
-@overload
-def layer_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[False] = False,
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def layer_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[True],
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def layer_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[False] = False,
-    return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def layer_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: Literal[True],
-    return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def layer_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, return_sum: bool = False,
-    return_stats: bool = False, **options: Unpack[_Options],
-) -> Any: ...
-@overload
-def layer_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, **options: Unpack[_RowScaleOptions],
-) -> tuple[Any, ...]: ...
-# fmt: on
 @_public
 def layer_norm(
     input: _AnyArray,
@@ -358,43 +209,6 @@ def layer_norm(
     return _dispatch("layer_norm", (input, normalized_shape, weight, bias, eps), options)
 
 
-# fmt: off
-@overload
-def rms_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    eps: float | None = None, *, return_sum: Literal[False] = False,
-    return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def rms_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    eps: float | None = None, *, return_sum: Literal[True], return_stats: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def rms_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    eps: float | None = None, *, return_sum: Literal[False] = False, return_stats: Literal[True],
-    **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def rms_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    eps: float | None = None, *, return_sum: Literal[True], return_stats: Literal[True],
-    **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def rms_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    eps: float | None = None, *, return_sum: bool = False, return_stats: bool = False,
-    **options: Unpack[_Options],
-) -> Any: ...
-@overload
-def rms_norm(
-    input: _ArrayT, normalized_shape: int | Sequence[int], weight: _AnyArray | None = None,
-    eps: float | None = None, **options: Unpack[_RowScaleOptions],
-) -> tuple[Any, ...]: ...
-# fmt: on
 @_public
 def rms_norm(
     input: _AnyArray,
@@ -428,39 +242,6 @@ def rms_norm(
     return _dispatch("rms_norm", (input, normalized_shape, weight, eps), options)
 
 
-# fmt: off
-@overload
-def standardize(
-    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
-    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def standardize(
-    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
-    return_sum: Literal[True], return_stats: Literal[False] = False, **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def standardize(
-    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
-    return_sum: Literal[False] = False, return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def standardize(
-    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
-    return_sum: Literal[True], return_stats: Literal[True], **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def standardize(
-    input: _ArrayT, axes: int | Sequence[int] | None, weight: _AnyArray | None = None,
-    bias: _AnyArray | None = None, eps: float = 1e-5, *, center: bool = True,
-    return_sum: bool = False, return_stats: bool = False, **options: Unpack[_Options],
-) -> Any: ...
-# fmt: on
 @_public
 def standardize(
     input: _AnyArray,
@@ -496,43 +277,6 @@ def standardize(
     return _dispatch("standardize", (input, axes, weight, bias, eps, center), options)
 
 
-# fmt: off
-@overload
-def normalize(
-    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    return_sum: Literal[False] = False, return_stats: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> _ArrayT: ...
-@overload
-def normalize(
-    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    return_sum: Literal[True], return_stats: Literal[False] = False,
-    **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT]: ...
-@overload
-def normalize(
-    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    return_sum: Literal[False] = False, return_stats: Literal[True],
-    **options: Unpack[_Options],
-) -> tuple[_ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def normalize(
-    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    return_sum: Literal[True], return_stats: Literal[True],
-    **options: Unpack[_Options],
-) -> tuple[_ArrayT, _ArrayT, _Stats[_ArrayT]]: ...
-@overload
-def normalize(
-    input: _ArrayT, p: float = 2.0, dim: int | Sequence[int] | None = 1, eps: float = 1e-12, *,
-    weight: _AnyArray | None = None, bias: _AnyArray | None = None,
-    return_sum: bool = False, return_stats: bool = False,
-    **options: Unpack[_Options],
-) -> Any: ...
-# fmt: on
 @_public
 def normalize(
     input: _AnyArray,

@@ -1,27 +1,60 @@
-"""The array libraries: NumPy and PyTorch. `protocol` says what each must provide."""
+"""Finding an array's framework. `protocol` says what each must provide.
+
+NumPy's is here. The others build on the layers above, so `_frameworks` enters them in `LIBRARIES`.
+"""
 
 import sys
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from . import numpy as ndarrays
-from .protocol import Framework
+from .protocol import Framework, Integration, PyTorch
 
-_BY_TYPE: dict[type, Framework] = {}
+
+class Library(NamedTuple):
+    """How to tell a library's objects without importing it, and how to get its framework."""
+
+    load: Callable[[], Any]
+    array_class: str
+    size_class: str  # That of the sizes that it traces with.
+    hook: str  # An attribute of its arrays, and of any object that may take their place.
+
+
+LIBRARIES: dict[str, Library] = {}  # By the name of the library's module.
+
+_BY_TYPE: dict[type, Framework] = {np.ndarray: cast(Framework, ndarrays)}
 
 
 def find_framework(value: Any) -> Framework | None:
-    """The framework of an array, and None for anything else. This never imports PyTorch."""
+    """The framework of an array, and None for anything else. This never imports a library."""
     if type(value) not in _BY_TYPE:
-        torch = sys.modules.get("torch")
         if isinstance(value, np.ndarray):
-            _BY_TYPE[type(value)] = cast(Framework, ndarrays)
-        elif torch is not None and isinstance(value, torch.Tensor):
-            from .._torch import tensors
-
-            _BY_TYPE[type(value)] = cast(Framework, tensors)
+            _BY_TYPE[type(value)] = _BY_TYPE[np.ndarray]
+        for name, library in LIBRARIES.items():
+            if isinstance(value, getattr(sys.modules.get(name), library.array_class, ())):
+                _BY_TYPE[type(value)] = library.load()
     return _BY_TYPE.get(type(value))
+
+
+def find_integration(value: Any) -> Integration | None:
+    """The framework that has a say in a call with `value`, which need not be an array."""
+    for library in LIBRARIES.values():
+        if hasattr(value, library.hook):
+            return library.load()
+    return None
+
+
+def is_traced_size(value: Any) -> bool:
+    return any(
+        isinstance(value, getattr(sys.modules.get(name), library.size_class, ()))
+        for name, library in LIBRARIES.items()
+    )
+
+
+def pytorch() -> PyTorch:
+    return LIBRARIES["torch"].load()
 
 
 def framework_of(value: Any, name: str) -> Framework:

@@ -1,5 +1,6 @@
 """What the rest of the package needs from an array library."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -118,6 +119,43 @@ class Framework(Protocol):
 
     def profile(self, label: str) -> AbstractContextManager[Any]:
         """A range that the library's profiler shows under `label`."""
+
+
+class Integration(Framework, Protocol):
+    """A framework that records gradients, and has operators of its own to fall back on.
+
+    The types that are `Any` here belong to `_dispatch`.
+    """
+
+    def reroute(
+        self, function: str, arguments: dict[str, Any], arrays: Arrays, retry: Callable[[], Any]
+    ) -> Any:
+        """The result of a call that cannot go straight to a kernel, or else `NotImplemented`.
+
+        `retry()` makes the same call again.
+        """
+
+    def recorded_forward(self, binding: Any, call: Any) -> Variables:
+        """Write `call.forward` for arrays for which `needs_gradient` holds."""
+
+
+class PyTorch(Integration, Protocol):
+    """Dynamo and process groups, which calls on the arrays of any framework can meet."""
+
+    def record(self, function: str, values: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """What Dynamo is to trace in place of a call of the public `function`."""
+
+    def leave_trace(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Break Dynamo's graph, and run `function` as plain Python."""
+
+    def group_name(self, group: Any) -> str:
+        """The name by which requests know a process group. Anything else is refused."""
+
+    def DistributedCall(self, problem: Any, executor: Any) -> Any:
+        """The `Call` for a problem that has a group."""
+
+    def plain_count(self, count: Array) -> Array | int:
+        """The count over all ranks as an integer, where that is possible."""
 
 
 def check_dtype(operand: str, dtype: Any, name: str | None) -> str:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from .._arrays import framework_of
+from .._arrays import framework_of, pytorch
 from .._arrays.protocol import Arrays, Variables
 from .._backends import missing_backend
 from .._backends.executor import Executor
@@ -135,9 +135,7 @@ class Binding:
     def bind(self, problem: Problem) -> Call:
         if problem.group is None:
             return Call(problem, self.executor)
-        from .._torch.ranks.distributed import DistributedCall  # It imports PyTorch.
-
-        return DistributedCall(problem, self.executor)
+        return pytorch().DistributedCall(problem, self.executor)
 
     def run(self, owner: Hashable | None, label: str, result: Any) -> Any:
         """Run the routine, which returns `result`, on the example. Cache it for `owner`, if any."""

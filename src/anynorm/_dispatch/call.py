@@ -27,6 +27,9 @@ class Call:
     so the routine's trace must be active.
     """
 
+    # This rank's count and that of `saved`, if the ranks are to compare them during backward.
+    counts: tuple[Variable, Variable] | None = None
+
     def __init__(self, problem: Problem, executor: Executor) -> None:
         self.problem, self.executor = problem, executor
         self.framework, self.routine = executor.framework, executor.routine

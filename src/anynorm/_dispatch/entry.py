@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from sys import modules
 from threading import get_ident
 from typing import Any
 
-from .._arrays import find_framework
+from .._arrays import find_integration, pytorch
 from . import cache
-from .binding import Binding, fallback_reason
+from .binding import Binding
 from .call import Call
 from .functions import FUNCTIONS, Arguments, Values, named
 from .request import read_arrays, read_request
@@ -42,10 +43,7 @@ def dispatch(function: str, values: Values, options: Any, check: Check | None = 
     caches on every call, and each Python frame then costs microseconds.
     """
     if (torch := modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
-        # Dynamo really runs an import that it meets, so this registers all that it needs.
-        from .._torch.compile.dynamo import record
-
-        return record(function, values, options)
+        return pytorch().record(function, values, options)
     if _adjusters and (adjust := _adjusters.get(get_ident())):
         options = adjust(function, values, options)
     try:
@@ -64,18 +62,11 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
     keywords = FUNCTIONS[function].keywords
     arguments = dict(zip(keywords, values, strict=True)) | options
     arrays = read_arrays(function, arguments)
-    if hasattr(arrays["x"], "__torch_function__"):
-        from .._torch.fallback import (
-            call as fallback,  # It imports PyTorch, which such an input shows to be there.
-        )
-
-        if fallback.is_overridden(arrays):
-            return fallback.call_override(function, arguments, arrays)
-        if find_framework(arrays["x"]) and fallback_reason(arrays, options.get("backend")):
-            if fallback.first_run_took_kernels(function):
-                with fallback.unwatched():
-                    return dispatch(function, values, options, check)
-            return fallback.run(function, arguments, arrays)
+    if (integration := find_integration(arrays["x"])) is not None:
+        retry = partial(dispatch, function, values, options, check)
+        result = integration.reroute(function, arguments, arrays, retry)
+        if result is not NotImplemented:
+            return result
 
     request = read_request(function, arguments, arrays)
     binding = Binding(keywords, values, options, arrays, request.backend, static=check is not None)
@@ -83,16 +74,9 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
         call = binding.call(*binding.guard_arguments(request))
         if check is not None:
             check(call)
-        result = _write_forward(binding, call)
+        if integration is not None and call.framework.needs_gradient(arrays):
+            found = integration.recorded_forward(binding, call)
+        else:
+            found = call.forward(binding.arrays, binding.variables.get("momentum"))
+        result = results(call.problem, found, binding.variables.get("stats"), call.routine.call)
     return binding.run(check or function, function, result)
-
-
-def _write_forward(binding: Binding, call: Call) -> Any:
-    """Write the body of a norm function, and give what it is to return."""
-    if call.framework.needs_gradient(binding.examples):
-        from .._torch.autograd.gradients import recorded_forward  # Only PyTorch records gradients.
-
-        arrays = recorded_forward(binding, call)
-    else:
-        arrays = call.forward(binding.arrays, binding.variables.get("momentum"))
-    return results(call.problem, arrays, binding.variables.get("stats"), call.routine.call)

@@ -1,13 +1,12 @@
 """Sorting a call's arguments into its arrays and a `Request`."""
 
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from .._arrays import find_framework, framework_of
+from .._arrays import find_framework, find_integration, framework_of, is_traced_size, pytorch
 from .._arrays.protocol import AnyArray, Array, Arrays, Description
 from .._plan import activations
 from .._plan.dtypes import QUANTIZED
@@ -130,7 +129,7 @@ def describe(arrays: Arrays) -> dict[str, Description]:
 
 def is_operand(keyword: str, value: Any) -> bool:
     if keyword in ("negative_slope", "out_scale"):  # These may be numbers instead.
-        return find_framework(value) is not None or hasattr(value, "__torch_function__")
+        return find_framework(value) is not None or find_integration(value) is not None
     return keyword in OPERAND_BY_KEYWORD and value is not None
 
 
@@ -156,9 +155,8 @@ def counts_of(stats: Stats[Any]) -> Array:
     """An array with each statistic's count, which an L2 norm multiplies its mean square by."""
     if stats.count is None:
         raise ValueError("stats has count=None, but must tell how many values are behind it")
-    counts = framework_of(stats.var, "stats.var").widen(
-        stats.var < stats.var
-    )  # Zeros, even at NaN.
+    framework = framework_of(stats.var, "stats.var")
+    counts = framework.widen(stats.var < stats.var)  # Zeros, even at NaN.
     counts += stats.count
     return counts
 
@@ -174,10 +172,12 @@ def _integers(keyword: str, value: Any) -> tuple[Any, ...]:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     items = value if isinstance(value, tuple | list | range) else (value,)
-    # Reading a size that PyTorch is tracing would specialise the graph on it.
-    torch = sys.modules.get("torch")
-    kept = torch.SymInt if torch is not None and keyword == "normalized_shape" else ()
-    return tuple(item if isinstance(item, kept) else _integer(keyword, item) for item in items)
+    # Reading a size that is being traced would specialise the graph on it.
+    may_be_traced = keyword == "normalized_shape"
+    return tuple(
+        item if may_be_traced and is_traced_size(item) else _integer(keyword, item)
+        for item in items
+    )
 
 
 def _number(keyword: str, value: Any) -> float:
@@ -205,12 +205,6 @@ def _scale(keyword: str, value: Any) -> float | str:
     return value if isinstance(value, str) else _number(keyword, value)
 
 
-def _group_name(keyword: str, value: Any) -> str:
-    from .._torch.ranks.collectives import group_name
-
-    return group_name(value)
-
-
 def _unchanged(keyword: str, value: Any) -> Any:
     return value
 
@@ -232,7 +226,7 @@ _READERS: Mapping[str, Reader] = {
     "training": _flag,
     "momentum": _unchanged,
     "stats_centered": lambda keyword, stats: bool(stats.centered),
-    "process_group": _group_name,
+    "process_group": lambda keyword, group: pytorch().group_name(group),
     "activation": _activation,
     "gate_activation": _or_none(_activation),
     "out_scale": _scale,

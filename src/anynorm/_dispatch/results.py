@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._arrays import pytorch
 from .._plan.problem import Problem
 from .._stats import Stats
 
@@ -35,9 +36,7 @@ def statistics(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: A
     elif problem.masked:
         count = arrays["count"]
     elif problem.group is not None:
-        from .._torch.ranks.collectives import plain_count
-
-        count = apply(plain_count, arrays["count"])
+        count = apply(pytorch().plain_count, arrays["count"])
     else:
         count = problem.norm.count
     return apply(Stats, count, arrays["mean"], arrays["var"], problem.norm.center)

@@ -38,9 +38,6 @@ def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
     if problem.group is None:
         routine.call(_compare, count, own)
         return
-    from .._torch.ranks.distributed import DistributedCall  # It imports PyTorch.
-
-    assert isinstance(call, DistributedCall)
     shape = norm.stats_shape
     call.counts = routine.call(_total, own, shape), routine.call(_total, count, shape)
 

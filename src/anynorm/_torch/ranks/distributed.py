@@ -27,9 +27,6 @@ _MOMENTS = ("count", *STATISTICS)
 
 
 class DistributedCall(Call):
-    # This rank's count and that of `saved`, if the ranks are to compare them during backward.
-    counts: tuple[Variable, Variable] | None = None
-
     def moments(self, arrays: Variables) -> Variables:
         # Counts travel for each statistic even without a mask: another rank may have one.
         if backend := self._merging_backend():

@@ -1,0 +1,17 @@
+"""The frameworks beside NumPy. Each is imported when one of its arrays first arrives."""
+
+from types import ModuleType
+
+from ._arrays import LIBRARIES, Library
+
+
+def _import_pytorch() -> ModuleType:
+    # Tools that freeze an application find only the modules that an import statement names.
+    from ._torch import framework
+
+    return framework
+
+
+LIBRARIES["torch"] = Library(
+    _import_pytorch, array_class="Tensor", size_class="SymInt", hook="__torch_function__"
+)
