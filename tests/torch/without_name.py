@@ -1,10 +1,10 @@
-"""Use anynorm with each private name of PyTorch gone in turn, and print what happened as JSON.
+"""Use anynorm with some private names of PyTorch gone, and print the warnings as JSON.
 
 It is a program of its own because anynorm looks the names up once. PyTorch needs most of them
-itself, so each is deleted only while anynorm is being imported, in a fork.
+itself, so they are hidden from anynorm alone, in a fork for each list of names.
 """
 
-import importlib
+import copy
 import json
 import os
 import pkgutil
@@ -15,8 +15,8 @@ import warnings
 
 import torch
 import torch._dynamo
-import torch._inductor.compile_fx
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import anynorm
 from anynorm.testing import assert_close
@@ -24,20 +24,9 @@ from anynorm.testing import assert_close
 COMPAT = "anynorm._torch.compat"
 
 
-def import_without(path):
-    module, _, attribute = path.partition(":")
-    parent, _, name = attribute.rpartition(".")
-    owner, resolve = pkgutil.resolve_name(f"{module}:{parent}"), pkgutil.resolve_name
-    value = getattr(owner, name)
-    try:
-        delattr(owner, name)
-    except (AttributeError, TypeError):  # An attribute of a class that is written in C++.
-        pkgutil.resolve_name = lambda each: resolve(each + "_is_gone" if each == path else each)
-        importlib.import_module(COMPAT)
-    else:
-        importlib.import_module(COMPAT)
-        if name != "compile_fx":  # This one is looked up when it is needed.
-            setattr(owner, name, value)
+def hide(paths):
+    resolve = pkgutil.resolve_name
+    pkgutil.resolve_name = lambda path: resolve(path + "_is_gone" if path in paths else path)
 
 
 class Subclass(torch.Tensor):
@@ -66,57 +55,57 @@ def eager():
     anynorm.verify(torch.nn.LayerNorm(8), x)
 
 
-def compiled(backend, **options):
-    x = torch.randn(5, 8)
-    found = torch.compile(lambda x: anynorm.layer_norm(x, 8), backend=backend, options=options)(x)
-    assert_close(found, torch.nn.functional.layer_norm(x.double(), (8,)))
+def model():
+    layers = torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.ReLU(), torch.nn.Linear(8, 2)
+    ours, x = torch.nn.Sequential(*layers), torch.randn(5, 8)
+    exact = copy.deepcopy(ours).double()
+    anynorm.convert(ours, recompute=True)
+    checkpoint(ours, x, use_reentrant=False).square().sum().backward()
+    exact(x.double()).square().sum().backward()
+    assert_close(ours[0].weight.grad, exact[0].weight.grad, gradient=True)
 
 
 def graphs():
-    compiled("aot_eager")
-    compiled("anynorm")
-
-
-def inductor():
-    compiled("anynorm", inductor=True)
+    x = torch.randn(5, 8)
+    for backend in ("aot_eager", "anynorm"):
+        found = torch.compile(lambda x: anynorm.layer_norm(x, 8), backend=backend)(x)
+        assert_close(found, torch.nn.functional.layer_norm(x.double(), (8,)))
 
 
 def ranks():
+    """The error, if there is one: stock operators would use this rank's values alone."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
-
-        def norm(x):
-            return anynorm.layer_norm(x, 8, process_group=dist.group.WORLD, return_stats=True)
-
         x = torch.randn(5, 8)
-        y, stats = torch.compile(norm, backend="aot_eager")(x)
+        try:
+            y = anynorm.layer_norm(x, 8, process_group=dist.group.WORLD)
+        except ValueError as error:
+            return str(error)
         assert_close(y, torch.nn.functional.layer_norm(x.double(), (8,)))
-        assert stats.count == 8
+        return None
 
 
-def outcome(path, use):
+def outcome(paths):
+    hide(paths)
     try:
         with warnings.catch_warnings(record=True, action="always") as caught:
-            import_without(path)
-            globals()[use]()
+            eager()
+            model()
+            graphs()
+            error = ranks()
     except Exception:
         return traceback.format_exc()
-    return sum("anynorm relies on" in str(warning.message) for warning in caught)
+    messages = [str(warning.message) for warning in caught]
+    return {"warnings": [each for each in messages if "anynorm relies on" in each], "ranks": error}
 
 
 def main():
     torch.set_num_threads(1)
-    # The forks share these kernels.
-    x = torch.randn(5, 8).numpy()
-    anynorm.backward(
-        anynorm.layer_norm, x, x, 8, saved=anynorm.layer_norm(x, 8, return_stats=True)[1]
-    )
-    anynorm.layer_norm(x, 8)
     assert COMPAT not in sys.modules
-    for path, use in json.loads(sys.argv[1]).items():
+    for paths in json.loads(sys.argv[1]):
         if os.fork() == 0:
-            print(json.dumps([path, outcome(path, use)]), flush=True)
+            print(json.dumps(outcome(paths)), flush=True)
             os._exit(0)
         os.wait()
 
