@@ -66,7 +66,7 @@ def private_attributes_of_pytorch():
 def private_uses(trees):
     """Each use of a private name that is PyTorch's, or that these files do not define."""
     nodes = [(name, node) for name, tree in trees.items() for node in ast.walk(tree)]
-    own = {"_replace", "_asdict", "_fields"}
+    own = {"_replace", "_asdict", "_fields", "_getframe"}  # Those of Python itself.
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             own.add(node.name)
