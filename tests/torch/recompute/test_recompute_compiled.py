@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import anynorm
 from anynorm._torch import compat
-from anynorm._torch.compile import custom_ops
+from anynorm._torch.operators import real
 from tests.support import oracle
 from tests.support.saved import kept_bytes
 from tests.torch.cases import CPU, NAMES, case, images, step
@@ -286,7 +286,7 @@ def test_a_compiled_norm_with_a_sum_makes_its_output_once_in_each_pass(compiler)
             y, total = anynorm.layer_norm(x, 64, pre_add=other, return_sum=True)
             return (y * factor + total).sum()
 
-    with mock.patch.object(custom_ops, "_output_again", wraps=custom_ops._output_again) as again:
+    with mock.patch.object(real, "_output_again", wraps=real._output_again) as again:
         loss = forward()
         assert again.call_count == 0
         loss.backward()

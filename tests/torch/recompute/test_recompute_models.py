@@ -14,7 +14,7 @@ from torch import nn
 
 import anynorm
 from anynorm._torch import compat
-from anynorm._torch.recompute import hooks
+from anynorm._torch.recompute import switch
 from tests.support.saved import counted_recomputations, kept_bytes
 from tests.torch.convert.common import classes, converted, noise, shaken, step
 
@@ -135,7 +135,7 @@ def test_an_exception_in_forward_leaves_no_hooks(error):
     with pytest.raises(error):
         ours(noise(*IMAGE))
 
-    assert compat.saved_tensors_hooks() is None and not hooks.state.is_open
+    assert compat.saved_tensors_hooks() is None and not switch.is_on()
 
 
 def test_per_sample_gradients_work():

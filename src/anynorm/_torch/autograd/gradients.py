@@ -1,5 +1,6 @@
 """A call under PyTorch's autograd: what its forward pass records, and its backward pass."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from ..._dispatch.call import Call
 from ..._dispatch.functions import Values
 from ..._plan.operands import IN_SUM, SUMMANDS
 from ..._plan.problem import Problem
+from ..._plan.saving import Saving
 from ..._symbolic.sizes import Sizes, substitute
 from .. import compat, tensors
 from ..fallback.decomposition import Decomposition
+from ..later import LaterPass, Retained
 from ..recompute import recomputation
 from . import node
-from .later import Kept, LaterPass
 
 
 def recorded_forward(binding: Binding, call: Call) -> Variables:
@@ -26,45 +28,36 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
     problem, routine = call.problem, call.routine
     # The guard makes sure that the same operands require a gradient in every call.
     wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
-    recomputes = recomputation.begin(call, wanted)
+    saving = Saving(problem, wanted)
+    recomputes = recomputation.begin(call) and saving.can_recompute
     momentum = binding.variables.get("momentum")
     arrays = call.forward(binding.arrays, momentum, keep_stats=True, checksum=recomputes)
 
-    kept = _kept(problem, arrays, wanted)
-    backward = _Backward if "x" in kept.saved else _BackwardWithoutInput
+    kept = {name: arrays[source] for name, source in saving.kept.items()}
+    raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
+    retained = Retained({name: array for name, array in kept.items() if name not in raw}, raw)
+    backward = _Backward if "x" in retained.saved else _BackwardWithoutInput
     node.attach(
         routine,
         [arrays[name] for name in problem.differentiable],
         y=arrays["y"],
         total=arrays.get("sum"),
         total_has_gradient=any(name in wanted for name in IN_SUM),
-        saved=tuple(kept.saved.values()),
-        held=kept.held(routine),
-        backward=backward(call, tuple(kept.saved), kept, wanted),
-        wrapper=recomputation.wrapper(call, arrays, kept) if recomputes else (),
+        saved=tuple(retained.saved.values()),
+        held=retained.held(routine),
+        backward=backward(call, retained, saving, wanted),
+        wrapper=recomputation.wrapper(call, arrays, retained) if recomputes else (),
     )
     return arrays
 
 
-def _kept(problem: Problem, arrays: Variables, wanted: tuple[str, ...]) -> Kept:
-    """For each operand of the backward pass, the array of the forward pass that is kept for it."""
-    available = arrays | {"output": arrays["y"]}
-    kept = {name: available[name] for name in problem.kept_for_backward(wanted)}
-    if problem.sum_replaces_summands and "x" in kept:
-        # The caller holds the sum anyway.
-        kept["x"] = arrays["sum"]
-        kept.pop("pre_add", None)
-    raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
-    return Kept({name: array for name, array in kept.items() if name not in raw}, raw)
-
-
 class _Backward(LaterPass):
     def __init__(
-        self, forward: Call, saved: tuple[str, ...], kept: Kept, wanted: tuple[str, ...]
+        self, forward: Call, retained: Retained, saving: Saving, wanted: tuple[str, ...]
     ) -> None:
-        """`saved` names the tensors that come before `dy`."""
-        super().__init__(forward, (*saved, "dy", "dsum"), kept)
-        self.wanted, self.saved = wanted, tuple(kept.saved)
+        self.saving, self.wanted, self.saved = saving, wanted, tuple(retained.saved)
+        surrogates = () if "x" in self.saved else ("x",)
+        super().__init__(forward, (*surrogates, *self.saved, "dy", "dsum"), retained)
         self.has_pre_gate = "pre_gate" in self.problem.specs
 
     def run(self, values: Values) -> tuple[Any, ...]:
@@ -73,16 +66,14 @@ class _Backward(LaterPass):
     def traceable(self, held: Values) -> Any:
         if self.problem.group is not None or compat.missing_api_reason():
             return None
-        from ..compile.compiled_autograd import (
-            TraceableBackward,  # It defines the custom operators.
-        )
+        from ..operators.compiled_autograd import TraceableBackward  # It defines the operators.
 
         sizes, *buffers = held
         statistics = {
             name: tensors.from_buffer(buffer, substitute(spec, sizes))
             for (name, spec), buffer in zip(self.raw.items(), buffers, strict=True)
         }
-        return TraceableBackward(self.problem, sizes, self.saved, statistics, self.wanted)
+        return TraceableBackward(self.problem, sizes, self.saving, statistics, self.wanted)
 
     def _first_call(self, values: Values) -> tuple[Any, ...]:
         # From the end, because the saved tensors are left out if `dy` is None.
@@ -122,15 +113,13 @@ class _Backward(LaterPass):
 
 
 class _BackwardWithoutInput(_Backward):
-    """For gradients that do not depend on the input. An array that is read anyway stands in."""
+    """For gradients that do not depend on the input, whose place a surrogate takes."""
 
-    def __init__(
-        self, forward: Call, saved: tuple[str, ...], kept: Kept, wanted: tuple[str, ...]
-    ) -> None:
-        super().__init__(forward, ("x", *saved), kept, wanted)
-        self.stand_in = (*saved, "dy").index("output" if "output" in saved else "dy")
+    @cached_property
+    def surrogate_index(self) -> int:
+        return (*self.saved, "dy").index(self.saving.surrogate)
 
     def run(self, values: Values) -> tuple[Any, ...]:
         if values[0] is None:  # It is `dy`, so no kernel runs.
             return super().run(values)
-        return super().run((values[self.stand_in], *values))
+        return super().run((values[self.surrogate_index], *values))

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..._plan.problem import Problem
 from ..._symbolic.routine import Routine, Variable
 from .. import compat
-
-# How autograd's error begins if a saved tensor has changed.
-MODIFIED = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation"
-)
+from ..later import MODIFIED
+from . import module_hooks
 
 
 class Backward(Protocol):
@@ -21,6 +19,7 @@ class Backward(Protocol):
 
     function: str  # The name of the norm.
     has_pre_gate: bool
+    problem: Problem
 
     def run(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """From the saved tensors, `dy`, `dsum` and whatever else was held, to the gradients."""
@@ -98,5 +97,6 @@ def _prepare_for_tracing(ctx: Any) -> None:
     ctx.traceable = ctx.backward_pass.traceable(ctx.held)
 
 
+module_hooks.check_hooks_of(_Norm)
 compat.before_compiled_autograd(_Norm, _prepare_for_tracing)
 _apply = compat.direct_apply(_Norm)

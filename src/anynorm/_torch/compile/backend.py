@@ -4,26 +4,24 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ... import functional
 from ..._dispatch.request import RECOMPUTE
 from ..._plan.problem import Problem
 from ..._plan.spec import Shape, TensorSpec
-from .. import compat, meta
+from .. import activations, compat, meta
 from ..allocation import run_in_model
-from ..recompute import marks
-from ..recompute.hooks import recomputing, state
-from ..tensors import DTYPES
-from . import dynamo, handover, outcomes, regions
-from .fusion import groups, patterns, rules, saving
+from ..recompute import hooks, marks, switch
+from . import outcomes
+from . import dynamo, handover, regions
+from .fusion import copies, groups, patterns, rules
 from .fusion.effects import Effects, order_mutations, reshapes_in_place, saved_results
 from .fusion.graph import operation, same_shape, value
 from .fusion.match import Match, emitted
 
 # These take any memory order, and return no view.
-_PASSES_ORDER_ON = {"pad", "interpolate", "add", *rules.ACTIVATIONS}
+_PASSES_ORDER_ON = {"pad", "interpolate", "add", *activations.WITHOUT_SETTINGS}
 _CONVOLUTIONS = {"conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"}
 
 
@@ -62,7 +60,7 @@ def compile_graph(
     aot_autograd = inductor or not regions.can_run_eagerly(module)
     # `convert(recompute=True)` and `with recompute()` ask for it on their norms' nodes.
     recompute = recompute or any(RECOMPUTE in n.kwargs for each in graphs for n in each.graph.nodes)
-    recompute = recompute or (aot_autograd and state.is_open)  # A block around the call.
+    recompute = recompute or (aot_autograd and switch.is_on())  # A block around the call.
     outcomes.note_graph(compat.ends_at_graph_break(module), regions.has_shared_region(module))
     checkpointed, selective = regions.checkpointed(module), regions.selectively_checkpointed(module)
     has_old_backward_hooks = compat.has_old_backward_hooks()
@@ -82,7 +80,7 @@ def compile_graph(
     if aot_autograd:
         return compat.compile_with_aot_autograd(module, inputs)
     forward = regions.eager_forward(module)
-    forward = recomputing()(forward) if recompute else forward
+    forward = hooks.Block()(forward) if recompute else forward
     return lambda *inputs: run_in_model(forward, inputs, {})
 
 
@@ -114,7 +112,7 @@ def _rewrite(graph: Graph, setting: _Setting) -> None:
             continue
         if match := patterns.find(node):
             replaced.update(_rewrite_norm(graph, effects, match, setting))
-        elif (match := patterns.called(node)) and isinstance(problem := match.problem(), Problem):
+        elif (match := patterns.called(node)) and isinstance(problem := match.validated(), Problem):
             _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
     for node in graph.nodes if setting.recompute and setting.aot_autograd else ():
         if patterns.is_ours(node):
@@ -130,12 +128,10 @@ def _rewrite_norm(
     saves_operands = not (setting.aot_autograd or setting.is_checkpointed)
 
     def objection(match: Match) -> str | None:
-        if isinstance(problem := _problem(match), str):
-            return problem
-        if reason := effects.objection(match):
+        if reason := match.refusal or effects.objection(match):
             return reason
         results = saved_results(match) if saves_operands else []
-        if any(saving.is_at_risk(effects, match, result) for result in results):
+        if any(copies.is_at_risk(effects, match, result) for result in results):
             return "backward would need a result that other code may write to"
         return None
 
@@ -145,26 +141,26 @@ def _rewrite_norm(
         return ()
     if setting.inductor and (reason := _handover_reason(norm)):
         _note(norm, False, reason)
-        repeats = setting.recompute and handover.can_repeat(_checked(norm))
+        repeats = setting.recompute and handover.can_repeat(norm.problem)
         if repeats:
             _mark_tail(norm, objection)
         # The key of AOTAutograd's cache has no marks, so the graph's code must show the request.
-        if not (repeats or handover.needs_conditioning(_checked(norm))):
+        is_stock = not patterns.is_ours(norm.result)
+        if is_stock and not (repeats or handover.needs_conditioning(norm.problem)):
             return ()
-        norm.result.meta[outcomes.IS_NOTED] = True
-        _replace(graph, norm, dynamo.module_norm)
+        _replace(graph, norm, dynamo.handed_over_norm)
         return norm.nodes
 
     match = norm
     for grow in (rules.after, rules.before):
         while larger := next((each for each in grow(match) if not objection(each)), None):
             match = larger
-    remarks = [outcomes.fused_into(_checked(match))]
+    remarks = [outcomes.fused_into(match.problem)]
     for node, why in _separate_neighbours(match, objection).items():
         remarks.append(f"{operation(node)} stays separate, since {why}")
     _note(norm, True, "; ".join(remarks))
     if saves_operands:
-        match = saving.with_copies(graph, effects, match)
+        match = copies.with_copies(graph, effects, match)
     _replace(graph, match, dynamo.norm if setting.aot_autograd else None)
     return match.nodes
 
@@ -185,7 +181,7 @@ def _handover_reason(norm: Match) -> str | None:
     if norm.result.target is dynamo.norm:
         return None  # Whoever calls a norm function gets a kernel, and all its promises.
     x, y = value(norm.arguments["input"]), value(norm.result)
-    return handover.reason(_checked(norm), x, y.requires_grad)
+    return handover.reason(norm.problem, x, y.requires_grad)
 
 
 def _separate_neighbours(match: Match, objection: Callable[[Match], Any]) -> dict[Node, str]:
@@ -207,42 +203,9 @@ def _note(norm: Match, is_kernel: bool, words: str) -> None:
     outcomes.note(norm.result.meta, is_kernel, name, words)
 
 
-def _with_dtype(match: Match) -> Match:
-    """Casts, promotion and autocast have all had their say in the example's dtype."""
-    dtypes = {
-        value(node).dtype
-        for node in (match.result, *match.operands("input", "pre_add", "pre_gate"))
-    }
-    if dtypes in ({torch.float32}, {torch.float64}) and not match.has("out_dtype"):
-        return match
-    return match.before(out_dtype=value(match.result).dtype)
-
-
-def _problem(match: Match) -> Problem | str:
-    """The call that computes the same as the match's nodes, or else why there is none."""
-    problem = _with_dtype(match).problem()
-    if isinstance(problem, str):
-        return problem
-    if not same_shape(match.result, match.arguments["input"]):
-        return "the result is larger than the input"
-    # An add in place, or one of a tensor without axes, does not promote as `pre_add` does.
-    for node in match.nodes if match.has("pre_add") else ():
-        is_sum = operation(node) == "add" and match.arguments["pre_add"] in node.args
-        if is_sum and value(node).dtype != DTYPES[problem.sum_dtype]:
-            return "its sum has another dtype than pre_add would give"
-    return problem
-
-
-def _checked(match: Match) -> Problem:
-    """The call for a match to which there is no objection."""
-    problem = _problem(match)
-    assert isinstance(problem, Problem)
-    return problem
-
-
 def _replace(graph: Graph, match: Match, target: Callable[..., Any] | None) -> None:
     """Put a node of `target` in the match's place; without one, a call of the function itself."""
-    problem, match = _checked(match), _with_dtype(match)
+    problem, match = match.problem, match.with_dtype()
     with graph.inserting_before(match.result):
         arguments = {name: emitted(each, graph) for name, each in match.arguments.items()}
         if target is None and dynamo.restore(arguments) == arguments:

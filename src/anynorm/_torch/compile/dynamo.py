@@ -1,25 +1,27 @@
 """A call of a norm function, as a single node of Dynamo's graph."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
+from ..._arrays.protocol import Arrays
 from ..._dispatch.functions import FUNCTIONS, Arguments, Values, named
 from ..._dispatch.request import RECOMPUTE, read_arrays, read_request
 from ..._dispatch.results import results
 from ..._plan import activations
+from ..._plan.problem import Problem
 from ..._stats import Stats
 from .. import compat, guards, tensors
+from ..operators import custom_ops
 from ..ranks.collectives import group_name
-from ..recompute import hooks, marks
-from ..recompute.recomputation import tracing
+from ..recompute import switch
+from . import outcomes
 from ..traced import check_traced
 from ..untraced import untraced
-from . import custom_ops, handover, outcomes
+from . import handover
 from .numpy_scalars import with_plain_numbers
 
 # A keyword of a module's node: whether the stock module keeps a copy of its input for backward.
@@ -51,7 +53,7 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
     plain = with_plain_numbers(arguments)
     if plain is None:
         return untraced(entry.public, **arguments)
-    if tracing.blocks or hooks.state.is_open:
+    if switch.is_on():
         plain[RECOMPUTE] = True
     for keyword in activations.KEYWORDS:
         if callable(options.get(keyword)):
@@ -80,20 +82,32 @@ def _place_of_stats(options: Arguments) -> int:
 @torch.compiler.allow_in_graph
 def norm(function: str, /, **plain: Any) -> Any:
     """The node. On real tensors it is the eager call; traced further, it is the custom operator."""
-    return _run(function, plain, in_module=False)
+    return _run(function, plain, _as_operator)
 
 
 @torch.compiler.allow_in_graph
 def module_norm(function: str, /, **plain: Any) -> Any:
-    """The node of a module's norm, which Inductor gets as stock operators where that is faster."""
-    return _run(function, plain, in_module=True)
+    """The node of a module's norm. Traced further, it decides between the other two nodes' ways."""
+    return _run(function, plain, None)
 
 
-def _run(function: str, plain: Arguments, in_module: bool) -> Any:
+@torch.compiler.allow_in_graph
+def handed_over_norm(function: str, /, **plain: Any) -> Any:
+    """The node of a norm that our back end has decided to give Inductor as stock operators."""
+    return _run(function, plain, handover.run)
+
+
+NODES = (norm, module_norm, handed_over_norm)
+
+# How a node is traced further. It adds the results to the arrays.
+Lowering = Callable[[Problem, Arrays], None]
+
+
+def _run(function: str, plain: Arguments, lowering: Lowering | None) -> Any:
     arguments = restore(plain)
     copies_input = bool(plain.get(COPIES_INPUT))
     if isinstance(arguments["input"], compat.TRACING_TENSORS):
-        found = _traced(function, arguments, in_module, copies_input)
+        found = _traced(function, arguments, lowering, copies_input)
     elif copies_input:
         found = _keeping_a_copy(FUNCTIONS[function].public, arguments)
     else:
@@ -151,36 +165,38 @@ def _count(arguments: Arguments, mean: torch.Tensor, counts: torch.Tensor) -> An
     return count.long().item()
 
 
-def _traced(function: str, arguments: Arguments, in_module: bool, copies_input: bool) -> Any:
+def _traced(
+    function: str, arguments: Arguments, lowering: Lowering | None, copies_input: bool
+) -> Any:
     try:
         arrays = read_arrays(function, arguments)
         if reason := custom_ops.fallback_reason(arrays, arguments.get("backend")):
-            if in_module:
+            if lowering is None:
                 _note(False, function, reason)
             return FUNCTIONS[function].public(**arguments)
         problem = check_traced(read_request(function, arguments, arrays), arrays)
-        if in_module and compat.is_inductor_tracing():
-            reason = handover.reason(problem, arrays["x"], tensors.needs_gradient(arrays))
-        if in_module:
+        if lowering is None:
+            if compat.is_inductor_tracing():
+                reason = handover.reason(problem, arrays["x"], tensors.needs_gradient(arrays))
             _note(reason is None, function, reason or outcomes.fused_into(problem))
-        if reason:
-            recomputes = problem.request.recompute and handover.can_repeat(problem)
-            with marks.marking(arrays["x"]) if recomputes else nullcontext():
-                handover.run(problem, arrays)
-        elif copies_input:
+            lowering = handover.run if reason else _as_operator
+        if copies_input and lowering is _as_operator:
             return _keeping_a_copy(
-                lambda **given: _traced(function, given, False, False), arguments
+                lambda **given: _traced(function, given, _as_operator, False), arguments
             )
-        else:
-            if problem.group is not None:
-                compat.forbid_misplaced_donations()
-            custom_ops.run(problem, arrays)
+        lowering(problem, arrays)
         return results(problem, arrays, arguments.get("stats"))
     except (TypeError, ValueError) as error:
         raise named(function, error) from None
 
 
+def _as_operator(problem: Problem, arrays: Arrays) -> None:
+    if problem.group is not None:
+        compat.forbid_misplaced_donations()
+    custom_ops.run(problem, arrays)
+
+
 def _note(is_kernel: bool, function: str, words: str) -> None:
     """A node runs several times while it is compiled. What counts is the run that is recorded."""
-    if get_proxy_mode() is not None and outcomes.IS_NOTED not in get_current_meta():
+    if get_proxy_mode() is not None:
         outcomes.note(get_current_meta(), is_kernel, function, words)

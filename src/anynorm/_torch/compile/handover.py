@@ -5,6 +5,7 @@ into it. The limits below are where a kernel began to repay that in small residu
 """
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from ..._plan.operands import RUNNING
 from ..._plan.problem import Problem
 from ..fallback import stock_operators
 from ..fallback.decomposition import summed, update_running
+from ..recompute import marks
 
 # The most values in an input that is handed over. Inductor is at its best on rows, that is, on
 # layer and RMS norm: one loop does the residual add, the norm, and whatever follows.
@@ -62,6 +64,12 @@ def can_repeat(problem: Problem) -> bool:
 
 def run(problem: Problem, arrays: Arrays) -> None:
     """Add to `arrays` what a kernel would, from the operators of a device that has no kernels."""
+    repeats = problem.request.recompute and can_repeat(problem)
+    with marks.marking(arrays["x"]) if repeats else nullcontext():
+        _run_conditioned(problem, arrays)
+
+
+def _run_conditioned(problem: Problem, arrays: Arrays) -> None:
     if not needs_conditioning(problem):
         stock_operators.run(problem, arrays, has_backend=False)
         return

@@ -22,7 +22,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .. import compat, guards
 from ..compat import FunctionCall, never_compiled
-from . import python_functions, recipes
+from . import python_functions, recipes, switch
 from .recipes import Checksum, Recipe
 from .saved import Fetched, Handle, Kept, Original
 
@@ -31,10 +31,7 @@ _MOST_INPUTS = 1 << 14
 
 
 class _State(threading.local):
-    def __init__(self) -> None:
-        # Dynamo would guard a class's default, and not see the value that a thread sets later.
-        self.is_open = False  # Whether this thread is inside a `Block`.
-        self.scope: Scope | None = None
+    scope: "Scope | None" = None  # That of the innermost block that has set hooks.
 
 
 state = _State()
@@ -46,8 +43,8 @@ class Block:
     @never_compiled
     def __enter__(self) -> None:
         with ExitStack() as stack:
-            stack.callback(setattr, state, "is_open", state.is_open)
-            state.is_open = True
+            stack.callback(setattr, switch.state, "is_on", switch.state.is_on)
+            switch.state.is_on = True
             outer = compat.saved_tensors_hooks()
             can_wrap = outer is None or (outer is not compat.UNKNOWN and outer[1] is not _unpack)
             if can_wrap and guards.transformation() is None:
@@ -77,10 +74,6 @@ class Block:
                 return function(*args, **kwargs)
 
         return in_block
-
-
-def recomputing() -> Block:
-    return Block()
 
 
 class Output(NamedTuple):

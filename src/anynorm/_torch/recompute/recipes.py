@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .. import compat
+from .. import activations, compat
 from .saved import Fetched, Handle, Original, PristineHandle, View
 
 _KEY = "anynorm.recipe"  # In a node's metadata.
@@ -76,7 +76,7 @@ class Recipe:
 
     @property
     def source(self) -> Fetched:
-        # It is made late, so that an output which nobody saves makes no claim on its ingredients.
+        # It is made late, so that an output which nobody saves has no handles on its ingredients.
         if self._source is None:
             handles = [new_handle() for new_handle in self.ingredients]
             self._source = Fetched(partial(_made, self.make, handles), self.depth)
@@ -178,36 +178,9 @@ def _recipe_of(node: Any, hooks: Any) -> Recipe | None:
     return recipe if recipe is not None and recipe.hooks == hooks else None
 
 
-# The operators that are repeated, by their nodes' names. Each function takes the node, and gives
-# the operator as a function of its input and of whether it may overwrite that.
-
+# An operator that is repeated, as a function of its input and of whether it may overwrite that.
 Repeat = Callable[[Tensor, bool], Tensor]
 
-
-def _leaky_relu(node: Any) -> Repeat:
-    slope = compat.saved_argument(node, "negative_slope")
-    return lambda x, inplace: F.leaky_relu(x, slope, inplace)
-
-
-def _gelu(node: Any) -> Repeat:
-    approximate = compat.saved_argument(node, "approximate")
-    return lambda x, inplace: F.gelu(x, approximate=approximate)
-
-
-def _relu6(node: Any) -> Repeat | None:
-    bounds = compat.saved_argument(node, "min_val"), compat.saved_argument(node, "max_val")
-    return F.relu6 if bounds == (0, 6) else None
-
-
-_ACTIVATIONS: dict[str, Callable[[Any], Repeat | None]] = {
-    "ReluBackward0": lambda node: F.relu,
-    "SiluBackward0": lambda node: F.silu,
-    "HardswishBackward0": lambda node: F.hardswish,
-    "HardtanhBackward0": _relu6,
-    "LeakyReluBackward0": _leaky_relu,
-    "LeakyReluBackward1": _leaky_relu,
-    "GeluBackward0": _gelu,
-}
 # Autocast makes the first of these, and activations that work in place save the second.
 _COPIES = ("ToCopyBackward0", "CloneBackward0")
 
@@ -215,7 +188,7 @@ _COPIES = ("ToCopyBackward0", "CloneBackward0")
 def _follow(tensor: Tensor, node: Any, hooks: Any, unsettled: list[Recipe]) -> Recipe | None:
     """A new recipe for `tensor`, if `node` is a cheap operator whose input has one."""
     name = type(node).__name__
-    if name not in _ACTIVATIONS and name not in _COPIES:
+    if name not in activations.BY_NODE and name not in _COPIES:
         return None
     parent_node, index = node.next_functions[0]
     parent = _recipe_of(parent_node, hooks) if parent_node is not None and index == 0 else None
@@ -225,7 +198,9 @@ def _follow(tensor: Tensor, node: Any, hooks: Any, unsettled: list[Recipe]) -> R
     if parent.depth == LONGEST_CHAIN or tensor.device != first.device:
         return None
     # As far as autograd knows, the operator itself must be all that has written to either tensor.
-    is_in_place = tensor.data_ptr() == first.address and first.writes == 1 and name in _ACTIVATIONS
+    is_in_place = (
+        tensor.data_ptr() == first.address and first.writes == 1 and name in activations.BY_NODE
+    )
     if is_in_place:
         is_unwritten = compat.version(tensor) == first.version + 1
         other_storage_users = first.other_storage_users
@@ -234,7 +209,7 @@ def _follow(tensor: Tensor, node: Any, hooks: Any, unsettled: list[Recipe]) -> R
         other_storage_users = 1  # The storage's Python object.
     if not is_unwritten:
         return None
-    repeat = _copy_like(tensor) if name in _COPIES else _ACTIVATIONS[name](node)
+    repeat = _copy_like(tensor) if name in _COPIES else _activation_of(node)
     if repeat is None:
         return None
     # No checksum was taken when the operator ran, so it runs again to give one.
@@ -264,6 +239,17 @@ def _as_it_was_made(recipe: Recipe) -> tuple[Tensor, bool]:
     if memory.is_cpu and recipe.original.writes == 0 and recipe.gives(memory):
         return memory, False
     return recipe.make_now(), True
+
+
+def _activation_of(node: Any) -> Repeat | None:
+    activation = activations.BY_NODE[type(node).__name__]
+    settings = {name: compat.saved_argument(node, name) for name in activation.settings}
+    if activation.options(settings) is None:
+        return None
+    function = partial(getattr(F, activation.function), **settings)
+    if activation.function == "gelu":  # It cannot work in place.
+        return lambda x, is_ours: function(x)
+    return lambda x, is_ours: function(x, inplace=is_ours)
 
 
 def _copy_like(tensor: Tensor) -> Repeat:

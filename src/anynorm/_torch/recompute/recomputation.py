@@ -1,8 +1,6 @@
 """Making a norm's output again in backward, from its input and statistics."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,8 +14,8 @@ from ..._dispatch.checksum import checksum
 from ..._dispatch.functions import Values
 from ..._plan.operands import PARAMETERS, STATISTICS
 from .. import guards
-from ..autograd.later import Kept, LaterPass
-from . import hooks
+from ..later import LaterPass, Retained
+from . import hooks, switch
 
 
 def recompute() -> AbstractContextManager[None]:
@@ -40,62 +38,46 @@ def recompute() -> AbstractContextManager[None]:
         ...     y = linear(anynorm.layer_norm(x, 8, activation="gelu"))
         >>> y.sum().backward()
     """
-    return _InGraph() if torch.compiler.is_dynamo_compiling() else hooks.recomputing()
+    return switch.TracedBlock() if torch.compiler.is_dynamo_compiling() else hooks.Block()
 
 
-@dataclass
-class _Tracing:
-    """Dynamo changes only its own model of this while it traces, so threads may share it."""
-
-    blocks: int = 0  # How many `with recompute()` blocks it is inside.
-
-
-tracing = _Tracing()
-
-
-class _InGraph(AbstractContextManager[None]):
-    """A graph cannot hold hooks. Dynamo marks the norms inside the block instead."""
-
-    def __enter__(self) -> None:
-        tracing.blocks += 1
-
-    def __exit__(self, *exception: object) -> None:
-        tracing.blocks -= 1
+def begin(call: Call) -> bool:
+    """Write what comes before the forward pass, and tell whether `recompute` is on."""
+    is_on = switch.state.is_on
+    call.routine.require("{}.is_on is {}", switch.state, is_on)
+    if is_on:
+        call.routine.call(hooks.settle_finished_outputs)
+    return is_on
 
 
-def begin(call: Call, wanted: Collection[str]) -> bool:
-    """Write what comes before the forward pass. Tell whether its output is to be made again."""
-    routine, is_open = call.routine, hooks.state.is_open
-    routine.require("{}.is_open is {}", hooks.state, is_open)
-    if is_open:
-        routine.call(hooks.settle_finished_outputs)
-    return is_open and call.problem.can_recompute(wanted)
-
-
-def wrapper(call: Call, arrays: Variables, kept: Kept) -> tuple[Any, ...]:
+def wrapper(call: Call, arrays: Variables, retained: Retained) -> tuple[Any, ...]:
     """The function that is to apply a call's autograd node, and the arguments that it takes first.
 
     The result is empty if the output is to be kept. `arrays` are those of the forward pass.
     """
     problem, routine = call.problem, call.routine
     # Without a saved `pre_add`, the saved input is the sum.
-    names = [name for name in problem.differentiable if name != "pre_add" or name in kept.saved]
+    names = [name for name in problem.differentiable if name != "pre_add" or name in retained.saved]
     large = [name for name in names if name not in PARAMETERS and problem.is_large(name)]
     small = [name for name in names if name not in large]
     if any(problem.specs[name].may_overlap_itself for name in small):
         return ()  # Its copy would not be expanded, and so might take another kernel.
-    shared = [name for name in kept.saved if name in (*large, "mask", "count", *STATISTICS)]
+    shared = [name for name in retained.saved if name in (*large, "mask", "count", *STATISTICS)]
     extra = [name for name in large if name not in shared]
-    again = _OutputAgain(call, (*small, *shared, *extra), kept)
+    again = _OutputAgain(call, (*small, *shared, *extra), retained)
     output = routine.call(
         hooks.Output,
         arrays["y"],
         arrays["checksum"],
         checksum,
         tuple(arrays[name] for name in small),
-        {index: array for index, (name, array) in enumerate(kept.saved.items()) if name in shared},
+        {
+            index: array
+            for index, (name, array) in enumerate(retained.saved.items())
+            if name in shared
+        },
         tuple(arrays[name] for name in extra),
-        routine.call(partial, again.run, kept.held(routine)),
+        routine.call(partial, again.run, retained.held(routine)),
     )
     return hooks.Output.attach, output
 

@@ -15,7 +15,7 @@ from torch.utils.weak import TensorWeakRef
 
 from ..._plan.spec import Shape
 from .. import compat
-from ..autograd.node import MODIFIED
+from ..later import MODIFIED
 
 
 class View(NamedTuple):

@@ -2,7 +2,6 @@
 
 `backend` finds each norm with `patterns`, and extends its `Match` over the operations around it
 with `rules`. It keeps an extension only if `effects` finds that replacing those nodes by one call
-leaves the program's behaviour unchanged. `saving` copies an operand where the stock model would.
-`regions`, with `modes` and `traced_function`, makes the graph fit to run without AOTAutograd.
+leaves the program's behaviour unchanged. `copies` copies an operand where the stock model would.
 `graph` has the helpers that read nodes.
 """

@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...._dispatch.request import KEEPS_OUTPUT
-from ...._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, Saved, argument
+from ...._plan import saving
+from ...._plan.operands import DIFFERENTIABLE, RUNNING, argument
 from ... import compat
 from . import patterns
 from .graph import bind, cast_source, is_float, stock_name, value
@@ -172,24 +173,16 @@ def saved_keywords(match: Match) -> list[str]:
 
     Fusion adds no mask and no statistics, so the original call has saved those too.
     """
-    needs_z = match.has("activation", "gate")
-    saved = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
-    keywords = [argument(name) for name in DIFFERENTIABLE if OPERANDS[name].saved in saved]
-    replaced = ("input", "pre_add") if _saves_sum(match) else ()
-    return [keyword for keyword in keywords if keyword not in replaced]
+    kept = saving.most_kept(match.problem)
+    return [argument(name) for name in DIFFERENTIABLE if kept.get(name) == name]
 
 
 def saved_results(match: Match) -> list[Node]:
     """The results of the fused call that it saves, although the stock operators may not."""
-    found = [match.sum] if match.sum and _saves_sum(match) else []
+    found = [match.sum] if match.sum and saving.kept_input(match.problem) == "sum" else []
     if match.has(KEEPS_OUTPUT) and cast_source(match.result) is not None:
         found.append(match.result)  # The stock ReLU saves its result before the cast.
     return found
-
-
-def _saves_sum(match: Match) -> bool:
-    """Whether a returned sum is saved in place of its two terms."""
-    return match.sum is not None and not match.has("pre_gate")
 
 
 def _is_opaque(node: Node) -> bool:

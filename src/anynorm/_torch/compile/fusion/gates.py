@@ -6,10 +6,9 @@ from typing import Any
 from torch.fx import Node
 
 from ...._plan.operands import GATES
+from ... import activations
 from .graph import dtype_holds, is_float, operand_pairs, operation, same_shape, upcast_source, value
 from .match import Match
-
-_ACTIVATIONS = ("silu", "sigmoid", "tanh", "relu")
 
 
 def gated(match: Match, node: Node, factor: Node) -> Iterator[Match]:
@@ -34,7 +33,9 @@ def pre_gated(match: Match) -> Iterator[Match]:
             is_trained = value(factor).requires_grad and keeps_factor
             keeps_no_more = other is None or is_trained or not value(match.result).requires_grad
             # Where both factors are large, the one with an activation is the gate.
-            is_gate = operation(factor) in _ACTIVATIONS or operation(first) not in _ACTIVATIONS
+            is_gate = (
+                operation(factor) in activations.GATES or operation(first) not in activations.GATES
+            )
             # A factor without axes does not promote the product, as a `pre_gate` does.
             if not (dtype_holds(product, first) and dtype_holds(product, factor)):
                 continue
@@ -54,7 +55,7 @@ def without_upcasts(match: Match) -> Iterator[Match]:
 def _with_factor(match: Match, keyword: str, factor: Node) -> Iterator[Match]:
     """With its activation fused in, if it has one, and then as it is."""
     choices: list[tuple[tuple[Node, ...], Any, str | None]] = [((), factor, None)]
-    if operation(factor) in _ACTIVATIONS and factor.args and is_float(factor.args[0]):
+    if operation(factor) in activations.GATES and factor.args and is_float(factor.args[0]):
         choices.insert(0, ((factor,), factor.args[0], operation(factor)))
     for nodes, gate, activation in choices:
         # The two gates have one activation.

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from ...activations import WITHOUT_SETTINGS
 from . import patterns
 from .effects import is_in_place
 from .graph import cast_source, is_float, operand_pairs, operation, same_shape, value
-from .rules import ACTIVATIONS
 
 Groups = tuple[int, int]  # Their number and their size.
 
@@ -85,7 +85,9 @@ def _operands(node: Node) -> list[Any]:
 
 def _is_elementwise(node: Node) -> bool:
     """Whether it is a cast, an activation or a product, of operands that all have whole rows."""
-    is_known = cast_source(node) or operation(node) in ACTIVATIONS or operand_pairs(node, "mul")
+    is_known = (
+        cast_source(node) or operation(node) in WITHOUT_SETTINGS or operand_pairs(node, "mul")
+    )
     if not (is_known and node.args and is_float(node)) or is_in_place(node):
         return False
     widths: list[Any] = [value(n).shape[-1:] if is_float(n) else () for n in _operands(node)]

@@ -1,6 +1,7 @@
 """A call of a norm function, and the nodes that it could replace."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from ...._dispatch.functions import FUNCTIONS
 from ...._dispatch.request import read_arrays, read_request
 from ...._plan.problem import Problem
 from ... import compat
+from ...tensors import DTYPES
 from ...traced import check_traced
 from ..dynamo import restore
-from .graph import value
+from .graph import operation, same_shape, value
 
 
 class Derived:
@@ -61,7 +63,39 @@ class Match:
         """The nodes behind the named arguments, or behind all of them."""
         return [n for name in names or self.arguments for n in _nodes(self.arguments.get(name))]
 
-    def problem(self) -> Problem | str:
+    def with_dtype(self) -> "Match":
+        """Casts, promotion and autocast have all had their say in the example's dtype."""
+        nodes = (self.result, *self.operands("input", "pre_add", "pre_gate"))
+        dtypes = {value(node).dtype for node in nodes}
+        if dtypes in ({torch.float32}, {torch.float64}) and not self.has("out_dtype"):
+            return self
+        return self.before(out_dtype=value(self.result).dtype)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no call computes the same as the nodes, or None if one does."""
+        if isinstance(self._fused, str):
+            return self._fused
+        if not same_shape(self.result, self.arguments["input"]):
+            return "the result is larger than the input"
+        # An add in place, or one of a tensor without axes, does not promote as `pre_add` does.
+        for node in self.nodes if self.has("pre_add") else ():
+            is_sum = operation(node) == "add" and self.arguments["pre_add"] in node.args
+            if is_sum and value(node).dtype != DTYPES[self._fused.sum_dtype]:
+                return "its sum has another dtype than pre_add would give"
+        return None
+
+    @property
+    def problem(self) -> Problem:
+        """The call of a match that has no `refusal`."""
+        assert isinstance(self._fused, Problem)
+        return self._fused
+
+    @cached_property
+    def _fused(self) -> Problem | str:
+        return self.with_dtype().validated()
+
+    def validated(self) -> Problem | str:
         """The validated call, or else why the function would refuse it or has no kernel for it."""
         try:
             given = restore({name: example(each) for name, each in self.arguments.items()})

@@ -66,7 +66,7 @@ def called(node: Node) -> Match | None:
 
 def is_ours(node: Node) -> bool:
     """Whether the model has called one of our functions or modules at `node`."""
-    return node.target in (dynamo.norm, dynamo.module_norm)
+    return node.target in dynamo.NODES
 
 
 def _written_out(node: Node) -> Match | None:

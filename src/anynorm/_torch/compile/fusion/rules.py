@@ -11,6 +11,8 @@ import torch
 from torch.fx import Node
 
 from ...._dispatch.request import KEEPS_OUTPUT
+from ...._plan import saving
+from ... import activations
 from ...meta import layout
 from . import gates
 from .effects import USED_ELSEWHERE, is_in_place
@@ -26,8 +28,6 @@ from .graph import (
     value,
 )
 from .match import Derived, Match, example
-
-ACTIVATIONS = ("relu", "relu6", "silu", "hardswish", "sigmoid", "tanh")
 
 _HAVE_CHANNELS = ("batch_norm", "instance_norm", "group_norm")
 
@@ -63,7 +63,7 @@ def _within_formula(match: Match, node: Node) -> Iterator[Match]:
     if match.has("activation"):
         return
     # The fused call gives 0 at masked positions, so only operations that map 0 to 0 may be fused.
-    if match.has("mask") and operation(node) == "sigmoid":
+    if match.has("mask") and _moves_zero(node):
         return
     if node.args and node.args[0] is y and (activation := _activation(match, node)):
         yield from _activated(match, node, activation)
@@ -124,7 +124,7 @@ def declined(match: Match) -> tuple[Node, str] | None:
             return node, "its result is larger than the norm's"
         if not dtype_holds(y, _narrowest(match.arguments["input"])):
             return node, "the model may rely on the rounding before it"
-        if match.has("mask") and (is_add or operation(node) == "sigmoid"):
+        if match.has("mask") and (is_add or _moves_zero(node)):
             return node, "it would change masked positions"
         return node, "backward would keep more than the stock operators do"
     return None
@@ -136,6 +136,11 @@ def _narrowest(x: Node) -> Node:
     return x if source is None else _narrowest(source)
 
 
+def _moves_zero(node: Node) -> bool:
+    activation = activations.BY_FUNCTION.get(operation(node))
+    return activation is not None and not activation.maps_zero_to_zero
+
+
 def _is_no_op_dropout(node: Node) -> bool:
     if operation(node) not in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
         return False
@@ -145,31 +150,21 @@ def _is_no_op_dropout(node: Node) -> bool:
 
 def _activation(match: Match, node: Node) -> dict[str, Any] | None:
     """The options that make the norm apply the activation `node`, or None if it cannot."""
-    name = operation(node)
-    if name in ("leaky_relu", "prelu") and match.arguments.get("gate_activation") == "leaky_relu":
+    activation = activations.BY_FUNCTION.get(operation(node))
+    if activation is None:
+        return None
+    if activation.ours == match.arguments.get("gate_activation") == "leaky_relu":
         return None  # The two would share one slope.
-    if name in ACTIVATIONS:
-        return {"activation": name}
-    if name == "gelu":
-        exact = node.kwargs.get("approximate", "none") == "none"
-        return {"activation": "gelu" if exact else "gelu_tanh"}
-    if name == "hardtanh":
-        given = bind(node, "input", "min_val", "max_val")
-        bounds = given.get("min_val"), given.get("max_val")
-        return {"activation": "relu6"} if bounds == (0, 6) else None
-    if name == "leaky_relu":
-        slope = bind(node, "input", "negative_slope").get("negative_slope", 0.01)
-        return {"activation": name, "negative_slope": slope}
-    if name == "prelu":
-        slope = bind(node, "input", "weight")["weight"]
+    settings = activation.settings | bind(node, "input", *activation.settings)
+    if activation.function == "prelu":
         # PReLU's slopes lie along axis 1. A norm without a channel axis lays them along its last
         # axis, which is the same only for a matrix.
         on_axis_1 = _has_channels(match) or (
             match.function not in _HAVE_CHANNELS and value(node).ndim == 2
         )
-        if on_axis_1 or layout(value(slope)).size == 1:
-            return {"activation": "leaky_relu", "negative_slope": slope}
-    return None
+        if not on_axis_1 and layout(value(settings["weight"])).size != 1:
+            return None
+    return activation.options(settings)
 
 
 def _activated(match: Match, node: Node, options: dict[str, Any]) -> Iterator[Match]:
@@ -179,8 +174,7 @@ def _activated(match: Match, node: Node, options: dict[str, Any]) -> Iterator[Ma
     the residual for that, and even a frozen norm's input. For ReLUs the output's sign will do.
     """
     name, slope = operation(node), options.get("negative_slope", 0)
-    is_leaky_in_place = name == "leaky_relu" and is_in_place(node)
-    keeps_output = name in ("relu", "sigmoid", "tanh") or is_leaky_in_place
+    keeps_output = activations.BY_FUNCTION[name].keeps_only_output(is_in_place(node))
     if not (keeps_output and value(node).requires_grad and _needs_more_for_argument(match)):
         yield match.then(node, **options)
     elif name in ("relu", "leaky_relu") and isinstance(slope, int | float) and slope >= 0:
@@ -190,10 +184,11 @@ def _activated(match: Match, node: Node, options: dict[str, Any]) -> Iterator[Ma
 def _needs_more_for_argument(match: Match) -> bool:
     """Whether backward needs a further large tensor if it is to compute this match's result."""
     given = match.arguments
-    if match.has("residual") and same_shape(given["residual"], match.result):
-        return True
-    trains_weight = match.has("weight") and example(given["weight"]).requires_grad
-    return match.function == "batch_norm" and not given.get("training") and not trains_weight
+    return saving.needs_more_for_z(
+        has_large_residual=match.has("residual") and same_shape(given["residual"], match.result),
+        is_constant=match.function == "batch_norm" and not given.get("training"),
+        trains_weight=match.has("weight") and example(given["weight"]).requires_grad,
+    )
 
 
 def _scaled(match: Match, node: Node, factor: Node) -> Iterator[Match]:

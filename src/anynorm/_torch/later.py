@@ -4,16 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..._arrays.protocol import Arrays, Variables
-from ..._backends.raw import RawArray
-from ..._dispatch.binding import Binding
-from ..._dispatch.call import Call
-from ..._dispatch.functions import Arguments, Values
-from ..._plan.problem import Specs
-from ..._symbolic.routine import Routine
+from .._arrays.protocol import Arrays, Variables
+from .._backends.raw import RawArray
+from .._dispatch.binding import Binding
+from .._dispatch.call import Call
+from .._dispatch.functions import Arguments, Values
+from .._plan.problem import Specs
+from .._symbolic.routine import Routine
+
+# How autograd's error begins if a saved tensor has changed.
+MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
 
 
-class Kept(NamedTuple):
+class Retained(NamedTuple):
     """The forward routine's variables for what it keeps, by operand."""
 
     saved: Variables  # Tensors, which autograd saves.
@@ -25,16 +30,17 @@ class Kept(NamedTuple):
 
 
 class LaterPass:
-    """It has cache entries of its own, since its tensors may come with any strides.
+    """Base class of the backward and recompute passes.
 
-    Its values are some named tensors, and then those of `Kept.held`.
+    Each is cached apart from its forward pass, since its tensors may come with any strides. Its
+    values are some named tensors, and then those of `Retained.held`.
     """
 
-    def __init__(self, forward: Call, tensors: tuple[str, ...], kept: Kept) -> None:
+    def __init__(self, forward: Call, tensors: tuple[str, ...], retained: Retained) -> None:
         self.problem, self.backend = forward.problem, forward.executor.name
         self.function = self.problem.request.function
         self.static, self.quotients = forward.routine.trace.static, forward.routine.trace.quotients
-        self.raw = {name: array.spec for name, array in kept.raw.items()}
+        self.raw = {name: array.spec for name, array in retained.raw.items()}
         self.names, self.keywords = tensors, (*tensors, "sizes", *self.raw)
 
     def tensors(self, given: Arguments) -> Arrays:

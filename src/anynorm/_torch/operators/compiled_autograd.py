@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from ..._arrays.protocol import Arrays
-from ..._plan.operands import DIFFERENTIABLE
 from ..._plan.problem import Problem
+from ..._plan.saving import Saving
 from ..._symbolic.sizes import Sizes, substitute
 from .. import tensors
-from . import custom_ops
+from .arguments import to_json
+from .differentiation import gradients
+from .library import pair_for
 
 
 class TraceableBackward:
@@ -20,37 +22,39 @@ class TraceableBackward:
         self,
         problem: Problem,
         sizes: Sizes,
-        saved: tuple[str, ...],
+        saving: Saving,
         statistics: Arrays,
         wanted: tuple[str, ...],
     ) -> None:
-        """`saved` names the tensors that autograd has saved, and `statistics` are the others."""
-        self.text = custom_ops.to_json(problem, return_stats=True, sizes=sizes)
-        self.saved, self.statistics, self.counted = saved, statistics, problem.counted
+        """The `statistics` are what was kept apart from autograd's saved tensors."""
+        self.text = to_json(problem, return_stats=True, sizes=sizes)
+        self.saved = tuple(name for name in saving.kept if name not in statistics)
+        self.statistics, self.counted = statistics, problem.counted
+        self.surrogate = saving.surrogate
         self.sum_dtype = tensors.DTYPES[problem.sum_dtype]
         self.has_residual = "residual" in problem.specs
         self.bias = None
-        if "bias" in problem.specs and "bias" not in saved:
+        if "bias" in problem.specs and "bias" not in saving.kept:
             shape, _, dtype = substitute(problem.specs["bias"], sizes)
             self.bias = shape, tensors.DTYPES[dtype]
-        # For each operand, the one whose gradient it gets. A saved sum stands for its terms.
         self.sources = [
-            None if name not in wanted else "x" if name == "pre_add" and name not in saved else name
-            for name in problem.differentiable
+            saving.gradient_of[name] if name in wanted else None for name in problem.differentiable
         ]
 
     def run(self, saved: Any, dy: Tensor, dsum: Tensor | None) -> tuple[Any, ...]:
         """Dynamo traces this. Autograd fits each gradient to its operand's shape and dtype."""
-        arrays = {**dict(zip(self.saved, saved, strict=True)), **self.statistics}
-        # Of an operand that was not kept, only the shape and dtype matter, so another stands in.
-        stand_in = arrays.get("output", dy)
-        if "x" not in arrays:
-            arrays["x"] = stand_in.to(self.sum_dtype)
+        arrays = {
+            **dict(zip(self.saved, saved, strict=True)),
+            **self.statistics,
+            "dy": dy,
+            "dsum": dsum,
+        }
+        surrogate = arrays[self.surrogate]
         if self.has_residual and "residual" not in arrays:
-            arrays["residual"] = stand_in
+            arrays["residual"] = surrogate
         if self.bias is not None:
             arrays["bias"] = torch.zeros(self.bias[0], dtype=self.bias[1], device=dy.device)
-        wanted = [name in self.sources for name in DIFFERENTIABLE]
-        arrays = {**arrays, "dy": dy, "dsum": dsum}
-        found = custom_ops.gradients(self.text, self.counted, wanted, arrays)
+        operator = pair_for(None, self.counted).backward
+        wanted = [name for name in self.sources if name is not None]
+        found = gradients(operator, self.text, wanted, arrays, surrogate, self.sum_dtype)
         return None, *[None if name is None else found[name] for name in self.sources]

@@ -1,0 +1,1 @@
+"""The custom operators that stand for the kernels in a compiled graph."""
