@@ -260,6 +260,22 @@ def test_an_operator_may_write_to_an_output_without_declaring_it(compiler):
     assert_same(factor.grad, 2 * anynorm.layer_norm(x, 64))
 
 
+@pytest.mark.slow
+def test_an_operator_may_write_to_the_output_of_a_norm_that_inductor_runs():
+    x, factor = (images(8, 64, seed=seed).requires_grad_() for seed in (0, 1))
+    norm = anynorm.convert(nn.LayerNorm(64), recompute=True)
+
+    @torch.compile(fullgraph=True)
+    def loss():
+        y = norm(x)
+        return (y @ (factor * double_undeclared(y.detach())).mT).sum()
+
+    loss().backward()
+
+    expected = 2 * nn.functional.layer_norm(x.double(), (64,)).sum(0).expand(8, 64)
+    torch.testing.assert_close(factor.grad, expected.float())
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_a_hidden_write_to_a_compiled_norms_input_raises(compiler):
     x, factor = (images(8, 64, seed=seed).requires_grad_() for seed in (0, 1))

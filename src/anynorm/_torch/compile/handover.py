@@ -65,8 +65,9 @@ def can_repeat(problem: Problem) -> bool:
 def run(problem: Problem, arrays: Arrays) -> None:
     """Add to `arrays` what a kernel would, from the operators of a device that has no kernels."""
     repeats = problem.request.recompute and can_repeat(problem)
-    with marks.marking(arrays["x"]) if repeats else nullcontext():
+    with marks.marking(arrays["x"]) if repeats else nullcontext([]) as marked:
         _run_conditioned(problem, arrays)
+    marks.review_in_backward(arrays["y"], marked)
 
 
 def _run_conditioned(problem: Problem, arrays: Arrays) -> None:
