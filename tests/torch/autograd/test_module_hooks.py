@@ -49,12 +49,12 @@ def test_the_hook_is_refused_where_it_would_see_other_gradients(norm):
     assert_has_stock_gradient(hooked(copy.deepcopy(norm)), exclude=[type(norm)])
 
 
-def test_the_hook_is_refused_around_a_fused_activation():
-    outer = nn.Sequential(anynorm.convert(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())))
-    outer.register_backward_hook(triple_first_gradient)
+def test_the_hook_is_refused_around_a_fused_activation(library):
+    model = anynorm.convert(nn.Sequential(library("timm.layers").BatchNormAct2d(4)))
+    model.register_backward_hook(triple_first_gradient)
 
     with pytest.raises(RuntimeError, match="register_backward_hook"):
-        gradient(outer)
+        model(images(3, 4, 5, 5).requires_grad_())
 
 
 def test_other_hooks_on_our_node_run():

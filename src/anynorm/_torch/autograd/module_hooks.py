@@ -8,23 +8,18 @@ that one is set, the kernels have run.
 from typing import Any
 
 from torch import nn
-from torch.autograd.function import BackwardCFunction
 
 from ..._plan.problem import Problem
+from ..classes import looks_like_a_norm, stock_class
 
 # PyTorch runs each of these as one node, whose gradients are those of the input, weight and bias.
 _SINGLE_NODES = ("batch_norm", "layer_norm", "group_norm")
+_PYTORCH_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
-def check_hooks_of(function: Any) -> None:
-    """Have the nodes of this `autograd.Function` check each hook that they are given."""
-    function._backward_cls.register_hook = _register_hook
-
-
-def _register_hook(node: Any, hook: Any) -> Any:
-    # PyTorch wraps a module's hook in an object that refers weakly to the module.
-    module = hook.module() if getattr(hook, "with_module", False) else None
-    if module is not None and _replaces_other_node(node.backward_pass.problem, module):
+def check_hook(node: Any, module: nn.Module) -> None:
+    """For a hook of `module` that is about to be set on one of our nodes."""
+    if _replaces_other_node(node.backward_pass.problem, module):
         raise RuntimeError(
             f"{type(module).__name__} has a hook from register_backward_hook, which gets the "
             "gradients of the module's last operator. That is now anynorm's "
@@ -32,16 +27,19 @@ def _register_hook(node: Any, hook: Any) -> Any:
             "Use register_full_backward_hook, or leave that norm stock with "
             "convert(model, exclude=...)"
         )
-    return BackwardCFunction.register_hook(node, hook)
 
 
 def _replaces_other_node(problem: Problem, module: nn.Module) -> bool:
     """Whether the stock form of `module` would have ended in a node with other gradients."""
-    inside = (each for each in module.modules() if each is not module)
-    converted = [each for each in inside if "_stock" in vars(type(each))]
+    converted = [each for each in module.modules() if each is not module and stock_class(each)]
     # A call of a norm function has no stock form, and neither has a masked norm.
     if not converted or problem.masked:
         return False
     is_plain = problem.activation is None and not problem.is_gated and not problem.scalars.offset
-    may_be_written_out = any(hasattr(each, "_adapter") for each in converted)
-    return may_be_written_out or not (is_plain and problem.request.function in _SINGLE_NODES)
+    is_single_node = is_plain and problem.request.function in _SINGLE_NODES
+    return not is_single_node or any(map(_is_written_out, converted))
+
+
+def _is_written_out(module: nn.Module) -> bool:
+    is_pytorchs = isinstance(module, _PYTORCH_NORMS) or hasattr(module, "track_running_stats")
+    return looks_like_a_norm(module) and not is_pytorchs

@@ -97,6 +97,6 @@ def _prepare_for_tracing(ctx: Any) -> None:
     ctx.traceable = ctx.backward_pass.traceable(ctx.held)
 
 
-module_hooks.check_hooks_of(_Norm)
+compat.before_module_hook(_Norm, module_hooks.check_hook)
 compat.before_compiled_autograd(_Norm, _prepare_for_tracing)
 _apply = compat.direct_apply(_Norm)

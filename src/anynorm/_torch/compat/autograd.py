@@ -41,6 +41,19 @@ def before_compiled_autograd(function: Any, prepare: Callable[[Any], None]) -> N
     function._compiled_autograd_key = staticmethod(key)
 
 
+def before_module_hook(function: Any, check: Callable[[Any, Any], None]) -> None:
+    """Call `check(node, module)` before a module's backward hook is set on a node of `function`."""
+
+    def register_hook(node: Any, hook: Any) -> Any:
+        # PyTorch wraps such a hook in an object that refers weakly to the module.
+        if getattr(hook, "with_module", False):
+            check(node, hook.module())
+        return torch.autograd.function.BackwardCFunction.register_hook(node, hook)
+
+    if node_class := getattr(function, "_backward_cls", None):
+        node_class.register_hook = register_hook
+
+
 class FunctionCall(NamedTuple):
     """A call of a Python `autograd.Function`."""
 

@@ -13,8 +13,7 @@ from ..._plan.spec import Shape, TensorSpec
 from .. import activations, compat, meta
 from ..allocation import run_in_model
 from ..recompute import hooks, marks, switch
-from . import outcomes
-from . import dynamo, handover, regions
+from . import dynamo, handover, outcomes, regions
 from .fusion import copies, groups, patterns, rules
 from .fusion.effects import Effects, order_mutations, reshapes_in_place, saved_results
 from .fusion.graph import operation, same_shape, value

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
@@ -18,10 +19,9 @@ from .. import compat, guards, tensors
 from ..operators import custom_ops
 from ..ranks.collectives import group_name
 from ..recompute import switch
-from . import outcomes
 from ..traced import check_traced
 from ..untraced import untraced
-from . import handover
+from . import handover, outcomes
 from .numpy_scalars import with_plain_numbers
 
 # A keyword of a module's node: whether the stock module keeps a copy of its input for backward.
@@ -30,15 +30,17 @@ COPIES_INPUT = "_copies_input"
 
 def record(function: str, values: Values, options: Arguments) -> Any:
     """Dynamo traces this in place of a call of the public `function`."""
-    return _record(norm, function, values, options)
+    return _record(None, function, values, options)
 
 
-def record_for_module(public: Callable[..., Any], values: Values, options: Arguments) -> Any:
+def record_for_module(
+    module: nn.Module, public: Callable[..., Any], values: Values, options: Arguments
+) -> Any:
     """The same for a module's call, of which `values` may be only the first few."""
-    return _record(module_norm, public.__name__, values, options)
+    return _record(module, public.__name__, values, options)
 
 
-def _record(node: Callable[..., Any], function: str, values: Values, options: Arguments) -> Any:
+def _record(module: nn.Module | None, function: str, values: Values, options: Arguments) -> Any:
     """A node's arguments and results may be only tensors and plain data."""
     entry = FUNCTIONS[function]
     # PyTorch 2.7's Dynamo cannot trace `zip` with `strict=False`.
@@ -53,7 +55,7 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
     plain = with_plain_numbers(arguments)
     if plain is None:
         return untraced(entry.public, **arguments)
-    if switch.is_on():
+    if switch.is_on(module):
         plain[RECOMPUTE] = True
     for keyword in activations.KEYWORDS:
         if callable(options.get(keyword)):
@@ -64,6 +66,7 @@ def _record(node: Callable[..., Any], function: str, values: Values, options: Ar
         plain["stats"]["count"] = stats.count if function == "normalize" else None
     if group is not None:
         plain["process_group"] = {"name": group_name(group)}
+    node = norm if module is None else module_norm
     found = node(function, **plain)
     if not options.get("return_stats"):
         return found
@@ -87,7 +90,7 @@ def norm(function: str, /, **plain: Any) -> Any:
 
 @torch.compiler.allow_in_graph
 def module_norm(function: str, /, **plain: Any) -> Any:
-    """The node of a module's norm. Traced further, it decides between the other two nodes' ways."""
+    """The node of a module's norm. Traced further, it decides whether Inductor runs the norm."""
     return _run(function, plain, None)
 
 

@@ -17,9 +17,6 @@ from ..records import EXCLUDED, RECORDS, Notes, Outcome, known_of, record_of
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 _SYNTAX = ("getattr", "L", "G", "_modules", "__self__")
 
-# A key of a node's `meta`. A norm that the back end has noted is not noted again when it is traced.
-IS_NOTED = "anynorm_is_noted"
-
 
 def is_excluded(node_meta: Mapping[str, Any]) -> bool:
     # Dynamo keys the modules around a node by their `id`, with "@" and a count for later calls.

@@ -10,9 +10,7 @@ from torch import nn
 
 from ..classes import EqualToStock, stock_class
 from .scope import add_scope, remove_scope
-
-# The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
-RECOMPUTES = "_anynorm_recomputes"
+from .switch import RECOMPUTES
 
 
 def mark(model: nn.Module, left: Container[nn.Module]) -> None:

@@ -1,13 +1,18 @@
 """Whether a norm that is called now is to be recomputed.
 
-An eager call asks `state.is_on`. A call in a graph asks `is_on()` once, while it is traced, and its
-node then carries the answer as the keyword `RECOMPUTE`. `convert(recompute=True)` and the back
-end's option do the same two things: they open a block in eager code, and flag the nodes of a graph.
+It is on inside a `recompute()` block, which `convert(recompute=True)` and the back end's option
+open too. A graph holds no block, so there each norm asks once, while it is traced, and its node
+carries the answer as the keyword `RECOMPUTE`.
 """
 
 import threading
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+
+from torch import nn
+
+# The attribute that `convert(recompute=True)` gives to modules. Pickles hold its name.
+RECOMPUTES = "_anynorm_recomputes"
 
 
 class _State(threading.local):
@@ -26,8 +31,10 @@ class _Tracing:
 state, _tracing = _State(), _Tracing()
 
 
-def is_on() -> bool:
-    return _tracing.blocks > 0 or state.is_on
+def is_on(module: nn.Module | None = None) -> bool:
+    """`module` is that of the norm. Under Dynamo, its model's call opens no block."""
+    is_flagged = module is not None and getattr(module, RECOMPUTES, False)
+    return is_flagged or _tracing.blocks > 0 or state.is_on
 
 
 class TracedBlock(AbstractContextManager[None]):

@@ -10,12 +10,10 @@ from torch.nn import Module
 from .... import functional
 from ...._arrays.recycling import RECYCLED_FROM
 from ...._backends import default_backend
-from ...._dispatch.request import RECOMPUTE
 from ...allocation import run_in_model
 from ...masks import blocks
 from ...masks.lookup import mask_option, masking
 from ...masks.registered import run_with_mask
-from ...recompute.models import RECOMPUTES
 from ...records import known_of, record_of
 from .inputs import run_in_training, stock_keeps_a_copy
 
@@ -51,13 +49,11 @@ def run_module_norm(
     if is_traced:
         from ...compile.dynamo import COPIES_INPUT, record_for_module  # It is slow to import.
 
-        if getattr(module, RECOMPUTES, False):
-            options[RECOMPUTE] = True
         if is_grad_enabled():
             if copies_input is None:
                 copies_input = stock_keeps_a_copy(module, function, args[0])
             options[COPIES_INPUT] = copies_input
-        return record_for_module(function, args, options)
+        return record_for_module(module, function, args, options)
     x, activation = args[0], options.get("activation")
     if activation not in known_of(module).noted:
         note(module, x, activation)
