@@ -49,7 +49,7 @@ def _fall_back(function: str, arguments: Arguments, arrays: Arrays) -> Any:
             stock_operators.run(problem, arrays, has_backend=lack is None)
         else:
             # Stock operators would use this rank's values alone. A dispatch mode can see ours.
-            from .compile import custom_ops
+            from .operators import custom_ops
 
             reason = custom_ops.fallback_reason(arrays, problem.request.backend)
             if reason and not arrays["x"].is_meta:
