@@ -138,3 +138,18 @@ def test_numbers_reach_a_routine_exactly():
     numbers = 0.1, -0.0, 5e-324, float("inf"), float("nan"), (), (3,), (1, (2.5, None)), 1 << 70
 
     assert repr(routine_of(*numbers)([1], {})) == repr((1, *numbers))
+
+
+def test_a_routine_is_named_after_its_function_and_has_the_names_of_its_parameters():
+    x = noise((3, 40))
+    out = np.empty_like(x)
+    anynorm.rms_norm(x, 40, eps=0.25, out=out)
+    out.flags.writeable = False
+
+    with pytest.raises(ValueError) as caught:
+        anynorm.rms_norm(x, 40, eps=0.25, out=out)
+
+    frames = traceback.extract_tb((caught.value.__context__ or caught.value).__traceback__)
+    [file_name] = [each.filename for each in frames if each.filename.startswith("<anynorm ")]
+    assert file_name.startswith("<anynorm rms_norm.")
+    assert "eps == 0.25" in "".join(linecache.getlines(file_name))

@@ -63,6 +63,7 @@ class Executor:
             name: raw.allocate(self.routine, spec) if name in as_raw else self.allocate(spec)
             for name, spec in job.fresh.items()
         }
+        self.routine.name(fresh)
         available = arrays | fresh
         arrays = {name: available[name] for name in job.views}
         if 0 in job.shape:

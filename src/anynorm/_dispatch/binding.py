@@ -75,6 +75,7 @@ class Binding:
         # The routine's variables: for each argument, and once they are guarded, for each operand.
         self.variables = dict(zip(keywords, routine.unpack(len(values), "values"), strict=True))
         self.variables |= {keyword: routine.read("options[{}]", keyword) for keyword in options}
+        routine.name(self.variables)
         self.arrays: Variables = {}
 
     def tracing(self) -> AbstractContextManager[None]:
@@ -141,7 +142,7 @@ class Binding:
         """Run the routine, which returns `result`, on the example. Cache it for `owner`, if any."""
         profile = partial(self.framework.profile, f"anynorm.{label}")
         is_profiling = self.framework.is_profiling(self.routine)
-        finish = partial(self.routine.function, result, is_profiling, profile)
+        finish = partial(self.routine.function, result, is_profiling, profile, label=label)
         entry = finish(guarded=True)
         fits = True
         try:
@@ -155,6 +156,7 @@ class Binding:
         return found if fits else finish(guarded=False)(self.values, self.options)
 
     def _guard_arrays(self, variables: Variables) -> dict[str, TensorSpec]:
+        self.routine.name({name: variables[name] for name in self.descriptions})
         specs = self.guard.arrays(self.framework, variables, self.examples, self.descriptions)
         for name, description in self.descriptions.items():
             self.arrays[name] = variables[name]
