@@ -67,7 +67,7 @@ def _missing_statistics(binding: Binding, call: Call, saved: Stats[Any] | None) 
     """Write the steps that make whatever the backward pass needs and `saved` lacks as an array."""
     if saved is None:
         return call.moments(binding.arrays)
-    if not call.problem.counted or "count" in binding.arrays:
+    if not call.problem.counting.is_array or "count" in binding.arrays:
         return {}
     if saved.count is None:
         return {"count": call.moments(binding.arrays)["count"]}
@@ -98,7 +98,7 @@ def _check_saved(problem: Problem, saved: Stats[Any], framework: Framework) -> N
             "saved has a count, so it was taken from an input, but this call uses the running "
             "statistics: pass the forward's own arguments, with training or use_input_stats"
         )
-    if problem.counted:
+    if problem.counting.is_array:
         if not (saved.count is None or isinstance(saved.count, Integral)):
             framework.describe("count", saved.count)  # It refuses what is no array.
     elif find_framework(saved.count):

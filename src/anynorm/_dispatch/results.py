@@ -33,7 +33,7 @@ def statistics(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: A
         count = apply(getattr, given, "count")
     elif problem.frozen:
         count = None
-    elif problem.masked:
+    elif problem.counting.varies:
         count = arrays["count"]
     elif problem.group is not None:
         count = apply(pytorch().plain_count, arrays["count"])

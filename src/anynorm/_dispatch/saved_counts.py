@@ -25,14 +25,14 @@ def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
     if problem.constant or (problem.group is None and (saved is None or saved.count is None)):
         return
     count = None if saved is None else routine.read("{}.count", binding.variables["saved"])
-    if not problem.counted:
+    if not problem.counting.is_array:
         routine.do("if {0} != {1}: {2}({0}, {1})", count, norm.count, _refuse)
         return
     device = call.executor.device
     if getattr(device, "type", device) != "cpu":
         return  # Reading a mask or an array of counts would make the host wait.
     own: Any = norm.count
-    if problem.masked:
+    if problem.has_mask:
         mask, shape = binding.arrays["mask"], problem.views["mask"].shape
         own = routine.call(_count_true, mask, shape, norm.shape, norm.axes)
     if problem.group is None:

@@ -41,6 +41,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .activations import Activation
+from .counting import Counting
 from .operands import RUNNING, STATISTICS, Pass
 from .spec import Shape, TensorSpec
 
@@ -104,7 +105,7 @@ class Running(NamedTuple):
     `var` is multiplied by `correction`. Then `running = (1 - momentum) * running + momentum * new`,
     in float64 and rounded once.
 
-    If `counted`, as under a mask, a `count` array gives each statistic its own Bessel's correction
+    If the count is an array, as under a mask, it gives each statistic its own Bessel's correction
     in place of `correction`. The average of the means then leaves out instances with no value, and
     that of the variances leaves out those with fewer than two. A channel with no instance left
     keeps its value.
@@ -112,21 +113,21 @@ class Running(NamedTuple):
 
     instances: int
     channels: int
-    values: int  # How many are behind each statistic, unless `counted`.
+    values: int  # How many are behind each statistic, unless the count is an array.
     mean: TensorSpec
     var: TensorSpec
-    counted: bool = False
+    counting: Counting
 
     @property
     def operands(self) -> tuple[str, ...]:
-        if self.counted:
+        if self.counting.is_array:
             return (*STATISTICS, *RUNNING, "count")
         return (*STATISTICS, *RUNNING)
 
     @property
     def correction(self) -> float:
         """Bessel's correction, from the biased variance to the unbiased one."""
-        return 1.0 if self.counted else bessel_correction(self.values)
+        return 1.0 if self.counting.is_array else bessel_correction(self.values)
 
 
 def bessel_correction(count: int) -> float:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from . import activations, norms, quantization
+from .counting import Counting
 from .dtypes import promote
 from .job import Formula, Job, Running, Scalars
 from .operands import (
@@ -47,7 +48,7 @@ class Problem:
         self.request, self.specs = request, specs
         self.norm = norms.define(request, x.shape)
         self.views = self._views(specs)
-        self.masked, self.has_out = "mask" in specs, "y" in specs
+        self.has_mask, self.has_out = "mask" in specs, "y" in specs
 
         # The statistics are given as `stats`, or frozen as running ones, or else computed.
         self.given = request.stats_centered is not None
@@ -55,14 +56,9 @@ class Problem:
         self.constant = self.given or self.frozen
         # Constant statistics are the same whatever other ranks or tiles hold.
         self.group = None if self.constant else request.process_group
-        # Whether the reduced axes continue beyond the input.
-        self.partial = self.group is not None or (request.is_tile and not self.constant)
-        # What a reduction of the input gives. A mask gives each statistic a count of its own.
-        self.statistics: tuple[str, ...] = STATISTICS
-        if self.masked and not self.constant:
-            self.statistics = (*STATISTICS, "count")
-        # Whether the count is an array, because the input's shape does not tell it.
-        self.counted = self.group is not None or "count" in self.statistics
+        self.counting = self._counting()
+        # What a reduction of the input gives.
+        self.statistics = (*STATISTICS, "count") if self.counting.varies else STATISTICS
 
         self.differentiable = tuple(name for name in DIFFERENTIABLE if name in specs)
         self.sum_dtype = reduce(promote, (specs[name].dtype for name in IN_SUM if name in specs))
@@ -92,7 +88,7 @@ class Problem:
     def needed_by_backward(self) -> tuple[str, ...]:
         """The operands and statistics of the forward pass that the backward pass reads."""
         present = {*self.specs, *STATISTICS}
-        if self.counted:
+        if self.counting.is_array:
             present.add("count")
         needs_z = self.activation is not None or "gate" in self.specs
         rules = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
@@ -101,7 +97,7 @@ class Problem:
     @property
     def passes_dy_to_residual(self) -> bool:
         """Whether the residual's gradient is the output's."""
-        return self.activation is None and not self.masked and "gate" not in self.specs
+        return self.activation is None and not self.has_mask and "gate" not in self.specs
 
     @property
     def sum_replaces_summands(self) -> bool:
@@ -140,7 +136,7 @@ class Problem:
         return name in self.specs and self.specs[name].shape == self.norm.input_shape
 
     def forward(self, *, keep_stats: bool = False) -> Job:
-        """If the input is `partial`, this job reads the statistics of the whole."""
+        """If the input is partial, this job reads the statistics of the whole."""
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
         fresh = {} if self.has_out else {"y": self.y}
         if self.request.return_sum:
@@ -149,7 +145,7 @@ class Problem:
             fresh["row_scale"] = dense(self.norm.stats_shape, "float32")
         if self.frozen:
             views |= {"mean": self.views["running_mean"], "var": self.views["running_var"]}
-        elif self.partial:
+        elif self.counting.is_partial:
             names = (*STATISTICS, "count") if self.norm.is_l2 else STATISTICS
             views |= self._views(self.statistics_specs(names))
         elif not self.given and (keep_stats or self._needs_statistics):
@@ -174,8 +170,9 @@ class Problem:
     def backward(self, specs: Specs, wanted: Collection[str]) -> Job:
         """`specs` describes the arrays as they are now: autograd may hand back other strides."""
         views = self._views(specs)
-        divides_by_count = "count" in self.statistics and not self.partial
-        if not (divides_by_count or (self.norm.is_l2 and (self.given or self.partial))):
+        is_partial = self.counting.is_partial
+        divides_by_count = self.counting.varies and not is_partial
+        if not (divides_by_count or (self.norm.is_l2 and (self.given or is_partial))):
             views.pop("count", None)
         if "output" in views:
             views = {n: v for n, v in views.items() if OPERANDS[n].saved != Saved.WITH_ACTIVATION}
@@ -219,7 +216,7 @@ class Problem:
         formula = Formula(
             step=step,
             center=norm.center,
-            constant=self.constant or (self.partial and step != "moments"),
+            constant=self.constant or (self.counting.is_partial and step != "moments"),
             activation=self.activation and self.activation.without_values(),
             has_offset=self.scalars.offset != 0,
             sum_dtype=self.sum_dtype,
@@ -280,8 +277,20 @@ class Problem:
     @property
     def _needs_statistics(self) -> bool:
         """A masked L2 norm passes its counts from one GPU kernel to the next in their array."""
-        is_masked_l2 = self.norm.is_l2 and self.masked
+        is_masked_l2 = self.norm.is_l2 and self.has_mask
         return self.request.return_stats or self.running is not None or is_masked_l2
+
+    def _counting(self) -> Counting:
+        counting = Counting.BY_SHAPE
+        if self.constant:
+            return counting
+        if self.has_mask:
+            counting |= Counting.MASK
+        if self.request.is_tile:
+            counting |= Counting.TILE
+        if self.group is not None:
+            counting |= Counting.RANKS
+        return counting
 
     def _gate_activation(self) -> activations.Activation | None:
         chosen = self.request.gate_activation
@@ -327,7 +336,8 @@ class Problem:
                 "running_mean and running_var are None, but must be given (or stats) when the "
                 "input's own statistics are not used"
             )
-        if self.request.training and not (self.given or self.partial) and self.norm.count == 1:
+        is_whole = not (self.given or self.counting.is_partial)
+        if self.request.training and is_whole and self.norm.count == 1:
             raise ValueError(
                 f"input has shape {self.norm.input_shape}, but must have more than 1 value per "
                 "channel when training"
@@ -348,11 +358,10 @@ class Problem:
         if self.constant or "running_mean" not in self.specs:
             return None
         statistics, count = math.prod(self.norm.stats_shape), self.norm.count
-        if statistics == 0 or (count == 0 and not self.partial):
+        if statistics == 0 or (count == 0 and not self.counting.is_partial):
             return None
         mean, var = (_check_writable(name, self.specs[name]) for name in RUNNING)
-        counted = self.masked or self.partial
-        return Running(statistics // mean.size, mean.size, count, mean, var, counted)
+        return Running(statistics // mean.size, mean.size, count, mean, var, self.counting)
 
 
 def _check_writable(name: str, spec: TensorSpec) -> TensorSpec:

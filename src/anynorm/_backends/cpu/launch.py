@@ -82,10 +82,12 @@ def update(
     framework: Framework,
     device: Any,
 ) -> None:
-    function = compiled.update((running.mean.dtype, running.var.dtype), running.counted)
+    function = compiled.update((running.mean.dtype, running.var.dtype), running.counting.is_array)
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     releases_gil = routine.evaluate("{} >= {}", sizes[0] * sizes[1], SMALL_CALL_VALUES)
-    correction = 1.0 if running.counted else routine.call(bessel_correction, running.values)
+    correction = (
+        1.0 if running.counting.is_array else routine.call(bessel_correction, running.values)
+    )
     routine.name({"releases_gil": releases_gil, **arrays})
     words = [routine.constant("UPDATE", function), releases_gil, *sizes, correction, momentum]
     _invoke(routine, HEAD.format + "4q2d", words, [arrays[n] for n in running.operands], framework)

@@ -33,7 +33,7 @@ def _replaces_other_node(problem: Problem, module: nn.Module) -> bool:
     """Whether the stock form of `module` would have ended in a node with other gradients."""
     converted = [each for each in module.modules() if each is not module and stock_class(each)]
     # A call of a norm function has no stock form, and neither has a masked norm.
-    if not converted or problem.masked:
+    if not converted or problem.has_mask:
         return False
     is_plain = problem.activation is None and not problem.is_gated and not problem.scalars.offset
     is_single_node = is_plain and problem.request.function in _SINGLE_NODES

@@ -228,7 +228,7 @@ def _run(activation: Activation | None, z: Tensor, slope: Any) -> Tensor:
 
 def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
     """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
-    shape, counted = arrays["x"].shape, problem.masked or problem.partial
+    shape, counted = arrays["x"].shape, problem.counting.is_array
     count: Any = arrays["count"] if counted else math.prod(shape[a] for a in problem.norm.axes)
     for name, statistic in zip(RUNNING, STATISTICS, strict=True):
         running, new = arrays[name], arrays[statistic]

@@ -76,7 +76,7 @@ def _has_stock_norm(problem: Problem, momentum: Any) -> bool:
         bool(problem.norm.axes)
         and problem.norm.channel_axis != 0
         and problem.specs["x"].size > 0
-        and not (problem.request.return_stats or problem.given or problem.masked)
+        and not (problem.request.return_stats or problem.given or problem.has_mask)
         and not isinstance(momentum, Tensor)
         and (not running or running[0] == running[1] == _parameter_dtype(problem))
     )

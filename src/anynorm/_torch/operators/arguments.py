@@ -82,7 +82,7 @@ def result_names(problem: Problem, with_statistics: bool) -> list[str]:
     """With statistics, an empty array stands for a sum that is not asked for."""
     names = ["y", "sum"] if with_statistics or problem.request.return_sum else ["y"]
     if with_statistics:
-        names += [*STATISTICS, "count"] if problem.counted else STATISTICS
+        names += [*STATISTICS, "count"] if problem.counting.is_array else STATISTICS
     return [*names, "row_scale"] if problem.scales_rows else names
 
 

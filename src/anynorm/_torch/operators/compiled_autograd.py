@@ -29,7 +29,7 @@ class TraceableBackward:
         """The `statistics` are what was kept apart from autograd's saved tensors."""
         self.text = to_json(problem, return_stats=True, sizes=sizes)
         self.saved = tuple(name for name in saving.kept if name not in statistics)
-        self.statistics, self.counted = statistics, problem.counted
+        self.statistics, self.counted = statistics, problem.counting.is_array
         self.surrogate = saving.surrogate
         self.sum_dtype = tensors.DTYPES[problem.sum_dtype]
         self.has_residual = "residual" in problem.specs

@@ -46,7 +46,7 @@ def run(problem: Problem, arrays: Arrays) -> None:
     if recomputes:
         operator = Recomputed.apply
     elif needs_statistics and not problem.scales_rows:
-        operator = pair_for(problem.group, problem.counted).forward
+        operator = pair_for(problem.group, problem.counting.is_array).forward
     found = operator(to_json(problem, needs_statistics, recompute=recomputes), *operands.values())
     arrays |= zip(result_names(problem, needs_statistics), found, strict=True)
     if problem.group is not None:

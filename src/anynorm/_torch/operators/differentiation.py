@@ -98,7 +98,7 @@ class Recomputed(torch.autograd.Function):
     def forward(ctx: Any, text: str, *operands: Any) -> Any:
         request, given = from_json(text), dict(zip(FORWARD_OPERANDS, operands, strict=True))
         problem = traced_problem(text, operands)
-        forward = pair_for(request.process_group, problem.counted).forward
+        forward = pair_for(request.process_group, problem.counting.is_array).forward
         receipt, total, mean, var, *counts = forward(text, *operands)
         given |= {"mean": mean, "var": var}
         if counts:

@@ -19,19 +19,19 @@ def dtypes(running: Running) -> dict[str, str]:
 
 def kernel(running: Running, interpreted: bool) -> Kernel:
     """The update as a kernel of its own, which averages over the instances."""
-    inputs = (*STATISTICS, "count") if running.counted else STATISTICS
+    inputs = (*STATISTICS, "count") if running.counting.is_array else STATISTICS
     context = Context(dict.fromkeys(inputs, "float64") | dtypes(running), "float64", interpreted)
     rows = dict.fromkeys(inputs, running.channels)
     tiling = sums.rows_of(running.instances, running.channels, rows, strides(running), "float64")
     sweep = Sweep("update", tiling, context)
 
     def terms(at: Tile) -> list[Value]:
-        count = at["count"] if running.counted else None
+        count = at["count"] if running.counting.is_array else None
         found = _terms(running, Moments(at["mean"], at["var"]), count)
         return [at.zero_outside(term) for term in found]
 
     totals = sweep.totals(terms)
-    if running.counted:
+    if running.counting.is_array:
         mean, var, with_mean, with_var = totals
         _move(sweep.first, [mean / with_mean, var / with_var, with_mean, with_var])
     else:
