@@ -28,6 +28,7 @@ KERNELS = """
 import importlib.resources, ml_dtypes, numpy as np, anynorm
 assert "site-packages" in anynorm.__file__
 assert importlib.resources.files(anynorm).joinpath("py.typed").is_file()
+assert importlib.resources.files(anynorm).joinpath("functional.pyi").is_file()
 anynorm.set_num_threads(2)
 for dtype in np.float32, np.float16, ml_dtypes.bfloat16:
     x = np.random.default_rng(0).standard_normal((3, 30, 61, 30)).astype(dtype)

@@ -1,5 +1,6 @@
 """What a type checker tells a user about a program that calls anynorm."""
 
+import ast
 import os
 import re
 import subprocess
@@ -123,3 +124,22 @@ def test_a_type_checker_accepts_everyday_calls_and_finds_mistakes(errors):
     assert {line: found for line, found in errors.items() if line not in REFUSED} == {}
     for line, codes in REFUSED.items():
         assert codes & set(errors.get(line, ())), (line, errors.get(line))
+
+
+def signatures(path):
+    """The name of each function in a file, with its parameters and their defaults."""
+    found = set()
+    for function in ast.parse(path.read_text()).body:
+        if isinstance(function, ast.FunctionDef):
+            arguments = function.args
+            keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
+            own = [(k.arg, ast.unparse(v)) for k, v in keywords if not k.arg.startswith("return_")]
+            names = [each.arg for each in arguments.args]
+            found.add((function.name, *names, *map(ast.unparse, arguments.defaults), *own))
+    return found
+
+
+def test_every_overload_in_the_stub_has_the_parameters_of_its_function():
+    source = Path(anynorm.functional.__file__)
+
+    assert signatures(source.with_suffix(".pyi")) == signatures(source) != set()

@@ -41,12 +41,12 @@ def to_meta(arguments):
 
 @every_case
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_composite_keeps_the_promise(name, dtype):
+def test_the_fallback_keeps_the_promise(name, dtype):
     check_through(watched, name, dtype)
 
 
 @pytest.mark.parametrize("activation", anynorm._plan.activations.BUILT_IN)
-def test_the_composite_has_every_activation(activation):
+def test_the_fallback_has_every_activation(activation):
     check_through(watched, "layer", activation=activation)
 
 
@@ -55,7 +55,7 @@ def test_the_composite_has_every_activation(activation):
     [noise(IMAGE, mean=1e6), noise(IMAGE) * np.float32(1e25), np.full(IMAGE, 200.3, "float32")],
     ids=["large mean", "squares overflow", "constant"],
 )
-def test_the_composite_takes_hard_inputs(x):
+def test_the_fallback_takes_hard_inputs(x):
     check(CPU, watched(anynorm.group_norm), input=x, num_groups=2)
 
 
@@ -103,17 +103,17 @@ def test_meta_tensors_get_the_shape_strides_and_dtype_of_real_ones(name):
     ],
     ids=lambda wrong: next(iter(wrong)),
 )
-def test_the_composite_raises_the_same_errors(wrong):
+def test_the_fallback_raises_the_same_errors(wrong):
     arguments = {"input": images(), "num_groups": 2} | wrong
     with pytest.raises((ValueError, TypeError)) as usual:
         anynorm.group_norm(**arguments)
-    with pytest.raises(usual.type) as composite:
+    with pytest.raises(usual.type) as fallback:
         anynorm.group_norm(**to_meta(arguments))
 
-    assert str(composite.value) == str(usual.value)
+    assert str(fallback.value) == str(usual.value)
 
 
-def test_the_composite_writes_to_out():
+def test_the_fallback_writes_to_out():
     x = images()
     expected = anynorm.group_norm(x, 2, backend="reference")
     with Operators():
@@ -129,7 +129,7 @@ def test_a_wrapper_subclass_sees_stock_operators():
     assert_close(y.b, anynorm.group_norm(b, 2, activation="silu", backend="reference"))
 
 
-def test_a_device_without_a_back_end_takes_the_composite(monkeypatch, fresh_calls):
+def test_a_device_without_a_back_end_takes_the_fallback(monkeypatch, fresh_calls):
     monkeypatch.delitem(_backends._DEFAULTS, "cpu")
     x = images(3, 4, 11, 2)
 
@@ -137,7 +137,7 @@ def test_a_device_without_a_back_end_takes_the_composite(monkeypatch, fresh_call
     assert_close(anynorm.group_norm(x, 2), anynorm.group_norm(x, 2, backend="reference"))
 
 
-def test_the_reason_for_the_composite_is_named():
+def test_the_reason_for_the_fallback_is_named():
     x = images()
     assert reason(x) is reason(torch.nn.Parameter(x)) is None
     assert reason(x.to("meta")) == "device meta has no back end"
