@@ -35,8 +35,8 @@ def small_tiles(monkeypatch, fresh_calls):
 
 
 @pytest.fixture
-def launched(request, monkeypatch):
-    """The names of the kernels that were interpreted, with every access of theirs checked.
+def launched(request, monkeypatch, fresh_calls):
+    """The names of the kernels that were launched. In the interpreter, every access is checked.
 
     An access must lie inside the array that it names. The interpreter runs one program after
     another, so it shows no race by itself: here no address may be written twice, or be written by
@@ -48,7 +48,19 @@ def launched(request, monkeypatch):
 
     names, accesses = [], {"load": [], "store": []}
     if request.config.getoption("device") != "cpu":
-        return None
+        compiled = device._compiled
+
+        def recording(sequence, place):
+            launch = compiled(sequence, place)
+
+            def record(*arguments):
+                names.extend(map(short_name, sequence.kernels))
+                launch(*arguments)
+
+            return record
+
+        monkeypatch.setattr(device, "_compiled", recording)
+        return names
 
     def watch(kind, mask_position):
         method = getattr(builder, f"create_masked_{kind}")
@@ -72,7 +84,7 @@ def launched(request, monkeypatch):
         assert np.diff(written[order]).all(), "an address is written twice"
         nearest = order[np.searchsorted(written[order], read).clip(max=written.size - 1)]
         assert not ((written[nearest] == read) & (writers[nearest] != readers)).any(), "a race"
-        names.append(kernel.code.name.removeprefix("anynorm_"))
+        names.append(short_name(kernel))
         for found in accesses.values():
             found.clear()
 
@@ -81,6 +93,10 @@ def launched(request, monkeypatch):
     watch("store", 2)
     monkeypatch.setattr(device, "_interpret", interpret)
     return names
+
+
+def short_name(kernel):
+    return kernel.code.name.removeprefix("anynorm_")
 
 
 def span(tensor):

@@ -93,7 +93,7 @@ def test_the_two_halves_of_a_backward_make_the_whole(backend, one_rank, launched
 
     # Only a weight that varies along the loop summed first needs a pass of its own.
     passes = 2 if sweep in ("layer", "layer-transposed", "channels-first") else 1
-    assert launched is None or launched.count("backward_apply") == passes
+    assert launched.count("backward_apply") == passes
 
 
 def test_one_launch_merges_uneven_and_empty_ranks(backend, one_rank, launched, monkeypatch):
@@ -114,7 +114,7 @@ def test_one_launch_merges_uneven_and_empty_ranks(backend, one_rank, launched, m
     assert (torch.as_tensor(stats.count) == 41).all()
     assert_close(stats.mean, x.mean(1))
     assert_close(stats.var, x.var(1), scale=1e6)
-    assert launched is None or launched[-3:] == ["merge_ranks", "forward", "merge_ranks"]
+    assert launched[-3:] == ["merge_ranks", "forward", "merge_ranks"]
 
 
 def test_a_saved_count_of_all_ranks_may_have_any_layout(backend, one_rank):

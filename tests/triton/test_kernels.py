@@ -151,15 +151,7 @@ def with_running_statistics(given):
     return given | {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
 
 
-def watched(launched):
-    """On a GPU, a test of which kernels ran is skipped from here on. It must not pass."""
-    if launched is None:
-        pytest.skip("only the interpreter's launches are watched")
-    return launched
-
-
 def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched, monkeypatch):
-    launched = watched(launched)
     for sweep, run, cache in (("batch", 2, 0), ("batch-last", 300, 1e9), ("batch-last", 301, 0)):
         monkeypatch.setattr(split, "CACHE_BYTES", cache)
         check(backend, batch_norm, **with_running_statistics(sweep_case(sweep, 2, run)[1]))
@@ -259,7 +251,7 @@ def test_a_long_row_is_read_again_in_backward(
 
     check(backend, fn, **given, return_sum=True, dsum=given["input"] / 2)
 
-    assert watched(launched) == ["forward", "backward", "merge_sums"]
+    assert launched == ["forward", "backward", "merge_sums"]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +266,7 @@ def test_a_broadcast_gradient_is_summed_in_the_kernel(
     check(backend, fn, **given)
 
     # Summing it afterwards would take the moments of a full-sized gradient.
-    assert sum(name in ("forward", "moments") for name in watched(launched)) == 1
+    assert sum(name in ("forward", "moments") for name in launched) == 1
 
 
 @pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])
