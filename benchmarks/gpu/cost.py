@@ -3,7 +3,7 @@
     python -m benchmarks.gpu.cost [CASE ...] [--target sm_89 | --target sm_90]
 
 It needs no GPU. A case is written as for `anynorm bench --case`, and may add `masked` or `ranks=N`.
-The exit status is 1 if a bound is broken. docs/gpu.md has the bounds and the method.
+The exit status is 1 if a bound is broken. docs/contributing/gpu.md has the bounds and the method.
 """
 
 import argparse

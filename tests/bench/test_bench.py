@@ -320,7 +320,7 @@ def test_the_goals_follow_the_vector_width():
     assert table_row(wide, "`plain` rows")[1:4] == ["≥ 1.8x", "1.88x", "met"]
     assert table_row(wide, "Cache- and memory")[2:5] == ["1.12x", "met", "2 of 2"]
     assert table_row(wide, "Memory-sized: time")[2:4] == ["1.00x", "met"]
-    assert table_row(goals(found), "`plain` rows")[1:4] == ["≥ 2.2x", "1.88x", "missed"]
+    assert table_row(goals.table(found), "`plain` rows")[1:4] == ["≥ 2.2x", "1.88x", "missed"]
 
 
 def test_a_run_records_the_variables_that_limit_instruction_sets(monkeypatch):

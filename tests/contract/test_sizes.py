@@ -136,3 +136,14 @@ def test_offsets_past_two_to_the_31_are_right(backend, axis):
         assert_close(end, expected.y)
     for end in (dx[:period], dx[-period:]):
         assert_close(end, expected.grads["input"], gradient=True)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_on_few_pixels_is_right(backend, training):
+    for samples, channels, pixels in [(3, 5, 2), (10, 7, 9), (300, 3, 4), (33, 40, 32)]:
+        x = noise((samples, channels, pixels), mean=3)
+        running = noise(channels, seed=1), abs(noise(channels, seed=2))
+        parameters = noise(channels, seed=3), noise(channels, seed=4)
+
+        check(backend, batch_norm, x, *running, *parameters, training, activation="relu")

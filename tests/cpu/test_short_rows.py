@@ -21,17 +21,6 @@ def test_batch_norm_sweeps_columns_if_it_has_few_pixels_and_more_samples():
     assert sweep_of(noise((5, 3, 2, 2)), residual=noise((5, 3, 1, 1))) == "rows"
 
 
-@pytest.mark.interpreter
-@pytest.mark.parametrize("training", [True, False])
-def test_batch_norm_on_few_pixels_is_right(backend, training):
-    for samples, channels, pixels in [(3, 5, 2), (10, 7, 9), (300, 3, 4), (33, 40, 32)]:
-        x = noise((samples, channels, pixels), mean=3)
-        running = noise(channels, seed=1), abs(noise(channels, seed=2))
-        parameters = noise(channels, seed=3), noise(channels, seed=4)
-
-        check(backend, batch_norm, x, *running, *parameters, training, activation="relu")
-
-
 @pytest.mark.only("cpu")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_sample_in_eval_mode_has_the_same_bits_in_rows_and_in_columns(backend, dtype):

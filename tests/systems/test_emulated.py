@@ -1,4 +1,4 @@
-"""Other systems give this one's bits, in emulators. docs/machines.md says what the tests need."""
+"""Other systems give this one's bits, in emulators. The manual says what the tests need."""
 
 import json
 import platform
