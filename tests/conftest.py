@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import random
 import sys
 import tempfile
 
@@ -11,6 +12,7 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.isolation import *  # noqa: E402, F403 (fixtures)
 from tests.support.machines import *  # noqa: E402, F403 (fixtures)
 
 from .support import Backend  # noqa: E402
@@ -29,6 +31,9 @@ def pytest_addoption(parser):
         "--kernel-cache",
         metavar="DIR",
         help="keep compiled kernels here from run to run, and not in a temporary folder",
+    )
+    parser.addoption(
+        "--shuffle", type=int, metavar="SEED", help="run the tests in this seed's random order"
     )
 
 
@@ -55,7 +60,14 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    items[:] = _without_unmarked_interpreter_tests(items)
+    seed = config.getoption("shuffle")
+    if seed is not None:
+        random.Random(seed).shuffle(items)
+
+
+def _without_unmarked_interpreter_tests(items):
     """Triton's interpreter is slow, so it takes only the tests, or parameters, marked for it.
 
     Those marked `interpreter(slow=True)` it takes in the slow set.
@@ -70,7 +82,7 @@ def pytest_collection_modifyitems(items):
             if all(mark.kwargs.get("slow") for mark in marks):
                 item.add_marker(pytest.mark.slow)
         kept.append(item)
-    items[:] = kept
+    return kept
 
 
 @pytest.fixture(scope="session")

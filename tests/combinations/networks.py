@@ -2,7 +2,6 @@
 
 import importlib
 from dataclasses import dataclass, replace
-from functools import cache
 
 import torch
 from torch import nn
@@ -57,7 +56,6 @@ class WrittenLayerNorm(nn.Module):
         return (normalized * self.weight).to(x.dtype)
 
 
-@cache
 def _registered(cls):
     anynorm.nn.register(cls)
     return cls

@@ -80,8 +80,6 @@ def test_each_of_the_six_functions_explains_every_option(name):
 def test_a_docstring_has_an_example_that_runs(name, monkeypatch):
     # The examples must leave no setting behind for other tests.
     monkeypatch.setattr("anynorm._backends.cpu.runtime.thread_count.chosen", None)
-    if name == "nn.register":
-        monkeypatch.setattr("anynorm._torch.convert.adapters._REGISTERED", {})
     text = PUBLIC.get(name, anynorm).__doc__ or ""
     example = doctest.DocTestParser().get_doctest(text, {"__name__": "example"}, name, None, 0)
     output = []

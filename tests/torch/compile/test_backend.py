@@ -16,11 +16,6 @@ FUSED = ("weight", "bias", "weight_offset", "pre_add", "return_sum", "residual",
 FUSED += ("pre_gate", "gate")
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 class Rewritten:
     """The back end, which keeps the graph that it made."""
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import anynorm
 from tests.torch.cases import images
 
-from .test_backend import fresh_dynamo, ln, rewritten, rms, wide  # noqa: F401
+from .test_backend import ln, rewritten, rms, wide
 
 X, ROW, SAMPLE = (2, 3, 5), (5,), (2, 1, 5)
 

@@ -24,11 +24,6 @@ from .test_backend import X, channels_last, gn, ln, outcome, rewritten
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 def compiled(model, **options):
     return torch.compile(model, backend="anynorm", fullgraph=True, options=options)
 

@@ -13,11 +13,6 @@ from tests.torch.cases import assert_same_step, images
 from .test_backend import Rewritten, channels_last, gn, llama, ln, rms
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 def written_out_layer_norm(x):
     deviation = x - x.mean(-1, keepdim=True)
     return deviation / (deviation.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt()

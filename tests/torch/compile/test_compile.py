@@ -27,11 +27,6 @@ from tests.torch.cases import (
 )
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 def compiled(function, compiler="aot_eager", **options):
     return torch.compile(function, backend=compiler, fullgraph=True, **options)
 

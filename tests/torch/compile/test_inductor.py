@@ -20,11 +20,6 @@ from tests.torch.cases import assert_same_step, exact_step, images, network, ste
 both_routes = pytest.mark.parametrize("route", ["convert", "back end"])
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 @pytest.fixture
 def traced(monkeypatch):
     """`traced(route, model)` compiles it, and `traced.kernels` counts the forward kernels."""

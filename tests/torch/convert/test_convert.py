@@ -44,11 +44,6 @@ def scale_forward(module, x):
     return anynorm.rms_norm(x, 7, module.gain, 0.1)
 
 
-@pytest.fixture(autouse=True)
-def empty_registry(monkeypatch):
-    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
-
-
 def test_convert_changes_classes_and_nothing_else_and_revert_is_exact():
     model = network().eval()
     before, state, y = classes(model), model.state_dict(keep_vars=True), model(X)

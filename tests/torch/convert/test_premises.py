@@ -57,12 +57,6 @@ class Flexible(Plain):
         return -y if self.is_negated else y
 
 
-@pytest.fixture(autouse=True)
-def empty_registry(monkeypatch):
-    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
-    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REFUSED", {})
-
-
 def registered(cls, *args):
     anynorm.nn.register(cls)
     stock = shaken(cls(*args))

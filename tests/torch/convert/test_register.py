@@ -46,11 +46,6 @@ class Config:
     width = 8
 
 
-@pytest.fixture(autouse=True)
-def empty_registry(monkeypatch):
-    monkeypatch.setattr(anynorm._torch.convert.adapters, "_REGISTERED", {})
-
-
 @pytest.mark.parametrize(
     ("stock", "words"),
     [(Textbook(8), "RMS norm"), (WrittenOut(Config), "layer norm"), (Unit(), "L2 norm")],

@@ -22,11 +22,6 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 

@@ -10,11 +10,6 @@ from tests.torch.cases import images
 from tests.torch.compile import test_backend as programs
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

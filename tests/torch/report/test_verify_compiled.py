@@ -11,11 +11,6 @@ from anynorm._torch.compile.fusion import rules
 from tests.torch.cases import images
 
 
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-
-
 def model():
     torch.manual_seed(0)
     return nn.Sequential(nn.Conv2d(6, 4, 1), nn.BatchNorm2d(4), nn.LeakyReLU(0.2), nn.Dropout())
