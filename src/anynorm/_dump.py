@@ -1,4 +1,4 @@
-"""`ANYNORM_DUMP_DIR`: a folder that receives the code that anynorm generates, for people to read."""
+"""`ANYNORM_DUMP_DIR`: a folder that receives the generated code, for people to read."""
 
 import hashlib
 import os
