@@ -86,13 +86,29 @@ def _run_conditioned(problem: Problem, arrays: Arrays) -> None:
         pivot = x.detach()[tuple(slice(1 if axis in norm.axes else None) for axis in range(x.ndim))]
         x = x - pivot
     largest = _LARGEST[problem.sum_dtype]
-    scale = largest / x.detach().abs().amax(norm.axes, keepdim=True).clamp(min=largest)
+    scale = largest / _magnitude(problem, x.detach()).clamp(min=largest)
     arrays["x"] = (x * scale).reshape(shape)
     if problem.running:
         _update_running(problem, arrays, pivot, scale)
         # The stock operator would move them towards the statistics of its own input.
         arrays |= {name: arrays[name].detach().clone() for name in RUNNING}
     stock_operators.run(problem, arrays, has_backend=False)
+
+
+def _magnitude(problem: Problem, x: Tensor) -> Tensor:
+    """The largest absolute value behind each statistic. A group's is given for each channel.
+
+    With channels last, a loop would have to gather a group's value, as it does the pivot. Inductor
+    does not vectorize a short loop with two gathers, and its scalar `exp` has other bits.
+    """
+    norm = problem.norm
+    within_group = None if norm.groups is None else norm.channel_axis + 1
+    spatial = [axis for axis in norm.axes if axis != within_group]
+    if within_group is None or not spatial:
+        return x.abs().amax(norm.axes, keepdim=True)
+    of_channels = x.abs().amax(spatial, keepdim=True)
+    # This equals an `expand`, which Inductor would turn back into a gather.
+    return of_channels.maximum(of_channels.amax(within_group, keepdim=True))
 
 
 def _update_running(problem: Problem, arrays: Arrays, pivot: Tensor | float, scale: Tensor) -> None:
