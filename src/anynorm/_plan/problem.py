@@ -20,7 +20,6 @@ from .operands import (
     PARAMETERS,
     RUNNING,
     STATISTICS,
-    SUMMANDS,
     SUMS,
     Extent,
     Pass,
@@ -98,38 +97,6 @@ class Problem:
     def passes_dy_to_residual(self) -> bool:
         """Whether the residual's gradient is the output's."""
         return self.activation is None and not self.has_mask and "gate" not in self.specs
-
-    @property
-    def sum_replaces_summands(self) -> bool:
-        """Whether backward can read the returned sum, in place of the input and any `pre_add`."""
-        return self.request.return_sum and "pre_gate" not in self.specs
-
-    def kept_for_backward(self, wanted: Collection[str]) -> tuple[str, ...]:
-        """The least that autograd must keep for the gradients of the `wanted` operands.
-
-        If the request allows it, the "output" is kept wherever that spares a large operand.
-        Whatever reads the output keeps it too, as a rule.
-        """
-        if self.is_gated:
-            return self.needed_by_backward
-        kept = list(self.needed_by_backward)
-        is_relu = self.request.activation in ("relu", "leaky_relu") and "slope" not in self.specs
-        may_keep_output = self.request.keeps_output and is_relu and self.scalars.slope >= 0
-        needs_x_hat = not self.constant or "weight" in wanted
-        if may_keep_output and (self.is_large("residual") or not needs_x_hat):
-            kept = [name for name in kept if OPERANDS[name].saved is Saved.ALWAYS] + ["output"]
-        if not needs_x_hat and (may_keep_output or self.activation is None):
-            kept = [name for name in kept if name not in SUMMANDS]
-        return tuple(kept)
-
-    def can_recompute(self, wanted: Collection[str]) -> bool:
-        """Whether the output can be made again in backward without keeping a large tensor more.
-
-        A residual may take the place of an output that would be kept.
-        """
-        kept = self.kept_for_backward(wanted)
-        has_residual = "residual" in kept or "output" in kept or not self.is_large("residual")
-        return "x" in kept and has_residual
 
     def is_large(self, name: str) -> bool:
         """Whether the operand `name` is given, and has the input's shape."""
