@@ -84,9 +84,10 @@ def private_uses(trees):
         elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             if re.match(r"(from|import) torch\b.*[. ]_[^_]", ast.unparse(node)):
                 found.append((name, ast.unparse(node)))
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if node.value in theirs or re.match(r"torch(\.\w+)*\._[^_]", node.value):
-                found.append((name, node.value))
+        elif isinstance(node, ast.Constant) and (
+            node.value in theirs or re.match(r"torch(\.\w+)*\._[^_]", str(node.value))
+        ):
+            found.append((name, node.value))
     return found
 
 

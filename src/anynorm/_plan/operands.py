@@ -69,7 +69,7 @@ OPERANDS = {
     "y": Role("out", Extent.INPUT),
     "row_scale": Role(None, Extent.STATISTIC),  # An output, in float32.
     "sum": Role(None, Extent.INPUT),
-    # The forward's `y`, where backward reads it: `Problem.kept_for_backward` says when.
+    # The forward's `y`, where backward reads it: `saving.py` says when.
     "output": Role("output", Extent.INPUT, _BACKWARD),
     "dy": Role("grad_output", Extent.INPUT, _BACKWARD),
     "dsum": Role("grad_sum", Extent.INPUT, _BACKWARD),
