@@ -1,6 +1,7 @@
 """`masked` makes a converted model's norms leave padding out."""
 
 import copy
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -130,11 +131,16 @@ def gradient_of_two_batches(model, run, first, second, around_backward):
     return x.grad
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
-@pytest.mark.parametrize("backward_has_a_block", [False, True])
-@pytest.mark.parametrize("compiled", [False, True])
+def checkpointed_cases():
+    """Compiling takes seconds, so the quick set compiles each kind of checkpoint only once."""
+    quick = {("reentrant", True), ("plain", False), ("own", True), ("reentrant in plain", True)}
+    for case in itertools.product(CHECKPOINTS, [False, True]):
+        yield pytest.param(*case, False)
+        yield pytest.param(*case, True, marks=() if case in quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "backward_has_a_block", "compiled"), list(checkpointed_cases()))
 def test_a_checkpointed_region_gets_its_own_mask_again(name, backward_has_a_block, compiled):
-    torch.compiler.reset()
     model = anynorm.convert(network()[2:])
     called = torch.compile(model, backend="anynorm") if compiled else model
 
