@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy src/anynorm/functional.py
 	$(BIN)/lint-imports
 
 demo: $(INSTALLED)
