@@ -17,9 +17,10 @@ from .emulators import run
 RUNTIMES = os.environ.get("ANYNORM_TEST_OPENMP", "libomp.so.5").split(os.pathsep)
 
 PRELOADED = """
-import json, os, torch, anynorm, programs
+import json, os, torch, anynorm
 from anynorm._backends.cpu import threads
 from anynorm._backends.cpu.runtime import openmp
+from tests.systems import programs
 
 torch.set_num_threads(3)
 before = set(os.listdir("/proc/self/task"))
@@ -53,7 +54,7 @@ def test_a_preloaded_runtime_that_binds_its_threads_is_the_one_shared(runtime, s
     variables = {
         "LD_PRELOAD": runtime,
         "KMP_AFFINITY": "granularity=fine,compact,1,0",
-        "PYTHONPATH": os.pathsep.join([os.path.dirname(programs.__file__), *sys.path]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     unbound = int(run(sys.executable, "-c", "import anynorm; print(anynorm.get_num_threads())"))
 
