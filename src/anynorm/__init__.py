@@ -53,7 +53,7 @@ __all__ = [
 ]
 
 
-_NEED_PYTORCH = ("convert", "masked", "recompute", "report", "revert", "verify")
+_NEED_PYTORCH = ("benchmark", "convert", "masked", "recompute", "report", "revert", "verify")
 
 
 def __dir__() -> list[str]:
@@ -65,6 +65,7 @@ def __dir__() -> list[str]:
 if _typing.TYPE_CHECKING:
     # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
     from . import nn as nn
+    from ._torch.benchmark.comparison import benchmark as benchmark
     from ._torch.convert.conversion import convert as convert
     from ._torch.convert.conversion import revert as revert
     from ._torch.masks.masked import masked as masked
@@ -81,9 +82,13 @@ else:
 
                 return nn
             case "convert" | "revert":
-                import anynorm.nn  # noqa: F401 (it gives the classes the names that pickles hold)
+                import anynorm.nn
 
                 from ._torch.convert import conversion as module
+            case "benchmark":
+                import anynorm.nn  # noqa: F401 (as for `convert`)
+
+                from ._torch.benchmark import comparison as module
             case "masked":
                 from ._torch.masks import masked as module
             case "recompute":

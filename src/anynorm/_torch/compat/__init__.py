@@ -11,6 +11,7 @@ it, or if the fallback itself needs its answer.
 # ruff: noqa: F403 (the files are one namespace, divided by subject)
 from .autograd import *
 from .compiler import *
+from .dynamo_state import *
 from .lookup import *
 from .modules import *
 from .tensors import *

@@ -2,25 +2,23 @@
 
 import copy
 import math
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..classes import checked, core_class, set_class, stock_class, unconverted
+from ..classes import checked, core_class, stock_class, unconverted
 from ..compat import Compiled, as_compiled, tree_leaves, tree_map
 from ..compile import outcomes
 from ..convert.conversion import replacement
 from ..convert.modules.fusing import DROPOUTS, FusingBlock
 from ..masks.lookup import refuse_mask
 from ..records import known_of
+from .borrowing import Classes, lent, same_random_numbers, set_up
 
 Results = dict[tuple[str, str], Tensor]  # By kind and name.
-Classes = dict[str, type]  # By the module's name.
 
 _KINDS = ("output", "gradient", "buffer")
 # The relative size of the noise, about a hundred float32 roundings. That is enough to flip a ReLU
@@ -74,7 +72,7 @@ def verify(model: nn.Module, *inputs: Any, **keywords: Any) -> str:
     compiled = [part for part in map(as_compiled, model.modules()) if part is not None]
     if compiled:
         # A copy would lose its compiled code, or run it on the original's parameters.
-        with _lent(model, {}):
+        with lent(model, {}):
             found = _run(model, inputs, keywords)
         subject = _compiled_subject(model, norms, compiled)
     elif norms:
@@ -162,9 +160,9 @@ def _trial(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
             with torch.inference_mode(False):
                 model = copy.deepcopy(model)
         except (AssertionError, RuntimeError, TypeError):  # As sharded and pruned models raise.
-            undo.enter_context(_lent(model, classes))
+            undo.enter_context(lent(model, classes))
         else:
-            _prepare(model, classes)
+            set_up(model, classes)
         for module in model.modules():
             if isinstance(module, DROPOUTS) and module.training and module.p:
                 # A mask is drawn in memory order, which a converted instance norm may change.
@@ -175,39 +173,8 @@ def _trial(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
 @contextmanager
 def _uncompiled(model: nn.Module, classes: Classes) -> Iterator[nn.Module]:
     """The model itself with these classes, and with `torch.compile` out of effect."""
-    with torch.compiler.set_stance("force_eager"), _lent(model, classes):
+    with torch.compiler.set_stance("force_eager"), lent(model, classes):
         yield model
-
-
-def _prepare(model: nn.Module, classes: Classes) -> None:
-    for name, cls in classes.items():
-        set_class(model.get_submodule(name), cls)
-    for parameter in model.parameters():
-        parameter.grad = None
-
-
-@contextmanager
-def _lent(model: nn.Module, classes: Classes) -> Iterator[None]:
-    """Give the model these classes, and afterwards its present ones, gradients and buffers back."""
-    present = [(module, core_class(type(module))) for module in model.modules()]
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    buffers = [
-        (module, name, buffer, buffer.detach().clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    try:
-        _prepare(model, classes)
-        yield
-    finally:
-        for module, cls in present:
-            if core_class(type(module)) is not cls:
-                set_class(module, cls)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for module, name, buffer, values in buffers:
-            buffer.data.copy_(values)
-            setattr(module, name, buffer)
 
 
 def _make_contiguous(module: nn.Module, args: Any) -> Any:
@@ -226,7 +193,7 @@ def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
             leaves[f"input {len(leaves)}"] = x.requires_grad_()
         return x if value.is_leaf else x.clone()
 
-    with torch.inference_mode(False), torch.enable_grad(), _same_random_numbers(model):
+    with torch.inference_mode(False), torch.enable_grad(), same_random_numbers(model):
         args, kwargs = tree_map(duplicate, (inputs, keywords))
         leaves |= {name: p for name, p in model.named_parameters() if p.requires_grad}
         outputs = [y for y in tree_leaves(model(*args, **kwargs)) if isinstance(y, Tensor)]
@@ -248,21 +215,6 @@ def _run(model: nn.Module, inputs: Any, keywords: Any) -> Results:
 def _local(tensor: Any) -> Tensor:
     """This rank's part of a tensor that is spread over ranks."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-@contextmanager
-def _same_random_numbers(model: nn.Module) -> Iterator[None]:
-    """Restore Python's, NumPy's and PyTorch's generators, so that each run draws the same values.
-
-    Models use all three: wav2vec2, for example, masks its input with NumPy's.
-    """
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng({p.device.index for p in model.parameters() if p.is_cuda}):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 @contextmanager
