@@ -1,10 +1,12 @@
 """Whole models with and without anynorm, in eager mode and under Inductor.
 
     python -m benchmarks.models [--seconds S | --minutes M] [--no-compile | --no-inductor]
-                                [--only CONTENDER,...] [--freezing] [--memory] [--wait] [FILTER ...]
+                                [--only CONTENDER,...] [--freezing] [--memory] [--wait]
+                                [--warm] [FILTER ...]
 
 With filters, such as `mobilenet resnet-50`, only the rows whose title contains one of them run.
-`--memory` gives another table, of `recompute`, which memory.py describes.
+`--memory` gives another table, of `recompute`, which memory.py describes. With `--warm` the
+contenders' allocator keeps freed memory, so that no step has page faults.
 
 Each contender has a process of its own, and its output is checked against the first one's before
 any is timed. They then take turns, in an order that reverses with every round, so drift cancels. A
@@ -16,43 +18,22 @@ measured on Linux only.
 
 import argparse
 import itertools
-import math
 import os
 import statistics
 import sys
 import time
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from anynorm._bench.process import HAS_WARM, WARM_ALLOCATOR
+from anynorm._torch.benchmark import timing
 
 from . import memory
 from .cases import CASES, SLOWEST
 from .contenders import CONTENDERS, Process, peak_megabytes, set_up, take_turn
-
-MIN_ROUNDS = 6  # The fewest that give a 95% interval.
-NARROW = 0.01  # An interval's width, relative to its median.
-
-
-class SpeedUp(NamedTuple):
-    low: float
-    median: float
-    high: float
-
-    @classmethod
-    def of(cls, ratios):
-        """The interval is the sign test's, which assumes no distribution."""
-        n, ordered = len(ratios), sorted(ratios)
-        tails = itertools.accumulate(math.comb(n, k) for k in range(n))
-        skipped = next(k for k, tail in enumerate(tails) if 40 * tail > 2**n) - 1
-        return cls(ordered[skipped], statistics.median(ordered), ordered[-1 - skipped])
-
-    def __str__(self):
-        return f"{self.median:.3f}x ({self.low:.3f} to {self.high:.3f})"
 
 
 def validate(case, outputs):
@@ -63,28 +44,14 @@ def validate(case, outputs):
             raise SystemExit(f"{case}: the output of {contender} is {error:.1e} from {first}'s")
 
 
-def speed_ups(contenders, times):
-    """Of each contender whose baseline ran."""
-    return {
-        each.name: SpeedUp.of(np.divide(times[each.baseline], times[each.name]))
-        for each in contenders
-        if each.baseline in times
-    }
-
-
 def measure(contenders, processes, end):
-    """Each contender's time in each round."""
-    times = {name: [] for name in processes}
-    order = list(processes)
-    for rounds in itertools.count(1):
-        for name in order:
-            times[name].append(processes[name].ask(take_turn))
-        order.reverse()
-        if rounds >= MIN_ROUNDS:
-            results = speed_ups(contenders, times).values()
-            is_narrow = all(each.high - each.low < NARROW * each.median for each in results)
-            if is_narrow or time.perf_counter() > end:
-                return times
+    """Each contender's time in each round, and the speed-up of each whose baseline ran."""
+    baselines = {each.name: each.baseline for each in contenders}
+    turns = {name: partial(process.ask, take_turn) for name, process in processes.items()}
+    for rounds, times in enumerate(timing.rounds(turns), start=1):
+        is_late = rounds >= timing.SIGN_TEST_ROUNDS and time.perf_counter() > end
+        if is_late or timing.are_narrow(times, baselines):
+            return times, timing.speed_ups(times, baselines)
 
 
 def verdict(target, results):
@@ -112,8 +79,7 @@ def timings(case, contenders, arguments, deadline, processes):
     if arguments.wait:
         print(f"Press Enter to time {case}.", file=sys.stderr, flush=True)
         input()
-    times = measure(contenders, processes, deadline or time.perf_counter() + arguments.seconds)
-    return times, speed_ups(contenders, times)
+    return measure(contenders, processes, deadline or time.perf_counter() + arguments.seconds)
 
 
 def row(case, contenders, processes, arguments, deadline):
@@ -179,6 +145,7 @@ def argument_parser():
         "--memory", action="store_true", help="memory with recompute; --seconds 0 times nothing"
     )
     parser.add_argument("--wait", action="store_true", help="set a row up, then wait for Enter")
+    parser.add_argument("--warm", action="store_true", help="use the warm allocator (glibc only)")
     return parser
 
 
@@ -208,6 +175,10 @@ def main():
         parser.error("no row matches; the rows are: " + "; ".join(map(str, known)))
     if arguments.memory and arguments.minutes:
         parser.error("--memory takes --seconds, not --minutes")
+    if arguments.warm and not HAS_WARM:
+        parser.error("--warm needs glibc")
+    if arguments.warm:
+        os.environ.update(WARM_ALLOCATOR)  # The contenders' processes read it as they start.
     if arguments.freezing:
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
 

@@ -1,11 +1,14 @@
-"""The models that are timed, and what one step of each task is.
+"""The models that are timed.
 
 Weights are random, so nothing is downloaded.
 """
 
-import copy
+import itertools
+import os
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -13,7 +16,6 @@ from torch import nn
 
 import examples.model_libraries  # noqa: F401 (it makes timm, diffusers and MONAI importable)
 
-NEW_TOKENS = 8
 SLOWEST = 0.98  # The least speed-up that any contender should have over its baseline.
 
 
@@ -23,7 +25,7 @@ class Case(NamedTuple):
     name: str
     build: Callable[[], nn.Module]
     shape: tuple[int, ...]
-    task: str  # A key of TASKS.
+    task: str  # A key of `tasks.TASKS`.
     channels_last: bool = False
     target: float = SLOWEST  # The speed-up over stock that the better contender should reach.
     inductor_target: float = SLOWEST  # The same with Inductor, over Inductor alone.
@@ -86,6 +88,55 @@ def vae_decoder():
     return Decoder(4, 3, ("UpDecoderBlock2D",) * 4, (32, 64, 128, 128))
 
 
+def mlp(norm, width=256, depth=4):
+    blocks = ((nn.Linear(width, width), norm(width), nn.ReLU()) for _ in range(depth))
+    return nn.Sequential(*(layer for block in blocks for layer in block), nn.Linear(width, 10))
+
+
+class NnUNet(nn.Module):
+    """A 3D U-Net with the blocks of nnU-Net: convolution, instance norm and leaky ReLU."""
+
+    def __init__(self, widths=(16, 32, 64)):
+        super().__init__()
+
+        def block(inputs, outputs, stride=1):
+            conv = nn.Conv3d(inputs, outputs, 3, stride, padding=1)
+            norm = nn.InstanceNorm3d(outputs, affine=True)
+            return nn.Sequential(conv, norm, nn.LeakyReLU(inplace=True))
+
+        def stage(inputs, outputs, stride=1):
+            return nn.Sequential(block(inputs, outputs, stride), block(outputs, outputs))
+
+        levels = list(itertools.pairwise(widths))
+        self.stem, self.head = stage(1, widths[0]), nn.Conv3d(widths[0], 2, 1)
+        self.down = nn.ModuleList(stage(fine, coarse, stride=2) for fine, coarse in levels)
+        self.up = nn.ModuleList(nn.ConvTranspose3d(coarse, fine, 2, 2) for fine, coarse in levels)
+        self.merge = nn.ModuleList(stage(2 * fine, fine) for fine, _ in levels)
+
+    def forward(self, x):
+        x, skips = self.stem(x), []
+        for down in self.down:
+            skips.append(x)
+            x = down(x)
+        for up, merge in zip(reversed(self.up), reversed(self.merge), strict=True):
+            x = merge(torch.cat([up(x), skips.pop()], 1))
+        return self.head(x)
+
+
+def yolo11n():
+    """Ultralytics' own model.
+
+    Unless it is told otherwise, importing that package looks hosts up, turns telemetry on, allows
+    itself to install packages, writes settings to the home folder, and asks for a single thread.
+    """
+    with tempfile.TemporaryDirectory() as settings:
+        os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=settings)
+        os.environ.update(YOLO_VERBOSE="0", OMP_NUM_THREADS=str(torch.get_num_threads()))
+        from ultralytics.nn.tasks import DetectionModel
+
+        return DetectionModel("yolo11n.yaml", verbose=False)
+
+
 def timm_model(name):
     import timm
 
@@ -116,37 +167,17 @@ CASES = [
     ),
     Case("MONAI UNet", monai_unet, (1, 1, 64, 64, 64), "training", share=5),
     timm_case("ResNet-50", "resnet50", 16, "training", target=1.12, share=18),
+    Case("nnU-Net", NnUNet, (1, 1, 64, 64, 64), "inference", share=2),
+    Case("nnU-Net", NnUNet, (1, 1, 64, 64, 64), "training", share=5),
+    *(
+        Case(f"MLP with {norm.__name__}", partial(mlp, norm), (batch, 256), task)
+        for norm in (nn.LayerNorm, nn.BatchNorm1d)
+        for task in ("inference", "training")
+        for batch in (1, 128)
+        # One sample has no batch statistics.
+        if (norm, task, batch) != (nn.BatchNorm1d, "training", 1)
+    ),
 ]
-
-
-def training(model, x):
-    def step():
-        y = model(x)
-        y.square().mean().backward()
-        model.zero_grad()
-        return y.detach()
-
-    return step
-
-
-def inference(model, x):
-    return torch.no_grad()(lambda: model(x))
-
-
-@torch.no_grad()
-def decoding(model, prompt):
-    """Each step decodes one fixed token. The prompt before them is not timed."""
-    start = getattr(model, "_orig_mod", model)(prompt).cache
-
-    def steps():
-        while True:
-            # Cropping the cache would change its strides, and so compile the model once more.
-            cache = copy.deepcopy(start)
-            for token in prompt[0, :NEW_TOKENS].tolist():
-                yield model(torch.tensor([[token]]), cache=cache).logits
-
-    return torch.no_grad()(steps().__next__)
-
-
-# Each takes a model and its input, and returns a function that runs one step and gives its output.
-TASKS = {"training": training, "inference": inference, "decoding": decoding}
+# pip install --no-deps --target .venv/model-libraries ultralytics opencv-python-headless
+if find_spec("ultralytics"):
+    CASES.append(Case("YOLO11n", yolo11n, (8, 3, 320, 320), "training", target=1.05, share=6))

@@ -6,22 +6,20 @@ to the system: that can double the stock model's time.
 
 import multiprocessing
 import os
-import re
 import signal
 import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import anynorm
+from anynorm._torch.benchmark.memory import Peak
+from anynorm._torch.benchmark.steps import tensors_in
+from anynorm._torch.benchmark.timing import time_steps
 
-from .cases import TASKS
-
-TURN_SECONDS = 0.06  # A turn is one step, or as many as fill this time.
+from .tasks import TASKS
 
 
 class Contender(NamedTuple):
@@ -91,28 +89,17 @@ def set_up(case, contender):
         )
     set_step(TASKS[case.task](model, x))
     # A second step, because the first may have another graph.
-    return torch.stack([_step(), _step()]).numpy()
+    outputs = tensors_in([_step(), _step()])
+    return torch.cat([y.detach().flatten() for y in outputs]).numpy()
 
 
 def take_turn():
     """The seconds that a step takes. Of several, the first has cold caches: hence the median."""
-    times = []
-    while sum(times) < TURN_SECONDS:
-        start = time.perf_counter()
-        _step()
-        times.append(time.perf_counter() - start)
-    return statistics.median_low(times)
+    return statistics.median_low(time_steps(_step))
 
 
 def peak_megabytes():
-    """From the system's count: PyTorch's profiler would not see a buffer that anynorm reuses."""
-    anynorm.empty_cache()  # It trims the C library's heap too.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
-    before = peak_resident_bytes()
+    peak = Peak()
     for _ in range(2):  # The second step meets the buffers that the first has left idle.
         _step()
-    return (peak_resident_bytes() - before) / 1e6
-
-
-def peak_resident_bytes():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
+    return peak.rise() / 1e6

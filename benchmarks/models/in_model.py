@@ -23,7 +23,7 @@ import anynorm
 from anynorm._backends.cpu.launch import compiled
 from anynorm._bench.process import HAS_WARM, WARM_ALLOCATOR
 
-from .cases import LAST, Case, timm_model, training
+from .cases import LAST, Case, timm_model
 
 WARM_UP_ROUNDS = 2
 
@@ -79,6 +79,12 @@ def remove_norms(model):
     return model
 
 
+def train(model, x):
+    """It needs nothing of anynorm's, so that the script can measure older versions too."""
+    model(x).square().mean().backward()
+    model.zero_grad()
+
+
 def measure(case, rounds, kernels):
     """The lower quartile of each quantity over the rounds, in seconds, and the number of norms."""
     stock, x = case.model_and_input()
@@ -95,7 +101,7 @@ def measure(case, rounds, kernels):
         kernels.seconds = forwards.seconds = 0.0
         for name, model in models.items():
             watch = Stopwatch()
-            watch.wrap(training(model, x))()
+            watch.wrap(train)(model, x)
             samples[name].append(watch.seconds)
         samples["kernels"].append(kernels.seconds)
         samples["forward outside"].append(forwards.seconds - forward_kernels[-1])

@@ -19,8 +19,9 @@ from torch.utils.checkpoint import checkpoint
 import anynorm
 from anynorm._bench.process import HAS_WARM
 
-from .cases import LAST, Case, monai_unet, timm_case, training, vae_decoder
+from .cases import LAST, Case, monai_unet, timm_case, vae_decoder
 from .contenders import Contender, Process, peak_megabytes, set_step
+from .tasks import whole_model
 
 LONGEST = 1.08  # The most that a step may take with `recompute`, over one without.
 
@@ -115,7 +116,7 @@ def set_up(row, contender):
         if parameter.grad is not None:
             digest.update(parameter.grad.contiguous().numpy())
     model.zero_grad()
-    set_step(training(run, x))
+    set_step(whole_model(run, x))
     return kept_bytes(run, x), digest.digest()
 
 
