@@ -53,12 +53,12 @@ class ModelState:
     """The class, the dictionary of attributes and the record that each module has now."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = [
+        self._states = [
             (each, type(each), vars(each), record_of(each)) for each in model.modules()
         ]
 
     def install(self) -> None:
-        for module, cls, attributes, record in self._modules:
+        for module, cls, attributes, record in self._states:
             object.__setattr__(module, "__class__", cls)
             object.__setattr__(module, "__dict__", attributes)
             RECORDS[id(module)] = record
@@ -66,7 +66,7 @@ class ModelState:
     def install_copy(self, copy: Callable[[Any], Any] = lambda value: value) -> None:
         """Install it with new dictionaries and records, so that changes to them do not reach it."""
         self.install()
-        for module, _, attributes, _ in self._modules:
+        for module, _, attributes, _ in self._states:
             RECORDS[id(module)] = Record()
             if not isinstance(module, torch.jit.ScriptModule):  # Its attributes are in C++.
                 copied = {name: copy(value) for name, value in attributes.items()}

@@ -94,7 +94,8 @@ class _CloningTensors(TorchFunctionMode):
             return func(*args, **kwargs or {})
         tensor = args[0]
         if nn.parameter.is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+            lazy: Any = type(tensor)
+            return lazy(tensor.requires_grad, tensor.device, tensor.dtype)
         clone = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         vars(clone).update(vars(tensor) | vars(clone))
         return clone if tensor.is_leaf else clone.clone()  # Only then may a model write to it.
