@@ -39,7 +39,7 @@ forks = int(_may_be_a_fork())
 
 
 @cache
-def _madvise() -> Callable[[int, int, int], int]:
+def madvise() -> Callable[[int, int, int], int]:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return prototype(("madvise", ctypes.CDLL(None)))
 
@@ -48,7 +48,7 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
     # Fresh pages read as zero. Memory in use before has had its faults, and is spared the call.
     if sys.platform == "linux" and not ctypes.c_int64.from_address(address + nbytes - 64).value:
         skip = -address % mmap.PAGESIZE
-        _madvise()(address + skip, nbytes - skip, mmap.MADV_HUGEPAGE)
+        madvise()(address + skip, nbytes - skip, mmap.MADV_HUGEPAGE)
 
 
 def allowed_cores() -> int:

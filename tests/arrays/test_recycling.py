@@ -246,7 +246,7 @@ def test_emptying_the_cache_frees_what_is_idle_and_spares_the_rest():
 
 
 @pytest.mark.parametrize("route", ["convert", "compile"])
-def test_a_model_recycles_only_in_training(route):
+def test_a_model_recycles_nothing(route):
     model = torch.nn.LayerNorm(256)
     model = (
         anynorm.convert(model) if route == "convert" else torch.compile(model, backend="anynorm")
@@ -255,8 +255,8 @@ def test_a_model_recycles_only_in_training(route):
     with torch.no_grad():
         model(tensor())
     assert pooled_megabytes() == 0
-    model(tensor())
-    assert pooled_megabytes() == 1
+    model(tensor().requires_grad_()).backward(tensor())
+    assert pooled_megabytes() == 0
 
 
 def test_threads_never_get_the_same_buffer(backend):

@@ -18,6 +18,7 @@ from .protocol import Arrays, Description, check_dtype, wrong_type
 
 NAME = "NumPy array"
 ADDRESS, LENGTH, STRIDES = "{}.ctypes.data", "len({})", "{}.strides"
+MAY_BE_READ_ONLY = "not {}.flags.writeable"
 
 _CACHE_LINE = 64
 # NumPy aligns to 16 bytes, so every other vector would straddle two cache lines. Below this size,
@@ -91,7 +92,8 @@ def is_fixed_vector(example: np.ndarray) -> bool:
     return False
 
 
-def allocate(routine: Routine, spec: TensorSpec, device: Any) -> Variable:
+def allocate(routine: Routine, spec: TensorSpec, device: Any, recycles: bool) -> Variable:
+    """Only PyTorch's models do without recycling."""
     return routine.call(_empty, spec.shape, _byte_strides(spec), dtype_of(spec.dtype), spec.nbytes)
 
 

@@ -66,6 +66,7 @@ class Framework(Protocol):
     ADDRESS: str  # That of the first element.
     LENGTH: str  # Of an array with one axis.
     STRIDES: str
+    MAY_BE_READ_ONLY: str  # Unless this is true, `check_writable` accepts the array.
 
     def stride_unit(self, dtype: str) -> int:
         """What `STRIDES` gives for a stride of one element."""
@@ -83,7 +84,7 @@ class Framework(Protocol):
     def is_profiling(self, routine: Routine) -> Variable | bool:
         """Whether the library's profiler may be running."""
 
-    def allocate(self, routine: Routine, spec: TensorSpec, device: Any) -> Variable:
+    def allocate(self, routine: Routine, spec: TensorSpec, device: Any, recycles: bool) -> Variable:
         """`empty`, for a spec that may be symbolic."""
 
     # Running a call.

@@ -14,7 +14,6 @@ the last one. Any of them may therefore be idle at any time, and two bounds appl
 import os
 import threading
 from abc import ABC, abstractmethod
-from contextvars import ContextVar
 from typing import Any
 
 from .. import _system
@@ -26,10 +25,6 @@ RECYCLED_FROM = 1 << 20
 DEFAULT_POOL_MB = 1024
 # Without a little room above the most in use, a training step evicts what the next one needs.
 _HEADROOM = 1.03
-
-# True inside a model that records no gradients. Its outputs die young, and their buffers would then
-# lie idle during the convolutions or matrix products at which such a model's memory peaks.
-suspended = ContextVar("anynorm's recycling is suspended", default=False)
 
 
 class Buffer(ABC):
@@ -108,7 +103,7 @@ def take(kind: type[Buffer], shape: Shape, strides: Shape, dtype: Any, nbytes: i
     global _is_taking
     # A signal handler or a finalizer may call a norm in the middle of this function. A buffer that
     # has been chosen still looks idle then, so such a call must stay out of the pool.
-    if suspended.get() or _is_taking:
+    if _is_taking:
         return None
     with _lock:
         try:

@@ -40,6 +40,7 @@ class Executor:
             self.backend.check(framework, device)
         self.needs_static = self.backend is None or not self.backend.SYMBOLIC_SIZES
         self.routine = Routine(static or self.needs_static)
+        self.recycles = True  # Whether large outputs may get recycled memory.
 
     @property
     def reads_on_host(self) -> bool:
@@ -81,7 +82,7 @@ class Executor:
         return fresh
 
     def allocate(self, spec: TensorSpec) -> Variable:
-        return self.framework.allocate(self.routine, spec, self.device)
+        return self.framework.allocate(self.routine, spec, self.device, self.recycles)
 
     def assign(self, target: Variable, source: Variable) -> None:
         self.routine.call(self.framework.assign, target, source)

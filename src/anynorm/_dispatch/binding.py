@@ -134,6 +134,7 @@ class Binding:
         return call
 
     def bind(self, problem: Problem) -> Call:
+        self.executor.recycles = not problem.request.in_model
         if problem.group is None:
             return Call(problem, self.executor)
         return pytorch().DistributedCall(problem, self.executor)
@@ -142,8 +143,9 @@ class Binding:
         """Run the routine, which returns `result`, on the example. Cache it for `owner`, if any."""
         profile = partial(self.framework.profile, f"anynorm.{label}")
         is_profiling = self.framework.is_profiling(self.routine)
-        finish = partial(self.routine.function, result, is_profiling, profile, label=label)
+        finish = partial(self.routine.function, result, label, when=is_profiling, context=profile)
         entry = finish(guarded=True)
+        vars(entry)["draft"] = cache.Draft(self.routine, result, is_profiling, {})
         fits = True
         try:
             found = entry(self.values, self.options)

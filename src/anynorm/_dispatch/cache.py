@@ -9,9 +9,9 @@ in a race is merely made again.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._symbolic.routine import MISFITS
+from .._symbolic.routine import MISFITS, Routine
 from .functions import Arguments, Values
 
 # Enough for a large model on a GPU, where each size has an entry, at many batch sizes.
@@ -20,6 +20,16 @@ CAPACITY = 2048
 ENTRIES_PER_KEY = 512
 
 Entry = Callable[[Values, Arguments], Any]
+
+
+class Draft(NamedTuple):
+    """The attribute `draft` of an entry: its lines, for routines that do more before them."""
+
+    routine: Routine
+    result: Any
+    is_profiling: Any  # If this is true, the entry runs in a range of the profiler.
+    extended: dict[Hashable, Callable[..., Any]]  # Those routines, by their `key()`.
+
 
 _ENTRIES: dict[Hashable, tuple[Entry, ...]] = {}
 
@@ -37,8 +47,18 @@ def try_run(owner: Hashable, values: Values, options: Arguments) -> Any:
         return None
     if entries and (result := entries[0](values, options)) is not None:
         return result
-    if entries and (result := _try_each(key, 1, values, options)) is not None:
-        return result
+    found = find_and_run(owner, values, options, first=1)
+    return None if found is None else found[1]
+
+
+def find_and_run(
+    owner: Hashable, values: Values, options: Arguments, first: int = 0
+) -> tuple[Entry, Any] | None:
+    """`try_run`, which also gives the entry. It skips the `first` entries for all sizes."""
+    x = values[0]
+    key = owner, x.ndim, *options
+    if found := _try_each(key, first, values, options):
+        return found
     # On a back end that has an entry for each size, the key has the input's size in it as well.
     try:
         sized_key = key, x.nbytes
@@ -72,5 +92,5 @@ def _try_each(key: Hashable, first: int, values: Values, options: Arguments) -> 
         if (result := entries[index](values, options)) is not None:
             if index:  # The next call is most likely the same again.
                 _ENTRIES[key] = (entries[index], *entries[:index], *entries[index + 1 :])
-            return result
+            return entries[index], result
     return None

@@ -51,7 +51,9 @@ class Call:
         problem = self.problem
         # All that can be refused comes before any collective, and before anything is written.
         if problem.running:
-            momentum = self.routine.call(finite, "momentum", momentum)
+            template = "{0} if type({0}) is float and abs({0}) < 1e300 else {1}('momentum', {0})"
+            momentum = self.routine.evaluate(template, momentum, finite)
+            self.routine.name({"finite_momentum": momentum})
         self.check_writes(arrays)
         if "out_scale" in problem.specs and self.executor.reads_on_host:
             self.routine.do("{}({}.item())", check_scale_array, arrays["out_scale"])
@@ -65,6 +67,7 @@ class Call:
             self.routine.call(self.framework.mark_written, arrays["y"])
         if problem.constant and (keep_stats or problem.request.return_stats):
             arrays |= self._keep_constants(arrays)
+        self.routine.mark_end_of_writes()
         return arrays
 
     def moments(self, arrays: Variables) -> Variables:
@@ -95,7 +98,10 @@ class Call:
     def check_writes(self, arrays: Variables) -> None:
         """The checks that depend on more than shapes, strides and dtypes."""
         for name in self.written:
-            self.routine.call(self.framework.check_writable, name, arrays[name])
+            statement = f"if {self.framework.MAY_BE_READ_ONLY}: {{}}({{}}, {{}})"
+            self.routine.do(
+                statement, arrays[name], self.framework.check_writable, name, arrays[name]
+            )
         if self.written:
             check_overlap(self.routine, self.framework, arrays, self.problem.specs, self.written)
 

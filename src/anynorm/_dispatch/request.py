@@ -61,9 +61,9 @@ class AllOptions(_SharedOptions, _ExtraResults, total=False):
 
 OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
 
-# The keywords for `Request.keeps_output` and `Request.recompute`, which only this package passes.
-KEEPS_OUTPUT, RECOMPUTE = "_keeps_output", "_recompute"
-_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE}
+# The keywords for the fields of `Request` that only this package passes.
+KEEPS_OUTPUT, RECOMPUTE, IN_MODEL = "_keeps_output", "_recompute", "_in_model"
+_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE, IN_MODEL}
 
 # The request's field for each argument that has another name.
 _FIELDS = {
@@ -72,6 +72,7 @@ _FIELDS = {
     "stats": "stats_centered",
     KEEPS_OUTPUT: "keeps_output",
     RECOMPUTE: "recompute",
+    IN_MODEL: "in_model",
 }
 
 
@@ -239,4 +240,5 @@ _READERS: Mapping[str, Reader] = {
     "backend": _name,
     "keeps_output": _flag,
     "recompute": _flag,
+    "in_model": _flag,
 }

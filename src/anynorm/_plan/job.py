@@ -127,8 +127,4 @@ class Running(NamedTuple):
     @property
     def correction(self) -> float:
         """Bessel's correction, from the biased variance to the unbiased one."""
-        return 1.0 if self.counting.is_array else bessel_correction(self.values)
-
-
-def bessel_correction(count: int) -> float:
-    return count / (count - 1)
+        return 1.0 if self.counting.is_array else self.values / (self.values - 1)

@@ -50,6 +50,9 @@ class Request(NamedTuple):
     keeps_output: bool = False
     # For a call in a compiled graph: backward is to make the output again. Eager calls ignore it.
     recompute: bool = False
+    # The call is a part of a model. Its outputs get no recycled memory: what the pool holds, the
+    # other operators lack, so their page faults cost as much as it saves.
+    in_model: bool = False
 
 
 def finite(keyword: str, value: Any) -> float:

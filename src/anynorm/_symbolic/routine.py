@@ -5,7 +5,7 @@ operands takes twice as long. The text holds nothing but this package's own frag
 Every other value is bound to a name, and never written out.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from math import isfinite
 from typing import Any
 
@@ -41,6 +41,7 @@ class Routine:
         self._constants: dict[str, Any] = {}
         self._definitions: dict[str, str] = {}  # Each variable's expression.
         self._names: dict[str, str] = {}
+        self._end_of_writes = 0
         self.trace = SizeTrace(self._guard.append, self._require, static)
 
     def name(self, variables: Mapping[str, Variable]) -> None:
@@ -90,8 +91,36 @@ class Routine:
         """Add a statement to the body."""
         self._body.append(self._format(template, values))
 
+    def mark_end_of_writes(self) -> None:
+        """From here on, the body refuses nothing, and writes to none of the caller's arrays."""
+        self._end_of_writes = len(self._body)
+
+    def preamble(self) -> "Routine":
+        """A routine without lines, which is to end with `go_on_with(self)`."""
+        other = Routine(static=True)
+        other._constants, other._definitions = dict(self._constants), dict(self._definitions)
+        other._names = dict(self._names)
+        return other
+
+    def go_on_with(self, other: "Routine", values: Any, options: Any) -> None:
+        """Add the lines of `other`, for these arguments. Ours go to the end of its writes."""
+        self._guard += [self._format("values, options = {}, {}", (values, options)), *other._guard]
+        end = other._end_of_writes
+        self._body = [*other._body[:end], *self._body, *other._body[end:]]
+
+    def key(self) -> Hashable:
+        """Equal for routines that do the same, as long as their constants are alive."""
+        constants = (each if type(each) is str else id(each) for each in self._constants.values())
+        return tuple(self._guard), tuple(self._body), tuple(constants)
+
     def function(
-        self, result: Any, when: Any, context: Callable[[], Any], guarded: bool, label: str = "call"
+        self,
+        result: Any,
+        label: str = "call",
+        *,
+        when: Any = False,
+        context: Callable[[], Any] | None = None,
+        guarded: bool = True,
     ) -> Callable[..., Any]:
         """The finished function. If `when` is true, its body runs inside `with context()`.
 

@@ -1,11 +1,12 @@
-"""Allocating tensors. Large ones on the CPU get recycled memory."""
+"""Allocating tensors. Outside models, large ones on the CPU get recycled memory."""
 
+import ctypes
+import mmap
 import operator
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,34 +17,36 @@ from .._plan.spec import Shape, TensorSpec
 from .._symbolic.routine import Routine, Variable
 from . import compat
 
-T = TypeVar("T")
+INT64_AT = ctypes.c_int64.from_address
 
 
-def allocate(routine: Routine, spec: TensorSpec, device: torch.device) -> Variable:
+def allocate(routine: Routine, spec: TensorSpec, device: torch.device, recycles: bool) -> Variable:
     shape, strides, dtype = spec.shape, spec.strides, getattr(torch, spec.dtype)
     if device.type != "cpu":
         return routine.call(
             partial(torch.empty_strided, dtype=dtype, device=device), shape, strides
         )
-    return routine.evaluate(
-        "{0}({2}, {3}, {4}) if {5} < {6} else {1}({2}, {3}, {4}, {5})",
-        *(compat.empty_strided_cpu, _large_empty, shape, strides, dtype),
-        *(spec.nbytes, recycling.RECYCLED_FROM),
-    )
+    if recycles:
+        return routine.evaluate(
+            "{0}({2}, {3}, {4}) if {5} < {6} else {1}({2}, {3}, {4}, {5})",
+            *(compat.empty_strided_cpu, _large_empty, shape, strides, dtype),
+            *(spec.nbytes, recycling.RECYCLED_FROM),
+        )
+    tensor = routine.call(compat.empty_strided_cpu, shape, strides, dtype)
+    if sys.platform == "linux":
+        # This is `advise_huge_pages`, without its frame.
+        routine.do(
+            "if {1} >= {2} and not {3}((start := {0}.data_ptr()) + {1} - 64).value: "
+            "{4}(start + -start % {5}, {1} - -start % {5}, {6})",
+            *(tensor, spec.nbytes, _system.HUGE_PAGES_FROM, routine.constant("int64_at", INT64_AT)),
+            *(routine.constant("madvise", _system.madvise()), mmap.PAGESIZE, mmap.MADV_HUGEPAGE),
+        )
+    return tensor
 
 
 def empty(spec: TensorSpec, device: torch.device) -> Tensor:
     dtype = getattr(torch, spec.dtype)
     return torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device)
-
-
-def run_in_model(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    """Call a part of a model, whose outputs are recycled only while gradients are recorded."""
-    token = recycling.suspended.set(not torch.is_grad_enabled())
-    try:
-        return function(*args, **kwargs)
-    finally:
-        recycling.suspended.reset(token)
 
 
 def _large_empty(shape: Shape, strides: Shape, dtype: torch.dtype, nbytes: int) -> Tensor:

@@ -36,6 +36,14 @@ class Notes:
     has_shared_region: bool = False
 
 
+class Shortcut(NamedTuple):
+    """A generated routine for a module's call. It returns None if the call does not fit."""
+
+    run: Callable[..., Any]  # Of `((module, x, *followers), settings)`.
+    settings: tuple[Any, ...]
+    followers: int  # How many of the layers after the module it stands for too.
+
+
 @dataclass(slots=True)
 class Record:
     left_because: str | None = None  # Why `convert` has left alone what it could convert.
@@ -44,6 +52,9 @@ class Record:
     # A test that a call is like the last that was examined, and whether that one took kernels.
     last: tuple[Callable[[Module, Any], bool] | None, bool] = None, False
     noted: tuple[str | None, ...] = ()  # The activations that have been put in `ran` since then.
+    alone: tuple[Shortcut, ...] = ()  # For its own calls, the newest first.
+    fused: tuple[Shortcut, ...] = ()  # For those of a block, with the activation after it.
+    long_calls: int = 0  # Those that a shortcut might have taken, but none has.
 
 
 # By `id`: a look-up in a `WeakKeyDictionary` runs Python code, on every call of every norm.

@@ -17,6 +17,7 @@ from . import allocation, compat, guards, meta
 
 NAME = "PyTorch tensor"
 ADDRESS, LENGTH, STRIDES = guards.ADDRESS, "{}.numel()", "{}.stride()"
+MAY_BE_READ_ONLY = "{}.is_inference()"
 
 DTYPES = {name: getattr(torch, name) for name in ITEMSIZE}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}

@@ -2,6 +2,7 @@
 
 from .._torch.convert.adapters import register
 from .._torch.convert.conversion import _Unpickling as _Unpickling
+from .._torch.convert.modules.blocks import Sequential as Sequential  # Only for pickles.
 from .._torch.convert.modules.norms import (
     BatchNorm1d,
     BatchNorm2d,

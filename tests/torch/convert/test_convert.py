@@ -50,7 +50,7 @@ def test_convert_changes_classes_and_nothing_else_and_revert_is_exact():
     pickled = pickle.dumps(copy.deepcopy(model[4]))
 
     assert anynorm.convert(anynorm.convert(model)) is model
-    assert [cls.__module__ for cls, _ in classes(model)].count("anynorm.nn") == 5
+    assert [cls.__module__ for cls, _ in classes(model)].count("anynorm.nn") == 6
     assert [cls.__name__ for cls, _ in classes(model)] == [cls.__name__ for cls, _ in before]
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(state) and all(after[key] is state[key] for key in state)
@@ -344,7 +344,8 @@ def test_the_counter_moves_exactly_when_the_running_statistics_do():
 
 
 def converted_names(model):
-    return [name for name, m in model.named_modules() if type(m).__module__ == "anynorm.nn"]
+    layers = [each for each in model.named_modules() if not isinstance(each[1], nn.Sequential)]
+    return [name for name, layer in layers if type(layer).__module__ == "anynorm.nn"]
 
 
 @pytest.mark.parametrize(

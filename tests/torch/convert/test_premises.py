@@ -403,7 +403,7 @@ def test_a_branch_for_autocast_is_taken(device):
 def test_a_class_that_asks_for_the_device_is_trusted_on_the_cpu_only(forward, is_for_cpu):
     found = anynorm._torch.convert.probe.search.identify(with_forward(forward)())
 
-    assert found.recipe.is_for_cpu is is_for_cpu
+    assert found.blueprint.is_for_cpu is is_for_cpu
 
 
 def test_a_model_may_write_to_the_input_and_the_gate_that_the_stock_class_does_not_keep():

@@ -160,7 +160,8 @@ def quantize(model):
     model = quantization.QuantWrapper(copy.deepcopy(model[:-1]))
     model.qconfig = quantization.default_qconfig
     quantization.prepare(model, inplace=True)(X)
-    return classes(quantization.convert(model))
+    # A `Sequential` that had an activation to fuse keeps its converted class.
+    return [each for each in classes(quantization.convert(model)) if each[0] != nn.Sequential]
 
 
 def prepare_for_quantized_training(model):

@@ -1,13 +1,12 @@
 """The CPU back end, as `Backend` describes."""
 
 import struct
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._arrays import numpy as ndarrays
 from ..._arrays.protocol import Framework, Variables
-from ..._plan.job import Running, bessel_correction
+from ..._plan.job import Running
 from ..._plan.plan import Plan
 from ..._symbolic.routine import Routine, Variable
 from ..._symbolic.sizes import Size, expression
@@ -40,6 +39,16 @@ def schedule(plan: Plan, framework: Framework, device: Any) -> str:
     return str(Schedule(tiling, threads.count(framework)))
 
 
+class _ByTeam(dict[Any, bytes]):
+    """A launch's first words, by `threads.circumstances`. Looking them up runs no Python."""
+
+    def __init__(self, first_words: Callable[[int, int], bytes], framework: Framework) -> None:
+        self._first_words, self._framework = first_words, framework
+
+    def __missing__(self, circumstances: Any) -> bytes:
+        return self.setdefault(circumstances, self._first_words(*threads.team(self._framework)))
+
+
 def launch(
     routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
 ) -> None:
@@ -53,7 +62,6 @@ def launch(
     distinct = [*map(expression, constants), *symbolic]
     positions, count = bytes(distinct.index(expression(n)) for n in plan.numbers), len(distinct)
 
-    @cache
     def first_words(team: int, parallel: int, releases_gil: bool = True) -> bytes:
         fixed = fixed_words((kernel, driver, parallel), team, scalars, positions, count)
         numbers = struct.pack(f"{len(constants)}q", *constants)
@@ -61,9 +69,11 @@ def launch(
 
     small_call = first_words(team=1, parallel=0, releases_gil=False)
     if_small = routine.constant("SMALL_CALL_WORDS", small_call)
+    headers = routine.constant("headers", _ByTeam(first_words, framework))
+    circumstances, values = threads.circumstances(framework)
     first = routine.evaluate(
-        "{} if {} < {} else {}(*{}({}))",
-        *(if_small, plan.size, SMALL_CALL_VALUES, first_words, threads.team, framework),
+        f"{{}} if {{}} < {{}} else {{}}[{circumstances}]",
+        *(if_small, plan.size, SMALL_CALL_VALUES, headers, *values),
     )
     reals = [plan.constants[name] for name in plan.key.formula.constant_names]
     layout = f"{len(small_call)}s{len(symbolic)}q{len(reals)}d"
@@ -86,7 +96,7 @@ def update(
     sizes = running.instances, running.channels, *running.mean.strides, *running.var.strides
     releases_gil = routine.evaluate("{} >= {}", sizes[0] * sizes[1], SMALL_CALL_VALUES)
     correction = (
-        1.0 if running.counting.is_array else routine.call(bessel_correction, running.values)
+        1.0 if running.counting.is_array else routine.evaluate("{0} / ({0} - 1)", running.values)
     )
     routine.name({"releases_gil": releases_gil, **arrays})
     words = [routine.constant("UPDATE", function), releases_gil, *sizes, correction, momentum]

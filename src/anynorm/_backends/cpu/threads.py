@@ -4,6 +4,7 @@ A second pool of spinning threads would fight PyTorch's for the cores.
 """
 
 from functools import cache
+from typing import Any
 
 from ... import _system
 from ..._arrays.protocol import Framework
@@ -18,6 +19,13 @@ def count(framework: Framework) -> int:
 def team(framework: Framework) -> tuple[int, int]:
     """The thread count, and the address of the driver's `parallel` (0 for one thread)."""
     return _team(count(framework), openmp.pytorch_threads(), _system.forks)
+
+
+def circumstances(framework: Framework) -> tuple[str, tuple[Any, ...]]:
+    """An expression for all that `team` depends on, as a format for a routine and its values."""
+    if framework.threads() is None:
+        return "{}({})", (team, framework)
+    return "{}.chosen, {}(), {}.forks", (thread_count, framework.threads, _system)
 
 
 @cache

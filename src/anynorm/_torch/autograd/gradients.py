@@ -1,5 +1,6 @@
 """A call under PyTorch's autograd: what its forward pass records, and its backward pass."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -59,9 +60,14 @@ class _Backward(LaterPass):
         surrogates = () if "x" in self.saved else ("x",)
         super().__init__(forward, (*surrogates, *self.saved, "dy", "dsum"), retained)
         self.has_pre_gate = "pre_gate" in self.problem.specs
+        self.latest: Callable[..., Any] = lambda values, options: None
 
     def run(self, values: Values) -> tuple[Any, ...]:
-        return cache.try_run(self, values, {}) or self._first_call(values)
+        if values[0] is None or (found := cache.find_and_run(self, values, {})) is None:
+            return self._first_call(values)
+        if "x" in self.saved:  # Otherwise its values are not the node's own.
+            self.latest = found[0]
+        return found[1]
 
     def traceable(self, held: Values) -> Any:
         if self.problem.group is not None or compat.missing_api_reason():

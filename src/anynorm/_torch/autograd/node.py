@@ -1,6 +1,6 @@
 """The node that a call leaves in PyTorch's autograd graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +20,8 @@ class Backward(Protocol):
     function: str  # The name of the norm.
     has_pre_gate: bool
     problem: Problem
+    # The routine that `run` has used last. It returns None for values that do not fit.
+    latest: Callable[[tuple[Any, ...], None], tuple[Any, ...] | None]
 
     def run(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """From the saved tensors, `dy`, `dsum` and whatever else was held, to the gradients."""
@@ -55,7 +57,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, record: tuple[Any, ...], *operands: Tensor) -> Any:
         y, total, total_has_gradient, saved, ctx.held, ctx.backward_pass = record
-        ctx.save_for_backward(*saved)
+        ctx.to_save = saved  # That is all which `save_for_backward` does.
         if total is None:
             return y
         ctx.set_materialize_grads(False)
@@ -82,7 +84,8 @@ class _Norm(torch.autograd.Function):
             if str(error).startswith(MODIFIED):
                 error.args = (f"{error}\n{_advice(ctx.backward_pass.function)}",)
             raise
-        return ctx.backward_pass.run((*saved, dy, dsum, *ctx.held))
+        backward_pass, values = ctx.backward_pass, (*saved, dy, dsum, *ctx.held)
+        return backward_pass.latest(values, None) or backward_pass.run(values)
 
 
 def _advice(function: str) -> str:

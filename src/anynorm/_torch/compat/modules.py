@@ -52,6 +52,19 @@ def module_being_called(frame: FrameType | None) -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
+NO_OWN_HOOKS: dict[str, Any] = {name: {} for name in _HOOKS}  # In a module's `__dict__`.
+# The same for the hooks of all modules, among the globals of `torch.nn.modules.module`.
+NO_SHARED_HOOKS: dict[str, Any] = {f"_global{name}": {} for name in _HOOKS}
+
+
+def overrides_call(module: nn.Module) -> bool:
+    """Whether the instance or its class has its own way from `__call__` to the class's forward."""
+    on_instance = vars(module).keys() & {"forward", MODULE_CALL}
+    is_compiled = getattr(module, "_compiled_call_impl", None) is not None
+    inner_call = getattr(getattr(type(module), MODULE_CALL), "__code__", None)
+    return bool(on_instance) or is_compiled or inner_call is not _INNER_CALL_CODE
+
+
 def may_have_hooks(module: nn.Module) -> bool:
     return bool(
         MISSING

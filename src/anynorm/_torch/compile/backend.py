@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, GraphModule, Node
 
 from ... import functional
-from ..._dispatch.request import RECOMPUTE
+from ..._dispatch.request import IN_MODEL, RECOMPUTE
 from ..._plan.problem import Problem
 from ..._plan.spec import Shape, TensorSpec
 from .. import activations, compat, meta
-from ..allocation import run_in_model
 from ..recompute import hooks, marks, switch
 from . import dynamo, handover, outcomes, regions
 from .fusion import copies, groups, patterns, rules
@@ -79,8 +78,7 @@ def compile_graph(
     if aot_autograd:
         return compat.compile_with_aot_autograd(module, inputs)
     forward = regions.eager_forward(module)
-    forward = hooks.Block()(forward) if recompute else forward
-    return lambda *inputs: run_in_model(forward, inputs, {})
+    return hooks.Block()(forward) if recompute else forward
 
 
 def _rewrite(graph: Graph, setting: _Setting) -> None:
@@ -208,7 +206,9 @@ def _replace(graph: Graph, match: Match, target: Callable[..., Any] | None) -> N
     with graph.inserting_before(match.result):
         arguments = {name: emitted(each, graph) for name, each in match.arguments.items()}
         if target is None and dynamo.restore(arguments) == arguments:
-            call = graph.call_function(getattr(functional, match.function), (), arguments)
+            call = graph.call_function(
+                getattr(functional, match.function), (), arguments | {IN_MODEL: True}
+            )
         else:
             call = graph.call_function(target or dynamo.norm, (match.function,), arguments)
         olds = [match.result] if match.sum is None else [match.result, match.sum]

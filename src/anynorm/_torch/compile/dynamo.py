@@ -10,7 +10,7 @@ from torch.fx.traceback import get_current_meta
 
 from ..._arrays.protocol import Arrays
 from ..._dispatch.functions import FUNCTIONS, Arguments, Values, named
-from ..._dispatch.request import RECOMPUTE, read_arrays, read_request
+from ..._dispatch.request import IN_MODEL, RECOMPUTE, read_arrays, read_request
 from ..._dispatch.results import results
 from ..._plan import activations
 from ..._plan.problem import Problem
@@ -107,7 +107,7 @@ Lowering = Callable[[Problem, Arrays], None]
 
 
 def _run(function: str, plain: Arguments, lowering: Lowering | None) -> Any:
-    arguments = restore(plain)
+    arguments = restore(plain) | {IN_MODEL: True}
     copies_input = bool(plain.get(COPIES_INPUT))
     if isinstance(arguments["input"], compat.TRACING_TENSORS):
         found = _traced(function, arguments, lowering, copies_input)

@@ -15,7 +15,7 @@ from .. import compat
 from ..records import EXCLUDED, RECORDS, Notes, Outcome, known_of, record_of
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-_SYNTAX = ("getattr", "L", "G", "_modules", "__self__")
+_SYNTAX = ("getattr", "L", "G", *compat.CHILD_REGISTRIES, "__self__")
 
 
 def is_excluded(node_meta: Mapping[str, Any]) -> bool:

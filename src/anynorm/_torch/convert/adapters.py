@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ... import functional
-from ..classes import EqualToStock, Forward, core_class, looks_like_a_norm
+from ..classes import EqualToStock, Forward, core_class, looks_like_a_norm, stock_class
 from ..compat import parameter
-from .modules import fusing, sync
+from .modules import blocks, fusing, sync
 from .modules.base import Converted
 from .modules.call import run_module_norm, run_registered
 from .premises.premises import NO_PREMISES, Premises, shared
 from .premises.reach import premises_of_code
 from .probe import search
+from .probe.blueprints import Blueprint
 from .probe.examples import example
 from .probe.isolation import WithOwnGenerator, isolated
-from .probe.recipes import Recipe
 from .probe.stand_ins import noise
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
@@ -34,6 +34,8 @@ class Adapter(NamedTuple):
     forward: Forward
     base: type[Converted] = Converted  # The first base of the converted class.
     takes_mask: bool = False  # Whether its statistics may span the spatial axes.
+    has_shortcuts: bool = False  # Whether the forward tells `shortcuts` all that it does.
+    fuses: str = ""  # As for `Converted`. The forward then takes an activation as `then`.
     premises: Premises = NO_PREMISES  # While they hold, it does what the stock forward would.
 
 
@@ -96,6 +98,12 @@ def registered(cls: type) -> Adapter | None:
     return _REGISTERED.get(cls)
 
 
+def has_own_adapter(module: nn.Module) -> bool:
+    """Whether its class is registered, or is known by its name."""
+    cls = stock_class(module) or core_class(type(module))
+    return cls in _REGISTERED or (cls.__module__.partition(".")[0], cls.__name__) in _KNOWN
+
+
 def find(module: nn.Module) -> Adapter | str | None:
     """The adapter for `module`.
 
@@ -114,7 +122,7 @@ def find(module: nn.Module) -> Adapter | str | None:
     if not is_probed:
         return "its class is unknown; anynorm.nn.register can add it"
     found = search.identify(module, at_own_width=cls in _REGISTERED)
-    return found if isinstance(found, str) else _from_recipe(*found, cls.forward)
+    return found if isinstance(found, str) else _from_blueprint(*found, cls.forward)
 
 
 def _checked(known: Callable[[Any], Adapter | None], cls: Any) -> Adapter | str:
@@ -141,17 +149,44 @@ def _lazy_reason(module: Any) -> str:
 
 
 @cache
-def _from_recipe(recipe: Recipe, premises: Premises, stock: Forward) -> Adapter:
-    takes_mask = recipe.form.spans_pixels
-    return Adapter(recipe.name, recipe.forward(stock), takes_mask=takes_mask, premises=premises)
+def _from_blueprint(blueprint: Blueprint, premises: Premises, stock: Forward) -> Adapter:
+    fuses = "channels" if blueprint.form.has_channels else "rows"
+    return Adapter(
+        blueprint.name,
+        blueprint.forward(stock),
+        takes_mask=blueprint.form.spans_pixels,
+        has_shortcuts=True,
+        fuses="" if blueprint.tail else fuses,
+        premises=premises,
+    )
 
 
-SEQUENCE = Adapter("fuses its norm and activation", fusing.sequence, fusing.FusingBlock)
+SEQUENCE = Adapter("fuses its norm and activation", blocks.sequence, blocks.FusingBlock)
 
 
 def _sequence(cls: Any) -> Adapter | None:
     """The adapter for a block of layers, if it still has the forward of `Sequential`."""
     return SEQUENCE if cls.forward is nn.Sequential.forward else None
+
+
+def _convolution_block(cls: Any) -> Adapter | None:
+    """The adapter for Ultralytics' `Conv`, if its forward is still the three calls in a row."""
+
+    def expected(self: Any, x: Any) -> Any:
+        return self.act(self.bn(self.conv(x)))
+
+    code, known = getattr(cls.forward, "__code__", None), expected.__code__
+    if code is None or (code.co_code, code.co_names) != (known.co_code, known.co_names):
+        return None
+    return SEQUENCE._replace(forward=blocks.convolution_block)
+
+
+def for_sequence(cls: Any) -> Adapter | str | None:
+    """The adapter for a subclass of `Sequential` that has no forward of its own."""
+    # Quantization looks its own fused modules up by their classes.
+    if cls.forward is not nn.Sequential.forward or cls.__module__.startswith("torch."):
+        return None
+    return _checked(_sequence, cls)
 
 
 def _modulated_forward(self: Any, x: Tensor, emb: Tensor, **options: Any) -> Tensor:
@@ -218,6 +253,8 @@ _KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
     ("monai", "ADN"): _sequence,
     ("torchvision", "Conv2dNormActivation"): _sequence,
     ("torchvision", "Conv3dNormActivation"): _sequence,
+    ("ultralytics", "Conv"): _convolution_block,
+    ("ultralytics", "DWConv"): _convolution_block,
     ("timm", "SyncBatchNormAct"): _synchronized,
     ("diffusers", "AdaGroupNorm"): _modulated,
 }

@@ -13,12 +13,13 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..classes import EqualToStock, M, checked, core_class, saved_forwards, set_class, stock_class
+from ..compat import own_children
 from ..recompute import models
 from ..records import EXCLUDED, forget_conversion, known_of, record_of
 from . import adapters
 from .adapters import Adapter
 from .exclusion import Exclusion, excluded
-from .modules import norms
+from .modules import blocks, norms
 from .modules.sync import SyncBatchNorm
 
 _REPLACEMENTS = norms.REPLACEMENTS | {nn.SyncBatchNorm: SyncBatchNorm}
@@ -53,7 +54,7 @@ def convert(
         raise TypeError(f"convert: recompute={recompute!r} must be True or False")
     to_exclude = excluded(checked("convert", model), exclude)
     left = _blocks_to_quantize(model) | dict.fromkeys(to_exclude, EXCLUDED)
-    for module in model.modules():
+    for module in reversed(list(model.modules())):  # A block's class depends on its layers'.
         if module in to_exclude:
             _revert(module)  # An earlier call may have converted it.
         elif (adapter := adapter_of(module)) is not None and not adapter.premises.hold(module):
@@ -123,7 +124,22 @@ def _converted_class(module: nn.Module) -> type | str | None:
         return None
     cls = core_class(type(module))
     found = adapters.registered(cls) or _REPLACEMENTS.get(cls) or adapters.find(module)
+    if found is None and isinstance(module, nn.Sequential) and _can_fuse_in(module):
+        found = blocks.Sequential if cls is nn.Sequential else adapters.for_sequence(cls)
     return _adapted(cls, found) if isinstance(found, Adapter) else found
+
+
+def _can_fuse_in(block: nn.Sequential) -> bool:
+    """Whether an activation follows a norm that is converted, or would be."""
+    layers = list(own_children(block).values())
+    for index, layer in enumerate(layers):
+        if layer is None or blocks.activation_after(layers, index + 1) is None:
+            continue
+        if not known_of(layer).left_because:
+            cls = type(layer) if stock_class(layer) else _final_class(layer) or replacement(layer)
+            if isinstance(cls, EqualToStock) and getattr(cls, "_fuses", ""):
+                return True
+    return False
 
 
 def _final_class(module: nn.Module) -> type | None:
@@ -156,6 +172,8 @@ def _adapted(stock: Any, adapter: Adapter) -> type:
     members: dict[str, Any] = {"__reduce_ex__": reduce, "_adapter": adapter}
     members |= {"forward": adapter.forward, "__module__": "anynorm.nn"}
     members |= {"_premises": adapter.premises, "_takes_mask": adapter.takes_mask}
+    members |= {"_has_shortcuts": adapter.has_shortcuts, "_fuses": adapter.fuses}
+    members["_adapted_forward"] = adapter.forward
     keywords = {"stock": stock}
     if not issubclass(EqualToStock, type(stock)):
         keywords["metaclass"] = type(EqualToStock.__name__, (EqualToStock, type(stock)), {})

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from .blocks import MaskBlock, present
+from .blocks import Blocks, MaskBlock, present
 
 
 def masking(module: Module) -> MaskBlock | None:
@@ -12,7 +12,7 @@ def masking(module: Module) -> MaskBlock | None:
     if is_dynamo_compiling():
         from . import in_graph  # Dynamo really runs an import that it meets.
 
-        blocks = in_graph.present
+        blocks: Blocks = in_graph.present  # type: ignore[attr-defined]
     else:
         blocks = present()
     for block in blocks:

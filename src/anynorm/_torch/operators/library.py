@@ -68,7 +68,7 @@ PAIRS = _PLAIN, _COUNTED, _ACROSS_RANKS
 INFERENCE = _define(
     "inference",
     f"(str request, {_parameters(FORWARD_OPERANDS)}) -> Tensor[]",
-    real.inference,
+    real.forward,
     fake.inference,
 )
 OUTPUT = _define(

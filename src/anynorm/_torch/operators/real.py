@@ -11,7 +11,6 @@ from ..._dispatch.functions import Values
 from ..._plan.saving import kept_input
 from ..._plan.spec import dense
 from .. import guards
-from ..allocation import run_in_model
 from ..recompute import receipts
 from .arguments import (
     BACKWARD_OPERANDS,
@@ -22,11 +21,6 @@ from .arguments import (
     result_names,
     wanted_names,
 )
-
-
-def inference(text: str, *operands: Any) -> Any:
-    # As in a model that is not compiled, only the outputs of training are recycled.
-    return run_in_model(forward, (text, *operands), {})
 
 
 def forward(text: str, *operands: Any) -> Any:
@@ -78,7 +72,7 @@ def backward(text: str, wanted: list[bool], *operands: Any) -> Any:
         call = binding.call(*restore(text, specs))
         gradients = call.backward(binding.arrays, specs, wanted_names(wanted))
         results = call.routine.call(list, tuple(gradients.values()))
-    return binding.run(owner, f"{call.problem.request.function}backward", results)
+    return binding.run(owner, f"{call.problem.request.function}_backward", results)
 
 
 def _bind(text: str, names: Sequence[str], operands: Values) -> Binding:

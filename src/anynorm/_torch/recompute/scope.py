@@ -60,7 +60,7 @@ class RecomputeScope:
         """
         module, public = self.module(), sys.modules["anynorm.nn"]
         classes = map(type, () if module is None else module.modules())
-        converted = (cls for cls in classes if "_stock" in vars(cls))
+        converted = (cls for cls in classes if "_stock" in vars(cls) and cls != nn.Sequential)
         norms = (cls for cls in converted if cls is getattr(public, cls.__name__, None))
         # Every norm's constructor takes these two arguments.
         return next(norms, public.LayerNorm), (1, 1), {SCOPE_OF: module}

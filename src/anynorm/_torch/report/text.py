@@ -9,8 +9,9 @@ from torch import nn
 from .. import compat
 from ..classes import checked, stock_class
 from ..compile import outcomes
+from ..convert.adapters import has_own_adapter
 from ..convert.conversion import adapter_of, replacement
-from ..convert.modules.fusing import FusingBlock
+from ..convert.modules.blocks import FusingBlock
 from ..convert.modules.norms import LayerNorm2d
 from ..records import Notes, known_of
 
@@ -83,6 +84,8 @@ def _conversion(model: nn.Module, not_run: str) -> Sections:
     converted, skipped = defaultdict(list), defaultdict(list)
     for name, module in modules.items():
         cls, where = type(module), name or "the model itself"
+        if isinstance(module, nn.Sequential) and not has_own_adapter(module):
+            continue  # The lines of its norms tell what is fused.
         if stock_class(module) or cls is LayerNorm2d:
             parent = modules.get(name.rpartition(".")[0])
             converted[cls.__name__, _describe_converted(module, parent, not_run)].append(where)

@@ -13,7 +13,8 @@ from ..classes import checked, core_class, stock_class, unconverted
 from ..compat import Compiled, as_compiled, tree_leaves, tree_map
 from ..compile import outcomes
 from ..convert.conversion import replacement
-from ..convert.modules.fusing import DROPOUTS, FusingBlock
+from ..convert.modules.blocks import FusingBlock
+from ..convert.modules.fusing import DROPOUTS
 from ..masks.lookup import refuse_mask
 from ..records import known_of
 from .borrowing import Classes, lent, same_random_numbers, set_up

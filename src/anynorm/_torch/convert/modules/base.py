@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ... import compat
 from ...classes import EqualToStock, Forward, core_class, set_class, stock_class
 from ...compat import (
     CALLED_BY_BOTH,
@@ -18,9 +19,9 @@ from ...compat import (
 from ...guards import is_allocated
 from ...masks.lookup import masking, refuse_mask
 from ...recompute.scope import SCOPE_OF, become_scope
-from ...records import note_words
+from ...records import RECORDS, note_words
 from ..premises.reach import premises_of_code
-from . import routing, tracing
+from . import routing, shortcuts, tracing
 from .call import was_refused
 
 _UNPATCHED_CALL = nn.Module.__call__
@@ -42,10 +43,18 @@ class Converted(metaclass=EqualToStock):
             converted._stock = stock
             if "_premises" not in vars(cls):
                 converted._premises = premises_of_code(stock, ignoring=CALLED_BY_BOTH)
+            if stock.__call__ is not nn.Module.__call__:
+                converted._has_shortcuts = False
             converted.forward = _either(converted.forward, stock, cls._takes_kernels)
 
     _takes_kernels = routing.takes_kernels
+    _has_shortcuts = True  # False if the forward does what `shortcuts` is not told of.
+    _fuses = ""  # If it can apply an activation, where its weight lies: "channels" or "rows".
     _takes_mask = False  # Whether its statistics may span the spatial axes.
+
+    def _can_fuse(self, x: Any) -> bool:
+        """Whether `_normalize(x, **options)` does all that `forward(x)` does."""
+        return True
 
     def __prepare_scriptable__(self: Any) -> Any:
         refuse_mask(self, "TorchScript would compile its stock forward")
@@ -59,8 +68,22 @@ class Converted(metaclass=EqualToStock):
             super().__setstate__(state)  # type: ignore[misc]
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if nn.Module.__call__ is _UNPATCHED_CALL:
+            if kwargs or len(args) != 1 or not self._has_shortcuts:
+                return super().__call__(*args, **kwargs)  # type: ignore[misc]
+            if (record := RECORDS.get(id(self))) is not None:
+                try:
+                    for run, settings, _ in record.alone:
+                        if (y := run((self, args[0]), settings)) is not None:
+                            return y
+                except ValueError:
+                    pass  # The long way has the message, or gives the call to the stock forward.
+            long_way = functools.partial(super().__call__, args[0])  # type: ignore[misc]
+            return shortcuts.watching(self, args[0], (), long_way, runs_only_forward(self))
         # Tracers patch this method of `Module`, and decide there by the class what to record.
-        if nn.Module.__call__ is not _UNPATCHED_CALL and tracing.is_active():
+        if tracing.is_active():
             converted = core_class(type(self))
             if stock := stock_class(self):
                 refuse_mask(self, "a tracer would record its stock forward")
@@ -77,6 +100,13 @@ before_replication(
     Converted,
     functools.partial(refuse_mask, reason="DataParallel runs replicas of it in other threads"),
 )
+
+
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether a call runs the forward of a converted class, with no hook, override or wrapper."""
+    cls = type(module)
+    is_wrapped = "_stock" not in vars(cls) or not getattr(cls.forward, "is_converted", False)
+    return not (is_wrapped or compat.may_have_hooks(module) or compat.overrides_call(module))
 
 
 def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:
@@ -116,6 +146,7 @@ def _run_stock(forward: Forward, module: nn.Module, /, *args: Any, **kwargs: Any
         from ...untraced import untraced
 
         return untraced(forward, module, *args, **kwargs)
+    shortcuts.forbid()
     return forward(module, *args, **kwargs)
 
 

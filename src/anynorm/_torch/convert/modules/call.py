@@ -8,14 +8,14 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from .... import functional
-from ...._arrays.recycling import RECYCLED_FROM
 from ...._backends import default_backend
-from ...allocation import run_in_model
+from ...._dispatch.request import IN_MODEL
 from ...masks import blocks
 from ...masks.lookup import mask_option, masking
 from ...masks.registered import run_with_mask
 from ...records import known_of, record_of
 from .inputs import run_in_training, stock_keeps_a_copy
+from .shortcuts import run_function
 
 _REFUSED_FOR = "anynorm_refused_for"  # An attribute of an error.
 _NEVER_MASKED = (functional.layer_norm, functional.rms_norm, functional.normalize)
@@ -32,9 +32,6 @@ def run_module_norm(
 
     `copies_input` tells whether the stock module keeps a copy of its input for backward. It is
     known for PyTorch's own classes.
-
-    In a model this code is out of the processor's caches on every call, and each further function
-    on the way costs about a microsecond.
     """
     is_traced = is_dynamo_compiling()
     if (is_traced or blocks.ever_used) and function not in _NEVER_MASKED:
@@ -55,14 +52,13 @@ def run_module_norm(
             options[COPIES_INPUT] = copies_input
         return record_for_module(module, function, args, options)
     x, activation = args[0], options.get("activation")
+    options[IN_MODEL] = True
     if activation not in known_of(module).noted:
         note(module, x, activation)
     try:
         if is_grad_enabled():
             return run_in_training(module, function, args, options, copies_input)
-        if x.nbytes < RECYCLED_FROM:
-            return function(*args, **options)
-        return run_in_model(function, args, options)
+        return run_function(function, args, options)
     except (TypeError, ValueError) as error:
         if "process_group" not in options:  # Other ranks would wait for this one.
             vars(error)[_REFUSED_FOR] = id(module)

@@ -1,9 +1,10 @@
-"""Fusing an activation module into the norm before it, in classes that fix their order.
+"""Whether the layers after a norm can be fused into it, or left out.
 
 This is decided on every call, because hooks, children and training mode can all change after
 `convert`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,13 +16,8 @@ from ... import checkpoints, compat
 from ...activations import BY_MODULE
 from ...guards import is_autocast_on
 from ..premises.reach import premises_of_code
-from .base import Converted
-from .call import was_refused
-from .norms import FUSING
-from .routing import premises_hold
-from .sync import SyncBatchNorm
+from . import shortcuts
 
-_NORMS = (*FUSING, SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 # The classes whose calls may be left out.
 _PREMISES = {cls: premises_of_code(cls) for cls in (*BY_MODULE, nn.Identity, *DROPOUTS)}
@@ -33,7 +29,7 @@ def activation_options(module: Any, per_channel: bool) -> dict[str, Any] | None:
     `per_channel` tells whether the norm's parameters lie along axis 1, as PReLU's slopes do.
     """
     activation = BY_MODULE.get(type(module))
-    if activation is None or not (_is_stock(module) and _is_unmodified(module)):
+    if activation is None or not (_is_stock(module) and is_unmodified(module)):
         return None
     # Autocast gives PReLU a dtype of its own.
     if type(module) is nn.PReLU and (not per_channel or is_autocast_on(module.weight.device)):
@@ -57,44 +53,13 @@ def is_no_op(module: Any) -> bool:
     """Whether `module` would return its input unchanged, and so can be left out."""
     cls = type(module)
     no_op = cls is nn.Identity or (cls in DROPOUTS and not (module.training and module.p))
-    return no_op and _is_stock(module) and _is_unmodified(module)
+    return no_op and _is_stock(module) and is_unmodified(module)
 
 
-def sequence(self: nn.Sequential, input: Any) -> Any:
-    """`Sequential.forward`, with each norm fused with the activation that follows it."""
-    layers, x, index = list(self), input, 0
-    while index < len(layers):
-        layer: Any = layers[index]
-        index += 1
-        if _is_ours(layer) and _is_unmodified(layer):
-            after = index
-            while after < len(layers) and is_no_op(layers[after]):
-                after += 1
-            following = layers[after] if after < len(layers) else None
-            options = activation_options(following, per_channel=True)
-            if options and premises_hold(layer) and layer._takes_kernels(x) and layer._can_fuse(x):
-                try:
-                    x, index = layer._normalize(x, **options), after + 1
-                    continue
-                except (TypeError, ValueError) as error:
-                    # Called by itself, the norm may give such a call to its stock forward.
-                    if is_dynamo_compiling() or not was_refused(layer, error):
-                        raise
-        x = layer(x)
-    return x
-
-
-class FusingBlock(Converted):
-    """The first base of a converted block of layers, whose norms each choose their own route."""
-
-    def _takes_kernels(self, x: Any) -> bool:
-        return True
-
-
-def _is_ours(layer: Any) -> bool:
-    """Whether `layer` has exactly one of the classes that can fuse an activation."""
-    cls = type(layer)
-    return isinstance(layer, _NORMS) and "_stock" in cls.__dict__
+def leave_out(layers: Iterable[nn.Module]) -> None:
+    """Say that these layers are not called, since each is fused or `is_no_op`."""
+    for layer in () if is_dynamo_compiling() else layers:
+        shortcuts.note_left_out(layer, _PREMISES[type(layer)])
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -107,7 +72,7 @@ def _is_stock(module: nn.Module) -> bool:
     return premises.hold(module)
 
 
-def _is_unmodified(module: nn.Module) -> bool:
+def is_unmodified(module: nn.Module) -> bool:
     """Whether a call of `module` runs only its class's `forward`, with no hook or override."""
     is_modified = compat.may_have_hooks(module) or "forward" in module.__dict__
     if not is_dynamo_compiling() and (is_modified or checkpoints.repeating):

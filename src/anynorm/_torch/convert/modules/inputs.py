@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .... import functional
-from ...allocation import run_in_model
 from ...stock_layouts import CHANNELS_LAST, is_copied_by
+from .shortcuts import run_function
 
 _PYTORCH_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -27,14 +27,14 @@ def run_in_training(
     """`function(*args, **options)`, keeping a copy of the input if the stock module does."""
     x = args[0]
     if function is functional.group_norm and _passes_for_channels_first(x):
-        return run_in_model(function, (x.contiguous(), *args[1:]), options)
+        return run_function(function, (x.contiguous(), *args[1:]), options)
     if copies_input is None:
         copies_input = stock_keeps_a_copy(module, function, x)
     if not copies_input:
-        return run_in_model(function, args, options)
+        return run_function(function, args, options)
     if "pre_gate" in options:  # The sum is then a product, from which backward cannot get `x`.
-        return run_in_model(function, (x.clone(), *args[1:]), options)
-    y, _ = run_in_model(function, args, options | {"return_sum": True})
+        return run_function(function, (x.clone(), *args[1:]), options)
+    y, _ = run_function(function, args, options | {"return_sum": True})
     return y
 
 

@@ -12,6 +12,7 @@ from ...classes import unconverted
 from ...compat import parameter
 from ...masks.lookup import refuse_mask
 from ..premises.reach import premises_of_code
+from . import shortcuts
 from .base import Converted
 from .call import run_module_norm
 from .routing import premises_hold, takes_kernels
@@ -31,7 +32,9 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
     ):
         # Count before the call, because checkpointing may stop a recomputation inside the norm.
         counter.add_(1)
+        shortcuts.note_counted(counter)
         if momentum is None:
+            shortcuts.forbid()
             # Reading the counter would break a graph, and on the meta device it has no value.
             unreadable = torch.compiler.is_compiling() or counter.is_meta
             momentum = 1 / (counter.double() if unreadable else float(counter))
@@ -51,7 +54,7 @@ def batch_norm(module: Any, x: Tensor, **options: Any) -> Tensor:
 class _BatchNorm(Converted):
     """The methods that all batch norm classes share."""
 
-    _takes_mask = True
+    _fuses, _takes_mask = "channels", True
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalize `input`, shaped (N, C, ...), into a tensor of the same shape.
@@ -67,14 +70,11 @@ class _BatchNorm(Converted):
         compat.check_batch_norm_input(self, x)
         return batch_norm(self, x, **options)
 
-    def _can_fuse(self, x: Tensor) -> bool:
-        return True
-
 
 class _InstanceNorm(Converted):
     """The methods that all instance norm classes share."""
 
-    _takes_mask = True
+    _fuses, _takes_mask = "channels", True
     _RANK = 0  # The number of axes of a batched input.
 
     def forward(self: Any, input: Tensor) -> Tensor:
@@ -211,7 +211,7 @@ class GroupNorm(Converted, torch.nn.GroupNorm, stock=torch.nn.GroupNorm):
         [[-1.0, 1.0, 1.0, -1.0]]
     """
 
-    _takes_mask = True
+    _fuses, _takes_mask = "channels", True
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalize `input`, shaped (N, C, ...), into a tensor of the same shape.
@@ -227,9 +227,6 @@ class GroupNorm(Converted, torch.nn.GroupNorm, stock=torch.nn.GroupNorm):
         arguments = x, self.num_groups, parameter(self, "weight"), parameter(self, "bias"), self.eps
         return run_module_norm(self, functional.group_norm, *arguments, **options)
 
-    def _can_fuse(self, x: Tensor) -> bool:
-        return True
-
 
 class LayerNorm(Converted, torch.nn.LayerNorm, stock=torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on anynorm's kernels, with the same arguments and state.
@@ -242,6 +239,8 @@ class LayerNorm(Converted, torch.nn.LayerNorm, stock=torch.nn.LayerNorm):
         [[-1.0, 1.0]]
     """
 
+    _fuses = "rows"
+
     def forward(self, input: Tensor) -> Tensor:
         """Normalize `input`, shaped (..., *normalized_shape), into a tensor of the same shape.
 
@@ -250,9 +249,12 @@ class LayerNorm(Converted, torch.nn.LayerNorm, stock=torch.nn.LayerNorm):
             >>> anynorm.nn.LayerNorm(8)(torch.randn(2, 8)).shape
             torch.Size([2, 8])
         """
-        shape = self.normalized_shape
+        return self._normalize(input)
+
+    def _normalize(self, x: Tensor, **options: Any) -> Tensor:
         weight, bias = parameter(self, "weight"), parameter(self, "bias")
-        return run_module_norm(self, functional.layer_norm, input, shape, weight, bias, self.eps)
+        arguments = x, self.normalized_shape, weight, bias, self.eps
+        return run_module_norm(self, functional.layer_norm, *arguments, **options)
 
 
 class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
@@ -266,6 +268,8 @@ class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
         [[1.0, -1.0]]
     """
 
+    _fuses = "rows"
+
     def forward(self, x: Tensor) -> Tensor:
         """Normalize `x`, shaped (..., *normalized_shape), into a tensor of the same shape.
 
@@ -274,14 +278,18 @@ class RMSNorm(Converted, torch.nn.RMSNorm, stock=torch.nn.RMSNorm):
             >>> anynorm.nn.RMSNorm(8)(torch.randn(2, 8)).shape
             torch.Size([2, 8])
         """
+        return self._normalize(x)
+
+    def _normalize(self, x: Tensor, **options: Any) -> Tensor:
         shape, weight = self.normalized_shape, parameter(self, "weight")
         if _is_channels_last(x) and x.shape[-len(shape) :] == shape:
+            if weight is None:
+                shortcuts.forbid()  # Nothing else would check the input's sizes.
             # PyTorch's module keeps this order, and so does `standardize`.
-            axes = tuple(range(-len(shape), 0))
-            return run_module_norm(
-                self, functional.standardize, x, axes, weight, None, self.eps, center=False
-            )
-        return run_module_norm(self, functional.rms_norm, x, shape, weight, self.eps)
+            arguments = x, tuple(range(-len(shape), 0)), weight, None, self.eps
+            options["center"] = False
+            return run_module_norm(self, functional.standardize, *arguments, **options)
+        return run_module_norm(self, functional.rms_norm, x, shape, weight, self.eps, **options)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -337,11 +345,8 @@ def as_nchw_parameter(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.view(-1, 1, 1)
 
 
-# The classes that can fuse an activation. Where `_can_fuse(x)` is true, `_normalize(x, **options)`
-# does all that `forward(x)` does, and takes the activation's options too.
-FUSING = (
-    *(BatchNorm1d, BatchNorm2d, BatchNorm3d),
-    *(InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
-    GroupNorm,
+_CLASSES = (
+    *(BatchNorm1d, BatchNorm2d, BatchNorm3d, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d),
+    *(GroupNorm, LayerNorm, RMSNorm),
 )
-REPLACEMENTS: dict[type, type] = {unconverted(cls): cls for cls in (*FUSING, LayerNorm, RMSNorm)}
+REPLACEMENTS: dict[type, type] = {unconverted(cls): cls for cls in _CLASSES}

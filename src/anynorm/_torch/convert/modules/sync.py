@@ -32,6 +32,8 @@ def _group(module: Any) -> Any:
 class Synchronized(Converted):
     """The first base of converted subclasses of `torch.nn.SyncBatchNorm`, which refuses the CPU."""
 
+    _has_shortcuts = False  # Its call depends on the state of `torch.distributed`.
+
     def _takes_kernels(self: Any, x: Any) -> bool:
         if takes_kernels(self, x):
             return True

@@ -4,14 +4,12 @@ A converted module never runs its stock forward's code, so it would miss a patch
 changed setting. It tests its premises on every call, and runs the stock forward if one fails.
 """
 
-import builtins
-from collections.abc import Callable, Iterable
-from functools import cache
-from types import CodeType, FunctionType
+from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from ...._symbolic.routine import Routine, Variable
 from ...compat import CHILD_REGISTRIES, TENSOR_REGISTRIES
 
 
@@ -75,12 +73,9 @@ class Setting(NamedTuple):
 class Premises:
     """The premises of one converted class.
 
-    `hold(module)` tells whether all are true. `patches` are the bindings in PyTorch that had been
-    replaced when these were found. Nothing holds until they are undone, and `renew` then finds the
-    premises again.
+    `patches` are the bindings in PyTorch that had been replaced when these were found. Nothing
+    holds until they are undone, and `renew` then finds the premises again.
     """
-
-    hold: Callable[[nn.Module], bool]
 
     def __init__(
         self,
@@ -91,7 +86,7 @@ class Premises:
     ) -> None:
         self.bindings, self.settings = tuple(bindings), tuple(settings)
         self.patches, self._renew = tuple(patches), renew
-        self.hold = self._hold_slowly if self.patches else _compiled(self, self._hold_slowly)
+        self._quick_test: Callable[..., Any] | None = None
         # Dynamo can take a plain function for a constant, but not a method.
         self.bindings_hold = lambda: self._replaced() is None
 
@@ -99,8 +94,25 @@ class Premises:
         """The reason for `report`, once `hold` has failed."""
         return self._failure(module) or "its code or settings have changed"
 
-    def _hold_slowly(self, module: nn.Module) -> bool:
-        return self._failure(module) is None
+    def hold(self, module: nn.Module) -> bool:
+        if self._quick_test is None:
+            routine = Routine(static=True)
+            self.require(routine, routine.read("values[0]"))
+            self._quick_test = routine.function(True, "premises")
+        return bool(self._quick_test((module,), None)) or self._failure(module) is None
+
+    def require(self, routine: Routine, module: Variable, pinned: Container[str] = ()) -> None:
+        """Guard `routine` by quick tests that are sufficient. It tests the attributes `pinned`."""
+        if self.patches:
+            routine.require("False")
+        for binding in self.bindings:
+            if binding.expected is ABSENT or binding.test == "items":
+                routine.require("{}.holds()", binding)
+            else:
+                _require_value(routine, "getattr({}, {})", (binding.owner, binding.name), binding)
+        for setting in self.settings:
+            if len(setting.path) > 1 or setting.path[0] not in pinned:
+                _require_setting(routine, module, setting)
 
     def _failure(self, module: nn.Module) -> str | None:
         if (binding := self._replaced()) is not None:
@@ -144,79 +156,38 @@ def _key(premise: Binding | Setting) -> Any:
     return id(getattr(expected, "__func__", expected))
 
 
-def _compiled(premises: Premises, slowly: Callable[[nn.Module], bool]) -> Any:
-    """One function for all the tests. Each is quick and sufficient, and `slowly` has the last word.
-
-    The source has only numbered names. The attributes' real names are put into the code object.
-    """
-    values: dict[str, Any] = {"slowly": slowly, "Tensor": Tensor, "ABSENT": ABSENT}
-    values["__builtins__"] = builtins
-    attributes: dict[str, str] = {}
-    conditions = []
-    listed: list[Binding | Setting] = [*premises.bindings, *premises.settings]
-    for index, premise in enumerate(listed):
-        path: tuple[str, ...]
-        if isinstance(premise, Binding):
-            values[f"owner{index}"] = premise.owner
-            place, path = f"owner{index}", (premise.name,)
-        else:
-            place, path = "module", premise.path
-        values[f"holds{index}"] = premise.holds
-        for depth, name in enumerate(path):
-            attributes[f"name{index}_{depth}"] = name
-            place += f".name{index}_{depth}"
-        values[f"key{index}"], values[f"expected{index}"] = path[-1], premise.expected
-        values[f"type{index}"] = type(premise.expected)
-        conditions.append(_condition(premise, place, index))
-    code = _code(" and ".join(conditions) or "True")
-    names = tuple(attributes.get(name, name) for name in code.co_names)
-    return FunctionType(code.replace(co_names=names), values)
-
-
-def _condition(premise: Binding | Setting, place: str, index: int) -> str:
-    key, expected, exactly = f"key{index}", f"expected{index}", f"holds{index}(module)"
-    if isinstance(premise, Setting):
-        if premise.expected is ABSENT or (premise.test == "inherited" and len(premise.path) > 1):
-            return exactly
-        if premise.test == "inherited":
-            return f"({key} not in own and type(module).name{index}_0 is {expected} or {exactly})"
-        is_registered = any(premise.expected is each for each in (None, Tensor, nn.Module))
-        if is_registered and len(premise.path) == 1:
-            return f"(({_registered_condition(premise, key, expected)}) or {exactly})"
-    elif premise.expected is ABSENT or premise.test == "items":
-        return f"holds{index}()"
-    if premise.test == "instance":
-        return f"isinstance({place}, {expected})"
-    if premise.test == "equal":
-        return f"type(value := {place}) is type{index} and value == {expected}"
-    return f"{place} is {expected}"
-
-
-def _registered_condition(setting: Setting, key: str, expected: str) -> str:
-    """A module's own way to a tensor or a child is a failed look-up, which is slow."""
-    if setting.expected is None:
-        as_attribute = f"own[{key}] is None"
-        lookups = [f"own[{name!r}].get({key}, ABSENT) is None" for name in TENSOR_REGISTRIES]
+def _require_setting(routine: Routine, module: Variable, setting: Setting) -> None:
+    path, expected = setting.path, setting.expected
+    own = routine.read("{}.__dict__", module)
+    is_registered = any(expected is each for each in (None, Tensor, nn.Module))
+    if expected is ABSENT or (setting.test == "inherited" and len(path) > 1):
+        routine.require("{}.holds({})", setting, module)
+    elif setting.test == "inherited":
+        template = "{0} not in {1} and getattr(type({2}), {0}) is {3} or {4}.holds({2})"
+        routine.require(template, path[0], own, module, expected, setting)
+    elif is_registered and len(path) == 1:
+        # A module's own way to a tensor or a child is a failed look-up, which is slow.
+        registries = CHILD_REGISTRIES if expected is nn.Module else TENSOR_REGISTRIES
+        test = "get({0}, False) is None" if expected is None else "get({0}) is not None"
+        quickly = " or ".join(f"{{1}}[{name!r}].{test}" for name in registries)
+        template = f"{{0}} not in {{1}} and ({quickly}) or {{2}}.holds({{3}})"
+        routine.require(template, path[0], own, setting, module)
     else:
-        as_attribute = f"isinstance(own[{key}], {expected})"
-        names = TENSOR_REGISTRIES if setting.expected is Tensor else CHILD_REGISTRIES
-        lookups = [f"own[{name!r}].get({key}) is not None" for name in names]
-    return f"{as_attribute} if {key} in own else {' or '.join(lookups) or 'False'}"
+        place = "getattr(" * len(path) + "{}" + ", {})" * len(path)
+        _require_value(routine, place, (module, *path), setting)
 
 
-@cache
-def _code(condition: str) -> CodeType:
-    source = (
-        "def hold(module):\n"
-        "    own = module.__dict__\n"
-        "    try:\n"
-        f"        return {condition} or slowly(module)\n"
-        "    except AttributeError:\n"
-        "        return slowly(module)\n"
-    )
-    scope: dict[str, Any] = {}
-    exec(compile(source, "<anynorm premises>", "exec"), scope)
-    return scope["hold"].__code__
+def _require_value(
+    routine: Routine, place: str, values: tuple[Any, ...], premise: Binding | Setting
+) -> None:
+    expected = routine.constant("expected", premise.expected)
+    if premise.test == "instance":
+        routine.require(f"isinstance({place}, {{}})", *values, expected)
+    elif premise.test == "equal":
+        template = f"type(found := {place}) is {{}} and found == {{}}"
+        routine.require(template, *values, type(premise.expected), expected)
+    else:
+        routine.require(f"{place} is {{}}", *values, expected)
 
 
 NO_PREMISES = Premises()

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ...._plan.dtypes import FLOATS
 from ...tensors import DTYPES
+from .blueprints import Blueprint, Dtypes, Operands, Outcome
 from .isolation import DrawsRandomNumbers, Watcher, autocast
-from .recipes import Dtypes, Operands, Outcome, Recipe
 from .stand_ins import EPS, Subject, example_input, noise, permuted, stand_in
 
 _FLOATS = tuple(DTYPES[name] for name in FLOATS)
@@ -27,21 +27,21 @@ class _Call(NamedTuple):
     keeps: list[bool]
 
 
-def accepted_dtypes(recipe: Recipe, subject: Subject, rank: int, watcher: Watcher) -> Dtypes:
-    """What the class does in each combination of the operands' dtypes for which `recipe` is right.
+def accepted_dtypes(blueprint: Blueprint, subject: Subject, rank: int, watcher: Watcher) -> Dtypes:
+    """What the class does in each combination of dtypes for which `blueprint` is right.
 
     A call in any other falls back to the stock forward, and gets its result or its error.
     """
     trials = {
-        (has_own_eps, is_narrow): _Trial(recipe, subject, rank, watcher, has_own_eps, is_narrow)
+        (has_own_eps, is_narrow): _Trial(blueprint, subject, rank, watcher, has_own_eps, is_narrow)
         for has_own_eps, is_narrow in itertools.product((False, True), repeat=2)
     }
     found = {}
     has_operand = any(
-        subject.tensors[n].shape is not None for n in (recipe.weight, recipe.bias) if n
+        subject.tensors[n].shape is not None for n in (blueprint.weight, blueprint.bias) if n
     )
     weights, gates = (_FLOATS if has_operand else (None,)), (None, *_FLOATS)
-    for operands in itertools.product(_FLOATS, weights, gates if recipe.gate else (None,)):
+    for operands in itertools.product(_FLOATS, weights, gates if blueprint.gate else (None,)):
         is_narrow = torch.float16 in operands
         large, own = trials[False, is_narrow], trials[True, is_narrow]
         if (call := large.run(operands)) is None:
@@ -73,23 +73,23 @@ class _Trial:
 
     def __init__(
         self,
-        recipe: Recipe,
+        blueprint: Blueprint,
         subject: Subject,
         rank: int,
         watcher: Watcher,
         has_own_eps: bool,
         is_narrow: bool,
     ) -> None:
-        self._recipe, self._subject, self._watcher = recipe, subject, watcher
+        self._recipe, self._subject, self._watcher = blueprint, subject, watcher
         self._has_own_eps = has_own_eps
-        self._size = recipe.eps if isinstance(recipe.eps, float) else EPS
-        if has_own_eps and isinstance(recipe.eps, str):
-            self._size = float(subject.settings[recipe.eps] or 1e-7)
+        self._size = blueprint.eps if isinstance(blueprint.eps, float) else EPS
+        if has_own_eps and isinstance(blueprint.eps, str):
+            self._size = float(subject.settings[blueprint.eps] or 1e-7)
         if is_narrow:
-            least = _LEAST_FLOAT16_VARIANCE ** (0.5 if recipe.form.is_l2 else 1)
+            least = _LEAST_FLOAT16_VARIANCE ** (0.5 if blueprint.form.is_l2 else 1)
             self._size = max(self._size, least)
         gain = 1.0 if has_own_eps else _LARGEST_FLOAT16_GAIN if is_narrow else 1000.0
-        x = example_input(subject, recipe.form, rank, self._size, gain)
+        x = example_input(subject, blueprint.form, rank, self._size, gain)
         if has_own_eps:  # The first sample is the one that is as small as eps.
             x[1] = x[0].flip(-1)
         # Every dtype holds these values, or nearly, so only the class's own rounding differs.
@@ -141,7 +141,7 @@ class _Trial:
         return bool((errors.norm(dim=1) <= tolerance * sizes.norm(dim=1)).all())
 
     def _expected_for(self, operands: Operands) -> Tensor | None:
-        """The recipe's result. Only an eps of None, which is the dtype's own, makes that vary."""
+        """The blueprint's result. Only an eps of None, the dtype's own, makes that vary."""
         x_dtype, weight_dtype, gate_dtype = operands
         if not (self._has_own_eps and self._subject.settings.get(str(self._recipe.eps), 0) is None):
             x_dtype = torch.float32

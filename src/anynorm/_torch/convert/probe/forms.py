@@ -10,6 +10,7 @@ from ...classes import Forward
 from ...masks.lookup import mask_option
 from ..modules.call import run_module_norm
 from ..modules.norms import batch_norm
+from ..modules.shortcuts import viewed
 
 LAST, CHANNELS = -1, 1  # The axes that a weight may lie along.
 
@@ -18,7 +19,7 @@ def _along(axis: int, x: Tensor, operand: Tensor | None) -> Tensor | None:
     """A weight or bias that broadcasts against `x`. One with several axes does so as it is."""
     if operand is None or operand.dim() != 1 or axis == LAST:
         return operand
-    return operand.view(-1, *[1] * (x.dim() - 2))
+    return viewed(operand, "view", -1, *[1] * (x.dim() - 2))
 
 
 def _in_rows(x: Tensor, operand: Tensor | None) -> Tensor | None:
@@ -43,7 +44,8 @@ def _rms(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options: An
 
 def _permuted(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
     """Layer norm over the channels, by permuting them to the last axis and back."""
-    return _layer(module, x.movedim(1, -1), *operands, **options).movedim(-1, 1)
+    y = _layer(module, viewed(x, "movedim", 1, -1), *operands, **options)
+    return viewed(y, "movedim", -1, 1)
 
 
 def _written_out(axis: int, center: bool, over_pixels: bool = False) -> Forward:

@@ -16,10 +16,10 @@ from torch.nn import functional as F
 from ...classes import Forward
 from ..premises.premises import Premises, Setting, shared
 from ..premises.reach import Reach, Unfollowable, is_plain
+from .blueprints import Blueprint, Gate
 from .dtype_trials import accepted_dtypes
 from .forms import FORMS, LAST
 from .isolation import DrawsRandomNumbers, Watcher, isolated
-from .recipes import Gate, Recipe
 from .stand_ins import (
     EPS,
     TRACKED,
@@ -44,18 +44,18 @@ _GATES = [
 ]
 _NO_FORMULA = "a probe found it to compute no formula that anynorm has"
 _NUMBERS = (int, float)
-_FOUND: dict[tuple[Any, ...], Recipe | str] = {}
+_FOUND: dict[tuple[Any, ...], Blueprint | str] = {}
 
 
 class Finding(NamedTuple):
-    """A recipe, and what must stay as it is for that to be right."""
+    """A blueprint, and what must stay as it is for that to be right."""
 
-    recipe: Recipe
+    blueprint: Blueprint
     premises: Premises
 
 
 def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
-    """The recipe that reproduces the results, gradients, strides and dtypes of `module`.
+    """The blueprint that reproduces the results, gradients, strides and dtypes of `module`.
 
     If there is none, the result is the reason. `at_own_width` is for classes that no test has seen,
     whose formula might change with the width.
@@ -76,7 +76,7 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
     # One probe serves all the widths of a class, unless another setting may depend on the width.
     may_resize = has_only_widths(subject) and not at_own_width
     found = _probe(resized(subject), reach) if may_resize else None
-    if not isinstance(found, Recipe):
+    if not isinstance(found, Blueprint):
         found = _probe(subject, reach)
     if isinstance(found, str):
         return found
@@ -95,7 +95,7 @@ def _is_none(subject: Subject, name: str | None) -> bool:
     return name is not None and subject.tensors[name].shape is None
 
 
-def _probe(subject: Subject, reach: Reach) -> Recipe | str:
+def _probe(subject: Subject, reach: Reach) -> Blueprint | str:
     # Any other setting matters only through the premises, which keep no part of a model alive.
     plain = {name: value for name, value in subject.settings.items() if is_plain(value)}
     others = [each for path, each in reach.settings.items() if path[0] not in WIDTHS]
@@ -122,23 +122,23 @@ def _close(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def _search(subject: Subject, words: set[str]) -> Recipe | str:
+def _search(subject: Subject, words: set[str]) -> Blueprint | str:
     """Try each candidate in turn. `words` are the names and strings in the class's code."""
-    for recipe in _candidates(subject):
-        if not (ranks := _matching_ranks(recipe, subject)):
+    for blueprint in _candidates(subject):
+        if not (ranks := _matching_ranks(blueprint, subject)):
             continue
         watcher = Watcher()
-        if not (dtypes := accepted_dtypes(recipe, subject, ranks[0], watcher)):
+        if not (dtypes := accepted_dtypes(blueprint, subject, ranks[0], watcher)):
             continue
-        x = example_input(subject, recipe.form, ranks[0])
+        x = example_input(subject, blueprint.form, ranks[0])
         with _WideningMode():
-            y = stand_in(subject).forward(x, *([x] if recipe.gate else []))
-        return recipe._replace(
+            y = stand_in(subject).forward(x, *([x] if blueprint.gate else []))
+        return blueprint._replace(
             ranks=None if ranks == (*_USUAL_RANKS, *_OTHER_RANKS) else ranks,
             dtypes=dtypes,
             follows_autocast=y.dtype == torch.float64,
             is_for_cpu=_asks_for_the_device(watcher.used, words),
-            free_settings=tuple(_free_settings(recipe, subject, ranks[0])),
+            free_settings=tuple(_free_settings(blueprint, subject, ranks[0])),
         )
     return _NO_FORMULA
 
@@ -150,24 +150,26 @@ def _asks_for_the_device(used: set[str], words: set[str]) -> bool:
 
 
 def _free_settings(
-    recipe: Recipe, subject: Subject, rank: int
+    blueprint: Blueprint, subject: Subject, rank: int
 ) -> Iterator[tuple[str, tuple[type, ...]]]:
-    """The settings that programs change often, if the recipe is right for other values too."""
+    """The settings that programs change often, if the blueprint is right for other values too."""
 
     def agrees_with(name: str, value: Any, trial: _Trial) -> bool:
         changed = subject._replace(settings=subject.settings | {name: value})
-        return bool(_agrees_at(rank, (trial,), recipe, changed))
+        return bool(_agrees_at(rank, (trial,), blueprint, changed))
 
-    has_number = isinstance(recipe.eps, str) and isinstance(subject.settings[recipe.eps], _NUMBERS)
-    if has_number and agrees_with(str(recipe.eps), 1e-12, _FURTHER_TRIALS[-1]):
-        yield str(recipe.eps), _NUMBERS
-    has_momentum = recipe.form.needs == "momentum"
+    has_number = isinstance(blueprint.eps, str) and isinstance(
+        subject.settings[blueprint.eps], _NUMBERS
+    )
+    if has_number and agrees_with(str(blueprint.eps), 1e-12, _FURTHER_TRIALS[-1]):
+        yield str(blueprint.eps), _NUMBERS
+    has_momentum = blueprint.form.needs == "momentum"
     if has_momentum and all(agrees_with("momentum", each, _Trial()) for each in (None, 0.0, 0.7)):
         yield "momentum", (*_NUMBERS, type(None))
 
 
-def _candidates(subject: Subject) -> Iterator[Recipe]:
-    """Each try takes milliseconds, so the likely recipes come first."""
+def _candidates(subject: Subject) -> Iterator[Blueprint]:
+    """Each try takes milliseconds, so the likely blueprints come first."""
     present = subject.tensors.keys() | subject.settings.keys()
     forms = [form for form in FORMS if form.needs in present]
     forms += [form for form in FORMS if form.needs is None]
@@ -181,7 +183,7 @@ def _candidates(subject: Subject) -> Iterator[Recipe]:
         for offset, gate in itertools.product(offsets, gates if form.axis == LAST else [None]):
             if eps is not None:
                 operands = weight, bias, subject.tail, offset, gate, len(shape or ())
-                yield Recipe(form, subject.arguments, eps, *operands)
+                yield Blueprint(form, subject.arguments, eps, *operands)
 
 
 def _roles(subject: Subject) -> list[tuple[str | None, str | None]]:
@@ -199,11 +201,11 @@ def _roles(subject: Subject) -> list[tuple[str | None, str | None]]:
 
 
 class _Trial(NamedTuple):
-    """One call, on which a recipe must agree with the class."""
+    """One call, on which a blueprint must agree with the class."""
 
     training: bool = True
     contiguous: bool = True
-    has_gate: bool = True  # If the recipe has one.
+    has_gate: bool = True  # If the blueprint has one.
     has_own_eps: bool = False  # The module's own, in place of a large one.
     gain: float = 1.0  # The size of the weights and the gate. A large one reveals a clamp.
     records_gradient: bool = True
@@ -219,19 +221,19 @@ _FURTHER_TRIALS = (
 
 
 def _results(
-    subject: Subject, forward: Forward, recipe: Recipe, rank: int, trial: _Trial
+    subject: Subject, forward: Forward, blueprint: Blueprint, rank: int, trial: _Trial
 ) -> list[Any] | None:
     """The output, the gradients and the state after one call, or None if that fails."""
-    eps = recipe.eps
+    eps = blueprint.eps
     if isinstance(eps, str):
         eps = float(subject.settings[eps] or 1e-7) if trial.has_own_eps else EPS
     module = stand_in(subject, eps / EPS, trial.gain).train(trial.training)
     if subject.eps is not None and not trial.has_own_eps:
         setattr(module, subject.eps, EPS)
-    x = example_input(subject, recipe.form, rank, eps)
-    inputs = [x, 2 * trial.gain * noise(x.shape, 5)] if recipe.gate and trial.has_gate else [x]
+    x = example_input(subject, blueprint.form, rank, eps)
+    inputs = [x, 2 * trial.gain * noise(x.shape, 5)] if blueprint.gate and trial.has_gate else [x]
     if not trial.contiguous:
-        inputs = [permuted(each, recipe.form, recipe.weight_rank) for each in inputs]
+        inputs = [permuted(each, blueprint.form, blueprint.weight_rank) for each in inputs]
     leaves = [*(each.requires_grad_() for each in inputs), *module.parameters()]
     attributes = dict(vars(module))
     lists = {
@@ -259,12 +261,12 @@ def _results(
     return [y.detach(), *gradients, *module.buffers(), torch.tensor(writes)]
 
 
-def _matching_ranks(recipe: Recipe, subject: Subject) -> tuple[int, ...]:
-    """The ranks of input at which `recipe` agrees with the class. At the usual ones it must."""
+def _matching_ranks(blueprint: Blueprint, subject: Subject) -> tuple[int, ...]:
+    """The ranks of input at which `blueprint` agrees with the class. At the usual ones it must."""
     accepted: list[int] = []
     for rank in (*_USUAL_RANKS, *_OTHER_RANKS):
         trials = _TRIALS if accepted else (*_TRIALS, *_FURTHER_TRIALS)
-        agrees = _agrees_at(rank, trials, recipe, subject)
+        agrees = _agrees_at(rank, trials, blueprint, subject)
         if agrees:
             accepted.append(rank)
         elif agrees is False and rank in _USUAL_RANKS:
@@ -274,20 +276,20 @@ def _matching_ranks(recipe: Recipe, subject: Subject) -> tuple[int, ...]:
 
 
 def _agrees_at(
-    rank: int, trials: tuple[_Trial, ...], recipe: Recipe, subject: Subject
+    rank: int, trials: tuple[_Trial, ...], blueprint: Blueprint, subject: Subject
 ) -> bool | None:
     """The result is None if the class refuses inputs of this rank."""
     optional = (torch.float32, None)
-    ours = recipe.reference_forward(itertools.product([torch.float32], optional, optional))
+    ours = blueprint.reference_forward(itertools.product([torch.float32], optional, optional))
     for trial in trials:
-        if not (trial.has_gate or recipe.gate):
+        if not (trial.has_gate or blueprint.gate):
             continue
-        expected = _results(subject, subject.cls.forward, recipe, rank, trial)
+        expected = _results(subject, subject.cls.forward, blueprint, rank, trial)
         if expected is None:
             if trial is trials[0]:
                 return None
             continue  # It may need its gate, or a layout that it can view.
-        found = _results(subject, ours, recipe, rank, trial)
+        found = _results(subject, ours, blueprint, rank, trial)
         if not (found and agree(found, expected, trial.tolerance)):
             return False
         if found[0].stride() != expected[0].stride():

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ...classes import Forward
 from ...compat import parameter
 from ...masks.lookup import refuse_mask
 from ...records import note_words
-from ..modules import fusing
+from ..modules import fusing, shortcuts
 from .forms import Form
 
 # The dtypes of the input, the weight (or else the bias) and the gate. None stands for absence.
@@ -38,7 +39,7 @@ class Gate(NamedTuple):
     activation: str | None
 
 
-class Recipe(NamedTuple):
+class Blueprint(NamedTuple):
     """All that the probe has found out about a class, from which its new forward is built."""
 
     form: Form
@@ -85,11 +86,13 @@ class Recipe(NamedTuple):
         eps, weight_name, bias_name = self.eps, self.weight, self.bias
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
         gate_keyword, gate_activation = self.gate or (None, None)
-        is_for_cpu = self.is_for_cpu
+        is_for_cpu, free_names = self.is_for_cpu, {name for name, _ in self.free_settings}
         if self.offset:
             fixed["weight_offset"] = self.offset
 
-        def forward(self: Any, /, *args: Any, **by_name: Any) -> Any:
+        def forward(self: Any, /, *args: Any, then: Any = None, **by_name: Any) -> Any:
+            """`then` is an activation that follows a norm which has no tail of its own."""
+            layers = [getattr(self, name) for name in tail] if then is None else [then]
             if len(args) == 1 and not by_name:
                 x, gate = args[0], None
             else:
@@ -113,7 +116,9 @@ class Recipe(NamedTuple):
             ):
                 refuse_mask(self, "the probe covered no such input")
                 note_words(self, "its stock forward: the probe covered no such input")
-                return stock(self, *args, **by_name)
+                shortcuts.forbid()
+                y = stock(self, *args, **by_name)
+                return y if then is None else then(y)
             options, dtype = dict(fixed), outcome.dtype
             if torch.is_grad_enabled():
                 if not is_frozen:
@@ -125,14 +130,17 @@ class Recipe(NamedTuple):
                 options["out_dtype"] = dtype
             elif not follows_autocast and not (dtype is x.dtype is torch.float32):
                 options["out_dtype"] = dtype
-            fused = None
-            if tail and "gate" not in options:  # In the formula, an activation precedes a gate.
-                fused = _fused_tail(self, tail, per_channel, is_frozen)
-                options.update(fused or {})
+            # In the formula, an activation precedes a gate.
+            fused = None if "gate" in options else _fused_tail(layers, per_channel, is_frozen)
+            if fused is not None:
+                options.update(fused)
+                fusing.leave_out(layers)
+            if not is_dynamo_compiling() and not vars(self).keys() >= free_names:
+                shortcuts.forbid()  # It would not notice a change of the class's attribute.
             own_eps = getattr(self, eps) if isinstance(eps, str) else eps
             y = run(self, x, weight, bias, own_eps, **options)
-            for name in () if fused else tail:
-                y = getattr(self, name)(y)
+            for layer in layers if fused is None else ():
+                y = layer(y)
             return y
 
         return forward
@@ -166,15 +174,14 @@ def _copies_input(outcome: Outcome, x: Tensor, per_channel: bool) -> bool:
     return not (outcome.keeps_permuted_input and (per_channel or x.requires_grad))
 
 
-def _fused_tail(
-    module: Any, tail: tuple[str, ...], per_channel: bool, is_frozen: bool
-) -> dict[str, Any] | None:
-    """The options that do what the children `tail` do, if there are any."""
-    if len(tail) > 1 and not fusing.is_no_op(getattr(module, tail[0])):
+def _fused_tail(layers: list[Any], per_channel: bool, is_frozen: bool) -> dict[str, Any] | None:
+    """The options that do what the `layers` after the norm do, or None if none do."""
+    if not all(fusing.is_no_op(layer) for layer in layers[:-1]):
         return None
-    activation = getattr(module, tail[-1])
-    fused = fusing.activation_options(activation, per_channel)
-    return fusing.without_more_memory(activation, fused) if fused and is_frozen else fused
+    if not layers or fusing.is_no_op(layers[-1]):
+        return {}
+    fused = fusing.activation_options(layers[-1], per_channel)
+    return fusing.without_more_memory(layers[-1], fused) if fused and is_frozen else fused
 
 
 def _fits(weight: Tensor, x: Tensor) -> bool:

@@ -1,0 +1,110 @@
+"""`convert` fuses the activation after a norm, in any block that calls its layers in order."""
+
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import anynorm
+
+from .common import converted, noise, shaken
+
+X = noise(4, 8, 6, 8)
+
+
+class Stack(nn.Sequential):
+    """It has the forward of `Sequential`."""
+
+
+def assert_trains_as(stock, ours):
+    stock = stock.double()
+    for _ in range(3):
+        results = []
+        for model, x in ((ours, X.clone()), (stock, X.double())):
+            y = model(x.requires_grad_())
+            gradients = torch.autograd.grad(y, (x, *model.parameters()), X.cos().to(x.dtype))
+            results.append([each.double() for each in (y, *gradients, *model.buffers())])
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("block", [nn.Sequential, Stack])
+@pytest.mark.parametrize(
+    ("norm", "activation", "words"),
+    [
+        (nn.InstanceNorm2d(8, affine=True), nn.LeakyReLU(inplace=True), "leaky_relu"),
+        (nn.BatchNorm2d(8), nn.PReLU(8), "leaky_relu"),
+        (nn.GroupNorm(2, 8), nn.SiLU(), "silu"),
+        (nn.LayerNorm(8), nn.GELU("tanh"), "gelu_tanh"),
+        (nn.RMSNorm(8), nn.ReLU(), "relu"),
+    ],
+    ids=str,
+)
+def test_any_sequential_fuses(block, norm, activation, words):
+    stock = shaken(converted(block(nn.Conv2d(8, 8, 1), norm, nn.Identity(), activation)))
+    ours = converted(anynorm.revert(stock))
+
+    assert_trains_as(stock, ours)
+    assert f"converted: 1\n  1 {type(norm).__name__} (1): ran on cpu with {words}\n" in (
+        anynorm.report(ours)
+    )
+
+
+def test_another_librarys_norm_fuses_too(library):
+    llama = library("transformers.models.llama.modeling_llama").LlamaRMSNorm(8)
+    frozen = library("torchvision.ops").FrozenBatchNorm2d(8)
+    stock = shaken(nn.Sequential(llama, nn.SiLU(), frozen, nn.ReLU()))
+    ours = converted(stock)
+
+    assert_trains_as(stock, ours)
+    assert "with silu" in anynorm.report(ours) and "with relu" in anynorm.report(ours)
+
+
+def test_prelu_after_a_layer_norm_keeps_its_own_axis():
+    stock = shaken(nn.Sequential(nn.LayerNorm(8), nn.PReLU(8)))
+
+    assert_trains_as(stock, converted(stock))
+
+
+@pytest.mark.parametrize(
+    ("layers", "exclude"),
+    [((nn.ReLU(), nn.LayerNorm(8)), ()), ((nn.LayerNorm(8), nn.ReLU()), nn.LayerNorm)],
+)
+def test_a_sequential_with_nothing_to_fuse_keeps_its_class(layers, exclude):
+    assert type(anynorm.convert(nn.Sequential(*layers), exclude=exclude)) is nn.Sequential
+
+
+def test_a_fusing_sequential_is_sliced_pickled_and_reverted_as_any_other():
+    model = anynorm.convert(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU()))
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    with torch.serialization.safe_globals([*map(type, model.modules()), set]):
+        loaded = torch.load(file, weights_only=True)
+
+    assert torch.equal(loaded(X), model(X))
+    assert torch.equal(model[2](model[:2](X)), model(X))
+    assert b"anynorm._" not in pickle.dumps(model)
+    assert type(anynorm.revert(model)) is nn.Sequential
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_the_conv_block_of_ultralytics_fuses_while_its_forward_is_the_known_one(is_known):
+    class Conv(nn.Module):
+        __module__ = "ultralytics.nn.modules.conv"
+
+        def __init__(self):
+            super().__init__()
+            self.conv, self.bn, self.act = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()
+
+        def forward(self, x):
+            return self.act(self.bn(self.conv(x)))
+
+    if not is_known:
+        Conv.forward = lambda self, x: self.act(self.conv(self.bn(x)))
+    stock = shaken(Conv())
+    ours = converted(stock)
+
+    assert_trains_as(stock, ours)
+    assert ("with silu" in anynorm.report(ours)) is is_known
