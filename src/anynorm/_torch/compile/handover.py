@@ -5,7 +5,7 @@ into it. The limits below are where a kernel began to repay that in small residu
 """
 
 import math
-from contextlib import nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -64,8 +64,10 @@ def can_repeat(problem: Problem) -> bool:
 
 def run(problem: Problem, arrays: Arrays) -> None:
     """Add to `arrays` what a kernel would, from the operators of a device that has no kernels."""
-    repeats = problem.request.recompute and can_repeat(problem)
-    with marks.marking(arrays["x"]) if repeats else nullcontext([]) as marked:
+    if not (problem.request.recompute and can_repeat(problem)):
+        _run_conditioned(problem, arrays)
+        return
+    with marks.marking(arrays["x"]) as marked:
         _run_conditioned(problem, arrays)
     marks.review_in_backward(arrays["y"], marked)
 
@@ -102,7 +104,7 @@ def _magnitude(problem: Problem, x: Tensor) -> Tensor:
     does not vectorize a short loop with two gathers, and its scalar `exp` has other bits.
     """
     norm = problem.norm
-    within_group = None if norm.groups is None else norm.channel_axis + 1
+    within_group = None if norm.groups is None else cast(int, norm.channel_axis) + 1
     spatial = [axis for axis in norm.axes if axis != within_group]
     if within_group is None or not spatial:
         return x.abs().amax(norm.axes, keepdim=True)
