@@ -85,6 +85,25 @@ def train(model, x):
     model.zero_grad()
 
 
+class Timed(nn.Module):
+    """It times a norm from outside. A hook would take the norm off its shortcut."""
+
+    def __init__(self, norm, stopwatch):
+        super().__init__()
+        self.norm, self.call = norm, stopwatch.wrap(norm)
+
+    def __call__(self, x):
+        return self.call(x)
+
+
+def time_norms(model, stopwatch):
+    for name, child in model.named_children():
+        if isinstance(child, nn.BatchNorm2d):
+            setattr(model, name, Timed(child, stopwatch))
+        else:
+            time_norms(child, stopwatch)
+
+
 def measure(case, rounds, kernels):
     """The lower quartile of each quantity over the rounds, in seconds, and the number of norms."""
     stock, x = case.model_and_input()
@@ -92,8 +111,7 @@ def measure(case, rounds, kernels):
     models = {"stock": stock, "none": remove_norms(copy.deepcopy(stock)), "ours": ours}
     norms = [module for module in ours.modules() if isinstance(module, nn.BatchNorm2d)]
     forwards, forward_kernels = Stopwatch(), []
-    for norm in norms:  # A hook would take the module off its fast path.
-        norm._call_impl = forwards.wrap(norm._call_impl)
+    time_norms(ours, forwards)
     ours.register_forward_hook(lambda *_: forward_kernels.append(kernels.seconds))
 
     samples = {name: [] for name in (*models, "kernels", "forward outside")}
