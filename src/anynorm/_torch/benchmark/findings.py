@@ -9,6 +9,7 @@ from .shares import Norm, Shares
 from .timing import SpeedUp
 
 _LEAST_GAIN = 1.01  # An interval must lie above this, since several are looked at many times.
+_CLEAR_GAIN = 1.1  # While an interval reaches this, it is too early to say that nothing is gained.
 _LEAST_SAVING = 0.9  # A peak of memory over stock's that is worth a remark.
 _MEMORY_NOISE = 4e6  # Bytes. The heap's own state moves a peak by about so much.
 _MANY_FAULTS = 0.05
@@ -113,7 +114,8 @@ def _remarks(found: Findings) -> list[str]:
     if known and stock.peak_bytes:
         peak, name = min(known)
         if peak < min(_LEAST_SAVING * stock.peak_bytes, stock.peak_bytes - _MEMORY_NOISE):
-            lines.append(f"If memory is short, {name} needs {peak / stock.peak_bytes:.0%} of it.")
+            share = peak / stock.peak_bytes
+            lines.append(f"If memory is short: with {name}, a step needs {share:.0%} of stock's.")
     return lines
 
 
@@ -129,7 +131,7 @@ def _verdict(found: Findings) -> list[str]:
             f"{'Keep' if has_it else 'Add'} this line, for {gains[best].median:.2f}x:",
             f"    {best.line(found.excluded)}",
         ]
-    if any(speed.median > _LEAST_GAIN and speed.high > 1.1 for speed in speeds.values()):
+    if any(speed.high > _CLEAR_GAIN for speed in speeds.values()):
         return [
             "No gain is shown, but the intervals are too wide to rule one out. Try a smaller "
             "input, or a quieter machine."
