@@ -8,9 +8,11 @@ import multiprocessing
 import os
 import signal
 import statistics
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -18,6 +20,7 @@ import anynorm
 from anynorm._torch.benchmark.memory import Peak
 from anynorm._torch.benchmark.steps import tensors_in
 from anynorm._torch.benchmark.timing import time_steps
+from examples.model_libraries import FOLDER
 
 from .tasks import TASKS
 
@@ -49,7 +52,9 @@ class Process:
 
     def __init__(self):
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._id = self._pool.submit(os.getpid).result()
+        # The process inherits the path. With the folder on it, torchvision would seem to be set up.
+        with mock.patch.object(sys, "path", [each for each in sys.path if each != str(FOLDER)]):
+            self._id = self._pool.submit(os.getpid).result()
 
     def ask(self, function, *arguments):
         """Call one of the functions below in the process."""
