@@ -95,7 +95,7 @@ def row(case, contenders, processes, arguments, deadline):
         str(case),
         str(len(times[contenders[0].name])),
         *(
-            str(results[name]) if name in results else f"{statistics.median(found) * 1e3:.1f}"
+            str(results[name]) if name in results else f"{statistics.median(found) * 1e3:.4g}"
             for name, found in times.items()
         ),
         "; ".join(verdicts(case, contenders, results)),

@@ -53,9 +53,7 @@ class ModelState:
     """The class, the dictionary of attributes and the record that each module has now."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._states = [
-            (each, type(each), vars(each), record_of(each)) for each in model.modules()
-        ]
+        self._states = [(each, type(each), vars(each), record_of(each)) for each in model.modules()]
 
     def install(self) -> None:
         for module, cls, attributes, record in self._states:
