@@ -61,6 +61,12 @@ def test_another_librarys_norm_fuses_too(library):
     assert "with silu" in anynorm.report(ours) and "with relu" in anynorm.report(ours)
 
 
+def test_a_fusing_sequential_is_traced_as_the_stock_one():
+    stock = nn.Sequential(nn.InstanceNorm2d(8), nn.PReLU())
+
+    assert torch.fx.symbolic_trace(converted(stock)).code == torch.fx.symbolic_trace(stock).code
+
+
 def test_prelu_after_a_layer_norm_keeps_its_own_axis():
     stock = shaken(nn.Sequential(nn.LayerNorm(8), nn.PReLU(8)))
 

@@ -5,6 +5,7 @@ import gc
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -152,6 +153,18 @@ def test_a_change_after_many_calls_has_its_stock_effect(library, monkeypatch, ch
 
     for _ in range(3):
         torch.testing.assert_close(step(ours, X), step(stock, X.double()), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [np.float64, torch.tensor])
+def test_a_dropout_whose_rate_is_no_python_number_comes_on(kind):
+    model = converted(nn.Sequential(nn.BatchNorm2d(8), nn.Dropout(), nn.Tanh()))
+    model[1].p = kind(0.0)
+    for _ in range(3):
+        model(X)
+
+    model[1].p += 1
+
+    assert not model(X).any()
 
 
 def test_like_modules_share_a_routine_but_not_their_settings():

@@ -52,9 +52,11 @@ def module_being_called(frame: FrameType | None) -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
-NO_OWN_HOOKS: dict[str, Any] = {name: {} for name in _HOOKS}  # In a module's `__dict__`.
-# The same for the hooks of all modules, among the globals of `torch.nn.modules.module`.
-NO_SHARED_HOOKS: dict[str, Any] = {f"_global{name}": {} for name in _HOOKS}
+# Expressions for a guard: of a module's `__dict__`, and of `torch.nn.modules.module`.
+HAS_OWN_HOOKS = " or ".join(f"{{0}}[{name!r}]" for name in _HOOKS)
+HAS_SHARED_HOOKS = " or ".join(f"{{0}}._global{name}" for name in _HOOKS)
+# A number that changes whenever an item of a dictionary does.
+dict_version = require("torch._C._dynamo.guards:dict_version")
 
 
 def overrides_call(module: nn.Module) -> bool:

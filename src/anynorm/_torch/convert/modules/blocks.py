@@ -79,12 +79,13 @@ def _run_layers(layers: list[Any], x: Any) -> Any:
 def _fused(norm: Any, x: Any, followers: list[Any]) -> Any:
     """The result of `norm` and its `followers`, or None if they must be called one by one."""
     *between, activation = followers
-    options = fusing.activation_options(activation, per_channel=norm._fuses == "channels")
-    if not (options and "_stock" in type(norm).__dict__ and fusing.is_unmodified(norm)):
+    if not ("_stock" in type(norm).__dict__ and fusing.is_unmodified(norm)):
         return None
-    if not all(fusing.is_no_op(layer) for layer in between):
-        return None
+    # This comes before the layers are read, whose parameters a tracer may have replaced.
     if not (premises_hold(norm) and norm._takes_kernels(x) and norm._can_fuse(x)):
+        return None
+    options = fusing.activation_options(activation, per_channel=norm._fuses == "channels")
+    if options is None or not all(fusing.is_no_op(layer) for layer in between):
         return None
     if is_dynamo_compiling():
         return _long_way(norm, x, followers, options)

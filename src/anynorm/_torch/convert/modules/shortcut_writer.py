@@ -16,9 +16,7 @@ from ...allocation import INT64_AT
 from ...masks import blocks
 from ...records import Shortcut
 from ..premises.premises import Premises
-
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
-_WITHOUT_SHARED_HOOKS = compat.NO_SHARED_HOOKS.items()
+from .snapshots import Snapshot, has_only_constants, is_constant
 
 
 class LeftOut(NamedTuple):
@@ -97,6 +95,8 @@ class _Writer:
         if premises.keys() != {id(layer) for _, layer in layers}:
             raise NotRepeatable
         for variable, layer in layers:
+            if not has_only_constants(layer):
+                raise NotRepeatable  # Such as a dropout's `p`, if that is a tensor.
             routine.name({"layer": variable})
             self._require_as_it_is(variable, layer, premises[id(layer)])
 
@@ -123,8 +123,7 @@ class _Writer:
         routine.require("type({0}) is {1} and not {2}({0})", x, Tensor, has_torch_function_unary)
         routine.require("not {}", routine.constant("repeating_checkpoints", checkpoints.repeating))
         routine.require("not ({0}.ever_used and {0}.present())", blocks)
-        no_hooks = routine.constant("NO_SHARED_HOOKS", _WITHOUT_SHARED_HOOKS)
-        routine.require("{}.__dict__.items() >= {}", nn.modules.module, no_hooks)
+        routine.require(f"not ({compat.HAS_SHARED_HOOKS})", nn.modules.module)
 
     def _require_as_it_is(self, variable: Variable, module: nn.Module, premises: Premises) -> None:
         """Require the class, code and settings of `module`, and no hooks. Find its tensors."""
@@ -135,13 +134,14 @@ class _Writer:
             expected = routine.constant(f"its_{method.strip('_')}", getattr(cls, method))
             routine.require(f"{{}}.{method} is {{}}", own_class, expected)
 
-        settings = {name: value for name, value in vars(module).items() if _is_constant(value)}
-        attributes = routine.read("{}.__dict__", variable)
-        routine.name({"attributes": attributes})
-        template = "len({0}) == {1} and {0}.items() >= options[{2}]"
-        routine.require(template, attributes, len(vars(module)), len(self.settings))
-        self.settings.append((settings | compat.NO_OWN_HOOKS).items())
-        premises.require(routine, variable, pinned=settings)
+        snapshot = Snapshot(module)
+        attributes, known = routine.read("{}.__dict__", variable), self._setting(snapshot)
+        routine.name({"attributes": attributes, "snapshot": known})
+        routine.require("{}['training'] is {}", attributes, module.training)
+        template = "{0}({1}) == {2}.version or {2}.renew({1})"
+        routine.require(template, compat.dict_version, attributes, known)
+        routine.require(f"not ({compat.HAS_OWN_HOOKS})", attributes)
+        premises.require(routine, variable, pinned=snapshot.constants)
 
         for registry in compat.TENSOR_REGISTRIES:
             for name, tensor in vars(module)[registry].items():
@@ -161,10 +161,13 @@ class _Writer:
         """A number differs among like modules, as `normalized_shape` does, so it is a setting."""
         if isinstance(value, Tensor):
             return self._tensor(value, in_guard=True)
-        if not _is_constant(value):
+        if not is_constant(value):
             raise NotRepeatable
         if value is None or isinstance(value, bool | str):
             return value
+        return self._setting(value)
+
+    def _setting(self, value: Any) -> Variable:
         self.settings.append(value)
         return self._routine.read("options[{}]", len(self.settings) - 1)
 
@@ -185,8 +188,10 @@ class _Writer:
         routine, counter = self._routine, self._tensor(example, in_guard=True)
         if type(example) is not Tensor or example.ndim or example.dtype is not torch.int64:
             raise NotRepeatable
-        template = "type({0}) is {1} and {0}.dtype is {2} and {0}.is_cpu is {3} and not {0}.ndim"
-        routine.require(template, counter, Tensor, torch.int64, example.is_cpu)
+        # The test that the other tensors get is the one whose code is in the caches.
+        is_alike = self._setting(compat.tensor_guard([example], [False]))
+        template = "type({0}) is {1} and not {0}.is_nested and {2}({0})"
+        routine.require(template, counter, Tensor, is_alike)
         if not example.is_cpu:
             routine.do("{}.add_(1)", counter)
             return
@@ -194,9 +199,3 @@ class _Writer:
         address = routine.read("{}.data_ptr()", counter)
         routine.require("{}", address)
         routine.do("{}({}).value += 1", routine.constant("int64_at", INT64_AT), address)
-
-
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return type(value) in _CONSTANTS
