@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from traceback import walk_stack
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -59,10 +60,8 @@ def is_behind_graph_break() -> bool:
 
     Without a break it traces through every call, and so never sees such a function start.
     """
-    modules, frame = [], inspect.currentframe()
-    while frame is not None:
-        modules.append(frame.f_globals.get("__name__") or "")
-        frame = frame.f_back
+    stack = walk_stack(inspect.currentframe())
+    modules = [frame.f_globals.get("__name__") or "" for frame, _ in stack]
     compiling = [i for i, name in enumerate(modules) if name == "torch._dynamo.convert_frame"]
     for name in modules[compiling[-1] :] if compiling else ():
         if name == "torch._dynamo.eval_frame":
@@ -140,11 +139,11 @@ class Compiled(NamedTuple):
 
 def being_compiled() -> list[Compiled]:
     """Whatever this thread is calling in its compiled form."""
-    found, frame = [], inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
-            found.append(_from_wrapper(frame.f_locals))
-        frame = frame.f_back
+    found = [
+        _from_wrapper(frame.f_locals)
+        for frame, _ in walk_stack(inspect.currentframe())
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+    ]
     return list(filter(None, found))
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -94,11 +95,9 @@ def has_old_backward_hooks() -> bool:
     """Whether any module of the model that is being compiled `has_hook_on_last_node`."""
     # A new module has only the hooks that all modules share.
     roots = [nn.Module(), *(each.subject for each in being_compiled())]
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_code is _INNER_CALL_CODE:
             roots.append(frame.f_locals["self"])
-        frame = frame.f_back
     models = [root for root in roots if isinstance(root, nn.Module)]
     return any(has_hook_on_last_node(module) for model in models for module in model.modules())
 
