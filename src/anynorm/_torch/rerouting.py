@@ -14,7 +14,7 @@ from .._dispatch.request import read_request
 from .._dispatch.results import results
 from . import checkpoints, compat, guards
 from .fallback import stock_operators
-from .traced import check_traced
+from .meta import check_traced
 
 
 def reroute(function: str, arguments: Arguments, arrays: Arrays, retry: Callable[[], Any]) -> Any:

@@ -16,10 +16,10 @@ from ..._plan import activations
 from ..._plan.problem import Problem
 from ..._stats import Stats
 from .. import compat, guards, tensors
+from ..meta import check_traced
 from ..operators import custom_ops
 from ..ranks.collectives import group_name
 from ..recompute import switch
-from ..traced import check_traced
 from ..untraced import untraced
 from . import handover, outcomes
 from .numpy_scalars import with_plain_numbers

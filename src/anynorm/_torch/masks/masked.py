@@ -1,15 +1,15 @@
 """`masked`, which gives a converted model's batch, instance and group norms a padding mask."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import compat
 from ..classes import checked, looks_like_a_norm, stock_class
-from ..eager import outside_dynamo
 from . import blocks
 from .blocks import MaskBlock, MaskFunction, own_flags
 from .lookup import masking
@@ -49,12 +49,21 @@ def masked(model: nn.Module, mask: MaskFunction | Any) -> Iterator[None]:
     """
     stack = ExitStack()
     try:
-        if unknown := outside_dynamo(_open, stack, model, mask):
+        if unknown := _outside_dynamo(_open, stack, model, mask):
             message = f"masked: padding may count in {', '.join(unknown)}, which cannot take a mask"
             warnings.warn(message, stacklevel=3)
         yield
     finally:
-        outside_dynamo(stack.close)
+        _outside_dynamo(stack.close)
+
+
+def _outside_dynamo(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` as plain Python. Dynamo would otherwise take up each of its frames."""
+    if not compat.is_dynamo_imported():
+        return function(*arguments)
+    from ..untraced import untraced
+
+    return untraced(function, *arguments)
 
 
 def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> list[str]:

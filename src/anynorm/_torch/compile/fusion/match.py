@@ -13,8 +13,8 @@ from ...._dispatch.functions import FUNCTIONS
 from ...._dispatch.request import read_arrays, read_request
 from ...._plan.problem import Problem
 from ... import compat
+from ...meta import check_traced
 from ...tensors import DTYPES
-from ...traced import check_traced
 from ..dynamo import restore
 from .graph import operation, same_shape, value
 
