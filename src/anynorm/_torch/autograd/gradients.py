@@ -1,7 +1,6 @@
 """A call under PyTorch's autograd: what its forward pass records, and its backward pass."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,7 +36,6 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
     kept = {name: arrays[source] for name, source in saving.kept.items()}
     raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
     retained = Retained({name: array for name, array in kept.items() if name not in raw}, raw)
-    backward = _Backward if "x" in retained.saved else _BackwardWithoutInput
     node.attach(
         routine,
         [arrays[name] for name in problem.differentiable],
@@ -46,7 +44,7 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
         total_has_gradient=any(name in wanted for name in IN_SUM),
         saved=tuple(retained.saved.values()),
         held=retained.held(routine),
-        backward=backward(call, retained, saving, wanted),
+        backward=_Backward(call, retained, saving, wanted),
         wrapper=recomputation.wrapper(call, arrays, retained) if recomputes else (),
     )
     return arrays
@@ -63,9 +61,14 @@ class _Backward(LaterPass):
         self.latest: Callable[..., Any] = lambda values, options: None
 
     def run(self, values: Values) -> tuple[Any, ...]:
-        if values[0] is None or (found := cache.find_and_run(self, values, {})) is None:
+        if values[0] is None:  # It is `dy`, so no kernel runs.
             return self._first_call(values)
-        if "x" in self.saved:  # Otherwise its values are not the node's own.
+        has_input = "x" in self.saved
+        if not has_input:  # The gradients do not depend on it, so a surrogate takes its place.
+            values = (values[(*self.saved, "dy").index(self.saving.surrogate)], *values)
+        if (found := cache.find_and_run(self, values, {})) is None:
+            return self._first_call(values)
+        if has_input:  # Otherwise its values are not the node's own.
             self.latest = found[0]
         return found[1]
 
@@ -116,16 +119,3 @@ class _Backward(LaterPass):
     def _in_order(self, gradients: dict[str, Any]) -> tuple[Any, ...]:
         """One for each argument of the autograd function, whose first is no tensor."""
         return None, *map(gradients.get, self.problem.differentiable)
-
-
-class _BackwardWithoutInput(_Backward):
-    """For gradients that do not depend on the input, whose place a surrogate takes."""
-
-    @cached_property
-    def surrogate_index(self) -> int:
-        return (*self.saved, "dy").index(self.saving.surrogate)
-
-    def run(self, values: Values) -> tuple[Any, ...]:
-        if values[0] is None:  # It is `dy`, so no kernel runs.
-            return super().run(values)
-        return super().run((values[self.surrogate_index], *values))
