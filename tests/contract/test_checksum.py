@@ -30,7 +30,7 @@ def with_checksums(backend, fn, given):
         call = binding.call(*binding.guard_arguments(request))
         found = call.forward(binding.arrays, keep_stats=True, checksum=True)
         specs = call.problem.specs | call.problem.statistics_specs(call.problem.statistics)
-        again = call.output_again(found, specs, checksum=True)
+        again = call.output_again(found, specs)
     return binding.run(None, "checksums", ((found["y"], found["checksum"]), again))
 
 

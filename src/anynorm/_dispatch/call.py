@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from math import prod
-from typing import Any
 
 from .._arrays.protocol import Variables
 from .._backends import raw
@@ -76,13 +75,13 @@ class Call:
             return self._copy_constants(arrays)
         return self.executor.run(self.problem.moments(), arrays)
 
-    def output_again(self, arrays: Variables, specs: Specs, checksum: bool = False) -> Any:
-        """The `y` of `forward`, from its statistics, or with `checksum` the pair of it and that.
+    def output_again(self, arrays: Variables, specs: Specs) -> tuple[Variable, Variable]:
+        """The `y` of `forward`, from its statistics, and the checksum of that.
 
         Nothing is written or sent to other ranks.
         """
-        found = self.executor.run(self.problem.output_again(specs), arrays, checksum=checksum)
-        return (found["y"], self._checksum(found)) if checksum else found["y"]
+        found = self.executor.run(self.problem.output_again(specs), arrays, checksum=True)
+        return found["y"], self._checksum(found)
 
     def backward(
         self, arrays: Variables, specs: Specs, wanted: Collection[str], share: bool = False

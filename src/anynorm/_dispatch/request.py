@@ -65,15 +65,8 @@ OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if r
 KEEPS_OUTPUT, RECOMPUTE, IN_MODEL = "_keeps_output", "_recompute", "_in_model"
 _OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE, IN_MODEL}
 
-# The request's field for each argument that has another name.
-_FIELDS = {
-    "use_input_stats": "training",
-    "dim": "axes",
-    "stats": "stats_centered",
-    KEEPS_OUTPUT: "keeps_output",
-    RECOMPUTE: "recompute",
-    IN_MODEL: "in_model",
-}
+# The request's field for each argument that has another name, apart from a leading underscore.
+_FIELDS = {"use_input_stats": "training", "dim": "axes", "stats": "stats_centered"}
 
 
 def read_arrays(function: str, arguments: Arguments) -> Arrays:
@@ -135,7 +128,7 @@ def is_operand(keyword: str, value: Any) -> bool:
 
 
 def field_of(keyword: str) -> str:
-    return _FIELDS.get(keyword, keyword)
+    return _FIELDS.get(keyword, keyword).removeprefix("_")
 
 
 def plain_value(keyword: str, value: Any) -> Any:

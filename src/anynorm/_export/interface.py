@@ -5,6 +5,8 @@ from enum import IntEnum
 from itertools import product
 from typing import Literal, NamedTuple
 
+from .._plan.problem import SMALLEST_FLOAT32_EPS
+
 NORMS = ("batch", "instance", "group", "layer", "rms")
 LAYOUTS = ("ANYNORM_CHANNELS_FIRST", "ANYNORM_CHANNELS_LAST")
 
@@ -75,7 +77,7 @@ class Function(NamedTuple):
 
         Below it the Python interface computes in float64, with kernels that the library lacks.
         """
-        return 0 if self.dtype == "float64" else 1e-16
+        return 0 if self.dtype == "float64" else SMALLEST_FLOAT32_EPS
 
     @property
     def arrays(self) -> list[Array]:

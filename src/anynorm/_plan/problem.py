@@ -32,7 +32,7 @@ from .spec import Shape, TensorSpec, dense
 Specs = Mapping[str, TensorSpec]  # By operand.
 
 # This keeps rstd below 1e8. Without such a bound, rstd or rstd * weight can overflow float32.
-_SMALLEST_FLOAT32_EPS = 1e-16
+SMALLEST_FLOAT32_EPS = 1e-16
 
 
 class Problem:
@@ -76,7 +76,7 @@ class Problem:
         self.y = self._output()
         self.running = self._running()
         dtypes = [self.y.dtype, *(specs[name].dtype for name in self.differentiable)]
-        needs_float64 = "float64" in dtypes or self.scalars.eps < _SMALLEST_FLOAT32_EPS
+        needs_float64 = "float64" in dtypes or self.scalars.eps < SMALLEST_FLOAT32_EPS
         self.compute = "float64" if needs_float64 else "float32"
         self.constants: dict[str, Any] = {}  # Those of a user's activations.
         for activation in filter(None, (self.activation, self.gate_activation)):

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..._arrays.protocol import Arrays
-from ..._plan import activations
 from ..._plan.dtypes import QUANTIZED
 from ..._plan.operands import RUNNING
 from ..._plan.problem import Problem
@@ -146,7 +145,7 @@ def _moved(tensor: Tensor, source: Any, destination: Any) -> Tensor:
 
 def _stock_activation(problem: Problem, arrays: Arrays, z: Tensor) -> Tensor | None:
     name = problem.request.activation
-    if not isinstance(name, str) or name not in activations.BUILT_IN or "slope" in arrays:
+    if not isinstance(name, str) or "slope" in arrays:
         return None
     if name == "leaky_relu":
         return F.leaky_relu(z, problem.scalars.slope)

@@ -154,9 +154,8 @@ def _bind(region: Any, blocks: Blocks) -> bool:
     return True
 
 
-_REOPENED = MaskBlock(
-    {}, None
-)  # It marks a second run whose blocks are known, even if it had none.
+# It marks a second run whose blocks are known, even if it had none.
+_REOPENED = MaskBlock({}, None)
 
 
 @contextmanager

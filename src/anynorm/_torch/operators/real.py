@@ -58,7 +58,7 @@ def _output_again(text: str, operands: Values) -> Any:
     with binding.tracing():
         specs = binding.guard_operands()
         call = binding.call(*restore(text, specs))
-        made = call.output_again(binding.arrays, specs, checksum=True)
+        made = call.output_again(binding.arrays, specs)
     return binding.run(owner, f"{call.problem.request.function}_recompute", made)
 
 

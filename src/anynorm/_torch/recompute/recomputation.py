@@ -93,5 +93,5 @@ class _OutputAgain(LaterPass):
         arrays = self.tensors(dict(zip(self.keywords, values, strict=True)))
         guards.check_allocated(arrays)
         with self.binding(values, arrays) as (binding, variables, specs):
-            made = binding.bind(self.problem).output_again(variables, specs, checksum=True)
+            made = binding.bind(self.problem).output_again(variables, specs)
         return binding.run(self, f"{self.function}_recompute", made)

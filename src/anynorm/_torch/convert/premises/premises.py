@@ -64,9 +64,8 @@ class Setting(NamedTuple):
             is_own = name in getattr(owner, "__dict__", ())
             return not is_own and getattr(type(owner), name, ABSENT) == self.expected
         if self.expected is Tensor and isinstance(getattr(type(owner), name, None), property):
-            return (
-                True  # It is parametrized. To compute it may change state, as spectral norm does.
-            )
+            # It is parametrized. To compute it may change state, as spectral norm does.
+            return True
         return passes(getattr(owner, name, ABSENT), self.test, self.expected)
 
 

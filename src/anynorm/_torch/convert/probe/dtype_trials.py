@@ -80,7 +80,7 @@ class _Trial:
         has_own_eps: bool,
         is_narrow: bool,
     ) -> None:
-        self._recipe, self._subject, self._watcher = blueprint, subject, watcher
+        self._blueprint, self._subject, self._watcher = blueprint, subject, watcher
         self._has_own_eps = has_own_eps
         self._size = blueprint.eps if isinstance(blueprint.eps, float) else EPS
         if has_own_eps and isinstance(blueprint.eps, str):
@@ -115,7 +115,7 @@ class _Trial:
         module, inputs = self._module(operands[1]), list(self._arguments(operands))
         if is_permuted:
             inputs = [
-                permuted(each, self._recipe.form, self._recipe.weight_rank) for each in inputs
+                permuted(each, self._blueprint.form, self._blueprint.weight_rank) for each in inputs
             ]
         for each in inputs:
             each.requires_grad_()
@@ -143,11 +143,12 @@ class _Trial:
     def _expected_for(self, operands: Operands) -> Tensor | None:
         """The blueprint's result. Only an eps of None, the dtype's own, makes that vary."""
         x_dtype, weight_dtype, gate_dtype = operands
-        if not (self._has_own_eps and self._subject.settings.get(str(self._recipe.eps), 0) is None):
+        eps = self._subject.settings.get(str(self._blueprint.eps), 0)
+        if not (self._has_own_eps and eps is None):
             x_dtype = torch.float32
         key = x_dtype, weight_dtype and torch.float32, gate_dtype and torch.float32
         if key not in self._expected:
-            forward = self._recipe.reference_forward([key])
+            forward = self._blueprint.reference_forward([key])
             try:
                 with torch.no_grad():
                     y = forward(self._module(key[1]), *self._arguments(key)).double()
