@@ -96,6 +96,7 @@ class Job:
     whole: "Job | None" = None
     # The value for each of `Formula.constant_names`, which may be a symbol of the routine.
     constants: dict[str, Any] = field(default_factory=dict)
+    variable_axes: Shape = ()  # The batch and the spatial axes, whose sizes differ between calls.
 
 
 class Running(NamedTuple):

@@ -41,6 +41,14 @@ class Norm:
         return tuple(axis for axis in range(len(self.shape)) if axis not in self.axes)
 
     @property
+    def variable_axes(self) -> Shape:
+        """The axes of `shape` that no model fixes, as it does its widths and channels."""
+        if (axis := self.channel_axis) is None:
+            return self.kept
+        channels = (axis,) if self.groups is None else (axis, axis + 1)
+        return tuple(each for each in range(len(self.shape)) if each not in channels)
+
+    @property
     def count(self) -> int:
         """The number of values behind each statistic."""
         return prod(self.shape[axis] for axis in self.axes)

@@ -111,6 +111,11 @@ class Plan:
     parameters: int
     copies: tuple[Copy, ...]
     constants: dict[str, Any] = field(default_factory=dict)  # The job's.
+    # Those of "run", "lane" and "fold" that visit a batch or spatial axis. A back end that compiles
+    # sizes into its kernels should not do so with theirs.
+    variable_loops: tuple[str, ...] = ()
+    # Whether a statistic spans both the batch and spatial axes, as in batch norm of images.
+    pools_batch: bool = False
 
     @classmethod
     def from_numbers(cls, key: KernelKey, scalars: Scalars, numbers: Iterable[Any]) -> "Plan":

@@ -155,7 +155,12 @@ class _Fit:
         joins_lines = self._joins_lines(operands, views)
         key = KernelKey(job.formula, found.sweep, self.crosswise, tuple(operands), joins_lines)
         loops, parameters = (tuple(outer), run, lane, fold), self.gradient.size
-        return Plan(key, job.scalars, *loops, parameters, tuple(copies), job.constants)
+        made = Plan(key, job.scalars, *loops, parameters, tuple(copies), job.constants)
+        variable = set(job.variable_axes)
+        inner = {"run": found.run, "lane": found.lane, "fold": found.fold}
+        variable_loops = tuple(name for name, axes in inner.items() if variable.intersection(axes))
+        pools_batch = 0 in job.axes and 0 in variable and len(variable) > 1
+        return replace(made, variable_loops=variable_loops, pools_batch=pools_batch)
 
     def _joins_lines(self, operands: Sequence[Operand], views: dict[str, TensorSpec]) -> bool:
         """Whether every stream runs on from one line of a column sweep into the next."""

@@ -194,7 +194,7 @@ class Problem:
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
         job = Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
-        return replace(job, constants=self.constants)
+        return replace(job, constants=self.constants, variable_axes=norm.variable_axes)
 
     def _gradient(self, name: str) -> TensorSpec:
         """The layout of an operand's gradient. `backward` may ask for an absent operand's too."""
