@@ -118,7 +118,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         **kwargs: Its keyword arguments.
 
     Returns:
-        Text with the loops, kernel, schedule, copies and bytes moved; or why the call is refused.
+        Text with the loops, kernel, schedule, copies and bytes moved, and the schedule and copies
+        of a backward pass for every operand; or why the call is refused.
 
     Example:
         >>> import anynorm, numpy as np

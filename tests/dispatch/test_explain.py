@@ -34,6 +34,18 @@ def test_a_plan_names_its_loops_kernel_schedule_copies_and_traffic(backend):
     assert plan["schedule"]
 
 
+def test_backward_has_a_schedule_unless_the_output_has_no_gradient(backend):
+    given = arguments(layer_norm, noise((4, 64)))
+
+    backward = fields(backend, layer_norm, **given)["backward"]
+    quantized = fields(backend, layer_norm, **given, out_dtype=backend.dtype("int8"), out_scale=1.0)
+
+    assert backward.startswith("whole")
+    assert backward.endswith("copies: none")
+    assert ("anynorm_backward in" in backward) == (backend.name == "triton")
+    assert "backward" not in quantized
+
+
 @pytest.mark.parametrize("shape", [(1, 64, 7, 7), (4, 3, 32, 32), (2, 8, 4, 6, 5)], ids=str)
 @pytest.mark.parametrize("layout", [contiguous, channels_last])
 @pytest.mark.parametrize("fn", [batch_norm, instance_norm, group_norm, standardize])

@@ -1,9 +1,14 @@
 """A call's plan in words."""
 
+from collections.abc import Iterator, Sequence
+
+from .._backends.executor import Executor
 from .._plan import planner
+from .._plan.dtypes import QUANTIZED
 from .._plan.job import Job
-from .._plan.operands import OPERANDS
+from .._plan.operands import OPERANDS, STATISTICS
 from .._plan.plan import Copy, Plan
+from .._plan.problem import Problem
 from .._plan.request import finite
 from .binding import check_now
 from .functions import Arguments, Function
@@ -20,24 +25,51 @@ def explanation(function: Function, arguments: Arguments) -> str:
     elif executor.backend is None:
         lines["kernel"] = "the formula in float64 NumPy"
     else:
-        plan = planner.plan(job)
         unreadable = [name for name, each in binding.descriptions.items() if not each.readable]
         copies = [f"{_label(name)}, to make it readable" for name in unreadable]
-        copies += [_copy(copy, job) for copy in plan.copies]
-        lines |= {
-            "loops": _loops(plan),
-            "kernel": _kernel(plan),
-            "schedule": executor.backend.schedule(plan, executor.framework, executor.device),
-            "copies": "; ".join(copies) or "none",
-        }
+        lines |= _planned(job, executor, copies)
     if communication := call.communication():
         lines["ranks"] = communication
     lines["bytes moved"] = f"{planner.bytes_moved(job) if x.size else 0:,} at the least"
+    if x.size and executor.backend is not None and call.problem.y.dtype not in QUANTIZED:
+        lines["backward"] = "; then ".join(_backward(call.problem, executor))
     title = f"{function.name} of {x.dtype}, shape {x.shape}, strides {x.strides}"
     return "\n".join([title, *(f"  {label + ':':13}{text}" for label, text in lines.items())])
 
 
+def _planned(job: Job, executor: Executor, copies: Sequence[str] = ()) -> dict[str, str]:
+    """The lines about one job. `copies` are those that are made before it."""
+    assert executor.backend is not None
+    plan = planner.plan(job, executor.backend.SUMS)
+    return {
+        "loops": _loops(plan),
+        "kernel": _kernel(plan),
+        "schedule": executor.backend.schedule(plan, executor.framework, executor.device),
+        "copies": "; ".join([*copies, *(_copy(copy, job) for copy in plan.copies)]) or "none",
+    }
+
+
+def _backward(problem: Problem, executor: Executor) -> Iterator[str]:
+    """The jobs that give every operand's gradient, if the output's is laid out like the output."""
+    present = {**problem.statistics_specs((*STATISTICS, "count")), **problem.specs}
+    specs = {name: present[name] for name in problem.needed_by_backward} | {"dy": problem.y}
+    if problem.request.return_sum:
+        specs["dsum"] = problem.y.like(problem.sum_dtype)
+    wanted = problem.differentiable
+    if problem.passes_dy_to_residual:  # No kernel of the norm's is needed for that one.
+        wanted = tuple(name for name in wanted if name != "residual")
+    if problem.group is None:
+        jobs: Sequence[Job] = [problem.backward(specs, wanted)]
+    else:
+        jobs = problem.backward_halves(specs, wanted)
+    for job in jobs:
+        lines = _planned(job, executor)
+        yield f"{lines['schedule']}; copies: {lines['copies']}"
+
+
 def _label(name: str) -> str:
+    if name not in OPERANDS:
+        return f"gradient of the {_label(name.removeprefix('d'))}"
     return "output" if name == "y" else OPERANDS[name].keyword or name
 
 
