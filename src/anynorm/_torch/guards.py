@@ -49,7 +49,12 @@ def is_exporting() -> bool:
 
 
 def is_autocast_on(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    if torch.compiler.is_dynamo_compiling():
+        # PyTorch 2.11's Dynamo cannot trace the question. Its other devices all have autocast.
+        has_autocast = device.type != "meta"
+    else:
+        has_autocast = torch.amp.is_autocast_available(device.type)
+    return has_autocast and torch.is_autocast_enabled(device.type)
 
 
 def overriders(values: Iterable[Any]) -> list[Any]:
