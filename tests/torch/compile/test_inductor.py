@@ -11,9 +11,13 @@ import torch
 from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import anynorm
+from anynorm._plan.request import Request
 from anynorm._torch import compat
+from anynorm._torch.compile import handover
+from anynorm._torch.meta import check_traced
 from anynorm.testing import assert_close
 from tests.torch.cases import assert_same_step, exact_step, images, network, step
 
@@ -180,3 +184,14 @@ def test_inductor_keeps_its_own_layout_around_a_kernel(route):
 
     (call,) = [event for event in profile.events() if event.name == "anynorm::forward"]
     assert call.structured_input_strides[1][1] == 1  # Channels-last, although the model is not.
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_on_a_gpu_rows_of_any_size_are_left_to_inductor(device):
+    with FakeTensorMode():
+        x = torch.empty(64, 64, 4096, device=device)
+    requests = [Request(name, normalized_shape=(4096,)) for name in ("layer_norm", "rms_norm")]
+    requests += [Request("standardize", axes=(2,)), Request("group_norm", num_groups=2)]
+    reasons = [handover.reason(check_traced(each, {"x": x}), x, False) for each in requests]
+
+    assert [bool(reason) for reason in reasons] == [device == "cuda"] * 3 + [False]

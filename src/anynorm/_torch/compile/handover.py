@@ -41,9 +41,12 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
         return None
     if problem.frozen:
         return "its statistics are fixed, so Inductor fuses it or folds it into a convolution"
+    is_over_rows = problem.norm.channel_axis is None
+    if is_over_rows and not x.is_cpu:
+        return "no kernel has been measured against Inductor's for rows on a GPU"
     # A guard on the size would compile the model again whenever one norm crossed its limit. So
     # where sizes vary, rows go by the example's. Images do not: a large one would lose too much.
-    if problem.norm.channel_axis is None:
+    if is_over_rows:
         is_small = math.prod(problem.norm.input_shape) <= _MOST_IN_ROWS
     else:
         most = _MOST_IN_CHANNELS_WITH_GRADIENT if needs_gradient else _MOST_IN_CHANNELS
