@@ -1,6 +1,7 @@
 """A problem bound to a back end."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from math import prod
 
 from .._arrays.protocol import Variables
@@ -117,7 +118,17 @@ class Call:
     ) -> Variables:
         as_raw = self.problem.statistics if keep_stats and self._may_keep_raw() else ()
         job = self.problem.forward(keep_stats=keep_stats)
-        return self.executor.run(job, arrays, as_raw, update, checksum)
+        if keep_stats or not self._may_overwrite_dead():
+            return self.executor.run(job, arrays, as_raw, update, checksum)
+        # The operand may be a view, which the result must not be.
+        found = {"y": self.routine.evaluate("{}.detach()", arrays[str(self.problem.request.dead)])}
+        job = replace(job, fresh={name: spec for name, spec in job.fresh.items() if name != "y"})
+        return found | self.executor.run(job, arrays | found, as_raw, update, checksum)
+
+    def _may_overwrite_dead(self) -> bool:
+        """Whether a dead operand is just the array that would be allocated for `y`."""
+        problem = self.problem
+        return problem.request.dead is not None and problem.specs[problem.request.dead] == problem.y
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
         job = self.problem.backward(specs, wanted)  # Even with nothing wanted, it checks `specs`.

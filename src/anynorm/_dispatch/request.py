@@ -62,8 +62,8 @@ class AllOptions(_SharedOptions, _ExtraResults, total=False):
 OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
 
 # The keywords for the fields of `Request` that only this package passes.
-KEEPS_OUTPUT, RECOMPUTE, IN_MODEL = "_keeps_output", "_recompute", "_in_model"
-_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE, IN_MODEL}
+KEEPS_OUTPUT, RECOMPUTE, IN_MODEL, DEAD = "_keeps_output", "_recompute", "_in_model", "_dead"
+_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE, IN_MODEL, DEAD}
 
 # The request's field for each argument that has another name, apart from a leading underscore.
 _FIELDS = {"use_input_stats": "training", "dim": "axes", "stats": "stats_centered"}
@@ -234,4 +234,5 @@ _READERS: Mapping[str, Reader] = {
     "keeps_output": _flag,
     "recompute": _flag,
     "in_model": _flag,
+    "dead": _name,
 }

@@ -53,6 +53,8 @@ class Request(NamedTuple):
     # The call is a part of a model. Its outputs get no recycled memory: what the pool holds, the
     # other operators lack, so their page faults cost as much as it saves.
     in_model: bool = False
+    # The operand, "x" or "residual", that nothing reads after this call, so `y` may take its place.
+    dead: str | None = None
 
 
 def finite(keyword: str, value: Any) -> float:

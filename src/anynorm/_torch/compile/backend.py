@@ -13,7 +13,7 @@ from ..._plan.spec import Shape, TensorSpec
 from .. import activations, compat, meta
 from ..recompute import hooks, marks, switch
 from . import dynamo, handover, outcomes, regions
-from .fusion import copies, groups, patterns, rules
+from .fusion import copies, dead, groups, patterns, rules
 from .fusion.effects import Effects, order_mutations, reshapes_in_place, saved_results
 from .fusion.graph import operation, same_shape, value
 from .fusion.match import Match, emitted
@@ -72,6 +72,8 @@ def compile_graph(
             has_old_backward_hooks=has_old_backward_hooks,
         )
         _rewrite(each.graph, setting)
+        if each is module:  # A region may run again, with gradients.
+            dead.mark_dead_operands(each.graph)
         each.recompile()
     if inductor:
         return compat.compile_with_inductor(module, inputs, options)
@@ -212,6 +214,7 @@ def _replace(graph: Graph, match: Match, target: Callable[..., Any] | None) -> N
         else:
             call = graph.call_function(target or dynamo.norm, (match.function,), arguments)
         olds = [match.result] if match.sum is None else [match.result, match.sum]
+        call.meta["example_value"] = tuple(map(value, olds))
         for index, old in enumerate(olds):
             new = graph.call_function(operator.getitem, (call, index)) if match.sum else call
             new.meta = dict(old.meta)

@@ -34,6 +34,7 @@ def to_json(
         normalized_shape=(0,) * len(problem.request.normalized_shape),
         eps=problem.scalars.eps,
         momentum=None,
+        dead=None,  # An operator promises not to write to its operands.
         process_group=problem.group,
         out_dtype=problem.y.dtype,
         return_stats=return_stats,

@@ -104,7 +104,7 @@ class Effects:
         """Why `node` cannot move down to the match's result, past the nodes in between."""
         reads, writes = self._reads(node), self.writes(node)
         dtypes = {self.inputs[storage] for storage in reads if storage in self.inputs}
-        for other in _between(node, match.result):
+        for other in nodes_between(node, match.result):
             if other in match.nodes:
                 continue
             changed = self.writes(other)
@@ -140,7 +140,7 @@ class Effects:
             return True
         keywords = saved_keywords(match)
         memory = self._union([*match.operands(*keywords), *saved_results(match)])
-        return not any(self.writes(node) & memory for node in _between(match.result, None))
+        return not any(self.writes(node) & memory for node in nodes_between(match.result, None))
 
     def _reads(self, node: Node) -> Memory:
         return self._union(node.all_input_nodes)
@@ -261,7 +261,7 @@ def changes_modes(node: Node) -> bool:
     return node.op.startswith("call") and not any(isinstance(each, data) for each in involved)
 
 
-def _between(first: Node, last: Node | None) -> Iterator[Node]:
+def nodes_between(first: Node, last: Node | None) -> Iterator[Node]:
     """The nodes strictly between two nodes, or all those after `first` if `last` is None."""
     node = first
     while node is not last and node.op != "output":
