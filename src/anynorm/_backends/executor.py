@@ -40,7 +40,7 @@ class Executor:
             self.backend.check(framework, device)
         self.needs_static = self.backend is None or not self.backend.SYMBOLIC_SIZES
         self.routine = Routine(static or self.needs_static)
-        self.recycles = True  # Whether large outputs may get recycled memory.
+        self.in_model = False  # As `Request.in_model`.
 
     @property
     def reads_on_host(self) -> bool:
@@ -82,7 +82,7 @@ class Executor:
         return fresh
 
     def allocate(self, spec: TensorSpec) -> Variable:
-        return self.framework.allocate(self.routine, spec, self.device, self.recycles)
+        return self.framework.allocate(self.routine, spec, self.device, recycles=not self.in_model)
 
     def assign(self, target: Variable, source: Variable) -> None:
         self.routine.call(self.framework.assign, target, source)
@@ -115,7 +115,7 @@ class Executor:
 
         The result has the checksum, if one was taken.
         """
-        plan, stand_ins = planner.plan(job, backend.SUMS), {}
+        plan, stand_ins = replace(planner.plan(job, backend.SUMS), in_model=self.in_model), {}
         for name, spec, home in plan.copies:
             stand_ins[name] = self._view(arrays[home], spec) if home else self.allocate(spec)
             if name not in job.outputs:

@@ -134,7 +134,7 @@ class Binding:
         return call
 
     def bind(self, problem: Problem) -> Call:
-        self.executor.recycles = not problem.request.in_model
+        self.executor.in_model = problem.request.in_model
         if problem.group is None:
             return Call(problem, self.executor)
         return pytorch().DistributedCall(problem, self.executor)

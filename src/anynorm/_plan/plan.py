@@ -116,6 +116,8 @@ class Plan:
     variable_loops: tuple[str, ...] = ()
     # Whether a statistic spans both the batch and spatial axes, as in batch norm of images.
     pools_batch: bool = False
+    # Whether other operators run between such calls, and evict their operands from the caches.
+    in_model: bool = False
 
     @classmethod
     def from_numbers(cls, key: KernelKey, scalars: Scalars, numbers: Iterable[Any]) -> "Plan":

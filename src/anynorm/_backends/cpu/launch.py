@@ -54,7 +54,7 @@ def launch(
 ) -> None:
     function, kernel = compiled.launcher(plan.key), compiled.kernel(plan.key).address
     routine.name(arrays)
-    driver, scalars = compiled.driver(), plan.scalars
+    driver = compiled.driver()
 
     # The plan's distinct numbers: first the constants, and then those that each call evaluates.
     constants = list(dict.fromkeys(n for n in plan.numbers if not isinstance(n, Size)))
@@ -63,7 +63,7 @@ def launch(
     positions, count = bytes(distinct.index(expression(n)) for n in plan.numbers), len(distinct)
 
     def first_words(team: int, parallel: int, releases_gil: bool = True) -> bytes:
-        fixed = fixed_words((kernel, driver, parallel), team, scalars, positions, count)
+        fixed = fixed_words((kernel, driver, parallel), team, plan, positions, count)
         numbers = struct.pack(f"{len(constants)}q", *constants)
         return HEAD.pack(function, releases_gil) + fixed + numbers
 

@@ -6,6 +6,7 @@ The C library has launchers of its own around the same `kernel_call`.
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .... import _system
@@ -24,6 +25,7 @@ from ..tiling.schedule import Schedule
 
 # A launcher's one argument is a row of words:
 #   - the addresses of the kernel, the driver and `parallel`, and the thread count
+#   - `Plan.in_model`
 #   - the `Scalars`
 #   - how many distinct numbers the plan has
 #   - for each of `Plan.numbers`, a byte with its position among the distinct ones
@@ -31,17 +33,17 @@ from ..tiling.schedule import Schedule
 #   - the constants of the activations
 #   - the operands' addresses
 # A plan has dozens of numbers but few distinct ones, so Python has little to pass on each call.
-_KERNEL, _DRIVER, _PARALLEL, _TEAM, _SCALARS = range(5)
+_KERNEL, _DRIVER, _PARALLEL, _TEAM, _IN_MODEL, _SCALARS = range(6)
 _DISTINCT = _SCALARS + len(Scalars._fields)
 _POSITIONS = _DISTINCT + 1
 
 
 def fixed_words(
-    code: tuple[int, int, int], team: int, scalars: Scalars, positions: bytes, distinct: int
+    code: tuple[int, int, int], team: int, plan: Plan, positions: bytes, distinct: int
 ) -> bytes:
     """The words up to the distinct numbers. `code` is the kernel, the driver and `parallel`."""
-    layout = f"3Pq{len(scalars)}dq{round_up(len(positions), 8)}s"
-    return struct.pack(layout, *code, team, *scalars, distinct, positions)
+    layout = f"3P2q{len(plan.scalars)}dq{round_up(len(positions), 8)}s"
+    return struct.pack(layout, *code, team, plan.in_model, *plan.scalars, distinct, positions)
 
 
 def trace_launcher(
@@ -61,7 +63,8 @@ def trace_launcher(
     distinct = positions.advance(round_up(count, 8))
     numbers = [look_up(positions, index, distinct) for index in range(count)]
     scalars: list[Any] = [Number(word(index, REAL)) for index in range(_SCALARS, _DISTINCT)]
-    plan = Plan.from_numbers(key, Scalars(*scalars), numbers)
+    in_model: Any = Number(word(_IN_MODEL)) > 0
+    plan = replace(Plan.from_numbers(key, Scalars(*scalars), numbers), in_model=in_model)
     header = Geometry[Number]({})
     header.kernel, header.parallel = Number(word(_KERNEL)), Number(word(_PARALLEL))
     header.team = Number(word(_TEAM))
