@@ -72,7 +72,7 @@ class Executor:
                 self.routine.do("{}[...] = {}", output, 1 if name == "row_scale" else 0)
         elif self.backend is None:
             self.routine.call(partial(_run_reference, self.framework, job), arrays, job.constants)
-        elif _residual_gradient_is_summed_dy(job):
+        elif residual_gradient_is_summed_dy(job):
             self._run_with_summed_dy(job, self.backend, arrays)
         else:
             # That makes the update too.
@@ -170,24 +170,28 @@ class Executor:
         """
         if spec.shape == target.shape:
             return array
-        axes = tuple(axis for axis, size in enumerate(target.shape) if size != spec.shape[axis])
-        names = (*STATISTICS, "count") if mask else STATISTICS
-        stats = dict.fromkeys(names, dense(target.shape, "float64", spec.order))
-        arrays, views = {"x": array}, {"x": spec} | stats
-        if mask:
-            arrays["mask"], views["mask"] = mask
-        formula = Formula(
-            step="moments",
-            center=True,
-            constant=False,
-            activation=None,
-            has_offset=False,
-            sum_dtype=spec.dtype,
-            compute=compute,
-        )
-        found = self.run(Job(formula, Scalars(), spec.shape, axes, views, names, stats), arrays)
+        job = mean_job(spec, target, compute, mask[1] if mask else None)
+        found = self.run(job, {"x": array} | ({"mask": mask[0]} if mask else {}))
         self.routine.do("{} *= {}", found["mean"], found.get("count", spec.size // target.size))
         return found["mean"]
+
+
+def mean_job(spec: TensorSpec, target: TensorSpec, compute: str, mask: TensorSpec | None) -> Job:
+    """The mean of `x` over the axes that `target` broadcasts along, and under a mask its count."""
+    axes = tuple(axis for axis, size in enumerate(target.shape) if size != spec.shape[axis])
+    names = (*STATISTICS, "count") if mask else STATISTICS
+    stats = dict.fromkeys(names, dense(target.shape, "float64", spec.order))
+    views = {"x": spec} | stats | ({"mask": mask} if mask else {})
+    formula = Formula(
+        step="moments",
+        center=True,
+        constant=False,
+        activation=None,
+        has_offset=False,
+        sum_dtype=spec.dtype,
+        compute=compute,
+    )
+    return Job(formula, Scalars(), spec.shape, axes, views, names, stats)
 
 
 def _run_reference(
@@ -209,7 +213,7 @@ def _update_reference(
         framework.assign(framework.view(arrays[name], spec), framework.from_numpy(new))
 
 
-def _residual_gradient_is_summed_dy(job: Job) -> bool:
+def residual_gradient_is_summed_dy(job: Job) -> bool:
     """If it is just `dy`, a broadcast residual's gradient needs no full-size stand-in."""
     view = job.views.get("dresidual")
     is_linear = job.formula.activation is None and "gate" not in job.views

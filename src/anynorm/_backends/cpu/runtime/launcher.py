@@ -33,7 +33,7 @@ from ..tiling.schedule import Schedule
 #   - the constants of the activations
 #   - the operands' addresses
 # A plan has dozens of numbers but few distinct ones, so Python has little to pass on each call.
-_KERNEL, _DRIVER, _PARALLEL, _TEAM, _IN_MODEL, _SCALARS = range(6)
+KERNEL, DRIVER, PARALLEL, TEAM, _IN_MODEL, _SCALARS = range(6)
 _DISTINCT = _SCALARS + len(Scalars._fields)
 _POSITIONS = _DISTINCT + 1
 
@@ -66,8 +66,8 @@ def trace_launcher(
     in_model: Any = Number(word(_IN_MODEL)) > 0
     plan = replace(Plan.from_numbers(key, Scalars(*scalars), numbers), in_model=in_model)
     header = Geometry[Number]({})
-    header.kernel, header.parallel = Number(word(_KERNEL)), Number(word(_PARALLEL))
-    header.team = Number(word(_TEAM))
+    header.kernel, header.parallel = Number(word(KERNEL)), Number(word(PARALLEL))
+    header.team = Number(word(TEAM))
     constants, constant_names = distinct.advance(word(_DISTINCT), 8), key.formula.constant_names
     for index, name in enumerate(constant_names):
         header.constants[name] = Number(load(constants.advance(index, 8), REAL))
@@ -75,7 +75,7 @@ def trace_launcher(
     addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.arrays))]
     tiling = choose_tiling(plan, instruction_set)
     call = kernel_call(code, tiling, words, tables, header.by_name, _system.cache_bytes, addresses)
-    return code.finish(code.call(INDEX, word(_DRIVER, ADDRESS), call))
+    return code.finish(code.call(INDEX, word(DRIVER, ADDRESS), call))
 
 
 def look_up(positions: Value, index: int, numbers: Value) -> Number:

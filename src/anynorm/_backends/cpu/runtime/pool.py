@@ -30,9 +30,9 @@ def trace_serve() -> str:
     code = Code("serve", [ADDRESS])
     (worker,) = code.arguments
     for again in code.repeat():
-        _wait(_word(worker, _WAKE))
+        wait(_word(worker, _WAKE))
         _work(worker)
-        _signal(_word(worker, _DONE))
+        signal(_word(worker, _DONE))
         again.value = 1
     return code.finish()
 
@@ -62,15 +62,15 @@ def trace_parallel(serve: int, memory: int) -> str:
             each = worker(index)
             for word, value in enumerate((function, data, index + 1, count + 1), _FUNCTION):
                 store(each.advance(word, 8), value)
-            _signal(_word(each, _WAKE))
+            signal(_word(each, _WAKE))
         code.call(None, function, data, zero, count + 1)
         for each in map(worker, code.range(0, count)):
             # If a worker has yet to wake, take its signal back and do its work.
-            for late in code.branch(_acquire(_word(each, _WAKE))):
+            for late in code.branch(acquire(_word(each, _WAKE))):
                 if late:
                     _work(each)
                 else:
-                    _wait(_word(each, _DONE))
+                    wait(_word(each, _DONE))
         code.do(f"store atomic i64 0, {busy} release, align 8")
     return code.finish()
 
@@ -90,28 +90,28 @@ def _start(serve: int, worker: Value) -> Value:
     started = code.variable(0, INDEX)
     with code.when(~(_is_null(_word(worker, _WAKE)) | _is_null(_word(worker, _DONE)))):
         for word in (_WAKE, _DONE):
-            _acquire(_word(worker, word))
+            acquire(_word(worker, word))
         thread = python(code, _LONG, "PyThread_start_new_thread", at(code, serve), worker)
         started.value = (~thread.equals(-1)).to("i64")
     return started.value
 
 
-def _wait(lock: Value) -> None:
+def wait(lock: Value) -> None:
     """Acquire `lock`, spinning at first and then sleeping."""
     code = lock.code
     tries = code.variable(0, INDEX)
     for again in code.repeat():
         tries.value += 1
-        again.value = ~_acquire(lock, sleep=tries.value > _SPINS)
+        again.value = ~acquire(lock, sleep=tries.value > _SPINS)
 
 
-def _acquire(lock: Value, sleep: Value | None = None) -> Value:
+def acquire(lock: Value, sleep: Value | None = None) -> Value:
     """Try to acquire `lock`, and tell whether that succeeded. It blocks only if `sleep`."""
     flag = lock.code.constant(INT, 0) if sleep is None else sleep.to("i32")
     return python(lock.code, INT, "PyThread_acquire_lock", lock, flag) > 0
 
 
-def _signal(lock: Value) -> None:
+def signal(lock: Value) -> None:
     python(lock.code, None, "PyThread_release_lock", lock)
 
 

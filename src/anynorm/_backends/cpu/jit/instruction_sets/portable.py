@@ -20,6 +20,8 @@ class InstructionSet:
     outruns_cache = False
     # Whether there are enough registers for one loop to apply a row and sum another.
     pipelines_rows = False
+    # The `float_mode` that a process starts in: it rounds to nearest, and keeps subnormals.
+    default_float_mode = 0
 
     def float_mode(self, code: Code) -> Value:
         """The word that tells how this thread rounds, and whether it flushes subnormals to zero.

@@ -6,6 +6,8 @@ from .portable import InstructionSet
 
 
 class X86(InstructionSet):
+    default_float_mode = 0x1F80  # The bits that mask the exceptions.
+
     def float_mode(self, code: Code) -> Value:
         address = row(code, [code.constant(INDEX, 0)])
         code.call(None, "llvm.x86.sse.stmxcsr", address)
