@@ -12,6 +12,13 @@ def _import_pytorch() -> ModuleType:
     return framework
 
 
+def _import_jax() -> ModuleType:
+    from ._jax import framework
+
+    return framework
+
+
+LIBRARIES["jax"] = Library(_import_jax, array_class="Array", hook="aval", is_staging=True)
 LIBRARIES["torch"] = Library(
     _import_pytorch, array_class="Tensor", size_class="SymInt", hook="__torch_function__"
 )

@@ -7,7 +7,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from ._arrays import find_framework, framework_of
+from ._arrays import find_framework, find_staging, framework_of
 from ._arrays.protocol import Array, ArrayT, Framework
 from ._plan.spec import Shape, dense
 
@@ -21,7 +21,7 @@ class Stats(Generic[ArrayT]):
     Attributes:
         count: The number of values behind each statistic: an integer, an array like `mean` under a
             mask, or None where it is not known.
-        mean: In float64, and shaped like the axes that the norm keeps.
+        mean: In float64 (in JAX, if that is enabled), and shaped like the axes that the norm keeps.
         var: The biased variance, likewise.
         centered: If false, `mean` is 0 and `var` is the mean square, as in RMS norm.
 
@@ -38,6 +38,13 @@ class Stats(Generic[ArrayT]):
     mean: ArrayT
     var: ArrayT
     centered: bool = True
+
+    def __post_init__(self) -> None:
+        find_staging(self.mean)  # That loads our side of JAX, which lets this class cross `jit`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def rstd(self, eps: float) -> ArrayT:
         """Compute the reciprocal standard deviation, the form that other libraries save.
@@ -77,8 +84,7 @@ class Stats(Generic[ArrayT]):
         framework = framework_of(rstd, "Stats.from_rstd: rstd")
         var = _array((1 / framework.widen(rstd) ** 2 - eps).clip(0, None), rstd)
         if mean is None:
-            zero = framework.widen(rstd)
-            _fill(zero, 0)
+            zero = framework.widen(rstd < rstd)  # Even at NaN.
             return cls(None, zero, var, centered=False)
         if framework_of(mean, "Stats.from_rstd: mean") is not framework or mean.shape != rstd.shape:
             raise ValueError(
@@ -91,6 +97,8 @@ class Stats(Generic[ArrayT]):
         if not isinstance(other, Stats):
             return self if type(other) is int and other == 0 else NotImplemented  # `sum` starts so.
         _check_mergeable(self, other)
+        if staging := find_staging(self.mean):
+            return staging.merge(self, other)
         framework, shape = framework_of(self.mean, "mean"), tuple(self.mean.shape)
         fields: list[Any] = [self.count, self.mean, self.var, other.count, other.mean, other.var]
         fields = [
@@ -216,6 +224,8 @@ def _check_mergeable(first: Stats[Any], second: Stats[Any]) -> None:
 
 
 def _place(array: Array) -> str:
+    if find_staging(array):  # A tracer has no device yet.
+        return f"shape {tuple(array.shape)}"
     return f"shape {tuple(array.shape)} on {_device(array)}"
 
 

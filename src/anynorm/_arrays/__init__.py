@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from . import numpy as ndarrays
-from .protocol import Framework, Integration, PyTorch
+from .protocol import Framework, Integration, PyTorch, Staging
 
 
 class Library(NamedTuple):
@@ -18,8 +18,9 @@ class Library(NamedTuple):
 
     load: Callable[[], Any]
     array_class: str
-    size_class: str  # That of the sizes that it traces with.
     hook: str  # An attribute of its arrays, and of any object that may take their place.
+    size_class: str = ""  # That of the sizes that it traces with.
+    is_staging: bool = False  # Whether its framework is a `Staging`.
 
 
 LIBRARIES: dict[str, Library] = {}  # By the name of the library's module.
@@ -46,6 +47,14 @@ def find_integration(value: Any) -> Integration | None:
     return None
 
 
+def find_staging(value: Any) -> Staging | None:
+    """The framework of `value`, if that stages calls for a compiler of its own."""
+    for library in LIBRARIES.values():
+        if library.is_staging and hasattr(value, library.hook):
+            return library.load()
+    return None
+
+
 def is_traced_size(value: Any) -> bool:
     return any(
         isinstance(value, getattr(sys.modules.get(name), library.size_class, ()))
@@ -62,6 +71,7 @@ def framework_of(value: Any, name: str) -> Framework:
     framework = find_framework(value)
     if framework is None:
         raise TypeError(
-            f"{name} is a {type(value).__name__}, but must be a NumPy array or a PyTorch tensor"
+            f"{name} is a {type(value).__name__}, but must be a NumPy array, a PyTorch tensor or a "
+            "JAX array"
         )
     return framework

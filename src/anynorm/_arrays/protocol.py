@@ -17,7 +17,7 @@ Variables = dict[str, Variable]  # The same, in a routine that is being written.
 
 
 class AnyArray(Protocol):
-    """A NumPy array or a PyTorch tensor, for public signatures, which cannot import PyTorch."""
+    """An array of NumPy, PyTorch or JAX, for public signatures, which can import only NumPy."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -157,6 +157,27 @@ class PyTorch(Integration, Protocol):
 
     def plain_count(self, count: Array) -> Array | int:
         """The count over all ranks as an integer, where that is possible."""
+
+
+class Staging(Protocol):
+    """A framework whose arrays cannot be written to, and which compiles calls itself, as JAX does.
+
+    No routine is written for it. So of `Framework` it has only `NAME`, `dtype_name`, `autocast`,
+    `to_numpy` and `widen`, and its `Integration.reroute` takes every call of a norm function. The
+    methods below are what is left of the public functions, given a norm's arguments by keyword.
+    """
+
+    def moments(self, function: str, arguments: dict[str, Any]) -> Any: ...
+
+    def backward(
+        self, function: str, arguments: dict[str, Any], given: Arrays, saved: Any, wrt: Any
+    ) -> Any:
+        """`given` has `dy`, and any `dsum`."""
+
+    def explanation(self, function: str, arguments: dict[str, Any]) -> str: ...
+
+    def merge(self, first: Any, second: Any) -> Any:
+        """The sum of two `Stats` that fit each other."""
 
 
 def check_dtype(operand: str, dtype: Any, name: str | None) -> str:

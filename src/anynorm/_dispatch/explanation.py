@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from .._arrays import find_staging
 from .._backends.executor import Executor
 from .._plan import planner
 from .._plan.dtypes import QUANTIZED
@@ -15,6 +16,8 @@ from .functions import Arguments, Function
 
 
 def explanation(function: Function, arguments: Arguments) -> str:
+    if staging := find_staging(arguments["input"]):
+        return staging.explanation(function.name, arguments)
     binding, call = check_now(function.name, arguments)
     if call.problem.running:
         finite("momentum", arguments["momentum"])
@@ -33,7 +36,13 @@ def explanation(function: Function, arguments: Arguments) -> str:
     lines["bytes moved"] = f"{planner.bytes_moved(job) if x.size else 0:,} at the least"
     if x.size and executor.backend is not None and call.problem.y.dtype not in QUANTIZED:
         lines["backward"] = "; then ".join(_backward(call.problem, executor))
-    title = f"{function.name} of {x.dtype}, shape {x.shape}, strides {x.strides}"
+    return in_words(call.problem, lines)
+
+
+def in_words(problem: Problem, lines: dict[str, str]) -> str:
+    """The `lines`, which are by label, under a title."""
+    x = problem.specs["x"]
+    title = f"{problem.request.function} of {x.dtype}, shape {x.shape}, strides {x.strides}"
     return "\n".join([title, *(f"  {label + ':':13}{text}" for label, text in lines.items())])
 
 
@@ -41,10 +50,17 @@ def _planned(job: Job, executor: Executor, copies: Sequence[str] = ()) -> dict[s
     """The lines about one job. `copies` are those that are made before it."""
     assert executor.backend is not None
     plan = planner.plan(job, executor.backend.SUMS)
+    schedule = executor.backend.schedule(plan, executor.framework, executor.device)
+    return plan_in_words(job, plan, schedule, copies)
+
+
+def plan_in_words(
+    job: Job, plan: Plan, schedule: str, copies: Sequence[str] = ()
+) -> dict[str, str]:
     return {
         "loops": _loops(plan),
         "kernel": _kernel(plan),
-        "schedule": executor.backend.schedule(plan, executor.framework, executor.device),
+        "schedule": schedule,
         "copies": "; ".join([*copies, *(_copy(copy, job) for copy in plan.copies)]) or "none",
     }
 

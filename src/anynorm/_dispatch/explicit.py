@@ -5,8 +5,9 @@ from dataclasses import fields
 from numbers import Integral
 from typing import Any
 
-from .._arrays import find_framework
-from .._arrays.protocol import Arrays, Framework, Variables
+from .._arrays import find_framework, find_staging, framework_of
+from .._arrays.protocol import Arrays, Variables
+from .._plan.operands import argument
 from .._plan.problem import Problem
 from .._plan.quantization import refuse_gradient
 from .._stats import Grads, Stats
@@ -20,11 +21,14 @@ from .saved_counts import check_count
 # What `backward` passes after the function's own positional arguments.
 _BACKWARD_KEYWORDS = ("grad_output", "saved", "grad_sum", "wrt")
 
-_OPERAND_BY_FIELD = {field.name: OPERAND_BY_KEYWORD[field.name] for field in fields(Grads)}
+OPERAND_BY_FIELD = {field.name: OPERAND_BY_KEYWORD[field.name] for field in fields(Grads)}
 
 
 def moments(owner: Hashable, function: Function, args: Values, options: Arguments) -> Stats[Any]:
-    request, arrays = read_for_kernels(function.name, function.arguments(*args, **options))
+    arguments = function.arguments(*args, **options)
+    if staging := find_staging(arguments["input"]):
+        return staging.moments(function.name, arguments)
+    request, arrays = read_for_kernels(function.name, arguments)
     request = request._replace(is_tile=True)
     binding = Binding(function.keywords[: len(args)], args, options, arrays, request.backend)
     with binding.tracing():
@@ -38,9 +42,11 @@ def backward(owner: Hashable, function: Function, values: Values, options: Argum
     *args, grad_output, saved, grad_sum, wrt = values
     arguments = function.arguments(*args, **options)
     given = _backward_arrays(grad_output, grad_sum, saved, arguments.get("stats"))
+    if staging := find_staging(arguments["input"]):
+        return staging.backward(function.name, arguments, given, saved, wrt)
     request, operands = read_for_kernels(function.name, arguments, given)
     refuse_gradient(request)
-    wanted = None if wrt is None else _wanted(wrt, operands)
+    wanted = None if wrt is None else wanted_operands(wrt, operands)
 
     keywords = (*function.keywords[: len(args)], *_BACKWARD_KEYWORDS)
     binding = Binding(keywords, values, options, operands | given, request.backend)
@@ -49,7 +55,7 @@ def backward(owner: Hashable, function: Function, values: Values, options: Argum
         call = binding.call(request, {name: specs[name] for name in operands})
         problem = call.problem
         if saved is not None:
-            _check_saved(problem, saved, call.framework)
+            check_saved(problem, saved)
         check_count(binding, call, saved)
         added = _missing_statistics(binding, call, saved)
         specs |= problem.statistics_specs(added)
@@ -59,7 +65,7 @@ def backward(owner: Hashable, function: Function, values: Values, options: Argum
             {name: spec for name, spec in specs.items() if name in read},
             problem.differentiable if wanted is None else wanted,
         )
-        result = call.routine.call(Grads, *map(gradients.get, _OPERAND_BY_FIELD.values()))
+        result = call.routine.call(Grads, *map(gradients.get, OPERAND_BY_FIELD.values()))
     return binding.run(owner, f"{function.name}_backward", result)
 
 
@@ -91,7 +97,7 @@ def _backward_arrays(grad_output: Any, grad_sum: Any, saved: Any, stats: Any) ->
     return arrays
 
 
-def _check_saved(problem: Problem, saved: Stats[Any], framework: Framework) -> None:
+def check_saved(problem: Problem, saved: Stats[Any]) -> None:
     problem.check_centering("saved", saved.centered)
     if problem.frozen and saved.count is not None:
         raise ValueError(
@@ -100,18 +106,18 @@ def _check_saved(problem: Problem, saved: Stats[Any], framework: Framework) -> N
         )
     if problem.counting.is_array:
         if not (saved.count is None or isinstance(saved.count, Integral)):
-            framework.describe("count", saved.count)  # It refuses what is no array.
+            framework_of(saved.count, argument("count"))  # It refuses what is no array.
     elif find_framework(saved.count):
         raise ValueError(
             "saved has a count for each statistic, so the forward's mask must be given"
         )
 
 
-def _wanted(wrt: Any, operands: Arrays) -> tuple[str, ...]:
+def wanted_operands(wrt: Any, operands: Arrays) -> tuple[str, ...]:
     names = wrt if isinstance(wrt, tuple) else (wrt,)
     for name in names:
-        if name not in _OPERAND_BY_FIELD:
-            raise ValueError(f"wrt has {name!r}, but may name only {', '.join(_OPERAND_BY_FIELD)}")
+        if name not in OPERAND_BY_FIELD:
+            raise ValueError(f"wrt has {name!r}, but may name only {', '.join(OPERAND_BY_FIELD)}")
         if name == "negative_slope" and "slope" not in operands:
             raise ValueError("wrt has 'negative_slope', but that must then be given as an array")
-    return tuple(operand for name, operand in _OPERAND_BY_FIELD.items() if name in names)
+    return tuple(operand for name, operand in OPERAND_BY_FIELD.items() if name in names)

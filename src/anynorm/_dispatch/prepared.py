@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .._arrays import find_framework
+from .._arrays import find_framework, find_staging
 from .._plan.operands import argument
 from .._plan.problem import Specs
 from .._plan.spec import TensorSpec
@@ -42,6 +42,8 @@ class _Signature(NamedTuple):
 def prepared_function(
     function: Function, prepared: Arguments, given_by_keyword: Sequence[str]
 ) -> Callable[..., Any]:
+    if find_staging(prepared["input"]):
+        raise TypeError("input is a JAX array, so jax.jit takes the place of prepare")
     binding, call = check_now(function.name, prepared)
     # Writing a pass compiles its kernels. This routine never runs.
     keep_stats = call.framework.needs_gradient(binding.examples)

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._arrays import find_framework
 from .._arrays.protocol import Array
+from .._plan.problem import Problem
 from .._plan.spec import Shape
 from .._stats import Stats
 from .binding import Binding
@@ -40,6 +41,15 @@ def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
         return
     shape = norm.stats_shape
     call.counts = routine.call(_total, own, shape), routine.call(_total, count, shape)
+
+
+def compare_counts(problem: Problem, count: Array | int, mask: Array | None) -> None:
+    """The same comparison at once, for a call without a routine or ranks."""
+    norm = problem.norm
+    if mask is None:
+        _compare(count, norm.count)
+    else:
+        _compare(count, _count_true(mask, problem.views["mask"].shape, norm.shape, norm.axes))
 
 
 def _count_true(mask: Array, mask_shape: Shape, shape: Shape, axes: Shape) -> Array:

@@ -1,0 +1,1 @@
+"""All that knows JAX. `framework` is the entry, and `primitive` the centre."""

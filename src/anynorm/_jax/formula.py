@@ -1,0 +1,201 @@
+"""The formula in `jax.numpy`, which runs on any device and which JAX can differentiate at will.
+
+Each operand has the shape of its view, behind any leading axes that `vmap` has added. The formula
+is accurate in float32, since TPUs have no float64 and most GPUs little.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from .._arrays.protocol import Array, Arrays
+from .._plan.activations import Activation
+from .._plan.dtypes import HALVES, QUANTIZED, SMALLEST_SCALE
+from .._plan.operands import IN_SUM
+from .._plan.problem import Problem
+from .._plan.spec import Shape
+from .arrays import converted
+
+
+class Standardized(NamedTuple):
+    """The statistics are in parts, because float32 can hold neither of them whole."""
+
+    x_hat: Array
+    pivot: Array  # The mean is the sum of this and the next.
+    rest: Array
+    unit: Array  # The variance is the square of this, times the next.
+    mean_square: Array
+
+    def statistics(self, dtype: Any) -> Arrays:
+        pivot, rest, unit, mean_square = (part.astype(dtype) for part in self[1:])
+        return {"mean": pivot + rest, "var": mean_square * unit * unit}
+
+
+class Reduction:
+    """Averages over some axes, of the values where any mask is true."""
+
+    def __init__(self, shape: Shape, axes: Shape, mask: Array | None) -> None:
+        self.axes, self.mask = axes, mask
+        self.count: Any = math.prod(shape[axis] for axis in axes)
+        if mask is not None:
+            # In integers: a sum of float32 ones stops at 2^24.
+            full = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, shape))
+            self.count = full.sum(axes, jnp.int32, keepdims=True)
+
+    def masked(self, values: Array) -> Array:
+        """Unlike a product, this stops a NaN, and its gradient's too."""
+        return values if self.mask is None else jnp.where(self.mask, values, 0)
+
+    def mean(self, values: Array) -> Array:
+        count = max(self.count, 1) if self.mask is None else jnp.maximum(self.count, 1)
+        return self.masked(values).sum(self.axes, keepdims=True) / jnp.asarray(count, values.dtype)
+
+    def magnitude(self, values: Array) -> Array:
+        """About the largest one."""
+        return jnp.abs(self.masked(values)).max(self.axes, keepdims=True, initial=0)
+
+
+def standardize(
+    s: Array, over: Reduction, eps: float, center: bool, is_l2: bool = False
+) -> Standardized:
+    """Only what the mask lets through counts, but every value is standardized."""
+    deviation = s
+    if center:
+        # A rough mean goes first, so that the sums below are of small numbers. This one's own sum
+        # is scaled down, lest it overflow.
+        pivot = over.mean(stop_gradient(s) * 2.0**-16) * 2.0**16
+        rest = over.mean(s - pivot)
+        deviation = (s - pivot) - rest
+    # In this unit, neither the squares nor eps can overflow, and one of the two is about 1.
+    least, tiny = eps if is_l2 else math.sqrt(eps), float(jnp.finfo(s.dtype).tiny)
+    unit = jnp.clip(over.magnitude(stop_gradient(deviation)), max(least, tiny), 1 / tiny)
+    scaled, scaled_eps = deviation / unit, jnp.square(least / unit)
+    mean_square = over.mean(scaled * scaled)
+    if is_l2:
+        squares = mean_square * jnp.asarray(over.count, s.dtype)
+        squares = jnp.where(squares < scaled_eps, scaled_eps, squares)
+    else:
+        squares = mean_square + scaled_eps
+    if over.mask is not None:
+        squares = jnp.where(over.count > 0, squares, 1)  # Or its derivative could be NaN.
+    if not center:
+        pivot = rest = jnp.zeros_like(unit)
+    return Standardized(scaled * jax.lax.rsqrt(squares), pivot, rest, unit, mean_square)
+
+
+def compute_dtype(problem: Problem) -> Any:
+    is_reference = problem.request.backend == "reference"
+    return jax.dtypes.canonicalize_dtype("float64" if is_reference else problem.compute)
+
+
+def forward(problem: Problem, arrays: Arrays) -> Arrays:
+    """Every output of the forward pass, not yet rounded to its dtype."""
+    norm, scalars, dtype = problem.norm, problem.scalars, compute_dtype(problem)
+    wide = {name: arrays[name].astype(dtype) for name in problem.differentiable if name in arrays}
+    wide |= {name: arrays[name].astype(dtype) for name in ("weight", "bias") if name in arrays}
+    axes = tuple(axis - len(norm.shape) for axis in norm.axes)
+    over = Reduction(arrays["x"].shape, axes, arrays.get("mask"))
+
+    found = {"sum": _sum(problem, wide), "count": jnp.asarray(over.count)}
+    # Masking the sum's terms too keeps a NaN in the padding out of their gradients.
+    s = over.masked(_sum(problem, {n: over.masked(wide[n]) for n in IN_SUM if n in wide}))
+    if problem.constant:
+        z = _with_given_statistics(problem, s, arrays)
+    else:
+        standardized = standardize(s, over, scalars.eps, norm.center, norm.is_l2)
+        z = standardized.x_hat
+        found |= standardized.statistics(float)
+    z = over.masked(z)
+    if "weight" in wide:
+        z = z * (wide["weight"] + scalars.offset)
+    for name in ("bias", "residual"):
+        if name in wide:
+            z = z + wide[name]
+    y = activate(problem.activation, over.masked(z), wide.get("slope", scalars.slope))
+    if "gate" in wide:
+        y = y * activate(problem.gate_activation, over.masked(wide["gate"]), scalars.slope)
+    found["y"] = over.masked(y)
+    if problem.y.dtype in QUANTIZED:
+        found |= _quantized(problem, arrays, found["y"], axes)
+    return found
+
+
+def activate(activation: Activation | None, z: Array, slope: Any) -> Array:
+    if activation is None:
+        return z
+    return _activate(activation, z, jnp.asarray(slope, z.dtype))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _activate(activation: Activation, z: Array, slope: Array) -> Array:
+    (y,) = activation.value.run(_operations(z), z=z, slope=slope)
+    return jnp.broadcast_to(y, jnp.broadcast_shapes(y.shape, z.shape, slope.shape))
+
+
+@_activate.defjvp
+def _activate_jvp(activation: Activation, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The kernels' own derivative, which is accurate in the tails and decides at a kink."""
+    z, slope = primals
+    by_z, by_slope = activation.gradient.run(_operations(z), z=z, slope=slope, dy=jnp.ones_like(z))
+    return _activate(activation, z, slope), by_z * tangents[0] + by_slope * tangents[1]
+
+
+def _operations(z: Array) -> dict[str, Callable[..., Any]]:
+    return {
+        **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le")},
+        **{name: getattr(jnp, name) for name in ("where", "maximum", "minimum", "exp", "tanh")},
+        "constant": partial(jnp.asarray, dtype=z.dtype),
+        "div": operator.truediv,
+        "sigmoid": jax.lax.logistic,
+        "erf": jax.lax.erf,
+    }
+
+
+def _sum(problem: Problem, wide: Arrays) -> Array:
+    s = wide["x"]
+    if "pre_gate" in wide:
+        s = s * activate(problem.gate_activation, wide["pre_gate"], problem.scalars.slope)
+    if "pre_add" not in wide:
+        return s
+    s = s + wide["pre_add"]
+    if problem.sum_dtype not in HALVES and s.dtype.name != "float64":
+        return s
+    # The value is rounded, but not its gradient. XLA would drop a pair of plain conversions.
+    exact = stop_gradient(s)
+    narrow = exact.astype(jax.dtypes.canonicalize_dtype(problem.sum_dtype))
+    error = jax.lax.optimization_barrier(narrow).astype(s.dtype) - exact
+    return s + jnp.where(jnp.isnan(error), 0, error)
+
+
+def _with_given_statistics(problem: Problem, s: Array, arrays: Arrays) -> Array:
+    """x_hat. As in the kernels, the mean is applied as a high and a low part."""
+    eps = problem.scalars.eps
+    with jax.enable_x64(True):
+        mean, var = (converted(arrays[name], "float64") for name in ("mean", "var"))
+        if problem.norm.is_l2:
+            count = converted(arrays["count"], "float64")
+            rstd = 1 / jnp.maximum(jnp.sqrt(var) * jnp.sqrt(count), eps)
+        else:
+            rstd = 1 / jnp.sqrt(var + eps)
+        # Without the barriers, XLA would put the two parts together again.
+        high = jax.lax.optimization_barrier(mean.astype(s.dtype))
+        low = jax.lax.optimization_barrier((mean - high.astype(mean.dtype)).astype(s.dtype))
+        rstd = rstd.astype(s.dtype)
+    return ((s - high) - low if problem.norm.center else s) * rstd
+
+
+def _quantized(problem: Problem, arrays: Arrays, y: Array, axes: Shape) -> Arrays:
+    limits, scale = QUANTIZED[problem.y.dtype], arrays.get("out_scale", problem.scalars.out_scale)
+    if problem.scales_rows:
+        largest = jnp.abs(y).max(axes, keepdims=True, initial=0)
+        scale = jnp.maximum((largest / limits.most).astype("float32"), SMALLEST_SCALE)
+        scale = jnp.where(largest == 0, 1, scale)
+    scale = jnp.asarray(scale, y.dtype)
+    y = jnp.clip(y / scale, limits.least, limits.most)
+    return {"y": jnp.rint(jnp.nan_to_num(y)) if limits.mantissa is None else y, "row_scale": scale}
