@@ -66,6 +66,12 @@ class Truth:
         self._shape = shape = tuple(given["input"].shape)
         self._channel = given.get("channel_axis", 1) % max(len(shape), 1)
 
+        # With segments, the sample that each row belongs to.
+        self._sample = None
+        if "segments" in given:
+            lengths = _tensor(given["segments"]).long().diff()
+            self._samples, self._sample = len(lengths), torch.repeat_interleave(lengths)
+
         mask = _tensor(given["mask"]) != 0 if "mask" in given else torch.tensor(True)
         self._mask = mask = mask.expand(shape)
         s, self.sum_dtype = self._sum()
@@ -112,6 +118,10 @@ class Truth:
             size = torch.maximum(sizes.get(name, dy).abs(), terms[name].abs()).nan_to_num(0, 0)
             # A sum of n terms of either sign is about sqrt(n) of them large.
             squares = size.square().sum_to_size(self._placed(name, leaf).shape)
+            if self._is_per_segment(name, leaf):
+                squares = squares.new_zeros(len(leaf), *squares.shape[1:]).index_add(
+                    0, self._sample, squares
+                )
             expected[name] = Expected(values(gradient), math.sqrt(values(squares).max(initial=0)))
         return expected
 
@@ -150,33 +160,43 @@ class Truth:
         kept = tuple(size for axis, size in enumerate(view) if axis not in axes)
         spread = tuple(1 if axis in axes else size for axis, size in enumerate(view))
         mask = self._mask.reshape(view)
-        count = mask.sum(axes, keepdim=True) if axes else mask.long()
+        is_packed = self._sample is not None and norm in _HAVE_CHANNELS
+        if is_packed:
+            kept, spread = (self._samples, *kept[1:]), (self._samples, *spread[1:])
+
+        def total(t):
+            t = t.sum(axes, keepdim=True) if axes else t
+            return t.new_zeros(spread).index_add(0, self._sample, t) if is_packed else t
+
+        def by_row(t):
+            return t[self._sample] if is_packed else t
+
+        count = total(mask.long())
         # With a mask, each statistic has its own.
         self.count = math.prod(view[axis] for axis in axes)
-        if "mask" in given:
+        if "mask" in given or is_packed:
             self.count = count.reshape(kept).numpy()
         self.centered = given.get("center", norm not in ("rms_norm", "normalize"))
         default = torch.finfo(torch.float64 if self.sum_dtype == "float64" else torch.float32).eps
         self.eps = given.get("eps", {"rms_norm": default, "normalize": 1e-12}.get(norm, 1e-5))
 
         def average(t):
-            t = t.where(mask, 0)
-            return t.sum(axes, keepdim=True) / count.clamp(min=1) if axes else t
+            return total(t.where(mask, 0)) / count.clamp(min=1)
 
         s = s.reshape(view)
         if "stats" in given:
             stats = given["stats"]
             mean, var = (_tensor(t).reshape(spread) for t in (stats.mean, stats.var))
-            deviation = s - mean
+            deviation = s - by_row(mean)
         elif not given.get("training", given.get("use_input_stats", norm != "batch_norm")):
             running = (_tensor(given[name]) for name in ("running_mean", "running_var"))
             mean, var = (self._placed("weight", t).expand(spread) for t in running)
-            deviation = s - mean
+            deviation = s - by_row(mean)
         else:
             # Any constant may be subtracted first. This one makes what is left small and exact.
             pivot = average(s).detach() if self.centered else torch.zeros(spread).double()
-            rest = average(s - pivot) if self.centered else 0
-            mean, deviation = pivot + rest, s - pivot - rest
+            rest = average(s - by_row(pivot)) if self.centered else pivot
+            mean, deviation = pivot + rest, s - by_row(pivot) - by_row(rest)
             var = average(deviation * deviation)
         rstd = 1 / torch.sqrt((var + self.eps).where(count > 0, 1))
         if norm == "normalize":
@@ -185,10 +205,10 @@ class Truth:
             squares = var * count
             is_short = squares.sqrt() < self.eps
             rstd = 1 / squares.where(~is_short, 1).sqrt().where(~is_short, self.eps)
-        x_hat = deviation * rstd
+        x_hat = deviation * by_row(rstd)
         self.mean, self.var = (values(t).reshape(kept) for t in (mean, var))
         ratio, self._rstd, self._typical = (
-            t.detach().expand(view).reshape(shape)
+            by_row(t).detach().expand(view).reshape(shape)
             for t in (mean.abs() * rstd, rstd, average(x_hat * x_hat).sqrt())
         )
         # Float64's promise is weaker by this factor.
@@ -208,10 +228,19 @@ class Truth:
         self._terms[name] = self._placed(name, self.leaves[name]).expand(self._shape)
         return self._terms[name]
 
+    def _is_per_segment(self, name, t):
+        if self._sample is None or name not in ("weight", "bias", "negative_slope"):
+            return False
+        return t.ndim > np.size(self._given.get("normalized_shape", 1)) and len(t) == self._samples
+
     def _placed(self, name, t):
         """`t` in the shape in which it broadcasts against the input."""
         if name == "negative_slope" and t.numel() == 1:
             return t.reshape(())
+        if self._is_per_segment(name, t):
+            t = t[self._sample]
+            if self._norm not in _HAVE_CHANNELS:
+                return t.reshape(len(t), *[1] * (len(self._shape) - t.ndim), *t.shape[1:])
         if name not in ("weight", "bias", "negative_slope") or self._norm not in _HAVE_CHANNELS:
             return t
         shape = [1] * len(self._shape)

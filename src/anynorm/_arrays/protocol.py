@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from .._plan.dtypes import FLOATS, OUTPUT_DTYPES
+from .._plan.dtypes import FLOATS, INTEGERS, OUTPUT_DTYPES
 from .._plan.operands import OPERANDS, argument
 from .._plan.spec import TensorSpec
 from .._symbolic.routine import Routine, Variable
@@ -188,6 +188,9 @@ def check_dtype(operand: str, dtype: Any, name: str | None) -> str:
                 f"{argument(operand)} has dtype {dtype}, but must have dtype bool, and be true "
                 "where a value counts"
             )
+    elif operand == "segments":
+        if name not in INTEGERS:
+            raise TypeError(f"segments has dtype {dtype}, but must have an integer dtype")
     elif name not in (OUTPUT_DTYPES if operand == "y" else FLOATS):
         raise TypeError(
             f"{argument(operand)} has dtype {dtype}, but must have one of {', '.join(FLOATS)}"

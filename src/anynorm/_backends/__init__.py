@@ -1,5 +1,6 @@
 """The back ends, which run plans, and the executor, which runs jobs on them."""
 
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any, cast
 
@@ -42,6 +43,13 @@ def missing_backend(device: Any, name: str | None) -> str | None:
     if name is None and getattr(device, "type", None) == "cpu":
         return why_no_cpu_kernels()
     return None
+
+
+def missing_kernels(operands: Collection[str], device: Any, name: str | None) -> str | None:
+    """`missing_backend`, or else why that back end has no kernels for these operands."""
+    if "segments" in operands and (name or default_backend(device)) == "triton":
+        return "the Triton back end does not take segments"
+    return missing_backend(device, name)
 
 
 @once

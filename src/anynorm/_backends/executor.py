@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._arrays.offsets import check_offsets
 from .._arrays.protocol import Arrays, Framework, Variables
 from .._plan import planner
 from .._plan.job import Formula, Job, Running, Scalars
 from .._plan.operands import PER_STATISTIC, RUNNING, STATISTICS
 from .._plan.plan import Plan
-from .._plan.spec import TensorSpec, dense
+from .._plan.spec import Shape, TensorSpec, dense
 from .._symbolic.routine import Routine, Variable
 from . import default_backend, load_backend, raw, reference
 from .protocol import Backend, DeviceBackend
@@ -67,6 +68,8 @@ class Executor:
         self.routine.name(fresh)
         available = arrays | fresh
         arrays = {name: available[name] for name in job.views}
+        if 0 in job.shape or self.backend is None or not self.backend.CHECKS_OFFSETS:
+            self.check_offsets(arrays, job.shape)
         if 0 in job.shape:
             for name, output in fresh.items():
                 self.routine.do("{}[...] = {}", output, 1 if name == "row_scale" else 0)
@@ -80,6 +83,11 @@ class Executor:
         if update:
             self._update(update, available)
         return fresh
+
+    def check_offsets(self, arrays: Variables, shape: Shape) -> None:
+        """Check any segments of an input of `shape`, unless that makes the host wait."""
+        if "segments" in arrays and self.reads_on_host:
+            self.routine.call(check_offsets, self.framework, arrays["segments"], shape[0])
 
     def allocate(self, spec: TensorSpec) -> Variable:
         return self.framework.allocate(self.routine, spec, self.device, recycles=not self.in_model)
@@ -221,7 +229,9 @@ def residual_gradient_is_summed_dy(job: Job) -> bool:
 
 
 def _stores_y_directly(job: Job, plan: Plan) -> bool:
-    """Whether the kernel stores its vectors straight into a `y` that is known to have no gaps."""
+    """Whether one kernel stores its vectors straight into a `y` that is known to have no gaps."""
+    if plan.segments:
+        return False
     is_vector = any(name == "y" and access == "vector" for name, _, access in plan.key.operands)
     return is_vector and "y" in job.fresh and all(copy.name != "y" for copy in plan.copies)
 

@@ -20,6 +20,8 @@ class Backend(Protocol):
     RAW_ARRAYS: bool
     # Whether its kernels can take the checksum of `y` as they store it, into a `RawArray`.
     CHECKSUMS: bool
+    # Whether a launch raises for wrong offsets of segments, before it has written anything.
+    CHECKS_OFFSETS: bool
 
     def check(self, framework: Framework, device: Any) -> None:
         """Raise if this back end cannot run that framework's arrays on this device."""

@@ -4,6 +4,8 @@ import ctypes
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 def evaluate(job: Job, inputs: Values) -> Values:
     """The job's outputs. Each input has the rank of `job.shape`, and broadcasts to it."""
     with np.errstate(all="ignore"):
+        if "segments" in inputs:
+            return _by_segment(job, inputs)
         values = _forward(job, inputs)
         if job.formula.step == "backward":
             values = _backward(job, inputs, values)
@@ -63,6 +67,27 @@ def checksum(address: int, size: int, word_bytes: int) -> int:
     words = np.frombuffer(ctypes.string_at(address, size * word_bytes), f"u{word_bytes}")
     offsets = (np.arange(size) * word_bytes).astype(np.uint32)
     return int(mix(words + offsets * np.uint32(STEP)).sum(dtype=np.uint32).view(np.int32))
+
+
+def _by_segment(job: Job, inputs: Values) -> Values:
+    outputs = {name: np.zeros(job.views[name].shape) for name in job.outputs}
+
+    def parts(arrays: Values, segment: int, rows: slice) -> Values:
+        found = {name: array for name, array in arrays.items() if name != "segments"}
+        for name, array in found.items():
+            if len(array) > 1:
+                found[name] = array[segment, None] if job.is_per_segment(name) else array[rows]
+        return found
+
+    for segment, (start, stop) in enumerate(pairwise(map(int, inputs["segments"].flat))):
+        if start == stop:
+            continue
+        read, written = (parts(each, segment, slice(start, stop)) for each in (inputs, outputs))
+        views = {n: job.views[n]._replace(shape=a.shape) for n, a in (read | written).items()}
+        alone = replace(job, shape=(stop - start, *job.shape[1:]), views=views)
+        for name, values in evaluate(alone, read).items():
+            written[name] += values
+    return outputs
 
 
 def _forward(job: Job, inputs: Values) -> Values:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._arrays import framework_of, pytorch
 from .._arrays.protocol import Arrays, Variables
-from .._backends import missing_backend
+from .._backends import missing_kernels
 from .._backends.executor import Executor
 from .._plan import activations
 from .._plan.operands import argument
@@ -35,7 +35,7 @@ def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     """Why these arrays cannot go to a kernel. NumPy arrays always can."""
     x = arrays["x"]
     reason = framework_of(x, "input").fallback_reason(arrays)
-    return reason or missing_backend(getattr(x, "device", "cpu"), backend)
+    return reason or missing_kernels(arrays, getattr(x, "device", "cpu"), backend)
 
 
 def read_for_kernels(
@@ -182,6 +182,7 @@ def check_now(function: str, arguments: Arguments) -> tuple[Binding, Call]:
     binding = Binding(keywords, values, {}, arrays, request.backend, static=True)
     call = binding.call(*binding.guard_arguments(request))
     call.check_writes(binding.arrays)
+    call.executor.check_offsets(binding.arrays, call.problem.norm.input_shape)
     binding.run(None, f"{function}_check", result=True)
     return binding, call
 

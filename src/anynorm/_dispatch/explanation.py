@@ -92,7 +92,12 @@ def _label(name: str) -> str:
 def _loops(plan: Plan) -> str:
     outer = " x ".join(str(loop.size) for loop in plan.outer if loop.size > 1) or "1"
     fold = f", fold {plan.fold.size}" if plan.fold.size > 1 else ""
-    return f"outer {outer}, run {plan.run.size}, lane {plan.lane.size}{fold}"
+    loops = f"outer {outer}, run {plan.run.size}, lane {plan.lane.size}{fold}"
+    if plan.segments:
+        return (
+            f"{loops}; its {plan.segments.rows} rows are cut into {plan.segments.size} segment(s)"
+        )
+    return loops
 
 
 def _kernel(plan: Plan) -> str:

@@ -109,7 +109,7 @@ def check_saved(problem: Problem, saved: Stats[Any]) -> None:
             framework_of(saved.count, argument("count"))  # It refuses what is no array.
     elif find_framework(saved.count):
         raise ValueError(
-            "saved has a count for each statistic, so the forward's mask must be given"
+            "saved has a count for each statistic, so the forward's mask or segments must be given"
         )
 
 

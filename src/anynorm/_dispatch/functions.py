@@ -28,6 +28,10 @@ Options:
     weight_offset: Added to the weight; 1.0 gives Gemma's RMS norm.
     mask: Boolean, and broadcasts. Where it is false, values count for nothing and the result
         is 0.
+    segments: The offsets at which a packed input, shaped (rows, C, ...), is cut into samples:
+        from 0 to len(input), as PyTorch Geometric's `ptr`. Instance and group norm then take each
+        segment's statistics. In those and in layer and RMS norm, a weight or bias may be shaped
+        (segments, C).
     out: Where the result goes. It may be the input or the residual.
     out_dtype: The result's dtype; by default that of s. float8_e4m3fn, float8_e5m2 and int8
         store the result over `out_scale`, rounded and saturated, and have no gradient.

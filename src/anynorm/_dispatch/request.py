@@ -36,6 +36,7 @@ class _SharedOptions(TypedDict, total=False):
     out_dtype: Any
     stats: Stats[Any] | None
     mask: AnyArray | None
+    segments: AnyArray | None
     process_group: Any
     backend: Literal["cpu", "triton", "reference"] | None
 

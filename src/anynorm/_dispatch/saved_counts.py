@@ -33,7 +33,15 @@ def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
     if getattr(device, "type", device) != "cpu":
         return  # Reading a mask or an array of counts would make the host wait.
     own: Any = norm.count
-    if problem.has_mask:
+    if norm.reduces_segments:
+        call.executor.check_offsets(binding.arrays, norm.input_shape)
+        mask, shape = (
+            binding.arrays.get("mask"),
+            problem.views.get("mask", problem.views["x"]).shape,
+        )
+        offsets = binding.arrays["segments"]
+        own = routine.call(_count_in_segments, offsets, mask, shape, norm.shape, norm.axes)
+    elif problem.has_mask:
         mask, shape = binding.arrays["mask"], problem.views["mask"].shape
         own = routine.call(_count_true, mask, shape, norm.shape, norm.axes)
     if problem.group is None:
@@ -57,6 +65,19 @@ def _count_true(mask: Array, mask_shape: Shape, shape: Shape, axes: Shape) -> Ar
     repeats = prod(shape[axis] for axis in axes if mask_shape[axis] == 1)
     mask = mask.reshape(mask_shape)
     return (mask.sum(axes) if axes else mask) * repeats
+
+
+def _count_in_segments(
+    segments: Array, mask: Array | None, mask_shape: Shape, shape: Shape, axes: Shape
+) -> np.ndarray:
+    """The same for statistics that each span the rows of a segment."""
+    offsets = _as_numpy(segments).astype(np.int64)
+    if mask is None:
+        return np.diff(offsets)[:, None] * prod(shape[axis] for axis in axes[1:])
+    in_row = _as_numpy(_count_true(mask, mask_shape, shape, axes[1:]))
+    in_row = np.broadcast_to(in_row, (shape[0], in_row.shape[1]))
+    before = np.pad(in_row.cumsum(0), ((1, 0), (0, 0)))
+    return np.diff(before[offsets], axis=0)
 
 
 def _compare(saved: Array | int, own: Array) -> None:

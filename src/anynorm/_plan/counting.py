@@ -13,11 +13,12 @@ class Counting(Flag):
     MASK = auto()  # Only the values where the mask is true count.
     TILE = auto()  # The reduced axes continue in other tiles, whose statistics the caller merges.
     RANKS = auto()  # They continue on the other ranks of a process group.
+    SEGMENTS = auto()  # Only the rows of the statistic's own segment count.
 
     @property
     def varies(self) -> bool:
         """Whether the input's statistics each have their own count, which the reduction writes."""
-        return Counting.MASK in self
+        return bool(self & (Counting.MASK | Counting.SEGMENTS))
 
     @property
     def is_partial(self) -> bool:

@@ -22,6 +22,14 @@ DTYPES = {
     "float8_e4m3fn": Dtype(1, is_float=False, triton="i8"),
     "float8_e5m2": Dtype(1, is_float=False, triton="i8"),
     "int8": Dtype(1, is_float=False, triton="i8"),
+    # The other integers are only for the offsets of segments.
+    "int16": Dtype(2, is_float=False, triton="i16"),
+    "int32": Dtype(4, is_float=False, triton="i32"),
+    "int64": Dtype(8, is_float=False, triton="i64"),
+    "uint8": Dtype(1, is_float=False, triton="u8"),
+    "uint16": Dtype(2, is_float=False, triton="u16"),
+    "uint32": Dtype(4, is_float=False, triton="u32"),
+    "uint64": Dtype(8, is_float=False, triton="u64"),
 }
 
 
@@ -59,6 +67,7 @@ SMALLEST_SCALE = 2.0**-126
 
 FLOATS = tuple(name for name, dtype in DTYPES.items() if dtype.is_float)
 HALVES = tuple(name for name in FLOATS if DTYPES[name].itemsize == 2)
+INTEGERS = tuple(name for name in DTYPES if "int" in name)
 OUTPUT_DTYPES = (*FLOATS, *QUANTIZED)
 ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items()}
 

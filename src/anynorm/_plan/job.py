@@ -31,6 +31,9 @@ ds equals `dsum`. The mask has no effect on `sum`. A masked job that writes `mea
 also writes `count`, the number of values behind each, and both are 0 where `count` is 0. A masked
 backward that computes `mean_g` and `mean_gx` itself divides by `count`.
 
+With the operand `segments`, axis 0 is cut at those offsets, and each part is computed as a job of
+its own would be. `segments.py` tells what the views then mean.
+
 If a statistic also covers values on other ranks, backward runs as two jobs, both with constant
 statistics. The first writes the parameter gradients, and `sum_g` and `sum_gx`, the local sums of g
 and g * x_hat. The second reads `mean_g` and `mean_gx`, and writes the other gradients. Without
@@ -42,7 +45,7 @@ from typing import Any, NamedTuple
 
 from .activations import Activation
 from .counting import Counting
-from .operands import RUNNING, STATISTICS, Pass
+from .operands import PARAMETER_GRADIENTS, PARAMETERS, PER_STATISTIC, RUNNING, STATISTICS, Pass
 from .spec import Shape, TensorSpec
 
 
@@ -97,6 +100,12 @@ class Job:
     # The value for each of `Formula.constant_names`, which may be a symbol of the routine.
     constants: dict[str, Any] = field(default_factory=dict)
     variable_axes: Shape = ()  # The batch and the spatial axes, whose sizes differ between calls.
+
+    def is_per_segment(self, name: str) -> bool:
+        """In a job with segments, whether axis 0 of an operand's view counts those, or rows."""
+        if name in PER_STATISTIC:
+            return 0 in self.axes
+        return name in ("segments", *PARAMETERS, *PARAMETER_GRADIENTS)
 
 
 class Running(NamedTuple):

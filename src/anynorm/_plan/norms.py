@@ -3,7 +3,7 @@
 Error messages here and in `problem` leave out the function's name; the call path puts it in front.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Literal
 
@@ -26,6 +26,7 @@ class Norm:
     is_l2: bool = False  # It divides by the root of the sum of squares, not of their mean.
     # Whether a parameter may have further axes of size 1, as PyTorch's batch norm allows.
     takes_unit_axes: bool = False
+    segments: int | None = None  # How many samples are packed along axis 0, if the input is packed.
 
     @property
     def shape(self) -> Shape:
@@ -50,12 +51,23 @@ class Norm:
 
     @property
     def count(self) -> int:
-        """The number of values behind each statistic."""
+        """The number of values behind each statistic, or behind those of all segments together."""
         return prod(self.shape[axis] for axis in self.axes)
 
     @property
+    def reduces_segments(self) -> bool:
+        """Whether each segment has statistics of its own, which span its rows."""
+        return self.segments is not None and 0 in self.axes
+
+    @property
+    def stats_axes(self) -> Shape:
+        """The axes of `shape` that the statistics lie along. Segments lie along axis 0."""
+        return (0, *self.kept) if self.reduces_segments else self.kept
+
+    @property
     def stats_shape(self) -> Shape:
-        return tuple(self.shape[axis] for axis in self.kept)
+        kept = tuple(self.shape[axis] for axis in self.kept)
+        return (self._samples, *kept) if self.reduces_segments else kept
 
     @property
     def parameter_shape(self) -> Shape:
@@ -87,6 +99,8 @@ class Norm:
             if len(steps) <= 1:
                 vector = TensorSpec(self.parameter_shape, tuple(steps or [1]), spec.dtype)
                 return self.view(vector.placed(axes, rank))
+        if self.segments is not None:
+            return self._parameter_view_with_segments(argument, spec, axes)
         if self.channel_axis is None:
             if len(spec.shape) == rank and spec.shape[-len(axes) :] == self.parameter_shape:
                 return self.broadcast_view(argument, spec)
@@ -95,6 +109,25 @@ class Norm:
         raise ValueError(
             f"{argument} has shape {spec.shape}, but must have shape {self.parameter_shape} "
             f"for an input of shape {self.input_shape}"
+        )
+
+    def _parameter_view_with_segments(
+        self, argument: str, spec: TensorSpec, axes: Shape
+    ) -> TensorSpec:
+        """Along axis 0, a parameter has an entry for each segment, and never for each row."""
+        rank = len(self.input_shape)
+        if spec.shape == self._per_sample_shape:
+            return self.view(spec.placed((0, *axes), rank))
+        has_every_axis = (
+            len(spec.shape) == rank and spec.shape[-len(axes) :] == self.parameter_shape
+        )
+        fits = broadcasts(spec.shape, (self._samples, *self.input_shape[1:]))
+        if self.channel_axis is None and has_every_axis and fits:
+            return self.view(spec)
+        raise ValueError(
+            f"{argument} has shape {spec.shape}, but must have shape {self.parameter_shape} or "
+            f"{self._per_sample_shape} for an input of shape {self.input_shape} in "
+            f"{self.segments} segments"
         )
 
     def broadcast_view(self, argument: str, spec: TensorSpec) -> TensorSpec:
@@ -122,13 +155,37 @@ class Norm:
         return dense(x.shape, dtype)
 
     @property
+    def _samples(self) -> int:
+        return self.input_shape[0] if self.segments is None else self.segments
+
+    @property
     def _per_sample_shape(self) -> Shape:
-        return (self.input_shape[0], *self.parameter_shape)
+        return (self._samples, *self.parameter_shape)
 
 
-def define(request: Request, shape: Shape) -> Norm:
-    """The norm that `request` asks for on an input of `shape`."""
-    return _DEFINITIONS[request.function](request, shape)
+def define(request: Request, shape: Shape, offsets: TensorSpec | None = None) -> Norm:
+    """The norm that `request` asks for on an input of `shape`, with any `offsets` of segments."""
+    norm = _DEFINITIONS[request.function](request, shape)
+    return norm if offsets is None else _packed(request, norm, offsets)
+
+
+def _packed(request: Request, norm: Norm, offsets: TensorSpec) -> Norm:
+    """`norm` on an input whose samples are segments of axis 0."""
+    if request.function not in _TAKE_SEGMENTS:
+        raise ValueError(f"segments is for {', '.join(_TAKE_SEGMENTS)} only")
+    if 0 in norm.axes:
+        raise ValueError(
+            f"normalized_shape={request.normalized_shape} spans the whole input, but with segments "
+            "it must leave out the first axis"
+        )
+    rows = norm.input_shape[0]
+    if len(offsets.shape) != 1 or offsets.size < (2 if rows else 1):
+        raise ValueError(
+            f"segments has shape {offsets.shape}, but must have one axis, with offsets from 0 to "
+            f"the input's {rows} rows"
+        )
+    axes = norm.axes if norm.channel_axis is None else (0, *norm.axes)
+    return replace(norm, axes=axes, segments=offsets.size - 1)
 
 
 def _batch(request: Request, shape: Shape) -> Norm:
@@ -195,6 +252,7 @@ _DEFINITIONS = {
     "standardize": _standardize,
     "normalize": _normalize,
 }
+_TAKE_SEGMENTS = ("instance_norm", "group_norm", "layer_norm", "rms_norm")
 
 
 def _order(request: Request) -> Literal["channels", "input"]:

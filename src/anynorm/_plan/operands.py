@@ -18,6 +18,7 @@ class Extent(Enum):
     PARAMETER = auto()  # That of the norm's weight, perhaps with a batch axis.
     CHANNEL = auto()  # One value for each channel.
     STATISTIC = auto()  # One value for each statistic.
+    OFFSETS = auto()  # An integer for each segment, and one more.
 
 
 class Saved(Enum):
@@ -65,6 +66,7 @@ OPERANDS = {
         "negative_slope", Extent.PARAMETER, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True
     ),
     "mask": Role("mask", Extent.BROADCAST, _EVERY_PASS, Saved.ALWAYS, is_boolean=True),
+    "segments": Role("segments", Extent.OFFSETS, _EVERY_PASS, Saved.ALWAYS),
     "out_scale": Role("out_scale", Extent.PARAMETER, ("forward",)),  # It has one value.
     "y": Role("out", Extent.INPUT),
     "row_scale": Role(None, Extent.STATISTIC),  # An output, in float32.

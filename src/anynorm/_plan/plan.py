@@ -5,12 +5,12 @@ column sweep, at one step of its run. `Plan` defines the sweeps and the loops.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, Literal, NamedTuple
 
 from .job import Formula, Scalars
-from .operands import PARAMETER_GRADIENTS
+from .operands import PARAMETER_GRADIENTS, STATISTICS, SUMS
 from .spec import TensorSpec
 
 # How a kernel steps through an operand:
@@ -25,6 +25,7 @@ Access = Literal["vector", "uniform", "transposed", "strided", "summed"]
 
 OUTER_LOOPS = 3
 _LOOPS = OUTER_LOOPS + 3  # The outer loops, the run, the lane and the fold.
+_RUN, _LANE = OUTER_LOOPS, OUTER_LOOPS + 1  # Their places among those.
 
 
 class Loop(NamedTuple):
@@ -36,6 +37,19 @@ class Operand(NamedTuple):
     name: str
     dtype: str
     access: Access
+
+
+class SegmentKey(NamedTuple):
+    loop: int  # The one of `Plan.loops` that the offsets cut. The rows are its outermost axis.
+    sums_gradients: bool  # Whether all segments add to the same parameter gradients.
+
+
+class Segments(NamedTuple):
+    """A loop around all the others, which leaves each segment its own rows; see `segments.py`."""
+
+    size: int  # The number of segments.
+    rows: int
+    strides: dict[str, int]  # From segment to segment. That of a stream is 0.
 
 
 class KernelKey(NamedTuple):
@@ -53,6 +67,7 @@ class KernelKey(NamedTuple):
     joins_lines: bool = False
     # Whether the kernel adds the checksum of `y`, which has no gaps, to the array "checksum".
     takes_checksum: bool = False
+    segments: SegmentKey | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,9 +87,24 @@ class KernelKey(NamedTuple):
         return tuple(operand.name for operand in self.operands if operand.access == "summed")
 
     @property
+    def written_statistics(self) -> tuple[str, ...]:
+        """The float64 outputs that have a value for each statistic."""
+        written: tuple[str, ...] = () if self.formula.constant else (*STATISTICS, "count")
+        if self.formula.step == "backward":
+            written = SUMS
+        return tuple(name for name in self.names if name in written)
+
+    @property
+    def reduces_segments(self) -> bool:
+        """Whether each segment has statistics of its own, which span its rows."""
+        reduced = (_RUN, _LANE) if self.sweep == "rows" else (_RUN,)
+        return self.segments is not None and self.segments.loop in reduced
+
+    @property
     def plan_numbers(self) -> int:
         """The length of `Plan.numbers`."""
-        return _LOOPS * (1 + len(self.operands)) + 1
+        of_segments = 2 + len(self.operands) if self.segments else 0
+        return _LOOPS * (1 + len(self.operands)) + 1 + of_segments
 
 
 class Copy(NamedTuple):
@@ -118,6 +148,8 @@ class Plan:
     pools_batch: bool = False
     # Whether other operators run between such calls, and evict their operands from the caches.
     in_model: bool = False
+    # With these, the loops are those of one sample that has all the rows.
+    segments: Segments | None = None
 
     @classmethod
     def from_numbers(cls, key: KernelKey, scalars: Scalars, numbers: Iterable[Any]) -> "Plan":
@@ -126,7 +158,10 @@ class Plan:
         *outer, run, lane, fold = (
             Loop(next(each), {name: next(each) for name in key.names}) for _ in range(_LOOPS)
         )
-        return cls(key, scalars, tuple(outer), run, lane, fold, next(each), ())
+        parameters, segments = next(each), None
+        if key.segments:
+            segments = Segments(next(each), next(each), {name: next(each) for name in key.names})
+        return cls(key, scalars, tuple(outer), run, lane, fold, parameters, (), segments=segments)
 
     @property
     def numbers(self) -> list[int]:
@@ -134,7 +169,24 @@ class Plan:
         numbers = []
         for size, strides in self.loops:
             numbers += [size, *(strides[name] for name in self.key.names)]
-        return [*numbers, self.parameters]
+        numbers.append(self.parameters)
+        if self.segments:
+            size, rows, strides = self.segments
+            numbers += [size, rows, *(strides[name] for name in self.key.names)]
+        return numbers
+
+    def with_loop_size(self, index: int, size: int) -> "Plan":
+        """This plan with another size of one of its `loops`."""
+        loops = list(self.loops)
+        loops[index] = loops[index]._replace(size=size)
+        *outer, run, lane, fold = loops
+        return replace(self, outer=tuple(outer), run=run, lane=lane, fold=fold)
+
+    @property
+    def steps_per_row(self) -> int:
+        """Those of the loop that segments cut. It may visit further axes inside the rows."""
+        assert self.segments and self.key.segments
+        return self.loops[self.key.segments.loop].size // self.segments.rows
 
     @property
     def loops(self) -> tuple[Loop, ...]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
+from . import segments
 from .dtypes import ITEMSIZE
 from .job import Job
 from .loops import Axes, Kinds, Nest, adjacent, as_rows, coalesce, folded, nest
@@ -23,7 +24,16 @@ def plan(job: Job, sums: bool = False) -> Plan:
     `sums` tells whether the back end can sum a broadcast gradient in its kernel. A job that is part
     of a `whole` one gets that one's loops, so that both add in the same order.
     """
-    fit = _fit(job.whole or job)
+    if "segments" not in job.views:
+        return _plan_in(_fit(job.whole or job), job, sums)
+    sample = segments.as_one_sample(job)
+    fit = _best(sample.whole or sample)
+    loop = next(index for index, axes in enumerate(fit.nest.loops) if 0 in axes)
+    return segments.with_segments(_plan_in(fit, sample, sums=False), job, loop)
+
+
+def _plan_in(fit: "_Fit", job: Job, sums: bool) -> Plan:
+    """The plan of `job`, in the loops that were chosen for it or for its `whole`."""
     whole = fit.plan(sums)
     if job.whole is None:
         return whole
@@ -68,13 +78,16 @@ def _kinds(job: Job) -> Kinds:
 def _best(job: Job) -> "_Fit":
     """The first candidate that needs no large copy, or else the cheapest."""
     kinds, fits = _kinds(job), []
-    for order, anchors in _candidates(job, kinds):
+    is_packed = "segments" in job.views
+    for order, anchors in (_packed_candidates if is_packed else _candidates)(job, kinds):
         found = nest(coalesce(order, kinds, [job.views[name].steps for name in anchors]), kinds)
         if found is not None and "row_scale" in job.views:
             found = as_rows(found)  # Only a row sweep can find the largest output of a statistic.
         if found is None:
             continue
-        if columns := folded(found, kinds):
+        if not is_packed and (
+            columns := folded(found, kinds)
+        ):  # That asks how many rows there are.
             fit = _Fit(job, kinds, columns, order)
             if not fit.copies:
                 return fit
@@ -89,6 +102,31 @@ def _candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequenc
 
     Each comes with its anchors: two axes share a loop only if they are adjacent in all of those.
     """
+    yield from _in_memory_order(job)
+
+    # Sorted by kind, the axes make at most two kept and two reduced loops, which always fit.
+    def rank(axis: int) -> tuple[bool, int, bool]:
+        reduced, varying = kind = kinds.of(axis)
+        extent = prod(job.shape[a] for a in order if kinds.of(a) == kind)
+        return reduced, extent if reduced else 0, varying
+
+    order = job.views["x"].order
+    yield sorted(order, key=rank), []
+
+
+def _packed_candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequence[str]]]:
+    """The same with the rows outermost, so that a segment is one stretch of one loop."""
+    for order, anchors in _in_memory_order(job):
+        yield sorted(order, key=lambda axis: axis != 0), anchors
+
+    def rank(axis: int) -> tuple[bool, tuple[bool, bool], bool]:
+        kind = axis in kinds.reduced, axis in kinds.varying or axis in kinds.channels
+        return kind != kinds.of(0), kind, axis != 0
+
+    yield sorted(job.views["x"].order, key=rank), []
+
+
+def _in_memory_order(job: Job) -> Iterator[tuple[Sequence[int], Sequence[str]]]:
     order = job.views["x"].order
     choices = [(order, [name for name in job.views if name in STREAMS and name != "mask"])]
     choices.append((order, ["x"]))
@@ -100,14 +138,6 @@ def _candidates(job: Job, kinds: Kinds) -> Iterator[tuple[Sequence[int], Sequenc
         if "mask" in job.views:
             yield visited, [*anchors, "mask"]
         yield visited, anchors
-
-    # Sorted by kind, the axes make at most two kept and two reduced loops, which always fit.
-    def rank(axis: int) -> tuple[bool, int, bool]:
-        reduced, varying = kind = kinds.of(axis)
-        extent = prod(job.shape[a] for a in order if kinds.of(a) == kind)
-        return reduced, extent if reduced else 0, varying
-
-    yield sorted(order, key=rank), []
 
 
 class _Fit:
@@ -207,7 +237,7 @@ class _Fit:
         """How kernels would read or write an operand, or None if they cannot."""
         found = self.nest
         columns = found.sweep == "columns"
-        if name in (*PER_STATISTIC, *PARAMETER_GRADIENTS):
+        if name in (*PER_STATISTIC, *PARAMETER_GRADIENTS, "segments"):
             return "strided"
         if name in PARAMETERS and columns:
             return "uniform" if self.crosswise else "strided"

@@ -45,7 +45,7 @@ class Problem:
     def __init__(self, request: Request, specs: Specs) -> None:
         x = specs["x"]
         self.request, self.specs = request, specs
-        self.norm = norms.define(request, x.shape)
+        self.norm = norms.define(request, x.shape, specs.get("segments"))
         self.views = self._views(specs)
         self.has_mask, self.has_out = "mask" in specs, "y" in specs
 
@@ -229,7 +229,10 @@ class Problem:
                 return norm.parameter_view(argument(name), spec)
             case Extent.STATISTIC:
                 self._check_shape(name, spec, norm.stats_shape)
-                return spec.placed(norm.kept, len(norm.shape))
+                return spec.placed(norm.stats_axes, len(norm.shape))
+            case Extent.OFFSETS:
+                self._check_shape(name, spec, self.specs[name].shape)
+                return spec.placed((0,), len(norm.shape))
             case Extent.INPUT:
                 self._check_shape(name, spec, norm.input_shape)
                 return norm.view(spec)
@@ -253,6 +256,8 @@ class Problem:
             return counting
         if self.has_mask:
             counting |= Counting.MASK
+        if self.norm.reduces_segments:
+            counting |= Counting.SEGMENTS
         if self.request.is_tile:
             counting |= Counting.TILE
         if self.group is not None:
@@ -303,7 +308,7 @@ class Problem:
                 "running_mean and running_var are None, but must be given (or stats) when the "
                 "input's own statistics are not used"
             )
-        is_whole = not (self.given or self.counting.is_partial)
+        is_whole = not (self.given or self.counting.is_partial or self.norm.reduces_segments)
         if self.request.training and is_whole and self.norm.count == 1:
             raise ValueError(
                 f"input has shape {self.norm.input_shape}, but must have more than 1 value per "

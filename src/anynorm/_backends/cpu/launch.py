@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._arrays import numpy as ndarrays
+from ..._arrays.offsets import check_offsets
 from ..._arrays.protocol import Framework, Variables
 from ..._plan.job import Running
 from ..._plan.plan import Plan
@@ -15,14 +16,17 @@ from . import threads
 from .jit.compile import host
 from .runtime.builtin import HEAD
 from .runtime.launcher import fixed_words
+from .runtime.segments import WRONG_OFFSETS
 from .store import compiled
 from .tiling import choose_tiling
 from .tiling.schedule import Schedule
+from .tiling.segments import SegmentSchedule, key_of_one_segment
 
 SUMS = True
 SYMBOLIC_SIZES = True
 RAW_ARRAYS = True
 CHECKSUMS = True
+CHECKS_OFFSETS = True
 
 # A call of fewer values has no use for a second thread, so it does not ask how many there are. It
 # also keeps the GIL: getting that back can take far longer than such a kernel.
@@ -35,6 +39,8 @@ def check(framework: Framework, device: Any) -> None:
 
 
 def schedule(plan: Plan, framework: Framework, device: Any) -> str:
+    if plan.segments:
+        return str(SegmentSchedule(plan, threads.count(framework)))
     tiling = choose_tiling(plan, host().instruction_set)
     return str(Schedule(tiling, threads.count(framework)))
 
@@ -52,7 +58,8 @@ class _ByTeam(dict[Any, bytes]):
 def launch(
     routine: Routine, plan: Plan, arrays: Variables, framework: Framework, device: Any
 ) -> None:
-    function, kernel = compiled.launcher(plan.key), compiled.kernel(plan.key).address
+    function = compiled.launcher(plan.key)
+    kernel = compiled.kernel(key_of_one_segment(plan.key)).address
     routine.name(arrays)
     driver = compiled.driver()
 
@@ -80,6 +87,9 @@ def launch(
     words = [first, *symbolic.values(), *reals]
     failed = _invoke(routine, layout, words, [arrays[n] for n in plan.key.arrays], framework)
     routine.name({"header": first, "failed": failed})
+    if plan.segments:
+        check = check_offsets, framework, arrays["segments"], plan.segments.rows
+        routine.do("if {} == {}: {}({}, {}, {})", failed, WRONG_OFFSETS, *check)
     message = routine.constant("NO_SCRATCH", "anynorm could not allocate a kernel's scratch memory")
     routine.do("if {}: raise MemoryError({})", failed, message)
 

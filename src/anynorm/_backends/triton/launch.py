@@ -19,6 +19,7 @@ SUMS = True
 SYMBOLIC_SIZES = False  # The sizes choose a kernel's tiling, and so its code.
 RAW_ARRAYS = False
 CHECKSUMS = False
+CHECKS_OFFSETS = False
 
 
 def check(framework: Framework, device: Any) -> None:

@@ -157,7 +157,8 @@ def _count(arguments: Arguments, mean: torch.Tensor, counts: torch.Tensor) -> An
         return arguments["stats"].count
     if not arguments.get("training", arguments.get("use_input_stats", True)):
         return None
-    if arguments.get("mask") is not None:
+    reduces_segments = arguments.get("segments") is not None and "normalized_shape" not in arguments
+    if arguments.get("mask") is not None or reduces_segments:
         return counts
     if arguments.get("process_group") is None:
         return arguments["input"].numel() // max(mean.numel(), 1)

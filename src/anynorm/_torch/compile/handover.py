@@ -37,7 +37,8 @@ def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     # The shift below must be that of the values that are normalized.
     is_gated = "pre_gate" in problem.specs and problem.norm.center
     changes_input = "pre_add" in problem.specs or is_gated or request.return_sum
-    if has_own_statistics or problem.has_mask or changes_input or request.backend:
+    is_uneven = problem.has_mask or problem.norm.segments is not None
+    if has_own_statistics or is_uneven or changes_input or request.backend:
         return None
     if problem.frozen:
         return "its statistics are fixed, so Inductor fuses it or folds it into a convolution"

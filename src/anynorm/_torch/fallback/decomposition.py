@@ -15,6 +15,7 @@ from ..._arrays.protocol import Arrays
 from ..._plan.activations import Activation
 from ..._plan.operands import IN_SUM, PARAMETERS, RUNNING, STATISTICS
 from ..._plan.problem import Problem
+from .segments import Packing
 
 
 class Decomposition:
@@ -23,25 +24,24 @@ class Decomposition:
     def __init__(self, problem: Problem, arrays: Arrays, wide: bool) -> None:
         self.problem, self.norm, self.arrays = problem, problem.norm, arrays
         self.dtype = torch.float64 if wide else getattr(torch, problem.compute)
+        self.packing = Packing(arrays) if "segments" in arrays else None
         self.sum = self._sum(arrays)
         s = self._masked(self.sum)
         if "pre_gate" in arrays and "mask" in arrays:
             # Autograd would multiply the zero gradient of the padding by a factor that may be NaN.
             s = self._sum(arrays | {n: self._masked(arrays[n]) for n in IN_SUM if n in arrays})
-        s, self.count = self._grouped(s), None
-        if "count" in problem.statistics:
-            # In integers: a sum of float32 ones stops at 2^24.
-            self.count = self._total(self._grouped(arrays["mask"].expand_as(self.sum)).long())
+        s = self._grouped(s)
+        self.count = self._count(s) if problem.counting.varies else None
         if problem.constant:
             names = STATISTICS if "mean" in arrays else RUNNING
             self.mean, self.var = (self._over_axes(arrays[name].detach()) for name in names)
-            deviation = s - self.mean if self.norm.center else s
+            deviation = s - self._spread(self.mean) if self.norm.center else s
         elif self.norm.center:
             # A rough mean is subtracted first, so that the sums below are of small numbers.
             pivot = self._average(s.detach())
-            deviation = s - pivot
+            deviation = s - self._spread(pivot)
             rest = self._average(deviation)
-            self.mean, deviation = pivot + rest, deviation - rest
+            self.mean, deviation = pivot + rest, deviation - self._spread(rest)
             self.var = self._average(deviation * deviation)
         else:
             deviation, self.var = s, self._average(s * s)
@@ -49,7 +49,7 @@ class Decomposition:
         # Without a value or an eps, rstd would be infinite, and its derivative NaN.
         var = self.var if self.count is None else self.var.where(self.count > 0, 1)
         self.rstd, self.share = self._rstd(var)
-        self.x_hat = z = self._masked(self._ungrouped(deviation * self.rstd))
+        self.x_hat = z = self._masked(self._ungrouped(deviation * self._spread(self.rstd)))
         if "weight" in arrays:
             z = z * self._scale()
         for name in ("bias", "residual"):
@@ -58,9 +58,9 @@ class Decomposition:
         self.z = self._masked(z)
 
     def statistics(self) -> Arrays:
-        kept = tuple(slice(None) if a in self.norm.kept else 0 for a in range(self.var.ndim))
-        shape = self._grouped(self.sum).shape
-        sizes = [shape[axis] for axis in self.norm.kept]
+        axes = self.norm.stats_axes
+        kept = tuple(slice(None) if axis in axes else 0 for axis in range(self.var.ndim))
+        sizes = stats_sizes(self.problem, self.arrays)
         found = {"mean": self.mean, "var": self.var, "count": self.count}
         return {
             name: values.detach()[kept].expand(sizes).to(widest(values.device), copy=True)
@@ -88,10 +88,10 @@ class Decomposition:
             g = self._grouped(dz * self._scale() if "weight" in arrays else dz)
             if not problem.constant:
                 x_hat = self._grouped(self.x_hat)
-                along = x_hat * self._average(g * x_hat)
+                along = x_hat * self._spread(self._average(g * x_hat))
                 along = along if self.share is None else along * self.share
-                g = (g - self._average(g) if self.norm.center else g) - along
-            ds = self._masked(self._ungrouped(g * self.rstd))
+                g = (g - self._spread(self._average(g)) if self.norm.center else g) - along
+            ds = self._masked(self._ungrouped(g * self._spread(self.rstd)))
             found |= self._gradients_from_sum(ds + arrays["dsum"] if "dsum" in arrays else ds)
         return {name: self._summed_to_operand(name, found[name]) for name in wanted}
 
@@ -113,6 +113,13 @@ class Decomposition:
         slope = self.problem.scalars.slope
         found, _ = activation.gradient.run(_operations(gate), z=gate, slope=slope, dy=dfactor)
         return found.expand_as(dfactor)
+
+    def _count(self, s: Tensor) -> Tensor:
+        """In integers: a sum of float32 ones stops at 2^24."""
+        if "mask" in self.arrays or self.packing is None:
+            return self._total(self._grouped(self.arrays["mask"].expand_as(self.sum)).long())
+        in_row = math.prod(s.shape[axis] for axis in self.norm.axes[1:])
+        return _at(self.packing.lengths * in_row, (0,), s.ndim)
 
     def _rstd(self, var: Tensor) -> tuple[Tensor, Tensor | None]:
         """With it comes an L2 norm's factor of the mean of g * x_hat."""
@@ -151,10 +158,13 @@ class Decomposition:
     def _summed_to_operand(self, name: str, gradient: Tensor) -> Tensor:
         shape, _, dtype = self.problem.specs[name]
         broadcast = placed(self.problem, name, torch.empty(shape, device="meta")).shape
+        if self.packing and _is_per_segment(self.problem, name):
+            by_row = gradient.sum_to_size(gradient.shape[0], *broadcast[1:])
+            gradient = self.packing.total(by_row, widest(gradient.device))
         return gradient.sum_to_size(broadcast).reshape(shape).to(getattr(torch, dtype))
 
     def _operand(self, name: str) -> Tensor:
-        return placed(self.problem, name, self.arrays[name]).to(self.dtype)
+        return _operand(self.problem, self.arrays, name, self.dtype)
 
     def _scale(self) -> Tensor:
         weight, offset = self._operand("weight"), self.problem.scalars.offset
@@ -162,8 +172,15 @@ class Decomposition:
 
     def _over_axes(self, statistic: Tensor) -> Tensor:
         """Shaped to broadcast. Instance norm's running statistics lack the batch axis."""
-        axes = self.norm.kept[len(self.norm.kept) - statistic.ndim :]
+        axes = self.norm.stats_axes[len(self.norm.stats_axes) - statistic.ndim :]
         return _at(statistic, axes, len(self.norm.shape)).to(self.dtype)
+
+    def _spread(self, statistic: Tensor) -> Tensor:
+        """A statistic of each segment, repeated for its rows. Any other broadcasts as it is."""
+        if self.packing is None or not self.norm.reduces_segments:
+            return statistic
+        segments = self.packing.lengths.shape[0]
+        return self.packing.spread(statistic.expand(segments, *statistic.shape[1:]))
 
     def _average(self, values: Tensor) -> Tensor:
         if self.count is not None:
@@ -173,8 +190,9 @@ class Decomposition:
         return values.mean(axes, True) if axes and self.norm.count else self._total(values)
 
     def _total(self, values: Tensor) -> Tensor:
-        # To PyTorch, no axes mean all of them.
-        return values.sum(self.norm.axes, True) if self.norm.axes else values
+        if self.packing is None or not self.norm.reduces_segments:
+            return _sum_over(values, self.norm.axes)
+        return self.packing.total(_sum_over(values, self.norm.axes[1:]), widest(values.device))
 
     def _masked(self, values: Tensor) -> Tensor:
         return masked(self.arrays, values)
@@ -187,6 +205,13 @@ class Decomposition:
 
     def _ungrouped(self, values: Tensor) -> Tensor:
         return values if self.norm.groups is None else values.reshape(self.sum.shape)
+
+
+def stats_sizes(problem: Problem, arrays: Arrays) -> list[int]:
+    """`Norm.stats_shape`, from the tensors' own sizes."""
+    norm, shape = problem.norm, arrays["x"].shape
+    sizes = [shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept]
+    return [arrays["segments"].shape[0] - 1, *sizes] if norm.reduces_segments else sizes
 
 
 def widest(device: torch.device) -> torch.dtype:
@@ -250,14 +275,32 @@ def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
 def _slope(problem: Problem, arrays: Arrays, z: Tensor) -> Any:
     if "slope" not in arrays:
         return problem.scalars.slope
-    return placed(problem, "slope", arrays["slope"]).to(z.dtype)
+    return _operand(problem, arrays, "slope", z.dtype)
+
+
+def _operand(problem: Problem, arrays: Arrays, name: str, dtype: torch.dtype) -> Tensor:
+    """Shaped to broadcast against the input, with a segment's parameters in each of its rows."""
+    operand = placed(problem, name, arrays[name]).to(dtype)
+    return Packing(arrays).spread(operand) if _is_per_segment(problem, name) else operand
+
+
+def _is_per_segment(problem: Problem, name: str) -> bool:
+    is_packed = problem.norm.segments is not None
+    return is_packed and name in PARAMETERS and problem.views[name].shape[0] != 1
+
+
+def _sum_over(values: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return values.sum(axes, True) if axes else values  # To PyTorch, no axes mean all of them.
 
 
 def placed(problem: Problem, name: str, operand: Tensor) -> Tensor:
     """The operand in the shape in which it broadcasts against the input."""
-    axis = problem.norm.channel_axis
+    norm, axis = problem.norm, problem.norm.channel_axis
     if name == "slope" and problem.specs[name].size == 1:
         return operand.reshape(())
+    if axis is None and _is_per_segment(problem, name):
+        rank = len(norm.input_shape)
+        return _at(operand, (0, *range(rank - operand.ndim + 1, rank)), rank)
     if axis is None or name not in PARAMETERS:
         return operand
     if problem.norm.takes_unit_axes and operand.ndim != 1:

@@ -17,6 +17,7 @@ from ..meta import arrange, layout
 from ..tensors import DTYPES, check_out
 from .decomposition import Decomposition, activate, gated, masked, placed, summed, update_running
 from .quantization import check_scale, quantized
+from .segments import check_segments
 
 
 def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
@@ -28,6 +29,7 @@ def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
     """
     check_out(problem.request, arrays)
     check_scale(problem, arrays)
+    check_segments(arrays)
     momentum, is_stock = checked_momentum(problem), is_exporting() or not has_backend
     if is_stock and _has_stock_norm(problem, momentum):
         s = summed(problem, arrays)
@@ -74,6 +76,7 @@ def _has_stock_norm(problem: Problem, momentum: Any) -> bool:
     return (
         bool(problem.norm.axes)
         and problem.norm.channel_axis != 0
+        and problem.norm.segments is None
         and problem.specs["x"].size > 0
         and not (problem.request.return_stats or problem.given or problem.has_mask)
         and not isinstance(momentum, Tensor)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._plan.operands import STATISTICS
 from ..._plan.spec import TensorSpec
 from .. import tensors
+from ..fallback.decomposition import stats_sizes
 from .arguments import (
     BACKWARD_OPERANDS,
     FORWARD_OPERANDS,
@@ -20,13 +21,10 @@ from .arguments import (
 
 def forward(text: str, *operands: Any) -> Any:
     problem, x = traced_problem(text, operands), operands[0]
-    norm = problem.norm
     total = x.new_empty(0)
     if problem.request.return_sum:
         total = _empty(x, problem.y.like(problem.sum_dtype))
-    sizes = [
-        x.shape[axis] if norm.groups is None or axis == 0 else norm.groups for axis in norm.kept
-    ]
+    sizes = stats_sizes(problem, present(FORWARD_OPERANDS, operands))
     y = x.new_empty((), dtype=torch.int64) if problem.request.recompute else _empty(x, problem.y)
     found = {"y": y, "sum": total}
     found |= {name: x.new_empty(sizes, dtype=torch.float64) for name in (*STATISTICS, "count")}

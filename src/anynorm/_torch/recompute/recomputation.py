@@ -62,7 +62,8 @@ def wrapper(call: Call, arrays: Variables, retained: Retained) -> tuple[Any, ...
     small = [name for name in names if name not in large]
     if any(problem.specs[name].may_overlap_itself for name in small):
         return ()  # Its copy would not be expanded, and so might take another kernel.
-    shared = [name for name in retained.saved if name in (*large, "mask", "count", *STATISTICS)]
+    never_small = (*large, "mask", "segments", "count", *STATISTICS)
+    shared = [name for name in retained.saved if name in never_small]
     extra = [name for name in large if name not in shared]
     again = _OutputAgain(call, (*small, *shared, *extra), retained)
     output = routine.call(

@@ -46,6 +46,33 @@ def fixed_words(
     return struct.pack(layout, *code, team, plan.in_model, *plan.scalars, distinct, positions)
 
 
+class Arguments:
+    """What a launcher for `key` reads from its row of words, which is at `given`."""
+
+    def __init__(self, given: Value, key: KernelKey) -> None:
+        def word(index: int, type: Type = INDEX) -> Value:
+            return load(given.advance(index, 8), type)
+
+        count, positions = key.plan_numbers, given.advance(_POSITIONS, 8)
+        distinct = positions.advance(round_up(count, 8))
+        numbers = [look_up(positions, index, distinct) for index in range(count)]
+        scalars: list[Any] = [Number(word(index, REAL)) for index in range(_SCALARS, _DISTINCT)]
+        in_model: Any = Number(word(_IN_MODEL)) > 0
+        self.plan = replace(Plan.from_numbers(key, Scalars(*scalars), numbers), in_model=in_model)
+        self.driver = word(DRIVER, ADDRESS)
+        header = Geometry[Number]({})
+        header.kernel, header.parallel = Number(word(KERNEL)), Number(word(PARALLEL))
+        header.team = Number(word(TEAM))
+        constants, constant_names = distinct.advance(word(_DISTINCT), 8), key.formula.constant_names
+        for index, name in enumerate(constant_names):
+            header.constants[name] = Number(load(constants.advance(index, 8), REAL))
+        self.header: dict[str, Any] = header.by_name
+        operands = constants.advance(len(constant_names), 8)
+        self.addresses = {
+            name: load(operands.advance(index, 8), ADDRESS) for index, name in enumerate(key.arrays)
+        }
+
+
 def trace_launcher(
     key: KernelKey,
     instruction_set: InstructionSet,
@@ -54,28 +81,10 @@ def trace_launcher(
 ) -> str:
     """`launch(row)`, for a kernel that reads `words` and has `tables`. It returns the driver's."""
     code = Code("launch", [ADDRESS], INDEX)
-    (given,) = code.arguments
-
-    def word(index: int, type: Type = INDEX) -> Value:
-        return load(given.advance(index, 8), type)
-
-    count, positions = key.plan_numbers, given.advance(_POSITIONS, 8)
-    distinct = positions.advance(round_up(count, 8))
-    numbers = [look_up(positions, index, distinct) for index in range(count)]
-    scalars: list[Any] = [Number(word(index, REAL)) for index in range(_SCALARS, _DISTINCT)]
-    in_model: Any = Number(word(_IN_MODEL)) > 0
-    plan = replace(Plan.from_numbers(key, Scalars(*scalars), numbers), in_model=in_model)
-    header = Geometry[Number]({})
-    header.kernel, header.parallel = Number(word(KERNEL)), Number(word(PARALLEL))
-    header.team = Number(word(TEAM))
-    constants, constant_names = distinct.advance(word(_DISTINCT), 8), key.formula.constant_names
-    for index, name in enumerate(constant_names):
-        header.constants[name] = Number(load(constants.advance(index, 8), REAL))
-    operands = constants.advance(len(constant_names), 8)
-    addresses = [load(operands.advance(index, 8), ADDRESS) for index in range(len(key.arrays))]
-    tiling = choose_tiling(plan, instruction_set)
-    call = kernel_call(code, tiling, words, tables, header.by_name, _system.cache_bytes, addresses)
-    return code.finish(code.call(INDEX, word(DRIVER, ADDRESS), call))
+    given = Arguments(code.arguments[0], key)
+    tiling, addresses = choose_tiling(given.plan, instruction_set), list(given.addresses.values())
+    call = kernel_call(code, tiling, words, tables, given.header, _system.cache_bytes, addresses)
+    return code.finish(code.call(INDEX, given.driver, call))
 
 
 def look_up(positions: Value, index: int, numbers: Value) -> Number:
@@ -97,7 +106,18 @@ def kernel_call(
 
     `header` has the kernel, `parallel`, the team, and any constants of the activations.
     """
+    geometry = geometry_words(code, tiling, words, tables, header, cache_bytes)
+    return row(code, [row(code, geometry), *addresses])
+
+
+def geometry_words(
+    code: Code,
+    tiling: Tiling,
+    words: Sequence[str],
+    tables: Mapping[str, Table],
+    header: Mapping[str, Any],
+    cache_bytes: Callable[[int], int],
+) -> list[Value]:
     schedule = Schedule(tiling, header["team"], cache_bytes)
     values = {**schedule.words(tables), **header}
-    geometry = [traced(code, values[name]).to(word_type(name).element) for name in words]
-    return row(code, [row(code, geometry), *addresses])
+    return [traced(code, values[name]).to(word_type(name).element) for name in words]

@@ -41,7 +41,9 @@ from ..runtime.driver import trace_driver
 from ..runtime.launcher import trace_launcher
 from ..runtime.openmp import Runtime
 from ..runtime.pool import WORDS, trace_parallel, trace_serve
+from ..runtime.segments import trace_segment_launcher
 from ..tiling.geometry import Step, Table
+from ..tiling.segments import key_of_one_segment
 from . import disk_cache
 
 _pool_states: dict[int, Any] = {}  # Generated code holds their addresses, so they must stay alive.
@@ -80,9 +82,12 @@ def kernel(key: KernelKey) -> Kernel:
 
 @once
 def launcher(key: KernelKey) -> int:
-    _, words, tables = kernel(key)
+    _, words, tables = kernel(key_of_one_segment(key))
 
     def build() -> tuple[ObjectCode, None]:
+        if key.segments:  # This one has loops, so it repays a full compilation.
+            text = trace_segment_launcher(key, host().instruction_set, words, tables)
+            return compile_function(text, "launch"), None
         text = trace_launcher(key, host().instruction_set, words, tables)
         return compile_function(text, "launch", quick=True), None
 

@@ -242,6 +242,8 @@ def _parameter(match: Match, operand: Node) -> Node | Derived | None:
     missing = len(full.shape) - len(own.shape)
     if own.size == full.size and not missing:
         return None
+    if match.has("segments"):  # The first axis of a weight would count segments, and not rows.
+        return None
     if match.function not in _HAVE_CHANNELS:
         return operand
     batch, channels, *spatial = (1,) * missing + own.shape
