@@ -159,6 +159,17 @@ def test_threads_stay_inside_their_scratch_memory(small_machine, guard, sweep):
         guard.run(*sweep_case(sweep, lane, run))
 
 
+@pytest.mark.parametrize(
+    ("sweep", "dtype"),
+    [("group", "float32"), ("group-last", "float32"), ("group-last", "bfloat16")],
+)
+def test_a_kept_dz_stays_inside_dx_or_the_stash(guard, set_threads, sweep, dtype):
+    set_threads(1)
+    for lane, run in [*TAILS[::3], (40_003, 2), (3, 1237), (70, 1031)]:
+        fn, given = sweep_case(sweep, lane, run, dtype)
+        guard.run(fn, given | {"activation": "silu"})
+
+
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("sweep", ["batch", "batch-last"])
 def test_running_statistics_stay_inside_their_arrays(guard, sweep, training):

@@ -102,6 +102,15 @@ def test_openmp_uses_its_threads_and_changes_no_bit(tmp_path, monkeypatch):
                 assert f"Threads:\t{threads}\n" in status.read()
 
 
+def test_dx_may_replace_an_input_though_it_keeps_dz(tmp_path):
+    chosen = export(tmp_path, (["group"], "float32", "silu"))
+    function = next(each for each in chosen if each.mode == "backward")
+
+    with Library(chosen, link_runner(tmp_path, chosen)) as library:
+        for layout, host in itertools.product((0, 1), ("x", "dy")):
+            Case(function, LARGE[1], layout).check(library, inside={"dx": (host, 0)})
+
+
 def test_one_library_holds_several_dtypes_and_activations(tmp_path):
     dtypes, activations = ["float32", "float16"], ["none", "leaky_relu"]
     flags = "--norm", "rms", "--dtype", *dtypes, "--activation", *activations

@@ -11,9 +11,9 @@ from typing import Literal
 from ...._plan.operands import IN_SUM
 from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
+from ..tiling.costs import exponentials_in_dz
 from ..tiling.geometry import Step
 from . import formula
-from .elementary import is_costly
 from .frame import Frame, PartialSums
 from .places import Entry, Position, Total
 from .stash import Stash
@@ -31,13 +31,14 @@ def backward(sweep: Sweep) -> None:
     applied = gradients if sweep.key.crosswise else ()
     reduced = list(dict.fromkeys([*means.values(), *(n for n in gradients if n not in applied)]))
     applies = needs_ds or "dresidual" in operands or "dgate" in operands or bool(applied)
-    is_worth_keeping = reduced and applies and _is_dz_costly(sweep)
+    is_worth_keeping = reduced and applies and exponentials_in_dz(sweep.key)
     stash = sweep.stash(sweep.compute) if is_worth_keeping else Stash()
 
     def reduce(at: Position) -> list[Factors]:
         dz = _activation_gradient(sweep, at, "z")
-        stash.put(at, dz)
-        return _terms(sweep, at, dz, reduced)
+        terms = _terms(sweep, at, dz, reduced)
+        stash.put(at, dz)  # This comes last, since dx may be the very array that dy is.
+        return terms
 
     def write(at: Position) -> list[Factors]:
         dz = stash.get(at, lambda: _activation_gradient(sweep, at, "z"))
@@ -69,14 +70,6 @@ def backward(sweep: Sweep) -> None:
             _derive_correction(sweep, means if takes_means else None)
         if applies:
             sweep.apply(write)
-
-
-def _is_dz_costly(sweep: Sweep) -> bool:
-    activation = sweep.formula.activation
-    if activation is not None and is_costly(activation.gradient):
-        return True
-    # For the gate's own gradient, the apply pass evaluates its activation anyway.
-    return formula.is_costly_gate(sweep, "gate") and "dgate" not in sweep.frame.operands
 
 
 def _sums_for_means(sweep: Sweep) -> dict[str, str]:

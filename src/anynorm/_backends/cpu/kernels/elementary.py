@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from ...._plan.programs import Program
 from ..jit.trace import Code, Type, Value
 
 _LOG2_E = math.log2(math.e)
@@ -45,11 +44,6 @@ _FORMATS = {
     ),
 }
 # fmt: on
-
-
-def is_costly(program: Program) -> bool:
-    """Whether it takes longer to run `program` than to store its result and load it again."""
-    return any(step.op in ("exp", "sigmoid", "tanh", "erf") for step in program.steps)
 
 
 def operations(

@@ -7,7 +7,7 @@ from ...._plan.operands import MEANS, PARAMETERS, STATISTICS
 from ...._plan.programs import Program
 from ..jit.trace import Type, Value
 from ..jit.vector import rounded
-from .elementary import is_costly, operations
+from .elementary import operations
 from .places import Entry, Position, Total
 from .sweep import Sweep
 
@@ -121,12 +121,6 @@ def _gate(sweep: Sweep, at: Position, name: str) -> Value:
 def activated(sweep: Sweep, at: Position, z: Value) -> Value:
     activation = sweep.formula.activation
     return z if activation is None else evaluate(sweep, at, activation.value, z=z)[0]
-
-
-def is_costly_gate(sweep: Sweep, name: str) -> bool:
-    """Whether there is a gate `name`, with an activation that is worth keeping in a stash."""
-    activation = sweep.formula.gate_activation
-    return name in sweep.frame.operands and activation is not None and is_costly(activation.value)
 
 
 def standardized(sweep: Sweep, at: Position, s: Value) -> Value:

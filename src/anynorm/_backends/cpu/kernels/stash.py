@@ -5,27 +5,32 @@ from collections.abc import Callable
 from ..jit.trace import Type, Value
 from .places import Position
 
-STASH = "stash"  # To a line, the stash is an operand of this name.
+STASH = "stash"  # To a line, a share's own table for that value is an operand of this name.
 
 
 class Stash:
-    """`fits` tells whether a whole tile fits the stash and stays with one thread. If it does not,
-    or is None, the apply pass computes the value again, with the same result."""
+    """`places` has the operands that may hold the value, each with the condition under which it
+    does. At most one holds. If none does, the apply pass computes the value again, with the same
+    result."""
 
-    def __init__(self, fits: Value | None = None) -> None:
-        self.fits = fits
+    def __init__(self, places: dict[str, Value] | None = None) -> None:
+        self.places = places or {}
 
     def put(self, at: Position, value: Value) -> None:
-        if self.fits is not None:
-            memory = at.memory(STASH)
-            with at.span.code.when(self.fits):
+        for name, holds in self.places.items():
+            memory = at.memory(name)
+            with at.span.code.when(holds):
                 memory.store(at.span, value, exact=True)
 
     def get(self, at: Position, compute: Callable[[], Value]) -> Value:
-        if self.fits is None:
+        if not self.places:
             return compute()
-        code, dtype, memory = at.span.code, at.line.sweep.compute, at.memory(STASH)
-        result = code.variable(0, Type(dtype, at.span.width))
-        for fits in code.branch(self.fits):
-            result.value = memory.load(at.span).to(dtype) if fits else compute()
+        code, dtype = at.span.code, at.line.sweep.compute
+        (name, holds), *others = self.places.items()
+        memory, result = at.memory(name), code.variable(0, Type(dtype, at.span.width))
+        for is_held in code.branch(holds):
+            if is_held:
+                result.value = memory.load(at.span).to(dtype)
+            else:
+                result.value = Stash(dict(others)).get(at, compute)
         return result.value

@@ -9,15 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from ...._plan.operands import INPUT_STREAMS
+from ...._plan.operands import IN_SUM, INPUT_STREAMS
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
+from ..tiling.costs import dx_can_keep_dz
 from ..tiling.geometry import Step
 from ..tiling.loops import KEPT, counts, width
 from .frame import Frame
 from .places import Chunk, Entry, Line, Position, Total
-from .stash import Stash
+from .stash import STASH, Stash
 from .tiles import Tile
 
 Factors = tuple[Value, ...]  # A term of a sum: one value, or two to be multiplied.
@@ -26,6 +27,8 @@ Terms = Callable[[Position], Sequence[Factors]]
 WeightAt = Callable[[Position | Entry], Value | None]  # None if there is no weight.
 Combine = Callable[[Sequence[Value], Sequence[Value], Value], Sequence[Value]]
 Write = Callable[[Position], Sequence[Factors]]  # Returns the terms of crosswise gradients.
+
+_BESIDE_DZ = (*IN_SUM, "dsum")  # The streams that ds is computed from, once dz is known.
 
 
 class Sweep(ABC):
@@ -45,6 +48,7 @@ class Sweep(ABC):
         # Whether a mask's values are counted in 8-bit lanes.
         self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
         self.scope = Scope(frame.code)  # For what is computed once for the tile.
+        self._stash, self.stash_dtype = Stash(), self.compute
 
     def finishing(self) -> AbstractContextManager[None]:
         """For code that needs the partials of all chunks, which the REDUCE step must skip."""
@@ -169,10 +173,23 @@ class Sweep(ABC):
             new = add_term(old, factors)
             total.value = new if mask is None else mask.select(new, old)
 
-    def prefetched(self, phase: str) -> list[str]:
-        """The streams that a pass prefetches, if the schedule is `streaming`."""
+    def prefetchable(self, phase: str) -> list[str]:
+        """The streams that a pass may prefetch, if the schedule is `streaming`."""
         operands = self.frame.operands
-        return [n for n in self.reads(phase) if n != "mask" and operands[n].access == "vector"]
+        names = [n for n in self.reads(phase) if n != "mask" and operands[n].access == "vector"]
+        return [*names, "dx"] if "dx" in self._stash.places else names
+
+    def prefetched(self, phase: str) -> Iterator[str]:
+        """Loop over those of them that it uses, which depends on whether dx keeps dz."""
+        names, in_dx = self.prefetchable(phase), self._stash.places.get("dx")
+        if in_dx is None:
+            yield from names
+            return
+        is_spared = phase == "apply" and "dgate" not in self.frame.operands
+        spared = [name for name in names if is_spared and name not in (*_BESIDE_DZ, "dx")]
+        yield from (name for name in names if name not in (*spared, "dx"))
+        for is_kept in self.code.branch(in_dx):
+            yield from ["dx"] if is_kept else spared
 
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""
@@ -184,8 +201,20 @@ class Sweep(ABC):
         return [name for name in names if name not in unread]
 
     def stash(self, dtype: str) -> Stash:
-        """A place for one value at each position of the tile. By default there is none."""
-        return Stash()
+        """The places for one value at each position of the tile."""
+        places = {}
+        if (fits := self.fits_stash()) is not None:
+            places[STASH], self.stash_dtype = fits, dtype
+        if dx_can_keep_dz(self.key):
+            # A caller of the C library may pass one array as both x and dx.
+            x, dx = (self.frame.operand(name).address.to("i64") for name in ("x", "dx"))
+            places["dx"] = (self.geometry.dz_in_dx > 0) & ~dx.equals(x)
+        self._stash = Stash(places)
+        return self._stash
+
+    @abstractmethod
+    def fits_stash(self) -> Value | None:
+        """Whether the tile fits its share's own stash and stays with that share. None is never."""
 
     @abstractmethod
     def count(self, chunk: Chunk) -> Value:

@@ -12,5 +12,5 @@ from .rows import RowTiling
 
 
 def choose_tiling(plan: Plan, instruction_set: InstructionSet = PORTABLE) -> Tiling:
-    """The instruction set only sizes tiles whose size changes no result."""
-    return RowTiling(plan, instruction_set) if plan.key.sweep == "rows" else ColumnTiling(plan)
+    """The instruction set only decides what changes no result."""
+    return (RowTiling if plan.key.sweep == "rows" else ColumnTiling)(plan, instruction_set)

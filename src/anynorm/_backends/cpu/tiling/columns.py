@@ -6,6 +6,8 @@ from ...._plan.plan import Loop
 from ...._plan.spec import ceil_div, round_up
 from ..jit.conditionals import larger, smaller, where
 from .common import Tiling, even_step
+from .costs import stashes_columns
+from .geometry import Geometry
 
 # A group is summed in the compute dtype, and then added in float64. Repeated values all round one
 # way, so a float32 sum of many more would miss the promised accuracy.
@@ -22,6 +24,7 @@ TILE_LANES = 1024  # The tables that a pass reads then still fit the first-level
 SHORT_RUN, SHORT_TILE_LANES = 64, 512
 STAGED_TILE_LANES = 64  # A transposed block of this width fits the second-level cache.
 NARROWEST_TILE_LANES = 64  # In half types, two cache lines: processors fetch them in pairs.
+STASH_VALUES = 1 << 17  # As float32, they fill a common second-level cache at most.
 
 JOINED_LANES = 64  # On shorter lines, starting the loop over a line takes longer than running it.
 MOST_JOINED_LANES = 512  # On longer lines, a partial span at the end hardly matters.
@@ -30,7 +33,8 @@ FEWEST_JOINED_LINES = 32  # Joining adds lanes to finish, which only a long run 
 
 class ColumnTiling(Tiling):
     def for_shares(self, shares: int) -> Tiling:
-        """The same with narrower tiles, if there would be fewer chunks than `shares`.
+        """The same with narrower tiles, if there would be fewer chunks than `shares`, or if only
+        those fit the stash.
 
         Lanes are summed apart, so that changes no result. It is the last resort, because a core
         reads part of each line more slowly than whole lines.
@@ -39,6 +43,8 @@ class ColumnTiling(Tiling):
             return self
         most = smaller(ceil_div(shares, self.tasks * self.chunks), self._narrowest_pieces())
         statistics = round_up(ceil_div(self.statistics, most), self._multiple)
+        if stashes_columns(self.plan.key):
+            statistics = self._fit_stash(statistics)
         narrows = (statistics < self.statistics) & (self.geometry.repeat == 1)
         if self.gradients:  # Tiles that add to one gradient would do so in another order.
             narrows &= self.varies("tile")
@@ -51,6 +57,8 @@ class ColumnTiling(Tiling):
         tiling.entries = self._entries(tiling.statistics)
         partials = self.chunks * self.sums_per_partial * tiling.entries
         tiling.lengths = self.lengths | {"entry": tiling.entries, "partial": partials}
+        tiling.geometry = Geometry(dict(self.geometry.by_name))
+        tiling._size_stages(tiling.statistics)
         return tiling
 
     def _cut_tiles(self) -> tuple[int, int]:
@@ -66,16 +74,33 @@ class ColumnTiling(Tiling):
         self._multiple = where(multiple * fold <= most, multiple, 1)
         statistics = even_step(plan.lane.size, most // fold, self._multiple)
         statistics = smaller(statistics, plan.lane.size)
-        entries = self._entries(statistics)
         for name in staged:
             across = where(fold > 1, plan.fold.strides[name], plan.lane.strides[name])
             self.geometry.across[name] = across
+        self._size_stages(statistics)
+        self.lengths["line"] = GROUP_LINES * self.width
+        return statistics, self._entries(statistics)
+
+    def _size_stages(self, statistics: int) -> None:
+        """A stage holds a block. The stash holds a whole tile, unless that is too large."""
         # Padding lines that are shorter than a vector would multiply the size of a staged block.
-        lanes = statistics * fold
+        lanes, entries = statistics * self.plan.fold.size, self._entries(statistics)
         self.geometry.stage_stride = stride = where(lanes < self.width, lanes, entries)
         self.lengths["stage"] = smaller(self.steps["run"], BLOCK_LINES) * stride
-        self.lengths["line"] = GROUP_LINES * self.width
-        return statistics, entries
+        size = self._stash_lines() * entries
+        self.geometry.loop("run").strides["stash"] = entries
+        self.geometry.stash_values = self.lengths["stash"] = where(size <= STASH_VALUES, size, 0)
+
+    def _stash_lines(self) -> int:
+        return self.loops["run"].size + (self.geometry.rest > 0)
+
+    def _fit_stash(self, statistics: int) -> int:
+        """The most statistics, up to these, with which a tile fits the stash and is not too narrow.
+        If there is no such number, these."""
+        fold, lanes = self.plan.fold.size, STASH_VALUES // self._stash_lines() & -self._widest_span
+        most = lanes // fold // self._multiple * self._multiple
+        narrows = (most < statistics) & (most * fold >= NARROWEST_TILE_LANES)
+        return where(narrows, even_step(self.plan.lane.size, most, self._multiple), statistics)
 
     def _cut_run(self) -> None:
         """Join short lines, and cut the run of joined lines into chunks and blocks."""

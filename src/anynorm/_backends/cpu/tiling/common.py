@@ -8,6 +8,7 @@ from ...._plan.operands import STREAMS
 from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div, round_up
 from ..jit.conditionals import larger, smaller, where
+from ..jit.instruction_sets import InstructionSet
 from .geometry import Geometry, TableKind
 from .loops import KEPT, REDUCED, counts, partial_sum_dtype, width
 
@@ -31,8 +32,8 @@ class Tiling(ABC):
     """Each loop is cut into pieces of `steps[loop]` indices. Pieces of the kept loops make tasks,
     and pieces of the reduced loops make chunks."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, key = plan, plan.key
+    def __init__(self, plan: Plan, instruction_set: InstructionSet) -> None:
+        self.plan, self.instruction_set, key = plan, instruction_set, plan.key
         self.width, self.gradients = width(key), key.parameter_gradients
         self.streams = [o for o in key.operands if o.name in STREAMS and o.access != "summed"]
         self.value_bytes = sum(ITEMSIZE[s.dtype] for s in self.streams if s.access != "uniform")

@@ -123,11 +123,13 @@ class Geometry(_Words[T]):
     statistics = Word()  # Of a full tile.
     entries = Word()  # Of a tile's tables.
     sums_per_partial = Word()
+    stash_values = Word()  # 0 if a tile does not fit the stash.
 
-    # The schedule. The first three are 0 or 1.
+    # The schedule. The first four are 0 or 1.
     split = Word()  # Whether a tile's chunks are dealt out to several shares.
     streaming = Word()  # Whether to prefetch.
     non_temporal = Word()  # Whether to store past the caches.
+    dz_in_dx = Word()  # Whether backward's reduction leaves dz in dx, for the apply pass.
     reduce_ahead = WordForEach()  # How many elements of a stream ahead the reduction prefetches.
     apply_ahead = WordForEach()  # The same for the apply pass.
 
@@ -149,7 +151,6 @@ class Geometry(_Words[T]):
     tally_stride = Word()  # From one line of a tally to the next.
     tally_rows = Word()  # After so many, the tallies are flushed.
     widened_values = Word()  # Of each widened parameter, or 0 if widening would not pay.
-    stash_values = Word()  # 0 if a tile does not fit the stash.
 
     # A column sweep alone.
     fold = Word()  # The neighbouring lanes that share a statistic.

@@ -36,8 +36,7 @@ def sums_an_activation(key: KernelKey) -> bool:
 class RowTiling(Tiling):
     def __init__(self, plan: Plan, instruction_set: InstructionSet) -> None:
         self._is_half = any(o.name == "x" and o.dtype in HALVES for o in plan.key.operands)
-        self._instruction_set = instruction_set
-        super().__init__(plan)
+        super().__init__(plan, instruction_set)
 
     def _cut_tiles(self) -> tuple[int, int]:
         plan, steps = self.plan, self.steps
@@ -89,7 +88,7 @@ class RowTiling(Tiling):
         # A centred norm of one input has the most arithmetic for each byte. Backward must not
         # depend on the processor, because its tiles order the sums of gradients.
         if formula.step == "forward" and formula.center and len(self.streams) == 2:
-            return self._instruction_set.outruns_cache
+            return self.instruction_set.outruns_cache
         return True
 
     def _longest_segment(self) -> int:

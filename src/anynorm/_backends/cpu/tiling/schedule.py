@@ -14,6 +14,7 @@ from ..jit.conditionals import larger, smaller, where
 from ..jit.vector import VECTOR_BYTES
 from .columns import GROUP_LINES
 from .common import Tiling
+from .costs import dx_can_keep_dz, exponentials_in_dz
 from .geometry import Geometry, Step, Table
 from .loops import KEPT
 
@@ -86,8 +87,25 @@ class Schedule:
         else:
             non_temporal_from = NON_TEMPORAL_BACKWARD_FROM if is_backward else NON_TEMPORAL_FROM
             prefetch_from = PREFETCH_FROM["columns"] if reduces else PREFETCH_ONE_PASS_FROM
+        self.dz_in_dx = self._keeps_dz_in_dx()
         self.streaming = filled > prefetch_from
-        self.non_temporal = (filled > non_temporal_from) & self._suits_non_temporal()
+        # Lines of dx that have held dz are in the cache already.
+        suits = where(self.dz_in_dx, False, self._suits_non_temporal())
+        self.non_temporal = (filled > non_temporal_from) & suits
+
+    def _keeps_dz_in_dx(self) -> bool:
+        """Beyond the cache, that moves seven arrays in place of five. It pays there only if
+        computing dz again takes longer than the two."""
+        tiling, plan = self.tiling, self.tiling.plan
+        if not dx_can_keep_dz(plan.key):
+            return False
+        pays = True
+        if exponentials_in_dz(plan.key) <= tiling.instruction_set.free_exponentials:
+            in_tiles = plan.count * tiling.statistics * self.shares[Step.MAIN]
+            values = where(self.split, plan.size, smaller(in_tiles, plan.size))
+            pays = values * tiling.value_bytes <= self.cache(3)
+        has_stash = tiling.rows and where(self.split, False, tiling.geometry.stash_values > 0)
+        return where(has_stash, False, pays)
 
     def _suits_non_temporal(self) -> bool:
         """Whether nearly all stores are of whole vectors, since only those can be non-temporal."""
@@ -124,6 +142,7 @@ class Schedule:
         geometry.statistics, geometry.entries = tiling.statistics, tiling.entries
         geometry.sums_per_partial, geometry.split = tiling.sums_per_partial, self.split
         geometry.streaming, geometry.non_temporal = self.streaming, self.non_temporal
+        geometry.dz_in_dx = self.dz_in_dx
         copies = 1
         for name, count in tiling.copies().items():
             loop = geometry.loop(name)
@@ -173,6 +192,7 @@ class Schedule:
         tile_bytes = tiling.plan.count * tiling.statistics * tiling.value_bytes
         stays = tile_bytes * self.shares[Step.MAIN] <= self.cache(3) // 2
         fetches_next = where(self.split, False, stays & (self._tiles() > self.shares[Step.MAIN]))
+        fetches_next = where(self.dz_in_dx, False, fetches_next)  # Its reduction has more time.
         for name, dtype, _ in tiling.streams:
             line, tile, outer = (
                 tiling.loops[loop].strides[name] for loop in ("run", "tile", KEPT[-2])

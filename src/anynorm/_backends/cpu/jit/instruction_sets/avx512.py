@@ -15,6 +15,7 @@ class Avx512(X86):
     # Two vectors of a half type fill one register, and one cache line.
     vectors_per_store = 2
     outruns_cache = True
+    free_exponentials = 1
     pipelines_rows = True
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:

@@ -18,6 +18,8 @@ class InstructionSet:
     doubles_activations = False
     # Whether a float32 layer norm computes faster than the L2 cache delivers its values.
     outruns_cache = False
+    # How many exponentials for each value a pass over main memory computes while it waits.
+    free_exponentials = 0
     # Whether there are enough registers for one loop to apply a row and sum another.
     pipelines_rows = False
     # The `float_mode` that a process starts in: it rounds to nearest, and keeps subnormals.

@@ -51,17 +51,18 @@ class LineGroup:
         """
         sweep, code = self._sweep, self._sweep.code
         ahead = sweep.geometry.reduce_ahead if phase == "reduce" else sweep.geometry.apply_ahead
-        prefetches = []
-        for name in sweep.prefetched(phase):
+        prefetches = {}
+        for name in sweep.prefetchable(phase):
             stride = sweep.stride(name, "run")
             gapless = stride.equals(self._lanes)
             start = span.start * code.where(gapless, self.count, 1)
             offset = code.variable(ahead[name] + start)
             step = code.where(gapless, span.width, stride)
-            prefetches.append((self.top.memory(name), offset, step))
+            prefetches[name] = self.top.memory(name), offset, step
         for line in self.lines():
             with code.when(sweep.streaming):
-                for memory, offset, step in prefetches:
+                for name in sweep.prefetched(phase):
+                    memory, offset, step = prefetches[name]
                     memory.prefetch(Span(offset.value, span.width))
                     offset.value += step
             yield _GroupPosition(line, span, sweep)

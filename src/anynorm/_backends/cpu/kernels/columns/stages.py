@@ -10,7 +10,6 @@ from ....._plan.operands import INPUT_STREAMS
 from ...jit.trace import INDEX, Value
 from ...jit.vector import Memory
 from ..places import Block
-from ..stash import STASH, Stash
 from ..sweep import Sweep
 from .transpose import transpose
 
@@ -33,23 +32,13 @@ class Stages:
         )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tables or name == STASH
+        return name in self._tables
 
     @property
     def stride(self) -> Value:
         return self._sweep.geometry.stage_stride
 
-    def stash(self) -> Stash:
-        """Staged tiles are narrow. One that is a single block has room for one more stage."""
-        sweep, geometry = self._sweep, self._sweep.geometry
-        # Moments visit their values in other spans than `apply` does, which a stash cannot serve.
-        if not self._tables or sweep.formula.step != "backward":
-            return Stash()
-        return Stash((geometry.loop("run").size <= geometry.block_lines) & ~sweep.split)
-
     def line(self, name: str, run: Value) -> Memory:
-        if name == STASH:
-            return self._table(STASH, self._sweep.compute).plus(run * self.stride)
         return self._tables[name].plus((run - self._lines(name)[0]) * self.stride)
 
     def enter(self, block: Block, lanes: Value, phase: str) -> None:

@@ -14,9 +14,10 @@ from ...jit.spans import Span
 from ...jit.trace import INDEX, Scope, Type, Value
 from ...jit.vector import Memory
 from ...tiling.common import TALLY_ROWS
+from ...tiling.costs import stashes_columns
 from ..frame import Frame
 from ..places import Block, Chunk, Entry, Line, Position, Total
-from ..stash import STASH, Stash
+from ..stash import STASH
 from ..sweep import Source, Sweep, Terms, WeightAt, Write, add
 from ..tiles import Tile
 from . import folding, tables
@@ -55,18 +56,23 @@ class Columns(Sweep):
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs
 
-    def stash(self, dtype: str) -> Stash:
-        return self._stages.stash()
+    def fits_stash(self) -> Value | None:
+        if not stashes_columns(self.key):
+            return None
+        return (self.geometry.stash_values > 0) & ~self.split
 
     def locate(self, name: str, line: Line) -> Memory:
         if name in self._stages:
             return self._stages.line(name, line.run)
-        return self.base(name).plus(line.run * self.stride(name, "run"))
+        is_stash = name == STASH
+        base = self.frame.table(STASH, self.compute, kind="stash") if is_stash else self.base(name)
+        return base.plus(line.run * self.stride(name, "run"))
 
     def stride(self, name: str, loop: str) -> Value:
         if name in self._stages and loop == "run":
             return self._stages.stride
-        return self.code.constant(INDEX, 0) if name == STASH else super().stride(name, loop)
+        is_unused = name == STASH and loop != "run"
+        return self.code.constant(INDEX, 0) if is_unused else super().stride(name, loop)
 
     def lookup(self, name: str, at: Position) -> Value:
         """A reduction reorders what it looks up, once for a group of lines. `apply` would do so on

@@ -10,7 +10,7 @@ from ....._plan.dtypes import HALVES
 from ...jit.spans import Span
 from ...jit.trace import INDEX, Value
 from ...jit.vector import Memory
-from ..elementary import is_costly
+from ...tiling.costs import is_costly
 from ..places import Line, Position
 from ..stash import STASH
 from ..sweep import Factors, Sweep, Terms

@@ -14,11 +14,11 @@ from ....._plan.operands import INPUT_STREAMS, STREAMS
 from ...jit.spans import Cover, Span
 from ...jit.trace import BOOL, INDEX, Type, Value, Variable
 from ...jit.vector import Memory, halve
+from ...tiling.costs import is_costly
 from .. import moments
-from ..elementary import is_costly
 from ..frame import Frame
 from ..places import Chunk, Entry, Line, Position, Total
-from ..stash import STASH, Stash
+from ..stash import STASH
 from ..sweep import Factors, Source, Sweep, Terms, WeightAt, Write, add
 from ..tiles import Tile
 from .pipeline import Pipeline, gains_from_pipelining
@@ -35,7 +35,6 @@ class Rows(Sweep):
         self._entry_width = max(4, frame.instruction_set.register_bytes // 8)
         self._tallies = Tallies(self)
         self._pipeline: Pipeline | None = None
-        self._stash, self._stash_dtype = Stash(), self.compute
         # The gradient of each "summed" operand, as far as the current line has been applied.
         self._line_sums: dict[str, Variable] = {
             name: self.code.variable(0, WIDE) for name in self.key.summed
@@ -49,17 +48,13 @@ class Rows(Sweep):
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs * (chunk.inner[1] - chunk.inner[0])
 
-    def stash(self, dtype: str) -> Stash:
-        self._stash, self._stash_dtype = (
-            Stash((self.geometry.stash_values > 0) & ~self.split),
-            dtype,
-        )
-        return self._stash
+    def fits_stash(self) -> Value:
+        return (self.geometry.stash_values > 0) & ~self.split
 
     def locate(self, name: str, line: Line) -> Memory:
         assert line.statistic is not None
         if name == STASH:
-            base = self.frame.table(STASH, self._stash_dtype, kind="stash")
+            base = self.frame.table(STASH, self.stash_dtype, kind="stash")
         else:
             base = self.base(name)
         offset = line.statistic * self.stride(name, "tile") + line.run * self.stride(name, "run")
@@ -226,9 +221,9 @@ class Rows(Sweep):
         output = "y" if "y" in self._outputs else self._outputs[0]
         count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.span_width)
         is_wanted = self.geometry.non_temporal > 0
-        if self.paired and self._stash.fits is not None and self._stash_dtype == self.compute:
+        if self.paired and STASH in self._stash.places and self.stash_dtype == self.compute:
             # This stash is in register order, so it must be read in the spans that wrote it.
-            is_wanted &= ~self._stash.fits
+            is_wanted &= ~self._stash.places[STASH]
         return self.code.where(is_wanted, count, 0)
 
     def _retry(
