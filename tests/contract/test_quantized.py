@@ -57,16 +57,16 @@ def test_every_tie_rounds_to_even_and_its_neighbours_to_the_nearest(backend, dty
 @pytest.mark.interpreter
 @each_dtype
 def test_large_values_saturate_and_nan_stays_nan_or_becomes_zero(backend, dtype):
-    z = np.array([1e5, 3e38, np.inf, -1e5, -3e38, -np.inf, np.nan, -np.nan, 1e-40], np.float32)
+    z = np.array([1e5, 3e38, np.inf, -1e5, -3e38, -np.inf, np.nan, -np.nan, 1e-40, -1e-9], "f4")
     most = largest_of(dtype)
     least, nan = (-128, 0) if dtype == "int8" else (-most, np.nan)
 
-    expected = [most, most, most, least, least, least, nan, nan, 0]
+    expected = [most, most, most, least, least, least, nan, nan, 0, 0]
     np.testing.assert_array_equal(stored(backend, z, dtype), expected)
 
 
 @pytest.mark.interpreter
-@each_dtype
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "int8"])
 def test_an_add_and_rms_norm_give_each_row_its_scale(backend, dtype):
     x, skip = (noise(TOKENS, "bfloat16", seed=seed) for seed in (0, 5))
     given = arguments(rms_norm, x, pre_add=skip, return_sum=True, return_stats=True)
@@ -172,7 +172,7 @@ def test_a_call_that_would_record_a_gradient_is_refused():
     ("options", "message"),
     [
         ({"out_dtype": np.int8}, "out_dtype=int8 needs an out_scale"),
-        ({"out_scale": 1.0}, "out_scale needs one of float8_e4m3fn, float8_e5m2, int8"),
+        ({"out_scale": 1.0}, "out_scale needs one of float8_e4m3fn, .*, int8"),
         ({"out_dtype": np.int8, "out_scale": 0}, "out_scale=0.0 must be positive"),
         ({"out_dtype": np.int8, "out_scale": np.nan}, "out_scale=nan must be finite"),
         ({"out_dtype": np.int8, "out_scale": "rows"}, "out_scale='rows' must be a number"),

@@ -10,7 +10,7 @@ DTYPES = {
 }
 QUANTIZED = {
     name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in ("float8_e4m3fn", "float8_e5m2", "int8")
+    for name in ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "int8")
 }
 
 

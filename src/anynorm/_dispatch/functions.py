@@ -33,8 +33,9 @@ Options:
         segment's statistics. In those and in layer and RMS norm, a weight or bias may be shaped
         (segments, C).
     out: Where the result goes. It may be the input or the residual.
-    out_dtype: The result's dtype; by default that of s. float8_e4m3fn, float8_e5m2 and int8
-        store the result over `out_scale`, rounded and saturated, and have no gradient.
+    out_dtype: The result's dtype; by default that of s. float8_e4m3fn, float8_e5m2, their
+        `fnuz` forms and int8 store the result over `out_scale`, rounded and saturated, and have
+        no gradient.
     out_scale: A number, or an array of one value. In layer and RMS norm, "row" gives each row
         its own scale, and returns those in float32.
     stats: A `Stats` to use, as constants, in place of the input's own.

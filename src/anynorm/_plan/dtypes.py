@@ -21,6 +21,8 @@ DTYPES = {
     # Kernels make the bits of these themselves, so every GPU can store them.
     "float8_e4m3fn": Dtype(1, is_float=False, triton="i8"),
     "float8_e5m2": Dtype(1, is_float=False, triton="i8"),
+    "float8_e4m3fnuz": Dtype(1, is_float=False, triton="i8"),  # These two are an MI300's.
+    "float8_e5m2fnuz": Dtype(1, is_float=False, triton="i8"),
     "int8": Dtype(1, is_float=False, triton="i8"),
     # The other integers are only for the offsets of segments.
     "int16": Dtype(2, is_float=False, triton="i16"),
@@ -54,14 +56,20 @@ class Quantized(NamedTuple):
     most: float
     mantissa: int | None = None  # The bits after the point, in a float.
     least_exponent: int = 0  # That of its smallest normal number.
+    signed_zero: bool = True  # If not, the bits of -0 are the only NaN.
+
+    @property
+    def nan(self) -> int:
+        return 0x7F if self.signed_zero else 0x80
 
 
 QUANTIZED = {
     "float8_e4m3fn": Quantized(-448.0, 448.0, mantissa=3, least_exponent=-6),
     "float8_e5m2": Quantized(-57344.0, 57344.0, mantissa=2, least_exponent=-14),
+    "float8_e4m3fnuz": Quantized(-240.0, 240.0, 3, least_exponent=-7, signed_zero=False),
+    "float8_e5m2fnuz": Quantized(-57344.0, 57344.0, 2, least_exponent=-15, signed_zero=False),
     "int8": Quantized(-128.0, 127.0),
 }
-FLOAT8_NAN = 0x7F  # In both formats.
 # Kernels multiply by a scale's reciprocal. From this on up to its reciprocal, both are normal.
 SMALLEST_SCALE = 2.0**-126
 

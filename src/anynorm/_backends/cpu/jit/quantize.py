@@ -1,6 +1,6 @@
 """Rounding to the 8-bit dtypes, by the method that `Quantized` describes."""
 
-from ...._plan.dtypes import FLOAT8_NAN, QUANTIZED, WIDE_FORMATS
+from ...._plan.dtypes import QUANTIZED, WIDE_FORMATS
 from .trace import Value
 
 
@@ -21,5 +21,8 @@ def quantize(value: Value, dtype: str) -> Value:
     exponent = code.max(size.view(integer) & (-1 << mantissa), least)
     dropped = mantissa - limits.mantissa
     steps = (size + (exponent + (dropped << mantissa)).view(element)).view(integer)
-    magnitude = code.where(is_number, steps + ((exponent - least) >> dropped), FLOAT8_NAN)
-    return magnitude | ((value.view(integer) >> (bits - 8)) & 0x80)
+    magnitude = code.where(is_number, steps + ((exponent - least) >> dropped), limits.nan)
+    sign = (value.view(integer) >> (bits - 8)) & 0x80
+    if not limits.signed_zero:
+        sign &= magnitude + 0x7F  # Any magnitude but 0 carries into the sign's bit.
+    return magnitude | sign

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ...._plan.dtypes import FLOAT8_NAN, HALVES, QUANTIZED, WIDE_FORMATS
+from ...._plan.dtypes import HALVES, QUANTIZED, WIDE_FORMATS
 from ...._plan.programs import Program
 from .source import Value
 
@@ -45,7 +45,9 @@ def _quantized(value: Value, dtype: str) -> Value:
     steps = (size + large).to(integer, bitcast=True)
     magnitude = steps + ((exponent - (bias + limits.least_exponent)) << limits.mantissa)
     sign = (value.to(integer, bitcast=True) >> (bits - 8)) & 0x80
-    return magnitude.where(is_number, FLOAT8_NAN) | sign
+    if not limits.signed_zero:
+        sign &= magnitude + 0x7F  # Any magnitude but 0 carries into the sign's bit.
+    return magnitude.where(is_number, limits.nan) | sign
 
 
 def _round_to_odd(value: Value) -> Value:
