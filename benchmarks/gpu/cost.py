@@ -24,7 +24,9 @@ from . import sass
 from .launches import Variant, record
 
 MOST_FLOAT64 = 1.0  # Operations and conversions for each value, over all the kernels of a pass.
-MOST_COMPUTED = 1.15  # Values computed, over those that exist.
+# Values computed, over those that exist: along widths and channels, and along the other sizes.
+MOST_COMPUTED = 1.15
+MOST_COMPUTED_VARIABLE = 1.5
 LEAST_BOUNDED_LINE = 256  # Values. A shorter line is not cut so finely, to keep its loads wide.
 MOST_SPLIT_LAUNCHES = {"memory": 3, "cache": 2, "tiny": 2}
 
@@ -143,9 +145,13 @@ def broken_bounds(variant, step, found, costs):
     if (each := sum(cost.float64 for cost in costs) / prod(case.shape)) > MOST_FLOAT64:
         yield f"{each:.2f} float64 operations for each value, above {MOST_FLOAT64}"
     for cost in costs:
-        has_long_lines = cost.kernel.tiling.axes[-1].size >= LEAST_BOUNDED_LINE
-        if cost.computed and has_long_lines and cost.computed > MOST_COMPUTED:
-            yield f"{cost.name} computes {cost.computed:.2f} of each value, above {MOST_COMPUTED}"
+        tiling = cost.kernel.tiling
+        if cost.computed and tiling.axes[-1].size >= LEAST_BOUNDED_LINE:
+            variable = tiling.variable_padding
+            bounds = (cost.computed / variable, MOST_COMPUTED), (variable, MOST_COMPUTED_VARIABLE)
+            for computed, most in bounds:
+                if computed > most:
+                    yield f"{cost.name} computes {computed:.2f} of each value, above {most}"
         if cost.resources.spilled:
             yield f"{cost.name} spills {cost.resources.spilled} bytes in each thread"
 

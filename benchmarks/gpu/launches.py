@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -59,6 +59,21 @@ class Pass(NamedTuple):
     waits: int  # How often the host reads a value from the device.
 
 
+@contextmanager
+def intercepted(load, processors=device.H100_PROCESSORS):
+    """Let the Triton back end take CPU tensors, with `load(sequence)` as its launcher."""
+    with (
+        mock.patch.object(launch, "check", lambda *arguments: None),
+        mock.patch.object(device, "launcher", lambda sequence, place: load(sequence)),
+        mock.patch.object(device, "processors", lambda place: processors),
+    ):
+        cache.clear()  # Its routines hold their launchers.
+        try:
+            yield
+        finally:
+            cache.clear()
+
+
 def record(variant, processors):
     """The forward pass of a case, and the backward one if it has that, by name."""
     case, launches, plans = variant.case, [], {}
@@ -73,11 +88,11 @@ def record(variant, processors):
 
     def sequence(plan, *arguments, make=launch.sequence):
         made = make(plan, *arguments)
-        plans.update({id(kernel): plan for kernel in made.kernels})
+        plans.update({id(kernel.code): plan for kernel in made.kernels})
         return made
 
-    def launcher(made, place):
-        found = [Launch(kernel, plans.pop(id(kernel), None)) for kernel in made.kernels]
+    def load(made):
+        found = [Launch(kernel, plans.pop(id(kernel.code), None)) for kernel in made.kernels]
         return lambda *arguments: launches.extend(found)
 
     def all_gather(sent, group):
@@ -95,13 +110,12 @@ def record(variant, processors):
 
     with ExitStack() as stack:
         for module, replacements in {
-            launch: {"check": lambda *arguments: None, "sequence": sequence},
-            device: {"launcher": launcher, "processors": lambda place: processors},
+            launch: {"SYMBOLIC_SIZES": False, "sequence": sequence},  # Plans get plain sizes.
             collectives: {"group_name": str},
             distributed: {"group_size": lambda group: variant.ranks, "all_gather": all_gather},
         }.items():
             stack.enter_context(mock.patch.multiple(module, **replacements))
-        stack.callback(cache.clear)  # Its routines hold these launchers.
+        stack.enter_context(intercepted(load, processors))
         outputs, forward = watch(ours.forward(case, tensors, **options))
         if not case.backward:
             return {"forward": forward}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from anynorm._backends.triton.tuning import split, whole
+from anynorm._backends.triton.tuning import merges, split, whole
 
 
 @pytest.fixture
@@ -21,6 +21,10 @@ def small_tiles(monkeypatch, fresh_calls):
             "STREAM_PROGRAMS": 1,
             "MOMENTS_ROWS": 16,
             "MOMENTS_COLUMNS": 4,
+            "POOLED_PIXELS": 16,
+            "POOLED_ODD_PIXELS": 8,
+        },
+        merges: {
             "MOMENTS_MERGE_TILE": 32,
             "MOMENTS_MERGE_STATISTICS": 2,
             "MERGE_THREADS": 32,

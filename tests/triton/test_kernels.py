@@ -151,10 +151,16 @@ def with_running_statistics(given):
     return given | {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
 
 
-def test_a_training_step_reaches_every_kernel(backend, small_tiles, launched, monkeypatch):
-    for sweep, run, cache in (("batch", 2, 0), ("batch-last", 300, 1e9), ("batch-last", 301, 0)):
+def test_a_training_step_reaches_every_kernel(
+    backend, small_tiles, launched, monkeypatch, fresh_calls
+):
+    _, vectors = sweep_case("batch-last", 2, 2)
+    vectors["input"] = noise((5, 2))
+    images = sweep_case("batch-last", 2, 300)[1]
+    for given, cache in ((vectors, 0), (images, 1e9), (images, 0)):
         monkeypatch.setattr(split, "CACHE_BYTES", cache)
-        check(backend, batch_norm, **with_running_statistics(sweep_case(sweep, 2, run)[1]))
+        fresh_calls()
+        check(backend, batch_norm, **with_running_statistics(given))
 
     split_backward = ("backward_sums", "merge_sums", "backward_apply")
     assert launched == [
@@ -247,6 +253,7 @@ def test_a_long_row_is_read_again_in_backward(
     backend, small_tiles, monkeypatch, launched, sweep, lane, run
 ):
     monkeypatch.setattr(whole, "HELD_IN_PROGRAM", 0)
+    monkeypatch.setattr(whole, "MOST_WITHOUT_ALIGNMENT", 0)
     fn, given = sweep_case(sweep, lane, run, mean=3)
 
     check(backend, fn, **given, return_sum=True, dsum=given["input"] / 2)

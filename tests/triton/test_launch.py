@@ -47,7 +47,7 @@ def test_a_missing_triton_is_named_with_its_remedy(monkeypatch, fresh_calls):
     monkeypatch.delitem(sys.modules, device.__name__)
     monkeypatch.delattr(anynorm._backends.triton, "device")
 
-    with pytest.raises(ImportError, match=r"need Triton .* 'anynorm\[triton\]'"):
+    with pytest.raises(ImportError, match=r"need Triton .* PyTorch's builds for GPUs bring"):
         layer_norm(torch.ones(2, 3), 3, backend="triton")
 
 

@@ -1,5 +1,8 @@
 """What the tilings promise for every size. Nothing is compiled or run."""
 
+from itertools import cycle
+from math import prod
+
 import pytest
 
 from anynorm._backends.triton.sequence import sequence
@@ -35,3 +38,26 @@ def test_backward_reads_a_long_row_from_memory_once(width, dtype):
     names = [kernel.code.name for kernel in layer_norm_kernels(4096, width, dtype)]
 
     assert names == ["anynorm_forward", "anynorm_backward", "anynorm_merge_sums"]
+
+
+def image_kernels(function, shape, dtype, order):
+    x, weight = dense(shape, dtype, order), dense(shape[1:2], dtype)
+    specs = {"x": x, "weight": weight, "bias": weight}
+    problem = Problem(Request(function, num_groups=32), specs)
+    saved = problem.statistics_specs(problem.statistics)
+    jobs = problem.forward(keep_stats=True), problem.backward(specs | saved | {"dy": x}, specs)
+    return [each for job in jobs for each in sequence(planner.plan(job), 132, False).kernels]
+
+
+@pytest.mark.parametrize("order", [None, (0, 2, 1)], ids=["contiguous", "last"])
+@pytest.mark.parametrize("function", ["batch_norm", "instance_norm", "group_norm"])
+def test_no_batch_or_spatial_size_is_computed_as_a_much_larger_one(function, order):
+    # Just past the ends of size classes and of tiles.
+    lengths = [43, 49, 65, 72, 129, 136, 257, 264, 513, 1025, 2056, 4097, 8200, 16385]
+    for length, batch in zip(lengths, cycle([1, 3, 5, 17]), strict=False):
+        for kernel in image_kernels(function, (batch, 320, length), "bfloat16", order):
+            if "x" in kernel.arrays:
+                tiling, where = kernel.tiling, (batch, length, kernel.code.name)
+                fixed = [axis for axis in tiling.axes if not (axis.variable or axis.batched)]
+                assert tiling.variable_padding <= 1.5, where
+                assert prod(axis.padded / axis.size for axis in fixed) <= 1.15, where

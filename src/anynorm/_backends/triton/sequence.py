@@ -12,7 +12,8 @@ from .codegen.source import Kernel
 from .codegen.tiles import Context
 from .kernels import backward, forward, merge, sums
 from .kernels import running as running_statistics
-from .tuning.streams import LINE
+from .tuning import choice
+from .tuning.streams import LINE, streams
 from .tuning.tiling import STATISTIC
 
 
@@ -32,7 +33,7 @@ class LaunchSequence(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        return max((part.stop for part in self.scratch.values()), default=0)
+        return next(reversed(self.scratch.values())).stop if self.scratch else 0
 
 
 def sequence(
@@ -49,11 +50,12 @@ def sequence(
     dtypes |= {operand.name: operand.dtype for operand in key.operands}
     if running:
         dtypes |= running_statistics.dtypes(running)
-    context, numbered = Context(dtypes, compute, interpreted), _number_statistics(plan)
+    context, plan = Context(dtypes, compute, interpreted), prepared(plan)
+    tilings = choice.tilings(plan, choice.choose(plan), processors)
     if key.formula.step == "backward":
-        kernels = [*backward.kernels(numbered, context, processors)]
+        kernels = [*backward.kernels(plan, tilings, context)]
     else:
-        kernels = [*forward.kernels(numbered, context, processors, running)]
+        kernels = [*forward.kernels(plan, tilings, context, running)]
     if running and not any(kernel.code.takes_momentum for kernel in kernels):
         kernels.append(running_statistics.kernel(running, interpreted))
 
@@ -68,6 +70,23 @@ def sequence(
                 scratch[name] = ScratchRange(dtypes[name], start, stop)
                 start = round_up(stop, LINE)
     return LaunchSequence(tuple(kernels), scratch)
+
+
+def prepared(plan: Plan) -> Plan:
+    """The plan as the tuning and the kernels take it."""
+
+    def inner(name: str) -> Loop:
+        # As a plain integer, a size may choose the code. A trace then holds for no other.
+        loop = getattr(plan, name)
+        return loop if name in plan.variable_loops else Loop(int(loop.size), loop.strides)
+
+    plan = replace(plan, run=inner("run"), lane=inner("lane"), fold=inner("fold"))
+    is_one_image = plan.pools_batch and plan.variable_loops == ("lane",) and plan.run.size == 1
+    if is_one_image and plan.key.sweep == "rows":
+        # The planner drops a batch of one, which would give it kernels of its own.
+        strides = plan.run.strides | dict.fromkeys(streams(plan), plan.size)
+        plan = replace(plan, run=Loop(1, strides), variable_loops=("run", "lane"))
+    return _number_statistics(plan)
 
 
 def _number_statistics(plan: Plan) -> Plan:

@@ -14,6 +14,7 @@ from textwrap import indent
 from typing import NamedTuple, TypeAlias
 
 from ...._plan.spec import ITEMSIZE
+from ..numbers import Number
 from ..tuning.tiling import Tiling
 from .readable import rewrite, variable_name
 
@@ -82,10 +83,11 @@ class Code:
 
 class Kernel(NamedTuple):
     code: Code
+    # This, `scratch` and `trips` are for the sizes that it was traced with. No launch reads them.
     tiling: Tiling
     programs: int
     arrays: tuple[str, ...]
-    numbers: tuple[float, ...]  # The arguments after the arrays that are the same in every call.
+    numbers: tuple[float, ...]  # The arguments after the arrays that depend on the plan alone.
     scratch: dict[str, int]  # The scratch arrays that it fills, and their sizes.
     trips: tuple[float, ...]  # For counting costs: each loop's mean number of iterations.
     constants: tuple[str, ...] = ()  # Those of activations that it takes after the `numbers`.
@@ -175,7 +177,8 @@ class Source:
     def real(self, name: str, value: float, dtype: str = "float64") -> Value:
         """An argument of a float dtype."""
         parameter = Parameter(name, dtype)
-        self._numbers[parameter] = float(value)
+        # `float` would tie a `Number`'s trace to its value.
+        self._numbers[parameter] = value * 1.0 if isinstance(value, Number) else float(value)
         return self.scalar(parameter.variable, dtype).named(name)
 
     def activation_constant(self, name: str, dtype: str) -> Value:
@@ -214,10 +217,11 @@ class Source:
         self._blocks[-1].append(template.format(*(value.text for value in values)))
 
     def accumulate(
-        self, term: Value, shape: list[int], combine: Callable[[Value, Value], Value]
+        self, term: Value, shape: list[int], combine: Callable[[Value, Value], Value], loops: int
     ) -> Value:
-        """Combine `term` over the innermost open loop, from zero on, for use after that loop."""
-        total = self._define(f"tl.full({shape}, 0, tl.{term.dtype})", term.dtype, self._depth - 1)
+        """Combine `term` over the innermost open `loops`, from zero on, for use after those."""
+        zeros = f"tl.full({shape}, 0, tl.{term.dtype})"
+        total = self._define(zeros, term.dtype, self._depth - loops)
         self.do("{} = {}", total, combine(replace(total, depth=self._depth), term))
         return total.named("accumulator")
 

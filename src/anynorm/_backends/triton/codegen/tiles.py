@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import product
-from math import gcd
+from math import prod
 from typing import NamedTuple
 
 from ...._plan.operands import PARAMETER_GRADIENTS, PARAMETERS
 from ...._plan.spec import ceil_div
+from ..tuning.streams import alignment
 from ..tuning.tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 from .arithmetic import convert
 from .source import Kernel, Source, Value
@@ -52,7 +53,7 @@ class Sweep:
         self.zero = self.source.scalar(0, self.index_type)
         self._tiled: list[int | None] = [None] * tiling.unit_axes
         self._tiled += [i for i, axis in enumerate(self.axes) if axis.block > 1]
-        self._layouts: dict[tuple[tuple[int, ...], ...], str] = {}
+        self._strides: dict[str, list[int]] = {}
         self._chosen: dict[int, tuple[Value, Value]] = {}
         self.chunks = self._locate()
 
@@ -65,8 +66,14 @@ class Sweep:
 
     def layout(self, name: str) -> str:
         """The first array seen with the strides of `name`. Such arrays share stride arguments."""
-        strides = tuple(tuple(loop.strides[name] for loop in axis.loops) for axis in self.axes)
-        return self._layouts.setdefault(strides, name)
+        strides = [loop.strides[name] for axis in self.axes for loop in axis.loops]
+        self._strides.setdefault(name, strides)
+        return next(other for other, known in self._strides.items() if known == strides)
+
+    def fold(self, i: int) -> Value | int:
+        """The size of the inner of an axis's two loops. A constant is quicker to divide by."""
+        size = self.axes[i].loops[1].size
+        return self.integer("fold", size) if self.axes[i].variable else int(size)
 
     def choose(self, i: int, indices: Value, mask: Value) -> None:
         """Visit these indices of axis `i`, in place of those that the program's number gives."""
@@ -80,29 +87,34 @@ class Sweep:
         puts them before the stores to any output that shares their memory.
         """
         places = product(*(range(axis.held) for axis in self.axes))
-        i = self.tiling.loop_axis
-        if i is None:
-            yield load([self.tile(place) for place in places], reads)
-            return
-        axis, start = self.axes[i], self._first_tile(i)
-        stop = (start + self._steps).call("minimum", self.integer("tiles", axis.tiles))
-        trips = ceil_div(axis.tiles, axis.held) / axis.chunks
-        with self.source.loop(start, stop, axis.held, trips, self.tiling.stages) as step:
-            yield load([self.tile(place, step) for place in places], reads)
+        steps = {}
+        with ExitStack() as loops:
+            for i in self.tiling.loop_axes:
+                axis, start = self.axes[i], self._first_tile(i)
+                tiles = self.integer(f"tiles{i}", axis.tiles)
+                stop = (start + self._steps(i)).call("minimum", tiles)
+                trips = ceil_div(axis.tiles, axis.held) / axis.chunks
+                loop = self.source.loop(start, stop, axis.held, trips, self.tiling.stages)
+                steps[i] = loops.enter_context(loop)
+            yield load([self.tile(place, steps) for place in places], reads)
+
+    def accumulate(self, term: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine `term` over the loops of a `visit`, for use after it."""
+        return self.source.accumulate(term, self.tiling.shape, combine, len(self.tiling.loop_axes))
 
     def totals(
         self, terms: Callable[["Tile"], Sequence[Value]], function: str = "sum"
     ) -> list[Value]:
         """For each statistic, the sum of each of `terms` over all tiles; or its maximum with 0."""
-        i, combine = self.tiling.loop_axis, _COMBINE[function]
-        widens = function == "sum" and i is not None and self.axes[i].steps > FLOAT32_STEPS
+        looped, combine = self.tiling.loop_axes, _COMBINE[function]
+        widens = function == "sum" and prod(self.axes[i].steps for i in looped) > FLOAT32_STEPS
         with self.visit() as tiles:
             found = [reduce(combine, each) for each in zip(*map(terms, tiles), strict=True)]
             dtypes = [each.dtype for each in found]
             if widens:
                 found = [each.to("float64") for each in found]
-            if i is not None:
-                found = [self.source.accumulate(each, self.tiling.shape, combine) for each in found]
+            if looped:
+                found = [self.accumulate(each, combine) for each in found]
         return [
             self.total(each.to(dtype), STATISTIC, function)
             for each, dtype in zip(found, dtypes, strict=True)
@@ -165,15 +177,15 @@ class Sweep:
         place = ", ".join(":" if i == other else "None" for other in self._tiled)
         return self.source.emit(f"tl.arange(0, {self.axes[i].block})[{place}]", dtype="int32")
 
-    def tile(self, place: Place, step: Value | None = None) -> "Tile":
-        """One of the tiles that are held at the loop's `step`, or by default at its first."""
+    def tile(self, place: Place, steps: Mapping[int, Value] | None = None) -> "Tile":
+        """One of the tiles that are held at the loops' `steps`, or by default at their first."""
         indices, masks = {}, {}
         for i, axis in enumerate(self.axes):
             if i in self._chosen:
                 indices[i], masks[i] = self._chosen[i]
                 continue
-            is_looped = i == self.tiling.loop_axis
-            index = step if step and is_looped else self._first_tile(i)
+            is_looped = i in self.tiling.loop_axes
+            index = steps[i] if steps and is_looped else self._first_tile(i)
             if place[i]:
                 index += place[i]
             if axis.block > 1 or axis.held > 1 or is_looped:
@@ -181,12 +193,10 @@ class Sweep:
             if axis.may_pass_end(place[i]):
                 masks[i] = (index < self._size(i)).named("in_bounds")
             indices[i] = index
-        return Tile(self, place, indices, masks, loads_in_loop=self.tiling.rereads and bool(step))
+        return Tile(self, place, indices, masks, loads_in_loop=self.tiling.rereads and bool(steps))
 
-    @property
-    def _steps(self) -> Value:
-        assert self.tiling.loop_axis is not None
-        return self.integer("steps", self.axes[self.tiling.loop_axis].steps)
+    def _steps(self, i: int) -> Value:
+        return self.integer(f"steps{i}", self.axes[i].steps)
 
     def _size(self, i: int) -> Value:
         return self.integer(f"size{i}", self.axes[i].size, self.axes[i].multiple)
@@ -196,7 +206,7 @@ class Sweep:
         last_minus = "tl.num_programs(0) - 1 - " if self.tiling.reverse else ""
         program = self.source.emit(last_minus + "tl.program_id(0)", dtype="int32")
         chunks = [self.zero] * len(self.axes)
-        divided = [i for i, axis in enumerate(self.axes) if axis.chunks > 1 or axis.batched]
+        divided = [i for i, axis in enumerate(self.axes) if not axis.whole]
         for i in reversed(divided[1:]):
             count = self.integer(f"chunks{i}", self.axes[i].chunks).to("int32")
             chunks[i] = (program % count).to(self.index_type).named(f"chunk{i}")
@@ -206,8 +216,8 @@ class Sweep:
         return chunks
 
     def _first_tile(self, i: int) -> Value:
-        if i == self.tiling.loop_axis:
-            return self.chunks[i] * self._steps
+        if i in self.tiling.loop_axes:
+            return self.chunks[i] * self._steps(i)
         held = self.axes[i].held
         return self.chunks[i] * held if held > 1 else self.chunks[i]
 
@@ -282,8 +292,10 @@ class Tile:
 
     def parts(self, i: int) -> list[Value]:
         """Split the index along axis `i` into an index for each of its loops."""
-        index, loops = self.indices[i], self.sweep.axes[i].loops
-        return [index] if len(loops) == 1 else [index // loops[1].size, index % loops[1].size]
+        index = self.indices[i]
+        if len(self.sweep.axes[i].loops) == 1:
+            return [index]
+        return [index // self.sweep.fold(i), index % self.sweep.fold(i)]
 
     def locate(self, name: str) -> tuple[Value, Value | None]:
         """The offsets into an array, and the mask of those that are in bounds."""
@@ -307,7 +319,7 @@ class Tile:
             if stride == 1 and axis.contiguous:
                 terms.append(self.indices[i])
             elif stride is not None:
-                step = sweep.integer(f"{layout}_stride{i}", stride, gcd(stride, multiple))
+                step = sweep.integer(f"{layout}_stride{i}", stride, alignment(stride, multiple))
                 terms.append(self.indices[i] * step)
             else:
                 for k, (loop, index) in enumerate(zip(axis.loops, self.parts(i), strict=True)):

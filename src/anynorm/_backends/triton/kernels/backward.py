@@ -5,18 +5,18 @@ ds = rstd * (g - mean(g) - x_hat * mean(g * x_hat)) + dsum
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from ...._plan.operands import IN_SUM, MEANS, SUMS
+from ...._plan.operands import MEANS, SUMS
 from ...._plan.plan import Plan
 from ..codegen.arithmetic import evaluate
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Tile, load
-from ..tuning import split, whole
-from ..tuning.tiling import STATISTIC
+from ..tuning.choice import BackwardParts
+from ..tuning.tiling import STATISTIC, Tiling
 from . import sums
 from .builder import KernelBuilder
 
@@ -30,30 +30,22 @@ class Terms(NamedTuple):
     g: Value
 
 
-def kernels(plan: Plan, context: Context, processors: int) -> Iterator[Kernel]:
-    key, names = plan.key, set(plan.key.names)
-    first = 0 if key.formula.center else 1
-    takes_means = not key.formula.constant and any("d" + name in names for name in IN_SUM)
-    means = MEANS[first:] if takes_means or "mean_gx" in names else ()
-    gradients = (*key.parameter_gradients, *key.summed)  # The outputs that are sums.
-
-    if takes_means and (tiling := whole.whole(plan, processors)):
+def kernels(plan: Plan, tilings: Mapping[str, Tiling], context: Context) -> Iterator[Kernel]:
+    """Those that `tilings` names, and the merges of their sums."""
+    parts, first = BackwardParts.of(plan), 0 if plan.key.formula.center else 1
+    means = MEANS[first:] if parts.takes_means or "mean_gx" in plan.key.names else ()
+    if tiling := tilings.get("backward"):
         builder = KernelBuilder("backward", plan, tiling, context)
+        gradients = (*parts.early, *parts.late)
         yield _apply(builder, means, gradients, is_whole=True)
-    else:
-        if takes_means or "sum_gx" in names:
-            # Unless a weight varies along the loop summed first, this pass can sum its gradient.
-            early = () if key.crosswise else key.parameter_gradients
-            totals = (*(means or SUMS[first:]), *early)
-            tiling = split.partial_sums(plan, early)
-            yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals)
-            yield from sums.merge(tiling, totals, context)
-            gradients = tuple(name for name in gradients if name not in early)
-            if not takes_means and not gradients:  # The first half of a backward across ranks.
-                return
-        tiling = split.apply(plan, processors, gradients)
-        yield _apply(KernelBuilder("backward_apply", plan, tiling, context), means, gradients)
-    yield from sums.merge(tiling, gradients, context)
+        yield from sums.merge(tiling, gradients, context)
+    if tiling := tilings.get("backward_sums"):
+        totals = (*(means or SUMS[first:]), *parts.early)
+        yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals)
+        yield from sums.merge(tiling, totals, context)
+    if tiling := tilings.get("backward_apply"):
+        yield _apply(KernelBuilder("backward_apply", plan, tiling, context), means, parts.late)
+        yield from sums.merge(tiling, parts.late, context)
 
 
 def _terms(builder: KernelBuilder, at: Tile) -> Terms:

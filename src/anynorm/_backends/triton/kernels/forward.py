@@ -1,45 +1,41 @@
 """The kernels of a forward or moments pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ...._plan.job import Running
 from ...._plan.plan import Plan
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Tile
-from ..tuning import split, whole
+from ..tuning.tiling import Tiling
 from . import merge, scales
 from .builder import KernelBuilder
 from .moments import Member, Moments, Summary, summarize
 
 
 def kernels(
-    plan: Plan, context: Context, processors: int, running: Running | None
+    plan: Plan, tilings: Mapping[str, Tiling], context: Context, running: Running | None
 ) -> Iterator[Kernel]:
-    """A merge among them also makes the update of `running`, if that has one instance."""
-    formula, scales_rows = plan.key.formula, "row_scale" in plan.key.names
-    if not formula.constant:
-        if tiling := whole.whole(plan, processors):
-            yield _whole(KernelBuilder("forward", plan, tiling, context))
-            return
-        builder = KernelBuilder("moments", plan, split.moments(plan), context)
-        merge.store_chunk(builder.sweep, _summary(builder), formula.center)
+    """Those that `tilings` names, and the merges between them.
+
+    A merge also makes the update of `running`, if that has one instance.
+    """
+    builders = {name: KernelBuilder(name, plan, each, context) for name, each in tilings.items()}
+    if builder := builders.get("forward"):
+        yield _whole(builder)
+    if builder := builders.get("moments"):
+        merge.store_chunk(builder.sweep, _summary(builder), plan.key.formula.center)
         yield builder.sweep.finish()
         has_one_instance = running is not None and running.instances == 1
         merging = merge.Merge(plan, builder.sweep.tiling, running if has_one_instance else None)
-        # `merge_apply` would not wait for the counts or the scales that other programs store.
-        needs_more = scales_rows or (formula.is_l2 and builder.is_masked)
-        if formula.step == "forward" and split.is_cache_sized(plan) and not needs_more:
-            tiling = split.merging_apply(plan, processors, merging.chunks)
-            builder = KernelBuilder("merge_apply", plan, tiling, context)
+        if builder := builders.get("merge_apply"):
             yield _apply(builder, merging.in_kernel_of(builder.sweep))
-            return
-        yield merging.kernel(context)
-    if scales_rows:
-        builder = KernelBuilder("largest", plan, split.partial_sums(plan), context)
+        else:
+            yield merging.kernel(context)
+    if builder := builders.get("largest"):
         yield from scales.of_split_rows(builder, partial(_output, builder, None, None))
-    if formula.step == "forward":
-        yield _apply(KernelBuilder("apply", plan, split.apply(plan, processors), context))
+    if builder := builders.get("apply"):
+        yield _apply(builder)
 
 
 def _whole(builder: KernelBuilder) -> Kernel:

@@ -12,7 +12,7 @@ from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Sweep, Tile, all_of
-from ..tuning import split
+from ..tuning import merges
 from ..tuning.tiling import STATISTIC, Tiling
 from . import running as running_statistics
 from . import sums
@@ -65,7 +65,8 @@ class Merge(NamedTuple):
         source, span = parent.source, _span(parent)
         sweep = Sweep("merge", self._tiling(), parent.context, parent)
         source.scratch |= dict.fromkeys(OWN, parent.tiling.programs * span.most)
-        own = source.emit("tl.program_id(0)", dtype="int32").to(parent.index_type) * span.most
+        program = source.emit("tl.program_id(0)", dtype="int32").to(parent.index_type)
+        own = program * parent.integer("most_statistics", span.most)
         block = sweep.axes[_ACROSS].block
         with source.loop(parent.zero, span.size, block, ceil_div(span.most, block)) as step:
             index = step + sweep.within_block(_ACROSS)
@@ -90,7 +91,7 @@ class Merge(NamedTuple):
             self.producer.size(STATISTIC), dict.fromkeys(CHUNKS, self.chunks) | results
         )
         chunks = Loop(self.chunks, dict.fromkeys(CHUNKS, 1) | dict.fromkeys(results, 0))
-        return split.merge_moments(statistics, chunks, self.plan.key.sweep == "rows")
+        return merges.moments(self.plan, statistics, chunks)
 
     def _merged(self, sweep: Sweep) -> Moments:
         center = self.plan.key.formula.center
@@ -127,15 +128,16 @@ class _Span(NamedTuple):
 
 
 def _span(sweep: Sweep) -> _Span:
-    corner, zero = sweep.corner(), sweep.zero
+    corner = sweep.corner()
     first = corner.locate(STATISTIC)[0]
     summed = [i for i, axis in enumerate(sweep.axes) if axis.sums_into(STATISTIC)]
     is_first_chunk = all_of([sweep.chunks[i] < 1 for i in summed])
     assert is_first_chunk is not None
     i, axis = len(sweep.axes) - 1, sweep.axes[-1]
     if i in summed:
-        return _Span(first, 0, zero + 1, 1, sweep.shaped(zero), zero.where(is_first_chunk, 1))
-    lane, fold = axis.loops[0], axis.size // axis.loops[0].size
+        return _span_of_rows(sweep, first, is_first_chunk)
+    lane, fold = axis.loops[0], sweep.fold(i) if len(axis.loops) > 1 else 1
+    columns = axis.loops[1].size if len(axis.loops) > 1 else 1  # Of one statistic.
     start = corner.indices[i]
     stop = (start + axis.block).call("minimum", sweep.integer("columns", axis.size))
     count = (stop - 1) // fold - start // fold + 1
@@ -143,7 +145,25 @@ def _span(sweep: Sweep) -> _Span:
         first,
         stride=sweep.integer("statistic_stride", lane.strides[STATISTIC]),
         size=count,
-        most=(axis.block + fold - 2) // fold + 1,
+        most=(axis.block + columns - 2) // columns + 1,
         of_position=sweep.first.parts(i)[0] - start // fold,
         first_owned=(start % fold).call("minimum", 1).where(is_first_chunk, count),
+    )
+
+
+def _span_of_rows(sweep: Sweep, first: Value, is_first_chunk: Value) -> _Span:
+    """The rows of the outer axis that a tile spans."""
+    zero, i = sweep.zero, max(i for i, axis in enumerate(sweep.axes) if axis.batched)
+    axis = sweep.axes[i]
+    if axis.block == 1:
+        return _Span(first, 0, zero + 1, 1, sweep.shaped(zero), zero.where(is_first_chunk, 1))
+    left = sweep.integer("rows", axis.size) - sweep.corner().indices[i]
+    count = left.call("minimum", axis.block)
+    return _Span(
+        first,
+        stride=sweep.integer("statistic_stride", axis.loops[0].strides[STATISTIC]),
+        size=count,
+        most=axis.block,
+        of_position=sweep.within_block(i).to(sweep.index_type),
+        first_owned=zero.where(is_first_chunk, count),
     )

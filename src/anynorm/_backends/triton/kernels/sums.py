@@ -8,7 +8,8 @@ from ...._plan.operands import MEANS, SUMS
 from ...._plan.plan import Loop
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Place, Sweep, Tile, all_of
-from ..tuning import split
+from ..numbers import maximum
+from ..tuning import merges
 from ..tuning.tiling import STATISTIC, Tiling
 
 Summands = Mapping[str, Value]  # By the name of their sum. They are zero out of bounds.
@@ -37,17 +38,17 @@ def store(
         total = sweep.total(summand, result)
         if name in MEANS:
             total *= factor(at)
-        if tiling.partial_sums(result) == 1:
-            sweep.store(name, *at.locate(result), total)
-        else:
+        if tiling.has_partial_sums(result):
             store_partial(at, name, result, total)
+        else:
+            sweep.store(name, *at.locate(result), total)
 
-    accumulated = []
+    accumulated, looped = [], [tiling.axes[i] for i in tiling.loop_axes]
     with sweep.visit(reads) as tiles:
         for (name, place), (at, summands) in _grouped(tiles, body(tiles)).items():
-            summand, i = reduce(operator.add, summands), tiling.loop_axis
-            if i is not None and tiling.axes[i].sums_into(_strides_of(name)):
-                total = sweep.source.accumulate(summand, tiling.shape, operator.add)
+            summand = reduce(operator.add, summands)
+            if looped and all(axis.sums_into(_strides_of(name)) for axis in looped):
+                total = sweep.accumulate(summand, operator.add)
                 accumulated.append((place, name, total.named(name)))
             else:
                 finish(at, name, summand)
@@ -83,13 +84,17 @@ def locate_partial(at: Tile, result: str) -> tuple[Value, Value, Value | None]:
 
 def merge(producer: Tiling, totals: Sequence[str], context: Context) -> Iterator[Kernel]:
     """The one kernel that finishes the `totals`, if the programs of `producer` left any partial."""
-    by_shape: dict[tuple[int, int], list[str]] = {}
+    # Sums that run along the same loops have one shape, whatever the sizes.
+    by_loops: dict[tuple[bool, ...], list[str]] = {}
+    loops = [loop for axis in producer.axes for loop in axis.loops if loop.size > 1]
     for name in totals:
         result = _strides_of(name)
-        if (rows := producer.partial_sums(result)) > 1:
-            by_shape.setdefault((rows, producer.size(result)), []).append(name)
+        if producer.has_partial_sums(result):
+            by_loops.setdefault(tuple(loop.strides[result] == 0 for loop in loops), []).append(name)
     sweeps: list[Sweep] = []
-    for (rows, size), names in by_shape.items():
+    for names in by_loops.values():
+        result = _strides_of(names[0])
+        rows, size = producer.partial_sums(result), producer.size(result)
         inputs = dict.fromkeys(map(scratch_name, names), size)
         tiling = rows_of(rows, size, inputs, dict.fromkeys(names, 1), context.compute)
         parent = sweeps[0] if sweeps else None
@@ -97,7 +102,7 @@ def merge(producer: Tiling, totals: Sequence[str], context: Context) -> Iterator
         for name in names:
             sweeps[-1].first[name] = total_of(sweeps[-1], scratch_name(name))
     if sweeps:
-        yield sweeps[0].finish(max(each.tiling.programs for each in sweeps))
+        yield sweeps[0].finish(reduce(maximum, [each.tiling.programs for each in sweeps]))
 
 
 def rows_of(
@@ -110,7 +115,7 @@ def rows_of(
     results = {**outputs, STATISTIC: 1}
     down = Loop(rows, dict(inputs) | dict.fromkeys(results, 0))
     across = Loop(size, dict.fromkeys(inputs, 1) | results)
-    return split.merge_sums(down, across, in_float64=compute == "float64")
+    return merges.sums(down, across, in_float64=compute == "float64")
 
 
 def total_of(sweep: Sweep, name: str, dtype: str | None = None) -> Value:

@@ -1,4 +1,4 @@
-"""The tilings of the kernels that stream through their arrays, and of those that merge.
+"""The tuning of the kernels that stream through their arrays.
 
 A tiling that sums a statistic depends on the inner loops and the dtypes alone, never on the outer
 loops or the device's size. So a sample is summed in one order, whatever the batch around it.
@@ -9,11 +9,13 @@ comes from a timing.
 
 from collections.abc import Iterator, Sequence
 from math import log2, prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ...._plan.plan import Loop, Plan
+from ...._plan.plan import Plan
 from ...._plan.spec import ceil_div, round_up
-from . import streams
+from ..numbers import maximum, minimum
+from . import classes, streams
+from .config import KernelConfig
 from .streams import ACCESS, LINE, MOMENTS_INPUTS, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import STATISTIC, Axis, Tiling
 
@@ -26,6 +28,7 @@ LEAST_STEPS = 8  # Enough to amortize a program's final sums.
 APPLY_STEPS = 16  # Enough to amortize a program's statistics.
 REDUCE_STEPS = 32  # The most steps in a reduction.
 REDUCE_CHUNKS = 256  # Chunks of one statistic that fill a GPU at batch 1. Beyond that, they grow.
+POOLED_PROGRAMS = 1024  # The same for all the statistics of a batch norm together.
 GRADIENT_STEPS = 64  # Additions into one float32 accumulator; more would cost accuracy.
 LEAST_SEARCHED = 256  # With fewer values in the inner loops, no other tile is tried.
 
@@ -34,22 +37,38 @@ MOMENTS_TILE = 8  # Values in a tile for each thread.
 MOMENTS_ROWS = 32  # Values in a chunk of rows for each thread.
 MOMENTS_COLUMNS = 8  # Values of each column in a chunk for each thread.
 
+# The rows of a batch norm have two variable loops. One tile serves all their sizes: a few pixels of
+# many channels, which a program moves along the pixels and then along the batch.
+POOLED_PIXELS = 64
+POOLED_ODD_PIXELS = 32  # If they allow no wide access, or the other would pad them too much.
+
 # Below this size of input a launch counts, and so `apply` merges the chunks' moments itself.
 CACHE_BYTES = 32 << 20
 MERGING_PROGRAMS = 2  # For each multiprocessor. Each repeats a merge, so they are few.
-MOMENTS_MERGE_TILE = 2048  # Positions in a tile of chunks' moments.
-MOMENTS_MERGE_STATISTICS = 32  # The most statistics in it.
 
-MERGE_THREADS = 128
-FLOAT64_THREADS = 32  # Float64 units are few, so such a merge spreads over many multiprocessors.
-MERGE_PER_THREAD = 8  # Positions in a tile of partial sums, for each thread.
-MERGE_PARTIAL_SUMS = 256  # The most partial sums of one result in a tile.
+
+class StreamingKernel(NamedTuple):
+    """One kernel of a split schedule."""
+
+    name: str
+    role: Literal["moments", "reduce", "apply", "merge_apply"]
+    gradients: Sequence[str] = ()  # Those that it sums.
+    merged: int = 1  # For "merge_apply", the statistics that are merged together.
+
+    @property
+    def results(self) -> Sequence[str]:
+        """What the loop that it steps along must sum into."""
+        if self.role == "apply" and self.gradients:
+            return self.gradients[:1]
+        # Without a gradient to sum, the loop is along a reduced axis, so the statistics stay put.
+        return [STATISTIC, *self.gradients]
 
 
 class TilePreference(NamedTuple):
     """What a streaming kernel would like its tiles to be. Less padding comes before all of it."""
 
-    size: int  # Positions in a tile. This one is binding.
+    threads: int  # These two are binding.
+    size: int  # Positions in a tile.
     itemsize: int
     held: int  # Tiles at one time, along an axis that sums into all of `results`.
     results: Sequence[str]
@@ -57,150 +76,190 @@ class TilePreference(NamedTuple):
     one_sample: bool = False  # Whether the tile must not span steps of an outer loop.
 
 
-def moments(plan: Plan) -> Tiling:
-    """The tiling for the moments of each chunk of each statistic."""
-    itemsize = streams.itemsize(plan, set(MOMENTS_INPUTS) - {"mask"})
-    per_thread = MOMENTS_ROWS if plan.key.sweep == "rows" else MOMENTS_COLUMNS * ACCESS // itemsize
-    held = max(per_thread // (MOMENTS_TILE * streams.registers(plan)), 1)
-    wanted = TilePreference(STREAM_THREADS * MOMENTS_TILE, itemsize, held, [STATISTIC], LINE // 2)
-    return _streaming(plan, wanted)._replace(loop_axis=None)
-
-
-def partial_sums(plan: Plan, gradients: Sequence[str] = ()) -> Tiling:
-    """The tiling for backward's partial sums over chunks of each statistic, and of `gradients`."""
-    tiling = _streaming(plan, _preference(plan, streams.reads(plan), [STATISTIC, *gradients]))
-    tiles = prod(axis.tiles for axis in tiling.axes if axis.sums_into(STATISTIC))
-    return _looped(tiling, min(max(tiles // REDUCE_CHUNKS, LEAST_STEPS), REDUCE_STEPS))
-
-
-def apply(plan: Plan, processors: int, gradients: Sequence[str] = ()) -> Tiling:
-    """The tiling of the elementwise kernel, which also sums `gradients`."""
-    # Without a gradient to sum, the loop is along a reduced axis, so the statistics stay put.
-    wanted = _preference(plan, streams.streams(plan), gradients[:1] or [STATISTIC])
-    tiling = _streaming(plan, wanted)._replace(reverse=not plan.key.formula.constant)
-    steps = _steps(tiling, processors * STREAM_PROGRAMS)
-    if not gradients:
-        return _looped(tiling, min(steps, APPLY_STEPS))
-    if gradients[0] in plan.key.summed:  # Its order of additions must not depend on the batch.
-        return _looped(tiling, APPLY_STEPS)
-    return _looped(tiling, min(max(steps, LEAST_STEPS), GRADIENT_STEPS))
-
-
 def is_cache_sized(plan: Plan) -> bool:
     return plan.size * streams.itemsize(plan, ["x"]) < CACHE_BYTES
 
 
-def merging_apply(plan: Plan, processors: int, chunks: int) -> Tiling:
-    """`apply`, for programs that first merge the `chunks` of each of their statistics."""
-    wanted = _preference(plan, streams.streams(plan), [STATISTIC])
-    # The more chunks a column has, the fewer columns a program takes.
-    columns = MOMENTS_MERGE_TILE // next_power_of_two(ceil_div(chunks, plan.fold.size))
-    width = min(max(columns * wanted.itemsize, SECTOR), LINE)
-    tiling = _streaming(plan, wanted._replace(width=width, one_sample=True))
-    return _looped(tiling._replace(reverse=True), _steps(tiling, processors * MERGING_PROGRAMS))
+def fills_a_tile(plan: Plan) -> bool:
+    """Whether `merge_apply` has a tile, which the inner loops must span alone."""
+    wanted = _preference(plan, StreamingKernel("merge_apply", "merge_apply"), STREAM_THREADS)
+    return any(_tiles(classes.representative(plan), wanted))
 
 
-def merge_moments(statistics: Loop, chunks: Loop, by_rows: bool) -> Tiling:
-    """The tiling that merges all the chunks of each statistic.
-
-    It has the threads of `apply`, and a position for each of them. So Triton lays it out alike
-    there and in a kernel of its own, and the size of the batch, which chooses, changes no bit.
-    Triton also gives one layout to a kernel's tiles of one shape, so these have more axes than any
-    of `apply`.
-    """
-    most = 1 if by_rows else MOMENTS_MERGE_STATISTICS
-    block = min(max(next_power_of_two(chunks.size), STREAM_THREADS // most), MOMENTS_MERGE_TILE)
-    across = Axis((statistics,), min(MOMENTS_MERGE_TILE // block, most), batched=True)
-    down = Axis((chunks,), block, steps=ceil_div(chunks.size, block), contiguous=True)
-    loop_axis = 1 if down.steps > 1 else None
-    return Tiling((across, down), STREAM_THREADS, loop_axis, unit_axes=2)
+def is_pooled_rows(plan: Plan) -> bool:
+    """Whether it is a batch norm with the channels between the batch and the pixels."""
+    has_both = plan.variable_loops == ("run", "lane")
+    return plan.pools_batch and has_both and plan.key.sweep == "rows" and not plan.key.summed
 
 
-def merge_sums(parts: Loop, results: Loop, in_float64: bool) -> Tiling:
-    """The tiling that adds up all the partial sums of each result."""
-    threads = FLOAT64_THREADS if in_float64 else MERGE_THREADS
-    block = min(next_power_of_two(parts.size), MERGE_PARTIAL_SUMS)
-    down = Axis((parts,), block, steps=ceil_div(parts.size, block))
-    # A block above 1 has a mask, which idles the programs that only another merge needs.
-    width = min(max(threads * MERGE_PER_THREAD // block, 2), threads)
-    across = Axis((results,), width, contiguous=True, batched=True)
-    return Tiling((down, across), threads, loop_axis=0 if down.steps > 1 else None)
+def candidates(plan: Plan, kernel: StreamingKernel, threads: int) -> Iterator[KernelConfig]:
+    """The kernel's configs with this many threads, from the best on."""
+    wanted = _preference(plan, kernel, threads)
+    if is_pooled_rows(plan) and kernel.role != "moments":
+        yield _pooled(plan, wanted)
+    model, variable = classes.representative(plan), classes.variable_loops(plan)
+    costs = dict(_configs(model, wanted))
+    ranked = sorted(costs, key=costs.__getitem__)
+    least_padded = [each for each in ranked if costs[each][0] == costs[ranked[0]][0]]
+    best = classes.first_that_fits(plan, least_padded, variable)
+    yield best
+    ranked.remove(best)
+    bound = classes.MOST_VARIABLE_PADDING
+    yield from sorted(ranked, key=lambda each: classes.padding(plan, each, variable) > bound)
 
 
-def with_loop(tiling: Tiling, loop_axis: int, steps: int) -> Tiling:
-    """Give each program about `steps` tiles of an axis."""
+def tiling(plan: Plan, kernel: StreamingKernel, config: KernelConfig, processors: int) -> Tiling:
+    axes = list(streams.axes(plan, config))
+    loop_axes = _loop_axes(axes, config, kernel.results)
+    for i in loop_axes:
+        axes[i] = axes[i]._replace(held=config.held, steps=config.held)
+    found = Tiling(tuple(axes), config.threads)
+    if kernel.role == "moments":
+        return found
+    follows_a_sweep = kernel.role != "reduce" and not plan.key.formula.constant
+    steps = config.steps or _steps(plan, kernel, found, processors)
+    return with_loops(found._replace(reverse=follows_a_sweep), loop_axes, steps)
+
+
+def with_loops(tiling: Tiling, loop_axes: tuple[int, ...], steps: int) -> Tiling:
+    """Give each program about `steps` tiles of these axes, of the innermost first."""
     axes = list(tiling.axes)
-    axis = axes[loop_axis]
-    even = ceil_div(axis.tiles, ceil_div(axis.tiles, steps))
-    axes[loop_axis] = axis._replace(steps=round_up(even, axis.held))
-    return tiling._replace(axes=tuple(axes), loop_axis=loop_axis)
+    for i in reversed(loop_axes):
+        axis = axes[i]
+        even = ceil_div(axis.tiles, ceil_div(axis.tiles, steps))
+        axes[i] = axis._replace(steps=round_up(even, axis.held))
+        steps = steps // even
+    return tiling._replace(axes=tuple(axes), loop_axes=loop_axes)
 
 
-def _preference(plan: Plan, names: Sequence[str], results: Sequence[str]) -> TilePreference:
-    """One access to each of `names` for each thread and tile, and enough of them in flight."""
+def _preference(plan: Plan, kernel: StreamingKernel, threads: int) -> TilePreference:
+    if kernel.role == "moments":
+        itemsize = streams.itemsize(plan, set(MOMENTS_INPUTS) - {"mask"})
+        by_rows = plan.key.sweep == "rows"
+        per_thread = MOMENTS_ROWS if by_rows else MOMENTS_COLUMNS * ACCESS // itemsize
+        held = max(per_thread // (MOMENTS_TILE * streams.registers(plan)), 1)
+        size = threads * MOMENTS_TILE
+        return TilePreference(threads, size, itemsize, held, kernel.results, LINE // 2)
+    # One access to each array for each thread and tile, and enough of them in flight.
+    names = streams.reads(plan) if kernel.role == "reduce" else streams.streams(plan)
     itemsize = streams.itemsize(plan, names)
     held = LOADS_IN_FLIGHT // min(len(streams.reads(plan)), 2)
-    return TilePreference(STREAM_THREADS * ACCESS // itemsize, itemsize, held, results)
+    wanted = TilePreference(threads, threads * ACCESS // itemsize, itemsize, held, kernel.results)
+    if kernel.role != "merge_apply":
+        return wanted
+    # The more chunks a column has, the fewer columns a program takes.
+    fold = 1 if "fold" in plan.variable_loops else next_power_of_two(plan.fold.size)
+    width = min(max(kernel.merged * fold * itemsize, SECTOR), LINE)
+    return wanted._replace(width=width if plan.key.sweep == "columns" else LINE, one_sample=True)
 
 
-def _streaming(plan: Plan, wanted: TilePreference) -> Tiling:
-    """The tiling nearest to `wanted`. Its `loop_axis` is the one along which tiles are held."""
+def _pooled(plan: Plan, wanted: TilePreference) -> KernelConfig:
+    channels, access = prod(loop.size for loop in plan.outer), ACCESS // wanted.itemsize
 
-    def cost(tiling: Tiling) -> tuple[float, ...]:
-        inner = [axis for axis in tiling.axes if not axis.batched]
-        padding = prod(axis.padded / axis.size for axis in inner)
-        held = prod(axis.held for axis in tiling.axes)
-        width = tiling.axes[-1].block * wanted.itemsize
-        # A thread has a statistic for each of its columns, and should use each for several tiles.
-        reuses = 1 if tiling.loop_axis is None else tiling.axes[tiling.loop_axis].tiles
-        return (
-            max(padding, MOST_PADDING),
-            -min(reuses, LEAST_STEPS) if plan.key.sweep == "columns" else 0,
-            round(abs(log2(held / wanted.held))),
-            -prod(axis.block for axis in inner),
-            -width if plan.key.sweep == "rows" else abs(log2(width / wanted.width)),
-            abs(held - wanted.held),
-        )
+    def config(pixels: int, access: int) -> KernelConfig:
+        blocks = halvings(max(wanted.size // pixels, 1), 1)
+        outer = next(b for b in blocks if round_up(channels, b) <= channels * MOST_PADDING)
+        lane = max(pixels, wanted.threads * access // outer)
+        return KernelConfig(outer, 1, lane, access, wanted.threads, along="both")
 
-    return min(
-        (each for axes in _tiles(plan, wanted) for each in _holdings(axes, wanted)), key=cost
-    )
+    wide = config(POOLED_PIXELS, access)
+    is_aligned = plan.lane.size % access == 0
+    if is_aligned and classes.padding(plan, wide, ["lane"]) <= classes.MOST_VARIABLE_PADDING:
+        return wide
+    return config(POOLED_ODD_PIXELS, 1)
 
 
-def _tiles(plan: Plan, wanted: TilePreference) -> Iterator[tuple[Axis, ...]]:
+def _configs(
+    model: Plan, wanted: TilePreference
+) -> Iterator[tuple[KernelConfig, tuple[float, ...]]]:
+    """Each config with what it is judged by, from the most important on. Less is better."""
+    fixed = [loop for loop in ("run", "lane") if loop not in classes.variable_loops(model)]
+    by_rows = model.key.sweep == "rows"
+    for tile in _tiles(model, wanted):
+        width = (tile.lane if tile.lane > 1 else tile.run) * wanted.itemsize
+        for config, tiles in _holdings(model, tile, wanted):
+            cost = (
+                max(classes.padding(model, config, fixed), MOST_PADDING),
+                # A thread has a statistic for each of its columns, and should use it several times.
+                0 if by_rows else -min(tiles, LEAST_STEPS),
+                round(abs(log2(config.held / wanted.held))),
+                -config.run * config.lane,
+                -width if by_rows else abs(log2(width / wanted.width)),
+                abs(config.held - wanted.held),
+                -tiles,
+            )
+            yield config, cost
+
+
+def _tiles(model: Plan, wanted: TilePreference) -> Iterator[KernelConfig]:
     """The shapes that a tile may have."""
-    run, line = plan.run.size, plan.lane.size * plan.fold.size
+    run, line = model.run.size, model.lane.size * model.fold.size
+    variable = classes.variable_loops(model)
     is_searched = run * line >= LEAST_SEARCHED
     widest = min(next_power_of_two(line), wanted.size)
     narrowest = min(wanted.width, LINE // 2) // wanted.itemsize if is_searched else widest
+    if "lane" in variable:
+        narrowest = min(narrowest, SECTOR // 2)
     for lane in halvings(widest, narrowest):
         room = wanted.size // lane
         if not wanted.one_sample:
             longest = min(next_power_of_two(run), room)
-            runs = halvings(longest, longest // 8 if is_searched else longest)
+            shortest = longest // 8 if is_searched else longest
+            runs = halvings(longest, 1 if "run" in variable else shortest)
         else:
             runs = [room] if run > 1 or room == 1 else []
         for block in runs:
-            yield streams.axes(plan, room // block, block, lane, ACCESS // wanted.itemsize)
+            access = ACCESS // wanted.itemsize
+            yield KernelConfig(room // block, block, lane, access, wanted.threads)
 
 
-def _holdings(axes: tuple[Axis, ...], wanted: TilePreference) -> Iterator[Tiling]:
-    """The numbers of tiles that a program may hold of the longest axis that suits `wanted`."""
-    suited = [i for i, axis in enumerate(axes) if all(map(axis.sums_into, wanted.results))]
-    longest = max(suited, key=lambda i: axes[i].tiles, default=None)
-    if longest is None or axes[longest].tiles == 1:
-        yield Tiling(axes, STREAM_THREADS)
-        return
-    most = min(axes[longest].tiles, wanted.held + min(wanted.held - 1, 3))
-    for held in range(min(ceil_div(wanted.held, 2), most), most + 1):
-        axis = axes[longest]._replace(held=held, steps=held)
-        yield Tiling((*axes[:longest], axis, *axes[longest + 1 :]), STREAM_THREADS, longest)
+def _holdings(
+    model: Plan, tile: KernelConfig, wanted: TilePreference
+) -> Iterator[tuple[KernelConfig, int]]:
+    """The ways to hold several tiles of a loop that suits `wanted`, each with that loop's tiles."""
+    suited = [
+        axis
+        for axis in streams.axes(model, tile)
+        if axis.tiles > 1 and all(map(axis.sums_into, wanted.results))
+    ]
+    if not suited:
+        yield tile, 1
+    elif not model.variable_loops:  # Otherwise it is not known which is the longest.
+        suited = [max(suited, key=lambda axis: axis.tiles)]
+    for axis in suited:
+        most = min(axis.tiles, wanted.held + min(wanted.held - 1, 3))
+        counts: Sequence[int] = range(min(ceil_div(wanted.held, 2), most), most + 1)
+        if axis.variable:
+            counts = halvings(wanted.held, 1)
+        for held in counts:
+            yield tile._replace(along=axis.role, held=held), axis.tiles
 
 
-def _steps(tiling: Tiling, programs: int) -> int:
-    """The tiles for each program, if there are to be about this many programs."""
-    return ceil_div(prod(axis.tiles for axis in tiling.axes), programs)
+def _loop_axes(
+    axes: Sequence[Axis], config: KernelConfig, results: Sequence[str]
+) -> tuple[int, ...]:
+    if config.along == "both":
+        return len(axes) - 2, len(axes) - 1
+    suited = [
+        i
+        for i, axis in enumerate(axes)
+        if axis.role == config.along and all(map(axis.sums_into, results))
+    ]
+    return (max(suited, key=lambda i: axes[i].tiles),) if suited else ()
 
 
-def _looped(tiling: Tiling, steps: int) -> Tiling:
-    return tiling if tiling.loop_axis is None else with_loop(tiling, tiling.loop_axis, steps)
+def _steps(plan: Plan, kernel: StreamingKernel, tiling: Tiling, processors: int) -> int:
+    """The tiles for each program."""
+    tiles = prod(axis.tiles for axis in tiling.axes)
+    if kernel.role == "reduce":
+        of_statistic = prod(axis.tiles for axis in tiling.axes if axis.sums_into(STATISTIC))
+        steps = tiles // POOLED_PROGRAMS if is_pooled_rows(plan) else of_statistic // REDUCE_CHUNKS
+        return minimum(maximum(steps, LEAST_STEPS), REDUCE_STEPS)
+    if kernel.role == "merge_apply":
+        return ceil_div(tiles, processors * MERGING_PROGRAMS)
+    steps = ceil_div(tiles, processors * STREAM_PROGRAMS)
+    if not kernel.gradients:
+        return minimum(steps, APPLY_STEPS)
+    if kernel.gradients[0] in plan.key.summed:  # Its order must not depend on the batch.
+        return APPLY_STEPS
+    return minimum(maximum(steps, LEAST_STEPS), GRADIENT_STEPS)

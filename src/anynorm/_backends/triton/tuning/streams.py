@@ -1,11 +1,13 @@
 """What a tiling must know of a plan's streams, and the axes that it gives the plan's loops."""
 
 from collections.abc import Collection
-from math import gcd
 
 from ...._plan.dtypes import ITEMSIZE
 from ...._plan.operands import INPUT_STREAMS, OPERANDS, STREAMS
 from ...._plan.plan import Plan
+from ..numbers import minimum
+from .classes import variable_loops
+from .config import KernelConfig
 from .tiling import Axis
 
 ACCESS = 16  # Bytes in the widest load.
@@ -40,25 +42,33 @@ def registers(plan: Plan) -> int:
     return ITEMSIZE[plan.key.formula.compute] // 4
 
 
-def axes(plan: Plan, outer: int, run: int, lane: int, access: int) -> tuple[Axis, ...]:
-    """The axes of a tile with these blocks. `access` is the most values in one load or store.
+def axes(plan: Plan, config: KernelConfig) -> tuple[Axis, ...]:
+    """The axes of a tile with the config's blocks.
 
-    `outer` must fill the tile up to a position for each thread. Otherwise Triton would have two
+    Its `outer` must fill the tile up to a position for each thread. Otherwise Triton would have two
     warps load the same position, and in an in-place call one of them might do so after the other
     has overwritten it.
     """
-    tiled = max(reversed(plan.outer), key=lambda loop: min(loop.size, outer))
-    found = [
-        Axis((loop,), batched=True) for loop in plan.outer if loop.size > 1 and loop is not tiled
-    ]
-    found.append(Axis((tiled,), outer, batched=True))
-    inner = tuple(loop for loop in (plan.lane, plan.fold) if loop.size > 1)
-    for axis in (Axis((plan.run,), run), Axis(inner, lane)):
-        if axis.size > 1:
-            contiguous = any(axis.stride(name) == 1 for name in streams(plan))
-            multiple = gcd(axis.size, access) if contiguous else 1
-            found.append(axis._replace(contiguous=contiguous, multiple=multiple))
+    outer = [loop for loop in plan.outer if loop.size > 1] or [plan.outer[-1]]
+    # The innermost that fills a block, or else the longest.
+    tiled = max(reversed(outer), key=lambda loop: minimum(loop.size, config.outer))
+    found = [Axis((loop,), batched=True) for loop in outer if loop is not tiled]
+    found.append(Axis((tiled,), config.outer, batched=True))
+    line = tuple(loop for loop in (plan.lane, plan.fold) if loop.size > 1)
+    for axis in (Axis((plan.run,), config.run, role="run"), Axis(line, config.lane, role="lane")):
+        variable = axis.role in variable_loops(plan)
+        if not variable and axis.size == 1:
+            continue
+        contiguous = any(axis.stride(name) == 1 for name in streams(plan))
+        multiple = alignment(axis.size, config.access, variable) if contiguous else 1
+        found.append(axis._replace(contiguous=contiguous, multiple=multiple, variable=variable))
     return tuple(found)
+
+
+def alignment(size: int, access: int, variable: bool = False) -> int:
+    """The greatest power of two up to `access` that divides `size`. A variable one has all or 1."""
+    divisors = [access] if variable else halvings(access, 2)
+    return next((each for each in divisors if each == 1 or size % each == 0), 1)
 
 
 def next_power_of_two(size: int) -> int:

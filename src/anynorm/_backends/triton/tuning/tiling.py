@@ -2,15 +2,17 @@
 
 A tile is a block of positions whose sides are powers of two, as Triton requires. A program may hold
 several at one time, so that a row of 5,120 values is five tiles and not one of 8,192. A chunk is
-all that one program covers of an axis: the tiles that it holds, or more along the one axis that it
+all that one program covers of an axis: the tiles that it holds, or more along the axes that it
 loops over.
 """
 
+from functools import reduce
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ...._plan.plan import Loop
 from ...._plan.spec import ceil_div, round_up
+from ..numbers import maximum
 
 # The name of a virtual array with one element for each statistic and no gaps. Its strides are 0
 # along the reduced loops, and only there.
@@ -31,6 +33,11 @@ class Axis(NamedTuple):
     # Its size and strides change with the batch, so the code must not depend on their values:
     # the compiler chooses the order of a sum from what it knows of them.
     batched: bool = False
+    # Its size changes from call to call, so the code is the same whether the tiles fit it or not.
+    variable: bool = False
+    least: int = 0  # If it is variable and whole, a size that it has in all calls of the kernel.
+    whole: bool = False  # One chunk covers it, in all calls of the kernel.
+    role: Literal["outer", "run", "lane"] = "outer"
 
     @property
     def size(self) -> int:
@@ -42,7 +49,7 @@ class Axis(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return ceil_div(self.tiles, self.steps)
+        return 1 if self.whole else ceil_div(self.tiles, self.steps)
 
     @property
     def padded(self) -> int:
@@ -55,6 +62,8 @@ class Axis(NamedTuple):
             return False
         if self.batched:
             return True
+        if self.variable:
+            return (place + 1) * self.block > self.least
         is_not_last = self.held == self.tiles and place < self.held - 1
         return self.padded > self.size and not is_not_last
 
@@ -73,7 +82,7 @@ class Axis(NamedTuple):
 class Tiling(NamedTuple):
     axes: tuple[Axis, ...]  # Outermost first.
     threads: int
-    loop_axis: int | None = None  # The axis along which a program loops over several tiles.
+    loop_axes: tuple[int, ...] = ()  # Those along which a program loops, outermost first.
     stages: int = 1  # Triton's `num_stages`: the depth of its prefetching into shared memory.
     reverse: bool = False  # Run the last chunk first, which the previous kernel left in the cache.
     registers: int | None = None  # The limit for each thread. By default ptxas chooses.
@@ -92,6 +101,11 @@ class Tiling(NamedTuple):
     def padding(self) -> float:
         """The positions that are computed, over those that exist."""
         return prod(axis.padded / axis.size for axis in self.axes)
+
+    @property
+    def variable_padding(self) -> float:
+        """The factor of `padding` that comes from the variable axes."""
+        return prod(axis.padded / axis.size for axis in self.axes if axis.variable)
 
     def multiple(self, name: str) -> int:
         """A known divisor of the length of an array's contiguous lines.
@@ -113,8 +127,14 @@ class Tiling(NamedTuple):
             if loop.strides[result] == 0
         )
 
+    def has_partial_sums(self, result: str) -> bool:
+        """Whether `result` needs a merge. The size of a variable axis does not decide that."""
+        if any(a.variable and not a.whole and a.sums_into(result) for a in self.axes):
+            return True
+        return self.partial_sums(result) > 1
+
     def reach(self) -> int:
         """An upper bound on every index and offset."""
         loops = [loop for axis in self.axes for loop in axis.loops]
         ends = (sum(loop.size * loop.strides[n] for loop in loops) for n in loops[0].strides)
-        return max(prod(loop.size for loop in loops), *ends)
+        return reduce(maximum, ends, prod(loop.size for loop in loops))

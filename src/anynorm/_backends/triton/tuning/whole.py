@@ -1,22 +1,25 @@
-"""The tilings that hold whole statistics in registers, and so read the input once.
+"""The tuning of the kernels that hold whole statistics in registers, and read the input once.
 
-They depend on the inner loops and the dtypes alone, never on the outer loops or the device's size.
-So a sample is summed in one order, whatever the batch around it.
+Their tiles depend on the inner loops and the dtypes alone, never on the outer loops or the device's
+size. So a sample is summed in one order, whatever the batch around it.
 
 The numbers are derived from counts of registers and instructions; none comes from a timing.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
-from math import gcd, log2
+from math import log2, prod
 from typing import NamedTuple
 
 from ...._plan.operands import GATES
 from ...._plan.plan import Plan
 from ...._plan.spec import ceil_div, round_up
-from . import split, streams
+from ..numbers import minimum
+from . import classes, split, streams
+from .config import KernelConfig
 from .streams import ACCESS, LINE, MOST_PADDING, SECTOR, halvings, next_power_of_two
-from .tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
+from .tiling import MOST_IN_SEQUENCE, STATISTIC, Axis, Tiling
 
 # All sizes are in float32 values.
 MOST_VALUES = 16384  # In a program.
@@ -25,6 +28,9 @@ THREADS = (128, 64, 256, 512)  # In order of preference.
 MOST_TILES = 13  # Enough to cover a row of any length within MOST_PADDING.
 LEAST_CUT = 32  # A shorter statistic is one tile.
 LEAST_ODD_LANES = 4  # In a tile of lines that allow no wide access.
+# Up to this count, rows of variable length make no wide access. Such lengths span many classes, and
+# a kernel for the aligned ones would double each.
+MOST_WITHOUT_ALIGNMENT = 768
 
 # Each thread finishes each of its statistics itself, with a few float64 operations.
 STATISTICS_PER_THREAD = 4
@@ -63,7 +69,8 @@ class Cut(NamedTuple):
     threads: int
     tiles: int
     per_statistic: int  # The values of one statistic in a thread.
-    padding: float
+    padding: float  # Along the loops that a model fixes.
+    class_padding: float  # Beyond the most of a size class.
 
     @property
     def values(self) -> int:
@@ -74,48 +81,91 @@ class Cut(NamedTuple):
         return self.values // self.threads
 
 
-def whole(plan: Plan, processors: int) -> Tiling | None:
-    """The tiling that reads the input once, or None if a statistic does not fit in registers."""
-    key = plan.key
+def classed_loops(plan: Plan) -> list[str]:
+    """The variable loops that a statistic spans. A kernel holds enough tiles for a `size_class`."""
+    spanned = ("run", "lane") if plan.key.sweep == "rows" else ("run",)
+    return [name for name in plan.variable_loops if name in spanned]
+
+
+def candidates(plan: Plan) -> Iterator[KernelConfig]:
+    """From the best on. There are none if a statistic does not fit in registers."""
     if plan.fold.size > 1 or plan.count > MOST_VALUES:
-        return None
-    fitting = [cut for cut in _cuts(plan) if _fits(plan, cut)]
-    if not fitting:
-        return None
-    cut = min(fitting, key=lambda cut: _cost(plan, cut))
+        return
+    sizes = {name: classes.size_class(getattr(plan, name).size)[1] for name in classed_loops(plan)}
+    model = classes.representative(plan, sizes)
+    kept = [name for name in plan.variable_loops if name not in sizes]
+    others = []
+    for widest in _widest_accesses(plan, model):
+        fitting = [cut for cut in _cuts(model, widest) if _fits(model, cut)]
+        ranked = [_config(model, cut) for cut in sorted(fitting, key=partial(_cost, model))]
+        if ranked:
+            yield (best := classes.first_that_fits(plan, ranked, kept))
+            others += [each for each in ranked if each != best]
+    yield from others
+
+
+def tiling(plan: Plan, config: KernelConfig, processors: int) -> Tiling:
     axes = tuple(
-        axis._replace(held=axis.tiles, steps=axis.tiles) if axis.sums_into(STATISTIC) else axis
-        for axis in streams.axes(plan, cut.outer, cut.run, cut.lane, cut.access)
+        _held_whole(axis) if axis.sums_into(STATISTIC) else axis
+        for axis in streams.axes(plan, config)
     )
-    rereads = _rereads(plan, cut)
-    tiling = Tiling(axes, cut.threads, rereads=rereads)
+    found = Tiling(axes, config.threads, registers=config.registers, rereads=config.rereads)
+    if not _sums_across_statistics(plan):
+        return found
+    gradient = plan.key.parameter_gradients[0]
+    kept = [i for i, a in enumerate(axes) if a.sums_into(gradient) and not a.sums_into(STATISTIC)]
+    if not kept:
+        return found
+    # Partial parameter gradients for every tile would be larger than the input, so each program
+    # loops over several tiles and accumulates them.
+    programs = processors * max(RESIDENT_THREADS // config.threads, 1)
+    steps = config.steps or minimum(ceil_div(found.programs, programs), split.GRADIENT_STEPS)
+    # The loop stays even for one tile, so that a larger batch, which needs it, runs the same code.
+    loop_axis = max(kept, key=lambda i: axes[i].tiles)
+    return split.with_loops(found, (loop_axis,), steps)._replace(stages=config.stages)
+
+
+def _held_whole(axis: Axis) -> Axis:
+    least, most = classes.size_class(axis.size) if axis.variable else (0, axis.size)
+    tiles = ceil_div(most, axis.block)
+    return axis._replace(held=tiles, steps=tiles, least=least, whole=True)
+
+
+def _sums_across_statistics(plan: Plan) -> bool:
+    return plan.key.crosswise and bool(plan.key.parameter_gradients)
+
+
+def _config(model: Plan, cut: Cut) -> KernelConfig:
+    key, rereads = model.key, _rereads(model, cut)
+    config = KernelConfig(cut.outer, cut.run, cut.lane, cut.access, cut.threads, rereads=rereads)
     if key.formula.step != "backward" and ("row_scale" in key.names or cut.access == 1):
         # It holds its outputs or their addresses too. Left to choose, ptxas spills some of those,
         # to fit more programs.
-        return tiling._replace(registers=AMPLE_REGISTERS)
-    if not (key.crosswise and key.parameter_gradients):
-        return tiling
-    # Partial parameter gradients for every tile would be larger than the input, so each program
-    # loops over several tiles and accumulates them.
-    programs = processors * max(RESIDENT_THREADS // cut.threads, 1)
-    steps = min(ceil_div(tiling.programs, programs), split.GRADIENT_STEPS)
-    gradient = key.parameter_gradients[0]
-    kept = [i for i, a in enumerate(axes) if a.sums_into(gradient) and not a.sums_into(STATISTIC)]
-    if not kept:
-        return tiling
-    loaded = cut.values * _bytes_read(plan)
-    prefetches = key.sweep == "rows" and not rereads
-    stages = 1 + min(PREFETCH_BYTES // loaded, 2) if prefetches else 1
-    # The loop stays even for one tile, so that a larger batch, which needs it, runs the same code.
-    loop_axis = max(kept, key=lambda i: axes[i].tiles)
-    return split.with_loop(tiling, loop_axis, steps)._replace(stages=stages)
+        return config._replace(registers=AMPLE_REGISTERS)
+    if _sums_across_statistics(model) and key.sweep == "rows" and not rereads:
+        prefetched = min(PREFETCH_BYTES // (cut.values * _bytes_read(model)), 2)
+        return config._replace(stages=1 + prefetched)
+    return config
 
 
-def _cuts(plan: Plan) -> Iterator[Cut]:
+def _widest_accesses(plan: Plan, model: Plan) -> Iterator[int]:
+    """The heuristic's, and then any wider one that the lines allow."""
+    is_variable = "lane" in plan.variable_loops
+    is_short = is_variable and plan.key.sweep == "rows" and model.count <= MOST_WITHOUT_ALIGNMENT
+    if is_short:
+        yield 1
+    widest = streams.alignment(plan.lane.size, ACCESS // streams.itemsize(plan, ["x"]), is_variable)
+    if widest > 1 or not is_short:
+        yield widest
+
+
+def _cuts(plan: Plan, widest: int) -> Iterator[Cut]:
     run, lane = plan.run.size, plan.lane.size
     by_rows, itemsize = plan.key.sweep == "rows", streams.itemsize(plan, ["x"])
-    widest = gcd(lane, ACCESS // itemsize)
     most_tiles = MOST_TILES if plan.count >= LEAST_CUT else 1
+    classed = classed_loops(plan)
+    if plan.count >= LEAST_CUT and any(getattr(plan, name).size % 3 == 0 for name in classed):
+        most_tiles *= 3  # Such a class takes three tiles for each of the other loop's.
     runs = halvings(next_power_of_two(run), ceil_div(run, most_tiles))
     # Such lines share their sectors with the next, so narrow tiles waste none. They leave a thread
     # enough values of its statistic to repay finishing it.
@@ -128,7 +178,12 @@ def _cuts(plan: Plan) -> Iterator[Cut]:
         tiles = ceil_div(run, run_block) * (ceil_div(lane, lane_block) if by_rows else 1)
         if tiles > most_tiles:
             continue
-        padding = round_up(run, run_block) * round_up(lane, lane_block) / (run * lane)
+        paddings = {
+            "run": round_up(run, run_block) / run,
+            "lane": round_up(lane, lane_block) / lane,
+        }
+        class_padding = prod(paddings.pop(name) for name in classed)
+        padding = prod(paddings.values())
         for access, threads in product(accesses, THREADS):
             # Triton spreads the threads along the lane, then the run, and then the outer loop.
             spread = min(threads, run_block * lane_block // access)
@@ -140,7 +195,8 @@ def _cuts(plan: Plan) -> Iterator[Cut]:
                 continue
             if in_sequence <= MOST_IN_SEQUENCE:
                 blocks = _outer(plan, threads, spread, in_sequence * tiles), run_block, lane_block
-                yield Cut(*blocks, access, threads, tiles, in_sequence * tiles, padding)
+                per_statistic = in_sequence * tiles
+                yield Cut(*blocks, access, threads, tiles, per_statistic, padding, class_padding)
 
 
 def _outer(plan: Plan, threads: int, spread: int, per_statistic: int) -> int:
@@ -191,6 +247,7 @@ def _cost(plan: Plan, cut: Cut) -> tuple[float, ...]:
     preference = BACKWARD if plan.key.formula.step == "backward" else FORWARD
     enough_width = LINE if plan.key.sweep == "rows" else LINE // 2
     return (
+        cut.class_padding,
         max(cut.padding, MOST_PADDING),
         -cut.access,
         _rereads(plan, cut),
