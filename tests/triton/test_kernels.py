@@ -10,6 +10,7 @@ import anynorm
 from anynorm import batch_norm, group_norm, layer_norm, rms_norm, standardize
 from anynorm._backends.triton.codegen import tiles
 from anynorm._backends.triton.tuning import split, whole
+from anynorm._dispatch.call import Call
 from anynorm.testing import assert_close
 from tests.support import (
     SWEEPS,
@@ -149,6 +150,23 @@ def test_a_split_reduction_may_run_in_place(backend, small_tiles, layout):
 
 def with_running_statistics(given):
     return given | {"running_mean": given["bias"], "running_var": given["weight"] ** 2}
+
+
+@pytest.mark.parametrize("sweep", ["batch", "batch-last", "group-last", "layer"])
+def test_the_kernel_copies_given_statistics_for_backward(
+    backend, small_tiles, launched, monkeypatch, sweep
+):
+    monkeypatch.delattr(Call, "_copy_constants")  # It would launch PyTorch's casts.
+    fn, given = sweep_case(sweep, 24, 20, "bfloat16")
+    taken = anynorm.moments(fn, **given)
+    mean, var = backend.place((np.float16(taken.mean + 1), np.float32(taken.var)))
+    given = backend.place(given) | {"stats": anynorm.Stats(taken.count, mean, var)}
+
+    _, stats = backend(fn, **given, return_stats=True)
+
+    assert_same_bits(stats.mean, mean.double())
+    assert_same_bits(stats.var, var.double())
+    assert launched == ["apply"]
 
 
 def test_a_training_step_reaches_every_kernel(

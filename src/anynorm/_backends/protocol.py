@@ -53,7 +53,8 @@ class Backend(Protocol):
 class DeviceBackend(Backend, Protocol):
     """One on which every launch counts, so that it takes on the small steps around a job too.
 
-    Its kernels write a `count` whenever a plan has one, even without a mask.
+    Its kernels write a `count` whenever a plan has one, even without a mask, and any
+    `COPIED_STATISTICS`.
     """
 
     def launch_and_update(

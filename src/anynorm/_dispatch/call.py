@@ -7,7 +7,8 @@ from math import prod
 from .._arrays.protocol import Variables
 from .._backends import raw
 from .._backends.executor import Executor, Update
-from .._plan.operands import RUNNING, STATISTICS
+from .._backends.protocol import DeviceBackend
+from .._plan.operands import COPIED_STATISTICS, RUNNING, STATISTICS
 from .._plan.problem import Problem, Specs
 from .._plan.quantization import check_scale_array
 from .._plan.request import finite
@@ -117,7 +118,10 @@ class Call:
         self, arrays: Variables, keep_stats: bool, update: Update | None, checksum: bool
     ) -> Variables:
         as_raw = self.problem.statistics if keep_stats and self._may_keep_raw() else ()
-        job = self.problem.forward(keep_stats=keep_stats)
+        if self._kernel_copies_constants(keep_stats):
+            job = self.problem.forward_with_copies()
+        else:
+            job = self.problem.forward(keep_stats=keep_stats)
         if keep_stats or not self._may_overwrite_dead():
             return self.executor.run(job, arrays, as_raw, update, checksum)
         # The operand may be a view, which the result must not be.
@@ -161,9 +165,19 @@ class Call:
             and prod(problem.norm.stats_shape) <= _MOST_RAW_STATISTICS
         )
 
+    def _kernel_copies_constants(self, keep_stats: bool) -> bool:
+        """On a device, each copy would otherwise cost a launch."""
+        problem = self.problem
+        needs_copies = problem.constant and (keep_stats or problem.request.return_stats)
+        is_on_device = needs_copies and isinstance(self.executor.backend, DeviceBackend)
+        return is_on_device and problem.specs["x"].size > 0
+
     def _keep_constants(self, arrays: Variables) -> Variables:
-        """`_copy_constants`, but into raw arrays where a copy of the bytes will do."""
+        """`_copy_constants`, unless the kernel has made them, or a copy of the bytes will do."""
         problem, routine = self.problem, self.routine
+        if COPIED_STATISTICS[0] in arrays:
+            pairs = zip(STATISTICS, COPIED_STATISTICS, strict=True)
+            return {name: arrays[copy] for name, copy in pairs}
         specs = [problem.specs[name] for name in (RUNNING if problem.frozen else STATISTICS)]
         are_vectors = len(problem.norm.stats_shape) == 1 and all(s.strides == (1,) for s in specs)
         if not (are_vectors and self._may_keep_raw()):

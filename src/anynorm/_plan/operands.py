@@ -81,6 +81,9 @@ OPERANDS = {
     "mean": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
     "var": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
     "count": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS),
+    # Outputs: a given `mean` and `var`, for a backward pass that runs after those have changed.
+    "mean_copy": Role(None, Extent.STATISTIC),
+    "var_copy": Role(None, Extent.STATISTIC),
     "sum_g": Role(None, Extent.STATISTIC),
     "sum_gx": Role(None, Extent.STATISTIC),
     "mean_g": Role(None, Extent.STATISTIC, _BACKWARD),
@@ -115,6 +118,7 @@ IN_SUM = ("x", "pre_add", "pre_gate")  # What s is computed from.
 # Pairs that always go together.
 SUMMANDS = ("x", "pre_add")
 STATISTICS = ("mean", "var")
+COPIED_STATISTICS = ("mean_copy", "var_copy")
 SUMS = ("sum_g", "sum_gx")
 MEANS = ("mean_g", "mean_gx")
 

@@ -11,6 +11,7 @@ from .counting import Counting
 from .dtypes import promote
 from .job import Formula, Job, Running, Scalars
 from .operands import (
+    COPIED_STATISTICS,
     DIFFERENTIABLE,
     GATES,
     IN_SUM,
@@ -119,6 +120,12 @@ class Problem:
             fresh |= self.statistics_specs(self.statistics)
         views |= self._views(fresh)
         return self._job("forward", views, tuple({"y": self.y} | fresh), fresh)
+
+    def forward_with_copies(self) -> Job:
+        """`forward` from constant statistics, which also writes `COPIED_STATISTICS`."""
+        job, copies = self.forward(), self.statistics_specs(COPIED_STATISTICS)
+        views, outputs = job.views | self._views(copies), (*job.outputs, *copies)
+        return replace(job, views=views, outputs=outputs, fresh=job.fresh | copies)
 
     def moments(self) -> Job:
         """The statistics of this input alone, summed in the order in which `forward` sums them."""

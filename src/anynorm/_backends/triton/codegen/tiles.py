@@ -272,6 +272,17 @@ class Tile:
         masks = {i: all_of([self.masks.get(i), condition]) or condition for i in self.indices}
         return replace(self, masks=masks)
 
+    def once_per_statistic(self) -> "Tile":
+        """The same tile, of which only the place of each statistic's first value is left."""
+        conditions = []
+        for i, axis in enumerate(self.sweep.axes):
+            if axis.sums_into(STATISTIC):
+                conditions.append(self.sweep.shaped(self.sweep.chunks[i]) < 1)
+            elif len(axis.loops) > 1:
+                conditions.append(self.parts(i)[1] < 1)
+        is_first = all_of(conditions)
+        return self.only(is_first) if is_first else self
+
     def zero_outside(self, value: Value) -> Value:
         """A full-sized tile that is `value` in bounds, and zero out of bounds."""
         mask = all_of(list(self.masks.values()))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ...._plan.job import Running
+from ...._plan.operands import COPIED_STATISTICS, STATISTICS
 from ...._plan.plan import Plan
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Tile
@@ -55,6 +56,10 @@ def _whole(builder: KernelBuilder) -> Kernel:
 
 def _apply(builder: KernelBuilder, moments: Moments | None = None) -> Kernel:
     _write(builder, partial(_output, builder, moments, None))
+    if COPIED_STATISTICS[0] in builder.names:
+        at = builder.sweep.first
+        for name, copy in zip(STATISTICS, COPIED_STATISTICS, strict=True):
+            at.once_per_statistic()[copy] = at.load_as(name, "float64")
     return builder.sweep.finish()
 
 
