@@ -259,6 +259,14 @@ def test_a_model_recycles_nothing(route):
     assert pooled_megabytes() == 0
 
 
+def test_a_model_that_recomputes_recycles_the_outputs_that_it_drops():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(256), torch.nn.Linear(256, 1))
+
+    anynorm.convert(model, recompute=True)(tensor())
+
+    assert pooled_megabytes() > 0
+
+
 def test_threads_never_get_the_same_buffer(backend):
     inputs = [backend.array(rows(seed=seed)) for seed in range(4)]
     expected, wrong = [to_numpy(layer_norm(x, 256)).copy() for x in inputs], []

@@ -42,6 +42,7 @@ class Executor:
         self.needs_static = self.backend is None or not self.backend.SYMBOLIC_SIZES
         self.routine = Routine(static or self.needs_static)
         self.in_model = False  # As `Request.in_model`.
+        self.recomputes = False  # Whether the call is inside an eager `recompute`.
 
     @property
     def reads_on_host(self) -> bool:
@@ -90,7 +91,10 @@ class Executor:
             self.routine.call(check_offsets, self.framework, arrays["segments"], shape[0])
 
     def allocate(self, spec: TensorSpec) -> Variable:
-        return self.framework.allocate(self.routine, spec, self.device, recycles=not self.in_model)
+        # `recompute` frees outputs between tensors that stay. The C library seldom fills such holes
+        # with aligned blocks, so without the pool the process would shrink by much less.
+        recycles = self.recomputes or not self.in_model
+        return self.framework.allocate(self.routine, spec, self.device, recycles)
 
     def assign(self, target: Variable, source: Variable) -> None:
         self.routine.call(self.framework.assign, target, source)

@@ -38,6 +38,7 @@ class LaterPass:
 
     def __init__(self, forward: Call, tensors: tuple[str, ...], retained: Retained) -> None:
         self.problem, self.backend = forward.problem, forward.executor.name
+        self.recomputes = forward.executor.recomputes
         self.function = self.problem.request.function
         self.static, self.quotients = forward.routine.trace.static, forward.routine.trace.quotients
         self.raw = {name: array.spec for name, array in retained.raw.items()}
@@ -51,6 +52,7 @@ class LaterPass:
     def binding(self, values: Values, arrays: Arrays) -> Iterator[tuple[Binding, Variables, Specs]]:
         """Begin a routine for such values. Give it, and each operand's variable and spec."""
         binding = Binding(self.keywords, values, {}, arrays, self.backend, self.static)
+        binding.executor.recomputes = self.recomputes
         sizes, shape = binding.arguments.pop("sizes"), self.problem.norm.input_shape
         with binding.tracing():
             binding.guard.inherit(binding.variables["sizes"], sizes, self.quotients, shape)

@@ -43,7 +43,7 @@ def recompute() -> AbstractContextManager[None]:
 
 def begin(call: Call) -> bool:
     """Write what comes before the forward pass, and tell whether `recompute` is on."""
-    is_on = switch.state.is_on
+    is_on = call.executor.recomputes = switch.state.is_on
     call.routine.require("{}.is_on is {}", switch.state, is_on)
     if is_on:
         call.routine.call(hooks.settle_finished_outputs)
