@@ -19,6 +19,7 @@ from ._api import backward, explain, moments, prepare
 from ._arrays.recycling import empty_cache
 from ._backends.cpu.runtime.thread_count import get_num_threads, set_num_threads
 from ._stats import Grads, Stats
+from ._zscore.function import zscore
 from .functional import (
     batch_norm,
     group_norm,
@@ -50,6 +51,7 @@ __all__ = [
     "set_num_threads",
     "standardize",
     "testing",
+    "zscore",
 ]
 
 

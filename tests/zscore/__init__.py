@@ -1,0 +1,1 @@
+"""`anynorm.zscore`, against SciPy and against float64."""
