@@ -48,11 +48,12 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install torch==${{ matrix.torch }} . pytest pytest-xdist hypothesis expecttest
+      - run: pip install scipy pandas xarray "dask[array]"
       - run: anynorm info
       - name: Kernels, threads, the cache and autograd
         run: >
           pytest -n auto --dist worksteal -k "not triton"
-          tests/{arrays,bench,contract,cpu,dispatch,package,plan,released,systems}
+          tests/{arrays,bench,contract,cpu,dispatch,package,plan,released,systems,zscore}
           tests/torch/test_compat.py tests/torch/autograd/test_{derivatives,training}.py
           tests/torch/fallback/test_masked.py
       - run: anynorm bench --quick cache --peers eager

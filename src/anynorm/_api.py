@@ -21,7 +21,7 @@ Field = Literal[
 ]
 
 
-def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
+def outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
     """Keep `torch.compile` from tracing the planner and the code generator."""
 
     @wraps(function)
@@ -33,7 +33,7 @@ def _outside_graphs(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-@_outside_graphs
+@outside_graphs
 def backward(
     fn: Callable[..., Any],
     grad_output: ArrayT,
@@ -78,7 +78,7 @@ def backward(
         raise named(function.name, error) from None
 
 
-@_outside_graphs
+@outside_graphs
 def moments(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Stats[Any]:
     """Compute the statistics that `fn(*args, **kwargs)` would use, and no output.
 
@@ -108,7 +108,7 @@ def moments(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Stats[Any]:
         raise named(function.name, error) from None
 
 
-@_outside_graphs
+@outside_graphs
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Tell how `fn(*args, **kwargs)` would run. Nothing is compiled or written.
 
@@ -139,7 +139,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         return f"refused: {named(function.name, error)}"
 
 
-@_outside_graphs
+@outside_graphs
 def prepare(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
     """Check and compile `fn(*args, **kwargs)` now, without running it.
 

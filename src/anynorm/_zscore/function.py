@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from .._api import _outside_graphs
+from .._api import outside_graphs
 from .._plan.request import finite
 from .blocks import zscore_in_blocks
 from .summary import Options, is_masked, result_dtype
@@ -15,7 +15,7 @@ from .summary import Options, is_masked, result_dtype
 NanPolicy = Literal["propagate", "omit", "raise"]
 
 
-@_outside_graphs
+@outside_graphs
 def zscore(
     a: Any,
     axis: int | Sequence[int] | None = 0,
