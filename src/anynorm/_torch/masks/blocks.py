@@ -31,6 +31,9 @@ class MaskBlock:
         self.opened_in = compat.backward_pass()
         self._answers: dict[tuple[int, torch.Size], list[Tensor | None]] = {}
         self.is_checkpointed = False
+        self._placed: Tensor | None = None  # `source`, on the device that last needed it.
+        # The function's last answer on the CPU for each shape and device, and its copy there.
+        self._copies: dict[tuple[torch.Size, torch.device], tuple[Tensor, Tensor]] = {}
 
     def mask(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """The mask for the input `x` of `module`, shaped (N, *spatial)."""
@@ -50,12 +53,24 @@ class MaskBlock:
                 f"have shape {tuple(expected)}, but has {tuple(mask.shape)}. Where norms differ "
                 "in their sizes, pass a function (module, input) as the mask."
             )
-        if mask.device == x.device:
+        return self.on_device(mask, x.device)
+
+    def on_device(self, mask: Tensor, device: torch.device) -> Tensor:
+        """A copy from the CPU makes the host wait for the device, so norms share one."""
+        if mask.device == device:
             return mask
-        moved = mask.to(x.device)
-        if mask is self.source and not is_dynamo_compiling():
-            self.source = moved  # The next norm is most likely on that device too.
-        return moved
+        is_source = isinstance(self.source, Tensor)
+        if is_source and self._placed is not None and self._placed.device == device:
+            return self._placed
+        if is_dynamo_compiling() or not (is_source or mask.is_cpu):
+            return mask.to(device)
+        if is_source:
+            self._placed = mask.to(device)
+            return self._placed
+        key = mask.shape, device
+        if key not in self._copies or not torch.equal(self._copies[key][0], mask):
+            self._copies[key] = mask, mask.to(device)
+        return self._copies[key][1]
 
     def _ask(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """By the time of a second run, the function may have gone on to another batch."""

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -83,7 +84,12 @@ def _open(stack: ExitStack, model: nn.Module, mask: MaskFunction | Any) -> list[
     for module in stock.values():
         stack.enter_context(module.register_forward_pre_hook(_refuse_padding, with_kwargs=True))
     names = {id(module): name for name, module in (reached | stock).items()}
-    stack.enter_context(blocks.opened(MaskBlock(names, source)))
+    block = MaskBlock(names, source)
+    # A compiled norm cannot keep a copy for the next, so it is made now, for the likely device.
+    state = next(chain(model.parameters(), model.buffers()), None)
+    if isinstance(source, Tensor) and state is not None:
+        block.on_device(source, state.device)
+    stack.enter_context(blocks.opened(block))
     return [name for name, module in others.items() if _may_count_padding(module)]
 
 
