@@ -1,6 +1,8 @@
 """The back ends, which run plans, and the executor, which runs jobs on them."""
 
+import warnings
 from collections.abc import Collection
+from functools import cache
 from types import ModuleType
 from typing import Any, cast
 
@@ -40,9 +42,13 @@ def missing_backend(device: Any, name: str | None) -> str | None:
     if device_type == "meta" or (name is None and default_backend(device) is None):
         return f"device {device_type} has no back end"
     # Only PyTorch's devices have a type, and only its tensors have stock operators to fall back on.
-    if name is None and getattr(device, "type", None) == "cpu":
+    if name is not None or not hasattr(device, "type"):
+        return None
+    if default_backend(device) == "cpu":
         return why_no_cpu_kernels()
-    return None
+    if reason := why_no_gpu_kernels(device):
+        _warn_once(reason)
+    return reason
 
 
 def missing_kernels(operands: Collection[str], device: Any, name: str | None) -> str | None:
@@ -58,6 +64,20 @@ def why_no_cpu_kernels() -> str | None:
     from .cpu.jit.processor import unsupported_reason
 
     return unsupported_reason()
+
+
+@cache
+def why_no_gpu_kernels(device: Any) -> str | None:
+    """Why Triton's kernels cannot run on this device of PyTorch's, or None if they can."""
+    from .triton.availability import unsupported_reason
+
+    return unsupported_reason(device)
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    message = f"anynorm runs stock operators on the GPU, since {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def load_backend(name: str) -> Backend | None:

@@ -5,7 +5,7 @@ import platform
 from importlib import metadata
 
 from .. import __version__, get_num_threads
-from .._backends import why_no_cpu_kernels
+from .._backends import why_no_cpu_kernels, why_no_gpu_kernels
 from .._backends.cpu.jit.compile import host
 from . import cache
 
@@ -50,5 +50,10 @@ def _version(package: str) -> str:
 def _gpus() -> str:
     import torch
 
-    names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
-    return ", ".join(names) or "none"
+    def describe(index: int) -> str:
+        name = torch.cuda.get_device_name(index)
+        reason = why_no_gpu_kernels(torch.device("cuda", index))
+        return f"{name}: no kernel can run, since {reason}" if reason else name
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return "; ".join(map(describe, range(count))) or "none"

@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 from ..._arrays.protocol import Arrays
 from ..._dump import dump, file_name
 from ..._plan.dtypes import DTYPES, QUANTIZED
-from .codegen.source import Code, Kernel
+from .codegen.source import Code, Kernel, Parameter
 from .sequence import LaunchSequence
 from .tuning.streams import ACCESS
 
@@ -33,6 +33,15 @@ Launch = Callable[..., None]
 Run = Callable[..., None]
 
 _TYPES = {name: dtype.triton for name, dtype in DTYPES.items()} | {"int32": "i32", "int64": "i64"}
+
+_TRIAL = Code(
+    name="anynorm_trial",
+    statements="tl.store(y_ptr, 0.0)",
+    parameters=(Parameter("y", "*float32"),),
+    threads=64,
+    registers=None,
+    value_names={},
+)
 
 # The interpreter keeps its state in globals, and two threads must not load one binary at once.
 _lock = threading.Lock()
@@ -66,6 +75,11 @@ def compile_for(code: Code, target: Any, alignments: Sequence[int] | None = None
     options["sanitize_overflow"] = False
     options |= {"maxnreg": code.registers} if code.registers else {}
     return triton.compile(ASTSource(_function(code), signature, attrs=hints), target, options)
+
+
+def load_trial_kernel(index: int | None) -> None:
+    """Take a kernel as far as its launch, which raises if Triton lacks anything. Nothing runs."""
+    _load(_TRIAL, torch.cuda.current_device() if index is None else index, None)
 
 
 def launcher(sequence: LaunchSequence, device: torch.device) -> Launch:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from .... import functional
-from ...._backends import default_backend
+from ...._backends import default_backend, missing_backend
 from ...._dispatch.request import IN_MODEL
 from ...masks import blocks
 from ...masks.lookup import mask_option, masking
@@ -90,6 +90,7 @@ def note(module: Module, x: Any, activation: str | None = None) -> None:
         return
     record = record_of(module)
     if activation not in record.noted:
-        backend = default_backend(x.device) or f"composite: device {x.device.type} has no back end"
+        reason = missing_backend(x.device, None)
+        backend = f"composite: {reason}" if reason else str(default_backend(x.device))
         record.ran.add(f"{backend} with {activation}" if activation else backend)
         record.noted += (activation,)
