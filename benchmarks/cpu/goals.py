@@ -139,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     try:
-        results = report.load(parser.parse_args(argv).results)
+        results = report.load_of_cpu(parser.parse_args(argv).results)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(table(results) or "No goal covers a case of this run.")

@@ -45,7 +45,7 @@ def load(paths):
     """The results of each run, by the name of its instruction set."""
     runs = {}
     for path in paths:
-        results = report.load(path)
+        results = report.load_of_cpu(path)
         bits = results["machine"]["vector_bits"]
         name = INSTRUCTION_SETS.get(bits, f"{bits}-bit")
         if name in runs:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from anynorm._bench import cases, data, limit, ours, race, report, results, truth
-from anynorm._bench.contender import OURS, PEERS, Settings
+from anynorm._bench.contender import CPU_PEERS, OURS, Settings
 from anynorm._bench.process import Process
 from anynorm._bench.worker import Failure, Server
 from anynorm._cli import main
@@ -235,7 +235,7 @@ def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
     found = bench(tmp_path, "--case", "layer 400x256 both")
 
     (row,) = found["rows"]
-    assert set(found["absent"]) >= set(PEERS) - {"onednn"}
+    assert set(found["absent"]) >= set(CPU_PEERS) - {"onednn"}
     assert row["contenders"]["anynorm"]["form"] == "NumPy arrays"
     assert row["contenders"]["anynorm"]["error"] < 2e-6
     for allocator in found["allocators"]:

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from math import prod
 from typing import Any
@@ -21,6 +21,7 @@ MOMENTUM, LEAK = 0.1, 0.01  # The defaults of anynorm and PyTorch, for peers tha
 
 # A case is tiny below this many values, and memory-sized from this many bytes of input.
 _TINY_VALUES, _MEMORY_BYTES = 100_000, 32 << 20
+_FILLED_BYTES = 128 << 20  # An input that keeps every multiprocessor busy, and outgrows any L2.
 
 Shape = tuple[int, ...]
 
@@ -220,6 +221,14 @@ def select(words: list[str]) -> list[Case]:
         return f" {word} ".lower() in f" {case.set} {case.size} {case.source} {case} ".lower()
 
     return [case for case in load() if all(has(case, word) for word in words)]
+
+
+def filled(case: Case) -> Case | None:
+    """The case with a batch that keeps a whole GPU busy, unless it has one."""
+    factor = _FILLED_BYTES // case.input_bytes
+    if factor < 2:
+        return None
+    return replace(case, size="filled", shape=(factor * case.shape[0], *case.shape[1:]))
 
 
 def parse(text: str) -> Case:

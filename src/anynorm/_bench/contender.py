@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 from .cases import Case
 from .data import Arrays
 
+# The interpreter is Triton's. It rehearses a run on a GPU, with CPU tensors.
+DEVICES = ("cpu", "cuda", "interpreter")
 OURS = ("anynorm", "direct")
-WITH_AUTOGRAD = ("eager", "compile")
-PEERS = (*WITH_AUTOGRAD, "onnxruntime", "jax", "onednn", "openvino")
+WITH_AUTOGRAD = GPU_PEERS = ("eager", "compile", "liger")
+CPU_PEERS = ("eager", "compile", "onnxruntime", "jax", "onednn", "openvino")
+PEERS = (*CPU_PEERS, "liger")
 TURN_SECONDS = 0.02
 
 
@@ -24,7 +27,26 @@ class Settings:
     peers: tuple[str, ...] | None  # None means all that are installed.
     onednn: str | None  # The library's path, if the loader is not to search for it.
     quick: bool  # Time with the first allocator only, and skip the scaling checks.
-    scaling: bool = True  # Also time anynorm on one thread, and at ten times the size.
+    # Also time anynorm on one thread and at ten times the size; on a GPU, all with a full batch.
+    scaling: bool = True
+    device: str = "cpu"
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the GPU's contenders run, if only in the interpreter."""
+        return self.device != "cpu"
+
+    @property
+    def tensor_device(self) -> str:
+        return "cuda" if self.device == "cuda" else "cpu"
+
+    @property
+    def possible_peers(self) -> tuple[str, ...]:
+        return GPU_PEERS if self.on_gpu else CPU_PEERS
+
+    @property
+    def wanted_peers(self) -> tuple[str, ...]:
+        return self.possible_peers if self.peers is None else self.peers
 
     @property
     def checks_scaling(self) -> bool:
@@ -53,7 +75,7 @@ class Contender(ABC):
     version: str
 
     def __init__(self, settings: Settings) -> None:
-        self.threads = settings.threads
+        self.threads, self.device = settings.threads, settings.tensor_device
 
     def forms(self, case: Case) -> list[str]:
         """The contender's ways to compute the case. All are timed, and the fastest counts."""

@@ -19,6 +19,8 @@ class Ours(Contender):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         anynorm.set_num_threads(self.threads)
+        # By default, stock operators would be timed under our name where Triton cannot work.
+        self.options = {"backend": "triton"} if settings.on_gpu else {}
 
     def forms(self, case: Case) -> list[str]:
         return ["PyTorch tensors" if find_spec("torch") else "NumPy arrays"]
@@ -28,8 +30,8 @@ class Ours(Contender):
             return numpy_step(case, arrays)
         from . import pytorch
 
-        t = pytorch.tensors(case, arrays)
-        return pytorch.step(case, t, forward(case, t))
+        t = pytorch.tensors(case, arrays, self.device)
+        return pytorch.step(case, t, forward(case, t, **self.options))
 
 
 class Direct(Ours):

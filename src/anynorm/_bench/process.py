@@ -25,7 +25,7 @@ import contextlib, ctypes, sys
 with contextlib.suppress(OSError):
     libraries = list(map(ctypes.CDLL, sys.argv[1:]))
 from {__package__}.worker import main
-main()
+main(on_gpu={{on_gpu}})
 """
 
 
@@ -38,6 +38,8 @@ class Process:
     def __init__(self, name: str, settings: Settings, allocator: str, recycle: bool = True) -> None:
         self._name, self._settings, self._allocator = name, settings, allocator
         self._environment = _environment(settings.threads, allocator)
+        if settings.on_gpu:
+            self._environment["TRITON_INTERPRET"] = str(int(settings.device == "interpreter"))
         if not recycle:
             self._environment["ANYNORM_POOL_MB"] = "0"
         self.launch()
@@ -45,8 +47,9 @@ class Process:
     def launch(self) -> None:
         """Start it. The first answer is the contender's version."""
         preloaded = [self._settings.onednn_library] if self._name == "onednn" else []
+        program = _PROGRAM.format(on_gpu=self._settings.on_gpu)
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM, *preloaded],
+            [sys.executable, "-P", "-c", program, *preloaded],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,
@@ -81,9 +84,12 @@ class Process:
     def revive(self) -> None:
         """Restart the process if it has crashed, so that a crash loses only one case."""
         if self._child.poll() is not None:
-            self.close()
-            self.launch()
-            self.receive()
+            self.restart()
+
+    def restart(self) -> None:
+        self.close()
+        self.launch()
+        self.receive()
 
     def close(self) -> None:
         with suppress(OSError), self._child:

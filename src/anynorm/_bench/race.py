@@ -10,10 +10,10 @@ from typing import Any
 from .. import _system
 from .._backends.cpu.runtime.thread_count import usable_cores
 from . import growth
-from .cases import Case
+from .cases import Case, filled
 from .contender import OURS, PEERS, Settings
 from .process import HAS_WARM, Process
-from .results import THREADS, Results, Row, new_row
+from .results import HOST, THREADS, Results, Row, new_row
 from .truth import Sample, Truth
 from .worker import Failure
 
@@ -27,12 +27,36 @@ _DROP_RATIO, _DROP_AFTER_SECONDS = 2.0, 0.5
 
 def run(cases: list[Case], settings: Settings, results: Results) -> Iterator[tuple[float, str]]:
     """Fill `results`. Before each piece of work, yield the share that is done and what is next."""
+    return (_run_on_gpu if settings.on_gpu else _run_on_cpu)(cases, settings, results)
+
+
+def _run_on_gpu(
+    cases: list[Case], settings: Settings, results: Results
+) -> Iterator[tuple[float, str]]:
+    names = ["anynorm", *settings.wanted_peers, "copy"]
+    if settings.checks_scaling and settings.device == "cuda":
+        # Each contender holds two sets of operands and results.
+        most_bytes = results["machine"]["gpu_memory_bytes"] / (2 * len(names))
+        larger = dict.fromkeys(filter(None, map(filled, cases)))
+        cases = cases + [case for case in larger if case.bytes_moved < most_bytes]
+    results["allocators"] = ["default"]
+    rows = results["rows"] = [new_row(case) for case in cases]
+    yield 0, "starting the contenders"
+    with _team(names, settings, "default", results) as team:
+        for done, (case, row) in enumerate(zip(cases, rows, strict=True)):
+            yield done / len(cases), str(case)
+            _measure(case, row, team, settings, "default", first=True)
+
+
+def _run_on_cpu(
+    cases: list[Case], settings: Settings, results: Results
+) -> Iterator[tuple[float, str]]:
     allocators = ["warm", "default"] if HAS_WARM else ["default"]
     allocators = results["allocators"] = allocators[: 1 if settings.quick else 2]
     rows = results["rows"] = [new_row(case) for case in cases]
     large = [i for i, case in enumerate(cases) if case.size == "memory" and settings.checks_scaling]
     done, total = 0, len(allocators) * len(cases) + len(large)
-    names = [*OURS, *(PEERS if settings.peers is None else settings.peers), "limit"]
+    names = [*OURS, *settings.wanted_peers, "limit"]
     if any(map(_has_copy, cases)):
         names.append("copy")
     for allocator in allocators:
@@ -78,7 +102,7 @@ def _measure(
 ) -> None:
     """The first allocator validates every form; the second times the forms that won."""
     found = row["contenders"]
-    if not _has_copy(case):
+    if not (settings.on_gpu or _has_copy(case)):
         team = {name: process for name, process in team.items() if name != "copy"}
     if first:
         truth = Truth(case)
@@ -94,16 +118,24 @@ def _measure(
         # If no form ran, this picks the first, and its failure is reported.
         best = min(own, key=lambda entry: median_low(times.get(entry, [inf])))
         timed = {"form": best[1], allocator: times[best]} if best in times else {}
+        if timed and settings.on_gpu:
+            on_host = team[name].ask("host_times", best[1])
+            timed = (
+                {"failure": str(on_host)}
+                if isinstance(on_host, Failure)
+                else timed | {HOST: on_host}
+            )
         found[name] = found.get(name, {}) | verdicts[best] | timed
-    scales = first and settings.checks_scaling and usable_cores() > 1
+    scales = first and settings.checks_scaling and not settings.on_gpu and usable_cores() > 1
     for name, key in THREADS.items():
         if scales and case.size == "cache" and "failure" not in found[name]:
             row[key] = _one_and_two(team[name], found[name]["form"], settings)
     for process in team.values():
         process.send("release", HAS_WARM and case.size == "memory")
     for process in team.values():
-        process.receive()
-        process.revive()
+        # It has crashed, or a fault has spoiled its CUDA context. Either loses only this case.
+        if isinstance(process.receive(), Failure):
+            process.restart()
 
 
 def _prepare(team: Team, sample: Sample, forms: dict[str, Any]) -> dict[Entry, Any]:

@@ -6,10 +6,12 @@ from statistics import geometric_mean
 
 from .contender import OURS, PEERS
 from .results import (
+    HOST,
     THREADS,
     Results,
     Row,
     best_peer,
+    is_of_gpu,
     like_for_like,
     read,
     seconds,
@@ -30,24 +32,50 @@ def load(path: Path) -> Results:
     return results
 
 
+def load_of_cpu(path: Path) -> Results:
+    results = load(path)
+    if is_of_gpu(results):
+        raise ValueError(f"{path} has the results of a GPU, not of a CPU")
+    return results
+
+
 def report(results: Results) -> str:
+    first = results["allocators"][0]
+    tables = _gpu_tables(results) if is_of_gpu(results) else _cpu_tables(results, first)
+    parts = [f"{title}\n\n{text}" for title, text in tables.items() if text]
+    return "\n\n".join([setting(results), *parts])
+
+
+def _gpu_tables(results: Results) -> dict[str, str]:
+    return {
+        "Microseconds on the device (and error)": peers(results, "default"),
+        "Microseconds on the host": peers(results, HOST),
+        "Without a time": failures(results),
+        "On the device": summary(results, "default"),
+    }
+
+
+def _cpu_tables(results: Results, first: str) -> dict[str, str]:
     tables = {
-        f"Microseconds (and error), with the {results['allocators'][0]} allocator": peers(results),
+        f"Microseconds (and error), with the {first} allocator": peers(results, first),
         "Without a time": failures(results),
     }
     for allocator in results["allocators"]:
         tables[f"With the {allocator} allocator"] = summary(results, allocator)
     tables["Scaling"] = scaling(results)
-    parts = [f"{title}\n\n{text}" for title, text in tables.items() if text]
-    return "\n\n".join([setting(results), *parts])
+    return tables
 
 
 def setting(results: Results) -> str:
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    if is_of_gpu(results):
+        hardware = f"{machine['gpu']}, hosted by {machine['cpu']}"
+    else:
+        vectors = f"{machine['target']}, {machine['vector_bits']}-bit vectors"
+        hardware = f"{machine['cpu']} ({vectors}), {results['threads']} thread(s)"
     lines = [
-        f"{machine['cpu']} ({machine['target']}, {machine['vector_bits']}-bit vectors), "
-        f"{results['threads']} thread(s), {results['rounds']} round(s), {results['date']}.",
+        f"{hardware}, {results['rounds']} round(s), {results['date']}.",
         f"Versions: {versions}.",
     ]
     if variables := results.get("environment"):
@@ -58,7 +86,9 @@ def setting(results: Results) -> str:
 
 
 def summary(results: Results, allocator: str) -> str:
-    """A table of anynorm's time in each case, against the fastest peer's and the limit's."""
+    """A table of anynorm's time in each case, against the fastest peer's and the baseline's."""
+    on_gpu = is_of_gpu(results)
+    baseline = "copy" if on_gpu else "limit"
 
     def cells(row: Row) -> list[str]:
         ours, peer = seconds(row, "anynorm", allocator), best_peer(row, allocator)
@@ -71,15 +101,17 @@ def summary(results: Results, allocator: str) -> str:
             _micro(seconds(row, peer or "", allocator)),
             _number(speedup(row, allocator), ".2f"),
             _number(speedup(row, allocator, "eager"), ".2f"),
-            _number(speedup(row, allocator, "limit"), ".0%"),
+            _number(speedup(row, allocator, baseline), ".0%"),
             _number(row["contenders"].get("anynorm", {}).get("error"), ".0e"),
-            _number(like_for_like(row, allocator), ".2f"),
+            _number(
+                speedup(row, allocator, "compile") if on_gpu else like_for_like(row, allocator),
+                ".2f",
+            ),
         ]
 
     heads = ["Set", "Case", "µs:", "GB/s:", "Best peer", "Its µs:", "Lead:", "Over eager:"]
-    text = table(
-        [*heads, "Of limit:", "Error:", "Like for like:"], list(map(cells, results["rows"]))
-    )
+    heads += [f"Of {baseline}:", "Error:", "Over compile:" if on_gpu else "Like for like:"]
+    text = table(heads, list(map(cells, results["rows"])))
     means = [
         f"{name} rows {lead:.2f}x the best peer"
         + _number(mean_speedup(results, name, allocator, "eager"), ".2f", " and {}x eager")
@@ -99,8 +131,8 @@ def mean_speedup(
     return geometric_mean(figures) if figures else None
 
 
-def peers(results: Results) -> str:
-    allocator = results["allocators"][0]
+def peers(results: Results, key: str) -> str:
+    """Every contender's time under `key`, which is an allocator or `HOST`."""
     entered = {name for row in results["rows"] for name in row["contenders"]}
     names = [name for name in (*OURS, *PEERS, "limit", "copy") if name in entered]
 
@@ -109,8 +141,8 @@ def peers(results: Results) -> str:
         if not found:
             return ""
         missing = "wrong" if found.get("failure", "").startswith("wrong") else "-"
-        time = _micro(seconds(row, name, allocator)) or missing
-        return time + _number(found.get("error"), ".0e", " ({})")
+        time = _micro(seconds(row, name, key)) or missing
+        return time if key == HOST else time + _number(found.get("error"), ".0e", " ({})")
 
     rows = [[row["case"], *(cell(row, name) for name in names)] for row in results["rows"]]
     return table(["Case", *(f"{name}:" for name in names)], rows)

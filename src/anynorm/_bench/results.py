@@ -21,11 +21,13 @@ from .contender import PEERS, WITH_AUTOGRAD, Settings
 FORMAT = 1
 # For each of our contenders, the key under which a row has its times on one and on two threads.
 THREADS = {"anynorm": "threads", "direct": "direct_threads"}
+HOST = "host"  # On a GPU, the key of the host's times. Those of the allocator are the device's.
 
 # The prefixes of the variables that tune a contender, or limit its instruction set.
 _RECORDED = (
     *("ANYNORM_", "OMP_", "GOMP_", "KMP_", "LD_PRELOAD"),
     *("ATEN_CPU_CAPABILITY", "TORCHINDUCTOR_CPP_", "MKL_", "ONEDNN_", "DNNL_", "XLA_"),
+    *("TRITON_INTERPRET", "CUDA_LAUNCH_BLOCKING", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
 )
 
 Results = dict[str, Any]
@@ -34,18 +36,16 @@ Row = dict[str, Any]
 
 def new(settings: Settings) -> Results:
     libraries = {name: metadata.version(name) for name in ("numpy", "llvmlite")}
+    if settings.on_gpu:
+        from . import gpu  # It needs PyTorch.
+
+        machine, libraries = gpu.machine(settings), libraries | gpu.versions()
+    else:
+        machine = _processor()
     return {
         "format": FORMAT,
         "date": datetime.now(UTC).date().isoformat(),
-        "machine": {
-            "cpu": _system.cpu_model() or platform.processor(),
-            "target": host().cpu,
-            "vector_bits": host().vector_bits,
-            "cores": usable_cores(),
-            "cache_bytes": [_system.cache_bytes(level) for level in (1, 2, 3)],
-            "memory_bytes": _system.memory_bytes(),
-            "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),
-        },
+        "machine": machine,
         "versions": {"python": platform.python_version(), **libraries},
         "absent": {},
         "threads": settings.threads,
@@ -54,6 +54,22 @@ def new(settings: Settings) -> Results:
         "allocators": [],
         "rows": [],
     }
+
+
+def _processor() -> dict[str, Any]:
+    return {
+        "cpu": _system.cpu_model() or platform.processor(),
+        "target": host().cpu,
+        "vector_bits": host().vector_bits,
+        "cores": usable_cores(),
+        "cache_bytes": [_system.cache_bytes(level) for level in (1, 2, 3)],
+        "memory_bytes": _system.memory_bytes(),
+        "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]),
+    }
+
+
+def is_of_gpu(results: Results) -> bool:
+    return "gpu" in results["machine"]
 
 
 def new_row(case: Case) -> Row:

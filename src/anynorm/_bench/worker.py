@@ -23,6 +23,7 @@ _CLASSES = {
     "jax": "peers.jax.Jax",
     "onednn": "peers.onednn.OneDnn",
     "openvino": "peers.openvino.OpenVino",
+    "liger": "peers.liger.Liger",
     "limit": "limit.Limit",
     "copy": "limit.Copy",
 }
@@ -43,11 +44,15 @@ class Failure(str):
 
 
 class Server:
+    """The requests that a contender's process answers."""
+
     contender: Contender
+    classes = _CLASSES
 
     def start(self, name: str, settings: Settings, warm: bool) -> str:
-        module, cls = _CLASSES[name].rsplit(".", 1)
+        module, cls = self.classes[name].rsplit(".", 1)
         self.contender = getattr(importlib.import_module(f".{module}", __package__), cls)(settings)
+        self.settings = settings
         self.computes = name in (*OURS, *PEERS)
         self.is_other_peer = name in PEERS and name not in WITH_AUTOGRAD
         self.steps: dict[str, TimedCall] = {}
@@ -63,7 +68,7 @@ class Server:
         answer: dict[str, Arrays | Failure] = {}
         for form in forms:
             try:
-                step = self.contender.build(sample.case, arrays, form)
+                step = self.build(sample.case, arrays, form)
                 results = step.run()
                 answer[form] = sample.of(step.read(results)) if self.computes and not only else {}
                 self.steps[form], self.retakes[form] = step, _RETAKES
@@ -71,6 +76,9 @@ class Server:
             except Exception as error:
                 answer[form] = Failure.of(error)
         return answer
+
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
+        return self.contender.build(case, arrays, form)
 
     def time(self, form: str) -> float:
         step = self.steps[form]
@@ -97,11 +105,37 @@ class Server:
             _system.trim_heap()
 
 
-def main() -> None:
+class GpuServer(Server):
+    classes = _CLASSES | {"copy": "gpu.Copy"}
+
+    def __init__(self) -> None:
+        self.gpu = importlib.import_module(".gpu", __package__)  # It needs PyTorch.
+        self.rotations: dict[str, Any] = {}
+
+    def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
+        count = self.gpu.sets_of_operands(case, self.settings)
+        steps = [self.contender.build(case, arrays, form) for _ in range(count)]
+        self.rotations[form] = self.gpu.Rotation([step.run for step in steps], self.settings)
+        return steps[0]
+
+    def time(self, form: str) -> float:
+        return self.rotations[form].turn()
+
+    def host_times(self, form: str) -> list[float]:
+        return self.rotations[form].host_seconds
+
+    def release(self, trim: bool) -> None:
+        self.rotations.clear()
+        super().release(trim=False)
+        gc.collect()
+        self.gpu.release(self.settings)
+
+
+def main(on_gpu: bool) -> None:
     # Send whatever a peer prints to stderr, so that stdout carries only the answers.
     requests, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    server = Server()
+    server = GpuServer() if on_gpu else Server()
     while requests.peek(1):
         method, arguments = pickle.load(requests)
         try:

@@ -1,16 +1,17 @@
-"""Time anynorm on this CPU against the peers that are installed, and against the memory's limit."""
+"""Time anynorm on this CPU or GPU against the installed peers, and against the memory's limit."""
 
 import argparse
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from .. import get_num_threads
 from .._backends.cpu.runtime.thread_count import MAX_THREADS
 from .._bench import cases
-from .._bench.contender import OURS, PEERS, Settings
+from .._bench.contender import CPU_PEERS, DEVICES, GPU_PEERS, OURS, PEERS, Settings
 
 _BAR = 24
 
@@ -32,11 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     source("--show", type=Path, metavar="FILE", help="print stored results")
     add(
+        "--device",
+        choices=DEVICES,
+        default="cpu",
+        help="cuda is for ROCm too; interpreter rehearses it on a small --case (default: cpu)",
+    )
+    add(
         "--peers",
         nargs="*",
         choices=PEERS,
         metavar="PEER",
-        help=f"any of {', '.join(PEERS)} (default: all that are installed)",
+        help=f"any of {', '.join(CPU_PEERS)}; on a GPU, of {', '.join(GPU_PEERS)} "
+        "(default: all that are installed)",
     )
     add("--onednn", metavar="LIBRARY", help="the path of libdnnl, if the loader does not find it")
     add("--threads", type=_threads, metavar="N", help="for every contender (default: as in info)")
@@ -74,18 +82,32 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         onednn=arguments.onednn,
         quick=arguments.quick,
         scaling=arguments.scaling,
+        device=arguments.device,
     )
+    for peer in settings.wanted_peers:
+        if peer not in settings.possible_peers:
+            raise ValueError(f"{peer} is not a peer with --device {settings.device}")
+    if settings.on_gpu and not find_spec("torch"):
+        raise ValueError(f"--device {settings.device} needs PyTorch, which is not installed")
+    if settings.device == "interpreter" and not given:
+        raise ValueError("the workloads are too large for the interpreter; give a small --case")
     output = arguments.output
     if output and (output.is_dir() or not os.access(output.parent, os.W_OK)):
         raise ValueError(f"--output {output} must be a file in a writable directory")
     found = results.new(settings)
+
+    def store() -> None:
+        if output and any(row["contenders"] for row in found["rows"]):
+            results.write(found, output)
+
     try:
         for done, label in race.run(chosen, settings, found):
+            if settings.on_gpu:
+                store()  # A kernel that hangs may leave no other way out than a kill.
             _progress(f"[{'#' * round(done * _BAR):{_BAR}}] {done:4.0%} {label}")
     finally:
         _progress("")
-        if output and any(row["contenders"] for row in found["rows"]):
-            results.write(found, output)
+        store()
     return found
 
 

@@ -20,11 +20,14 @@ class Eager(_PyTorch):
     def forms(self, case: Case) -> list[str]:
         # PyTorch's instance norm returns a contiguous output, so in a model the gradient may well
         # be contiguous too. With one sample, PyTorch 2.13 is wrong for a channels-last gradient.
-        drops_layout = case.op == "instance" and case.layout == "channels_last" and case.backward
-        return ["as given", "contiguous gradient"] if drops_layout else ["as given"]
+        # On CUDA its group norm returns one as well.
+        drops_layout = case.op == "instance" or (case.op == "group" and self.device == "cuda")
+        if drops_layout and case.layout == "channels_last" and case.backward:
+            return ["as given", "contiguous gradient"]
+        return ["as given"]
 
     def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
-        t = tensors(case, arrays)
+        t = tensors(case, arrays, self.device)
         t |= {"dy": t["dy"].contiguous()} if form == "contiguous gradient" else {}
         return step(case, t, eager(case, t))
 
@@ -33,5 +36,5 @@ class Compiled(_PyTorch):
     def build(self, case: Case, arrays: Arrays, form: str) -> TimedCall:
         # All cases compile the same function, so each call would test the earlier cases' guards.
         torch.compiler.reset()
-        t = tensors(case, arrays)
+        t = tensors(case, arrays, self.device)
         return step(case, t, torch.compile(eager(case, t), dynamic=False, fullgraph=True))
