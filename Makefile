@@ -33,7 +33,7 @@ gpu-check:
 $(INSTALLED): pyproject.toml Makefile examples/model_libraries.txt
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
-	$(BIN)/pip install --quiet --no-compile --editable '.[torch,triton,flax,demo,dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[torch,flax,demo,dev]'
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/model-libraries \
 		--requirement examples/model_libraries.txt
 	touch $@
