@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from ...._plan.operands import IN_SUM, INPUT_STREAMS
+from ...._plan.operands import IN_SUM, INPUT_STREAMS, STREAMS
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
@@ -49,6 +49,11 @@ class Sweep(ABC):
         self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
         self.scope = Scope(frame.code)  # For what is computed once for the tile.
         self._stash, self.stash_dtype = Stash(), self.compute
+        self._outputs = [
+            name
+            for name, _, access in key.operands
+            if name in STREAMS and name not in INPUT_STREAMS and access == "vector"
+        ]
 
     def finishing(self) -> AbstractContextManager[None]:
         """For code that needs the partials of all chunks, which the REDUCE step must skip."""
@@ -190,6 +195,14 @@ class Sweep(ABC):
         yield from (name for name in names if name not in (*spared, "dx"))
         for is_kept in self.code.branch(in_dx):
             yield from ["dx"] if is_kept else spared
+
+    def prefetch_for_apply(self, at: Position) -> None:
+        """An ordinary store must first read its cache line, so outputs are prefetched too."""
+        for name in self.prefetched("apply"):
+            at.memory(name, self.geometry.apply_ahead[name]).prefetch(at.span)
+        with self.code.when(self.geometry.non_temporal.equals(0)):
+            for name in self._outputs:
+                at.memory(name, self.geometry.store_ahead[name]).prefetch(at.span)
 
     def reads(self, phase: str) -> list[str]:
         """The streams that the "reduce" or the "apply" pass reads."""

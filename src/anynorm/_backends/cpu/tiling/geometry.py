@@ -132,6 +132,7 @@ class Geometry(_Words[T]):
     dz_in_dx = Word()  # Whether backward's reduction leaves dz in dx, for the apply pass.
     reduce_ahead = WordForEach()  # How many elements of a stream ahead the reduction prefetches.
     apply_ahead = WordForEach()  # The same for the apply pass.
+    store_ahead = WordForEach()  # The same for an output of that pass.
 
     # Scratch memory: each share's own tables, and then what all shares see.
     private_bytes = Word()  # Of one share's tables.

@@ -28,6 +28,9 @@ SPLIT_GAIN = 1.1
 # 5 to 20% while they are in the cache, and saves up to half beyond it.
 PREFETCH_FROM = {"rows": 1 / 3, "columns": 1 / 2}  # Columns are kinder to hardware prefetchers.
 PREFETCH_ONE_PASS_FROM = 2 / 3  # So is a call that has no reduction.
+# In a model, other operators have pushed backward's input out of the caches, however small it is.
+# The second pass of a forward in columns gains there too, and a forward in rows does not.
+PREFETCH_IN_MODEL_VALUES = 65536
 # A non-temporal store saves reading the line that it replaces, but sends the next operator to main
 # memory. With that operator's read counted, this is where the two break even.
 NON_TEMPORAL_FROM = 0.8
@@ -89,6 +92,8 @@ class Schedule:
             prefetch_from = PREFETCH_FROM["columns"] if reduces else PREFETCH_ONE_PASS_FROM
         self.dz_in_dx = self._keeps_dz_in_dx()
         self.streaming = filled > prefetch_from
+        if is_backward or (reduces and not tiling.rows):
+            self.streaming |= plan.in_model & (plan.size >= PREFETCH_IN_MODEL_VALUES)
         # Lines of dx that have held dz are in the cache already.
         suits = where(self.dz_in_dx, False, self._suits_non_temporal())
         self.non_temporal = (filled > non_temporal_from) & suits
@@ -206,3 +211,6 @@ class Schedule:
             next_tile = where(tiling.tiles > 1, tiling.statistics * tile, outer)
             geometry.reduce_ahead[name] = reduce
             geometry.apply_ahead[name] = where(fetches_next, next_tile, apply)
+            # Outputs are a tile ahead only if a tile's lines lie far apart.
+            is_scattered = tiling.rows and tiling.geometry.scattered > 0
+            geometry.store_ahead[name] = where(is_scattered, geometry.apply_ahead[name], apply)

@@ -169,8 +169,7 @@ class Columns(Sweep):
         if is_whole and not at.span.streaming:
             return
         with nullcontext() if is_whole else self.code.when(self.streaming):
-            for name in self.prefetched("apply"):
-                at.memory(name, self.geometry.apply_ahead[name]).prefetch(at.span)
+            self.prefetch_for_apply(at)
 
     @contextmanager
     def _summing_broadcasts(self, chunk: Chunk) -> Iterator[None]:

@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from ....._plan.operands import INPUT_STREAMS, STREAMS
 from ...jit.spans import Cover, Span
 from ...jit.trace import BOOL, INDEX, Type, Value, Variable
 from ...jit.vector import Memory, halve
@@ -39,11 +38,6 @@ class Rows(Sweep):
         self._line_sums: dict[str, Variable] = {
             name: self.code.variable(0, WIDE) for name in self.key.summed
         }
-        self._outputs = [
-            name
-            for name, _, access in self.key.operands
-            if name in STREAMS and name not in INPUT_STREAMS and access == "vector"
-        ]
 
     def count(self, chunk: Chunk) -> Value:
         return chunk.runs * (chunk.inner[1] - chunk.inner[0])
@@ -190,7 +184,7 @@ class Rows(Sweep):
             spans = cover.after(self._head(line, chunk), non_temporal)
         for span in spans:
             at = Position(line, span)
-            self._prefetch(at)
+            self.prefetch_for_apply(at)
             yield at
 
     def _flush_line_sums(self, line: Line, chunk: Chunk) -> None:
@@ -198,23 +192,6 @@ class Rows(Sweep):
             copy = chunk.inner[0] // self.geometry.loop("inner").step
             self.in_copy(name, line.memory(name), copy).increase(halve(total.value, 0))
             total.value = 0
-
-    def _prefetch(self, at: Position) -> None:
-        """An ordinary store must first read its cache line, so outputs are prefetched too."""
-        for name in self.prefetched("apply"):
-            at.memory(name, self.geometry.apply_ahead[name]).prefetch(at.span)
-        with self.code.when(self.geometry.non_temporal.equals(0)):
-            for name in self._outputs:
-                ahead = self.tile.before.once(("ahead", name), partial(self._output_distance, name))
-                at.memory(name, ahead).prefetch(at.span)
-
-    def _output_distance(self, name: str) -> Value:
-        """A tile ahead if a tile's lines lie far apart, and else as near as the reduction looks."""
-        geometry = self.geometry
-        is_scattered = geometry.scattered > 0
-        return self.code.where(
-            is_scattered, geometry.apply_ahead[name], geometry.reduce_ahead[name]
-        )
 
     def _head(self, line: Line, chunk: Chunk) -> Value:
         """Only aligned stores can be non-temporal, so a line may begin with a partial span."""
