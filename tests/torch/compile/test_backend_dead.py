@@ -29,6 +29,10 @@ def then(use):
     return lambda x, r: use(x * 2, r)
 
 
+def normalized(use):
+    return lambda x, r: use(ln(x))
+
+
 def in_inference_mode(x, r):
     with torch.inference_mode():
         h = x * 2
@@ -68,6 +72,8 @@ CASES = {
     "a tensor that is read later": (then(lambda h, r: (gn(h), h * r)), []),
     "a view of an output": (then(lambda h, r: (ln(h.view(-1, 5)), h)), []),
     "a tensor with a live view": (aliased_by(lambda h, r: h[0]), []),
+    "an index into a norm's output": (normalized(lambda h: (ln(h[0]), h)), []),
+    "a norm's result with a live index": (normalized(lambda h: (h[:, 0], gn(h))), []),
     "a tensor with a detached alias": (aliased_by(lambda h, r: h.detach()), []),
     "a tensor that dropout passed on": (aliased_by(lambda h, r: F.dropout(h, 0.5, False)), []),
     "a tensor that is two operands": (then(lambda h, r: gn(h) * h.sigmoid()), []),

@@ -66,8 +66,10 @@ def _dies_at(tensor: Node, last: Node) -> bool:
 
 def _allocates(node: Any) -> bool:
     """Whether the result of `node` has memory of its own, and nothing keeps it or the operands."""
-    if node.target is operator.getitem:  # The result or the sum.
-        return _is_fused(node.args[0]) and _is_plain(node)
+    if node.target is operator.getitem:
+        # It picks the result or the sum from a pair. Of a single result, it makes a view.
+        call = node.args[0]
+        return isinstance(value(call), tuple) and _is_fused(call) and _is_plain(node)
     is_known = _is_fused(node) or (operation(node) in _ALLOCATE and not is_in_place(node))
     return is_known and _is_plain(node)
 
