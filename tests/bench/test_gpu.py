@@ -176,6 +176,14 @@ def test_a_filled_case_is_left_out_if_the_card_cannot_hold_it(card):
     assert [row["case"] for row in found["rows"][2:]] == [str(cases.filled(listed[0]))]
 
 
+def test_a_filled_case_is_validated_but_for_the_sums_over_all_of_it(monkeypatch):
+    monkeypatch.setattr(cases, "_FILLED_BYTES", 1024)
+    case = cases.parse("layer 2x8 both")
+
+    assert set(Truth(case).expected) == {"y", "dx", "dweight", "dbias"}
+    assert set(Truth(cases.filled(case)).expected) == {"y", "dx"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

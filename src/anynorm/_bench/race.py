@@ -34,11 +34,7 @@ def _run_on_gpu(
     cases: list[Case], settings: Settings, results: Results
 ) -> Iterator[tuple[float, str]]:
     names = ["anynorm", *settings.wanted_peers, "copy"]
-    if settings.checks_scaling and settings.device == "cuda":
-        # Each contender holds two sets of operands and results.
-        most_bytes = results["machine"]["gpu_memory_bytes"] / (2 * len(names))
-        larger = dict.fromkeys(filter(None, map(filled, cases)))
-        cases = cases + [case for case in larger if case.bytes_moved < most_bytes]
+    cases = gpu_cases(cases, settings, results["machine"]["gpu_memory_bytes"])
     results["allocators"] = ["default"]
     rows = results["rows"] = [new_row(case) for case in cases]
     yield 0, "starting the contenders"
@@ -46,6 +42,16 @@ def _run_on_gpu(
         for done, (case, row) in enumerate(zip(cases, rows, strict=True)):
             yield done / len(cases), str(case)
             _measure(case, row, team, settings, "default", first=True)
+
+
+def gpu_cases(listed: list[Case], settings: Settings, memory_bytes: int) -> list[Case]:
+    """The listed cases, and then those of them that the card can hold with a full batch."""
+    if not settings.checks_scaling or settings.device != "cuda":
+        return listed
+    # The peers, anynorm and the copy each hold two sets of operands and results.
+    most_bytes = memory_bytes / (2 * (len(settings.wanted_peers) + 2))
+    larger = dict.fromkeys(filter(None, map(filled, listed)))
+    return listed + [case for case in larger if case.bytes_moved < most_bytes]
 
 
 def _run_on_cpu(

@@ -51,6 +51,8 @@ class Truth:
         checked = pieces[-1:] if large or len(pieces) == 1 else [pieces[0], pieces[-1]]
         self.sample = Sample(case, checked, [])
         summed = [f"d{name}" for name in case.leaves if _axis(case, name) is None]
+        # At that size they would take minutes in all, and the listed case has checked them.
+        unchecked, summed = (summed, []) if case.size == "filled" else ([], summed)
         totals, parts = dict.fromkeys(summed, np.zeros(())), []
         for piece in pieces if summed else checked:
             results = self._evaluate(arrays, piece)
@@ -58,6 +60,8 @@ class Truth:
             if piece in checked:
                 parts.append(results)
         self.expected = _joined(case, parts) | totals
+        for name in unchecked:
+            del self.expected[name]
         terms = self.sample.of({n: arrays[n] for n in ("weight", "residual") if n in arrays})
         self._largest_term = max((float(abs(each).max()) for each in terms.values()), default=1)
         if "gate" in arrays:
