@@ -61,7 +61,7 @@ def batch_norm(
         channel_axis: The axis of the C channels.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
             `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -109,8 +109,8 @@ def instance_norm(
         eps: Added to the variance.
         channel_axis: The axis of the C channels.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
-            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `gate_activation`, `weight_offset`, `mask`, `segments`, `out`, `out_dtype`, `out_scale`,
+            `stats`, `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -158,8 +158,8 @@ def group_norm(
         eps: Added to the variance.
         channel_axis: The axis of the C channels.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
-            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `gate_activation`, `weight_offset`, `mask`, `segments`, `out`, `out_dtype`, `out_scale`,
+            `stats`, `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -195,8 +195,8 @@ def layer_norm(
         bias: Shaped as a weight may be.
         eps: Added to the variance.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
-            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `gate_activation`, `weight_offset`, `mask`, `segments`, `out`, `out_dtype`, `out_scale`,
+            `stats`, `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -226,8 +226,8 @@ def rms_norm(
             may differ from sample to sample.
         eps: Added to the mean square. None is float64's epsilon for float64, and else float32's.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
-            `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `gate_activation`, `weight_offset`, `mask`, `segments`, `out`, `out_dtype`, `out_scale`,
+            `stats`, `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -264,7 +264,7 @@ def standardize(
         center: If false, no mean is subtracted, as in RMS norm.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
             `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple.
@@ -299,7 +299,7 @@ def normalize(
         bias: Likewise.
         **options: `activation`, `negative_slope`, `residual`, `pre_add`, `gate`, `pre_gate`,
             `gate_activation`, `weight_offset`, `mask`, `out`, `out_dtype`, `out_scale`, `stats`,
-            `return_sum`, `return_stats`, `process_group`, `backend`.
+            `coefficients`, `return_sum`, `return_stats`, `process_group`, `backend`.
 
     Returns:
         The result, in the input's shape; with `return_sum` or `return_stats`, a tuple. The

@@ -205,11 +205,19 @@ class Truth:
             squares = var * count
             is_short = squares.sqrt() < self.eps
             rstd = 1 / squares.where(~is_short, 1).sqrt().where(~is_short, self.eps)
+        if "coefficients" in given:
+            counts = self.count if np.ndim(self.count) == 0 else count.reshape(kept).double()
+            stats = SimpleNamespace(count=counts, mean=mean.reshape(kept), var=var.reshape(kept))
+            center, rstd = (
+                (torch.zeros(kept).double() + each).reshape(spread)
+                for each in given["coefficients"](stats)
+            )
+            deviation = deviation + by_row(mean - center)
         x_hat = deviation * by_row(rstd)
         self.mean, self.var = (values(t).reshape(kept) for t in (mean, var))
         ratio, self._rstd, self._typical = (
             by_row(t).detach().expand(view).reshape(shape)
-            for t in (mean.abs() * rstd, rstd, average(x_hat * x_hat).sqrt())
+            for t in ((mean * rstd).abs(), rstd, average(x_hat * x_hat).sqrt())
         )
         # Float64's promise is weaker by this factor.
         self.ratio = values(ratio.nan_to_num(1, 1).clamp(min=1))

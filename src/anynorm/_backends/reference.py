@@ -96,7 +96,9 @@ def _forward(job: Job, inputs: Values) -> Values:
     if "pre_add" in inputs:
         dtype = dtype_of(formula.sum_dtype)
         s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
-    if formula.constant:
+    if "scale" in inputs:
+        mean, var = inputs["center"], np.zeros(inputs["center"].shape)
+    elif formula.constant:
         mean, var = inputs["mean"] if formula.center else np.zeros(()), inputs["var"]
     else:
         mean = _mean(s, job, mask) if formula.center else np.zeros(())
@@ -106,7 +108,7 @@ def _forward(job: Job, inputs: Values) -> Values:
             rest = _mean(centered, job, mask)
             mean, centered = mean + rest, centered - rest
         var = _mean(centered * centered, job, mask)
-    rstd, share = 1 / np.sqrt(var + scalars.eps), np.ones(())
+    rstd, share = inputs.get("scale", 1 / np.sqrt(var + scalars.eps)), np.ones(())
     if formula.is_l2:
         count = inputs.get("count", mask.sum(axis=job.axes, keepdims=True))
         length = np.sqrt(var) * np.sqrt(count)
@@ -143,7 +145,11 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
         ds = g - mean_g - x_hat * _mean(g * x_hat, job, mask) * forward["share"]
     elif "mean_gx" in inputs:
         ds = g - inputs.get("mean_g", 0) - x_hat * inputs["mean_gx"] * forward["share"]
-    ds = np.where(mask, ds * forward["rstd"], 0) + inputs.get("dsum", 0)
+    ds = ds * forward["rstd"]
+    if "dvar" in inputs:
+        count = inputs.get("count", mask.sum(axis=job.axes, keepdims=True))
+        ds = ds + (inputs["dmean"] + 2 * inputs["dvar"] * (forward["sum"] - inputs["mean"])) / count
+    ds = np.where(mask, ds, 0) + inputs.get("dsum", 0)
     terms = {
         "dresidual": dz,
         "dgate": _gate_gradient(job, inputs, "gate", dy * forward["activated"]),
@@ -152,6 +158,8 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
         "dslope": dslope,
         "sum_g": g,
         "sum_gx": g * x_hat,
+        "dcenter": -g * forward["rstd"],
+        "dscale": g * (forward["sum"] - forward["mean"]),
     }
     wanted = {name: np.where(mask, term, 0) for name, term in terms.items() if name in job.outputs}
     counts = mask | ("dsum" in inputs)  # The sum has a gradient even where the mask is false.

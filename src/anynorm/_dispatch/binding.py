@@ -21,6 +21,7 @@ from .functions import Arguments, Values
 from .guard import Guard, is_plain
 from .request import (
     OPERAND_BY_KEYWORD,
+    RELAY,
     counts_of,
     describe,
     field_of,
@@ -94,8 +95,10 @@ class Binding:
                     operands["count"] = self.routine.read("{}({})", counts_of, variable)
             elif keyword in ("num_groups", "normalized_shape") and _is_integers(value):
                 sizes[keyword] = variable, value
-            elif keyword == "momentum":
+            elif keyword in ("momentum", RELAY):
                 continue  # Each call reads and checks its own.
+            elif keyword == "coefficients" and value is not None:
+                self.routine.require("callable({})", variable)
             elif is_plain(value) or keyword == "out_dtype":
                 guard.require_value(variable, value)
             elif keyword in activations.KEYWORDS:

@@ -58,6 +58,8 @@ class Call:
         self.check_writes(arrays)
         if "out_scale" in problem.specs and self.executor.reads_on_host:
             self.routine.do("{}({}.item())", check_scale_array, arrays["out_scale"])
+        if problem.request.half == "moments":
+            return arrays | self.moments(arrays)
         if problem.frozen:
             arrays = arrays | {"mean": arrays["running_mean"], "var": arrays["running_var"]}
         update = Update(problem.running, momentum) if problem.running and momentum else None
@@ -66,7 +68,7 @@ class Call:
             arrays["checksum"] = self._checksum(arrays)
         if problem.has_out:
             self.routine.call(self.framework.mark_written, arrays["y"])
-        if problem.constant and (keep_stats or problem.request.return_stats):
+        if (problem.given or problem.frozen) and (keep_stats or problem.request.return_stats):
             arrays |= self._keep_constants(arrays)
         self.routine.mark_end_of_writes()
         return arrays
@@ -135,8 +137,10 @@ class Call:
         return problem.request.dead is not None and problem.specs[problem.request.dead] == problem.y
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
-        job = self.problem.backward(specs, wanted)  # Even with nothing wanted, it checks `specs`.
-        return self.executor.run(job, arrays) if wanted else {}
+        found: Variables = {}
+        for job in self.problem.backward_jobs(specs, wanted):
+            found |= self.executor.run(job, arrays)
+        return found
 
     def _shared_gradients(self, specs: Specs, wanted: Collection[str]) -> dict[str, str]:
         """The operands whose gradient is an array that exists anyway, with that array's name."""
@@ -168,7 +172,8 @@ class Call:
     def _kernel_copies_constants(self, keep_stats: bool) -> bool:
         """On a device, each copy would otherwise cost a launch."""
         problem = self.problem
-        needs_copies = problem.constant and (keep_stats or problem.request.return_stats)
+        is_copied = keep_stats or problem.request.return_stats
+        needs_copies = is_copied and (problem.given or problem.frozen)
         is_on_device = needs_copies and isinstance(self.executor.backend, DeviceBackend)
         return is_on_device and problem.specs["x"].size > 0
 

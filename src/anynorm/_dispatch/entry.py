@@ -8,12 +8,13 @@ from threading import get_ident
 from typing import Any
 
 from .._arrays import find_integration, pytorch
-from . import cache
+from .._symbolic.routine import Variable
+from . import cache, coefficients
 from .binding import Binding
 from .call import Call
 from .functions import FUNCTIONS, Arguments, Values, named
 from .request import read_arrays, read_request
-from .results import results
+from .results import moves_running, results
 
 # For a prepared function: it raises unless the call is the one that was prepared.
 Check = Callable[[Call], None]
@@ -79,4 +80,8 @@ def _first_call(function: str, values: Values, options: Arguments, check: Check 
         else:
             found = call.forward(binding.arrays, binding.variables.get("momentum"))
         result = results(call.problem, found, binding.variables.get("stats"), call.routine.call)
+        if options.get("coefficients") is not None:
+            given, moves = map(Variable, ("values", "options")), moves_running(call.problem)
+            run = partial(dispatch, function)
+            result = call.routine.call(coefficients.finish, run, *given, result, moves)
     return binding.run(check or function, function, result)

@@ -7,7 +7,7 @@ from .._backends.executor import Executor
 from .._plan import planner
 from .._plan.dtypes import QUANTIZED
 from .._plan.job import Job
-from .._plan.operands import OPERANDS, STATISTICS
+from .._plan.operands import COEFFICIENTS, OPERANDS, STATISTIC_GRADIENTS, STATISTICS
 from .._plan.plan import Copy, Plan
 from .._plan.problem import Problem
 from .._plan.request import finite
@@ -21,7 +21,8 @@ def explanation(function: Function, arguments: Arguments) -> str:
     binding, call = check_now(function.name, arguments)
     if call.problem.running:
         finite("momentum", arguments["momentum"])
-    job, executor, x = call.problem.forward(), call.executor, call.problem.specs["x"]
+    problem, executor, x = call.problem, call.executor, call.problem.specs["x"]
+    job = (problem if problem.request.half is None else problem.second_half()).forward()
     lines = {"backend": f"{executor.name}, on {executor.device}"}
     if x.size == 0:
         lines["kernel"] = "none: the input is empty"
@@ -30,6 +31,9 @@ def explanation(function: Function, arguments: Arguments) -> str:
     else:
         unreadable = [name for name, each in binding.descriptions.items() if not each.readable]
         copies = [f"{_label(name)}, to make it readable" for name in unreadable]
+        if problem.request.half is not None and not problem.constant:
+            first = _planned(problem.moments(), executor)
+            lines["moments"] = f"{first['schedule']}; copies: {first['copies']}; then coefficients"
         lines |= _planned(job, executor, copies)
     if communication := call.communication():
         lines["ranks"] = communication
@@ -74,8 +78,11 @@ def _backward(problem: Problem, executor: Executor) -> Iterator[str]:
     wanted = problem.differentiable
     if problem.passes_dy_to_residual:  # No kernel of the norm's is needed for that one.
         wanted = tuple(name for name in wanted if name != "residual")
-    if problem.group is None:
-        jobs: Sequence[Job] = [problem.backward(specs, wanted)]
+    if problem.request.half is not None:
+        specs |= problem.statistics_specs((*COEFFICIENTS, *STATISTIC_GRADIENTS))
+        wanted += COEFFICIENTS
+    if problem.group is None or problem.request.half is not None:
+        jobs: Sequence[Job] = problem.backward_jobs(specs, wanted)
     else:
         jobs = problem.backward_halves(specs, wanted)
     for job in jobs:

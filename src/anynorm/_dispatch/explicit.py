@@ -29,7 +29,7 @@ def moments(owner: Hashable, function: Function, args: Values, options: Argument
     if staging := find_staging(arguments["input"]):
         return staging.moments(function.name, arguments)
     request, arrays = read_for_kernels(function.name, arguments)
-    request = request._replace(is_tile=True)
+    request = request._replace(is_tile=True, half=None)
     binding = Binding(function.keywords[: len(args)], args, options, arrays, request.backend)
     with binding.tracing():
         call = binding.call(*binding.guard_arguments(request))
@@ -41,6 +41,10 @@ def moments(owner: Hashable, function: Function, args: Values, options: Argument
 def backward(owner: Hashable, function: Function, values: Values, options: Arguments) -> Grads[Any]:
     *args, grad_output, saved, grad_sum, wrt = values
     arguments = function.arguments(*args, **options)
+    if arguments.get("coefficients") is not None:
+        raise ValueError(
+            "backward cannot differentiate the function given as coefficients; autograd can"
+        )
     given = _backward_arrays(grad_output, grad_sum, saved, arguments.get("stats"))
     if staging := find_staging(arguments["input"]):
         return staging.backward(function.name, arguments, given, saved, wrt)

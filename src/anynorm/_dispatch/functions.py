@@ -39,6 +39,9 @@ Options:
     out_scale: A number, or an array of one value. In layer and RMS norm, "row" gives each row
         its own scale, and returns those in float32.
     stats: A `Stats` to use, as constants, in place of the input's own.
+    coefficients: A function from the call's `Stats` to `(center, scale)`, which take the place
+        of `mean` and `rstd`. Each is a number, or broadcasts against `stats.mean`. Autograd
+        differentiates it, and `eps` is not used.
     return_sum: Return s too.
     return_stats: Return the `Stats` too. Extra results come in the order (y, sum, stats,
         row scales).

@@ -44,6 +44,8 @@ def prepared_function(
 ) -> Callable[..., Any]:
     if find_staging(prepared["input"]):
         raise TypeError("input is a JAX array, so jax.jit takes the place of prepare")
+    if prepared.get("coefficients") is not None:
+        raise ValueError("prepare cannot take coefficients, since it would have to run them")
     binding, call = check_now(function.name, prepared)
     # Writing a pass compiles its kernels. This routine never runs.
     keep_stats = call.framework.needs_gradient(binding.examples)

@@ -10,7 +10,7 @@ from .._arrays import find_framework, find_integration, framework_of, is_traced_
 from .._arrays.protocol import AnyArray, Array, Arrays, Description
 from .._plan import activations
 from .._plan.dtypes import QUANTIZED
-from .._plan.operands import OPERANDS, argument
+from .._plan.operands import COEFFICIENTS, OPERANDS, STATISTICS, argument
 from .._plan.request import Request, finite
 from .._stats import Stats
 from .functions import FUNCTIONS, Arguments
@@ -37,6 +37,7 @@ class _SharedOptions(TypedDict, total=False):
     stats: Stats[Any] | None
     mask: AnyArray | None
     segments: AnyArray | None
+    coefficients: Callable[[Stats[Any]], tuple[Any, Any]] | None
     process_group: Any
     backend: Literal["cpu", "triton", "reference"] | None
 
@@ -61,13 +62,24 @@ class AllOptions(_SharedOptions, _ExtraResults, total=False):
 
 
 OPERAND_BY_KEYWORD = {role.keyword: name for name, role in OPERANDS.items() if role.keyword}
+# The keywords of the operands that only the second half of a call with coefficients gets.
+_OF_SECOND_HALF = {f"_{name}": name for name in (*COEFFICIENTS, *STATISTICS, "count")}
+OPERAND_BY_KEYWORD |= _OF_SECOND_HALF
 
 # The keywords for the fields of `Request` that only this package passes.
 KEEPS_OUTPUT, RECOMPUTE, IN_MODEL, DEAD = "_keeps_output", "_recompute", "_in_model", "_dead"
-_OPTIONS = AllOptions.__optional_keys__ | {KEEPS_OUTPUT, RECOMPUTE, IN_MODEL, DEAD}
+HALF = "_half"
+RELAY = "_relay"  # This one is no field, and only autograd reads it: see `coefficients.py`.
+_PRIVATE = {KEEPS_OUTPUT, RECOMPUTE, IN_MODEL, DEAD, HALF, RELAY, *_OF_SECOND_HALF}
+_OPTIONS = AllOptions.__optional_keys__ | _PRIVATE
 
 # The request's field for each argument that has another name, apart from a leading underscore.
-_FIELDS = {"use_input_stats": "training", "dim": "axes", "stats": "stats_centered"}
+_FIELDS = {
+    "use_input_stats": "training",
+    "dim": "axes",
+    "stats": "stats_centered",
+    "coefficients": "half",
+}
 
 
 def read_arrays(function: str, arguments: Arguments) -> Arrays:
@@ -95,7 +107,7 @@ def read_request(function: str, arguments: Arguments, arrays: Arrays) -> Request
         )
         if keyword == "gate_activation":  # Here it stands for a plain product.
             is_absent = False
-        if not (is_absent or is_operand(keyword, value)):
+        if not (is_absent or is_operand(keyword, value) or keyword == RELAY):
             fields[field_of(keyword)] = plain_value(keyword, value)
     if "out_dtype" in fields:
         fields["out_dtype"] = framework.dtype_name(fields["out_dtype"])
@@ -196,6 +208,17 @@ def _activation(keyword: str, value: Any) -> Any:
     return activations.trace(value, keyword) if callable(value) else _name(keyword, value)
 
 
+def _half(keyword: str, value: Any) -> Any:
+    """A call with coefficients begins with its first half."""
+    if keyword == HALF:
+        return value
+    if not callable(value):
+        raise TypeError(
+            f"coefficients={value!r} must be a function from a Stats to (center, scale)"
+        )
+    return "moments"
+
+
 def _scale(keyword: str, value: Any) -> float | str:
     return value if isinstance(value, str) else _number(keyword, value)
 
@@ -236,4 +259,5 @@ _READERS: Mapping[str, Reader] = {
     "recompute": _flag,
     "in_model": _flag,
     "dead": _name,
+    "half": _half,
 }

@@ -16,7 +16,12 @@ def at_once(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def results(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: Apply = at_once) -> Any:
-    """`y`, or the tuple `(y, sum, stats, row scales)` as far as those are asked for."""
+    """`y`, or the tuple `(y, sum, stats, row scales)` as far as those are asked for.
+
+    The first half of a call with coefficients gives its relay and its statistics instead.
+    """
+    if problem.request.half == "moments":
+        return arrays.get("relay", ()), statistics(problem, arrays, given, apply)
     found = [arrays["y"]]
     if problem.request.return_sum:
         found.append(arrays["sum"])
@@ -25,6 +30,11 @@ def results(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: Appl
     if problem.scales_rows:
         found.append(arrays["row_scale"])
     return tuple(found) if len(found) > 1 else found[0]
+
+
+def moves_running(problem: Problem) -> bool:
+    """For the first half of a call with coefficients, whether running statistics are to move."""
+    return "running_mean" in problem.specs and not problem.constant
 
 
 def statistics(problem: Problem, arrays: Mapping[str, Any], given: Any, apply: Apply) -> Any:

@@ -62,6 +62,9 @@ def _read(function: str, arguments: Arguments, arrays: Arrays) -> tuple[Request,
         raise ValueError(
             "process_group is PyTorch's; in JAX, shard the input and let jit reduce across devices"
         )
+    for keyword in ("segments", "coefficients"):
+        if arguments.get(keyword) is not None:
+            raise ValueError(f"{keyword} takes NumPy arrays and PyTorch tensors, but no JAX arrays")
     operands = {}
     for name, value in arrays.items():
         is_field = name in STATISTICS

@@ -38,6 +38,16 @@ If a statistic also covers values on other ranks, backward runs as two jobs, bot
 statistics. The first writes the parameter gradients, and `sum_g` and `sum_gx`, the local sums of g
 and g * x_hat. The second reads `mean_g` and `mean_gx`, and writes the other gradients. Without
 centring there is no `sum_g` or `mean_g`.
+
+With the operands `center` and `scale`, x_hat = (s - center) * scale, and the formula is centred and
+constant. Backward is then two jobs as well. The first writes the parameter gradients, and
+
+    dcenter = -scale * sum(g)        dscale = sum(g * (s - center))
+
+The second writes the others. If the coefficients depend on the input, it reads `mean`, the
+statistics' gradients `dmean` and `dvar`, and `count` unless the shape tells it:
+
+    ds = g * scale + (dmean + 2 * dvar * (s - mean)) / count + dsum
 """
 
 from dataclasses import dataclass, field

@@ -88,6 +88,11 @@ OPERANDS = {
     "sum_gx": Role(None, Extent.STATISTIC),
     "mean_g": Role(None, Extent.STATISTIC, _BACKWARD),
     "mean_gx": Role(None, Extent.STATISTIC, _BACKWARD),
+    # What the function `coefficients` has made of the statistics, and their gradients through it.
+    "center": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True),
+    "scale": Role(None, Extent.STATISTIC, _AFTER_MOMENTS, Saved.ALWAYS, has_gradient=True),
+    "dmean": Role(None, Extent.STATISTIC, _BACKWARD),
+    "dvar": Role(None, Extent.STATISTIC, _BACKWARD),
 }
 
 
@@ -105,7 +110,9 @@ PARAMETER_GRADIENTS = _gradients_of(PARAMETERS)
 BROADCAST = _with_extent(Extent.BROADCAST)
 BROADCAST_GRADIENTS = _gradients_of(BROADCAST)
 RUNNING = _with_extent(Extent.CHANNEL)
-PER_STATISTIC = _with_extent(Extent.STATISTIC)
+COEFFICIENTS = ("center", "scale")
+COEFFICIENT_GRADIENTS = _gradients_of(COEFFICIENTS)
+PER_STATISTIC = (*_with_extent(Extent.STATISTIC), *COEFFICIENT_GRADIENTS)
 
 # A stream is an operand that is, or may be, as large as the input.
 _LARGE = _with_extent(Extent.INPUT, Extent.BROADCAST)
@@ -121,8 +128,11 @@ STATISTICS = ("mean", "var")
 COPIED_STATISTICS = ("mean_copy", "var_copy")
 SUMS = ("sum_g", "sum_gx")
 MEANS = ("mean_g", "mean_gx")
+STATISTIC_GRADIENTS = ("dmean", "dvar")
 
 
 def argument(operand: str) -> str:
     """What an error message calls `operand`."""
+    if operand in COEFFICIENTS:
+        return f"the {operand} that coefficients returned"
     return OPERANDS[operand].keyword or f"the statistics' {operand}"

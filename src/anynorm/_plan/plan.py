@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, Literal, NamedTuple
 
 from .job import Formula, Scalars
-from .operands import PARAMETER_GRADIENTS, STATISTICS, SUMS
+from .operands import COEFFICIENT_GRADIENTS, PARAMETER_GRADIENTS, STATISTICS, SUMS
 from .spec import TensorSpec
 
 # How a kernel steps through an operand:
@@ -91,7 +91,7 @@ class KernelKey(NamedTuple):
         """The float64 outputs that have a value for each statistic."""
         written: tuple[str, ...] = () if self.formula.constant else (*STATISTICS, "count")
         if self.formula.step == "backward":
-            written = SUMS
+            written = (*SUMS, *COEFFICIENT_GRADIENTS)
         return tuple(name for name in self.names if name in written)
 
     @property

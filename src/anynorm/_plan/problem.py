@@ -11,6 +11,8 @@ from .counting import Counting
 from .dtypes import promote
 from .job import Formula, Job, Running, Scalars
 from .operands import (
+    COEFFICIENT_GRADIENTS,
+    COEFFICIENTS,
     COPIED_STATISTICS,
     DIFFERENTIABLE,
     GATES,
@@ -20,6 +22,7 @@ from .operands import (
     PARAMETER_GRADIENTS,
     PARAMETERS,
     RUNNING,
+    STATISTIC_GRADIENTS,
     STATISTICS,
     SUMS,
     Extent,
@@ -52,8 +55,10 @@ class Problem:
 
         # The statistics are given as `stats`, or frozen as running ones, or else computed.
         self.given = request.stats_centered is not None
-        self.frozen = request.training is False and not self.given
-        self.constant = self.given or self.frozen
+        # The second half of a call with coefficients has those in their place.
+        self.applies_coefficients = request.half == "apply"
+        self.frozen = request.training is False and not (self.given or self.applies_coefficients)
+        self.constant = self.given or self.frozen or self.applies_coefficients
         # Constant statistics are the same whatever other ranks or tiles hold.
         self.group = None if self.constant else request.process_group
         self.counting = self._counting()
@@ -73,11 +78,13 @@ class Problem:
             self._eps(), request.negative_slope, request.weight_offset, out_scale
         )
         self._check_options()
-        self._check_statistics()
+        if not self.applies_coefficients:  # The first half has done that.
+            self._check_statistics()
         self.y = self._output()
         self.running = self._running()
-        dtypes = [self.y.dtype, *(specs[name].dtype for name in self.differentiable)]
-        needs_float64 = "float64" in dtypes or self.scalars.eps < SMALLEST_FLOAT32_EPS
+        dtypes = [specs[name].dtype for name in self.differentiable if name not in COEFFICIENTS]
+        has_tiny_eps = request.half is None and self.scalars.eps < SMALLEST_FLOAT32_EPS
+        needs_float64 = "float64" in (self.y.dtype, *dtypes) or has_tiny_eps
         self.compute = "float64" if needs_float64 else "float32"
         self.constants: dict[str, Any] = {}  # Those of a user's activations.
         for activation in filter(None, (self.activation, self.gate_activation)):
@@ -90,6 +97,8 @@ class Problem:
         present = {*self.specs, *STATISTICS}
         if self.counting.is_array:
             present.add("count")
+        if self.request.half is not None:
+            present -= {*STATISTICS, "count"} if self.applies_coefficients else {"var"}
         needs_z = self.activation is not None or "gate" in self.specs
         rules = [Saved.ALWAYS, Saved.WITH_ACTIVATION] if needs_z else [Saved.ALWAYS]
         return tuple(n for n, role in OPERANDS.items() if n in present and role.saved in rules)
@@ -111,7 +120,9 @@ class Problem:
             fresh["sum"] = self.y.like(self.sum_dtype)
         if self.scales_rows:
             fresh["row_scale"] = dense(self.norm.stats_shape, "float32")
-        if self.frozen:
+        if self.applies_coefficients:  # Any statistics are only there to move the running ones.
+            views = _without(views, (*STATISTICS, "count"))
+        elif self.frozen:
             views |= {"mean": self.views["running_mean"], "var": self.views["running_var"]}
         elif self.counting.is_partial:
             names = (*STATISTICS, "count") if self.norm.is_l2 else STATISTICS
@@ -146,7 +157,9 @@ class Problem:
         views = self._views(specs)
         is_partial = self.counting.is_partial
         divides_by_count = self.counting.varies and not is_partial
-        if not (divides_by_count or (self.norm.is_l2 and (self.given or is_partial))):
+        if self.request.half is not None:
+            views.pop("var", None)
+        elif not (divides_by_count or (self.norm.is_l2 and (self.given or is_partial))):
             views.pop("count", None)
         if "output" in views:
             views = {n: v for n, v in views.items() if OPERANDS[n].saved != Saved.WITH_ACTIVATION}
@@ -167,6 +180,27 @@ class Problem:
             return replace(whole, views=views, outputs=tuple(fresh), fresh=fresh, whole=whole)
 
         return half(small | sums, sums, (*large, "dsum")), half(large, means, small)
+
+    def backward_jobs(self, specs: Specs, wanted: Collection[str]) -> list[Job]:
+        """`backward` as the jobs that run it: with coefficients, one on each side of those."""
+        whole = self.backward(specs, wanted)
+        if self.request.half is None:
+            return [whole] if wanted else []
+        small = [n for n in whole.outputs if n in (*PARAMETER_GRADIENTS, *COEFFICIENT_GRADIENTS)]
+        large = [name for name in whole.outputs if name not in small]
+        of_moments = ("mean", "count", *STATISTIC_GRADIENTS)
+        jobs = []
+        for outputs, dropped in (small, (*large, "dsum", *of_moments)), (large, small):
+            views, fresh = _without(whole.views, dropped), _without(whole.fresh, dropped)
+            if outputs:
+                jobs.append(replace(whole, views=views, outputs=tuple(outputs), fresh=fresh))
+        return jobs
+
+    def second_half(self) -> "Problem":
+        """For the first half of a call with coefficients, the problem that will follow it."""
+        specs = _without(self.specs, (*STATISTICS, "count")) | self.statistics_specs(COEFFICIENTS)
+        request = self.request._replace(half="apply", stats_centered=None, return_stats=False)
+        return Problem(request, specs)
 
     def statistics_specs(self, names: Collection[str]) -> dict[str, TensorSpec]:
         """The layout of the arrays that this library makes with one value for each statistic."""
@@ -198,6 +232,8 @@ class Problem:
             gate_activation=self.gate_activation and self.gate_activation.without_values(),
             is_l2=norm.is_l2,
         )
+        if "scale" in views:
+            formula = formula._replace(center=True, constant=True, is_l2=False)
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
         job = Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)
@@ -210,6 +246,8 @@ class Problem:
             other = self.specs.get("bias" if name == "weight" else "weight")
             like = other or dense(self.norm.parameter_shape, x.dtype)
             return dense(like.shape, like.dtype)
+        if name in COEFFICIENTS:
+            return self.statistics_specs([name])[name]
         spec = self.specs.get(name, x)
         if name in PARAMETERS:
             return dense(spec.shape, spec.dtype)
@@ -287,7 +325,8 @@ class Problem:
             return 2.0**-52 if self.sum_dtype == "float64" else 2.0**-23
         if eps < 0:
             raise ValueError(f"eps={eps} must not be negative")
-        if eps == 0 and self.request.function == "batch_norm" and not self.constant:
+        divides_by_batch = self.request.function == "batch_norm" and self.request.half is None
+        if eps == 0 and divides_by_batch and not self.constant:
             raise ValueError(f"eps={eps} must be positive in training")
         return eps
 
@@ -334,13 +373,21 @@ class Problem:
 
     def _running(self) -> Running | None:
         """The update of the running statistics, if this call makes one."""
-        if self.constant or "running_mean" not in self.specs:
+        counting, moves = self.counting, not self.constant and self.request.half is None
+        if self.applies_coefficients:
+            # It gets the first half's statistics and their counts, wherever those were taken.
+            counting, moves = Counting.MASK | Counting.RANKS, "count" in self.specs
+        if not moves or "running_mean" not in self.specs:
             return None
         statistics, count = math.prod(self.norm.stats_shape), self.norm.count
-        if statistics == 0 or (count == 0 and not self.counting.is_partial):
+        if statistics == 0 or (count == 0 and not counting.is_partial):
             return None
         mean, var = (_check_writable(name, self.specs[name]) for name in RUNNING)
-        return Running(statistics // mean.size, mean.size, count, mean, var, self.counting)
+        return Running(statistics // mean.size, mean.size, count, mean, var, counting)
+
+
+def _without(specs: Specs, names: Collection[str]) -> dict[str, TensorSpec]:
+    return {name: spec for name, spec in specs.items() if name not in names}
 
 
 def _check_writable(name: str, spec: TensorSpec) -> TensorSpec:

@@ -3,7 +3,7 @@
 import math
 import sys
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .programs import Program
 from .spec import Shape
@@ -33,6 +33,9 @@ class Request(NamedTuple):
     stats_centered: bool | None = None  # `centered` of the `stats` argument, if there is one.
     process_group: str | None = None  # Its name, so that nothing keeps a destroyed group alive.
     is_tile: bool = False  # The input is a part of a larger one, as `moments` assumes.
+
+    # A call with `coefficients` runs as two, with that function between them.
+    half: Literal["moments", "apply"] | None = None
 
     activation: str | Program | None = None
     negative_slope: float = 0.01

@@ -32,7 +32,9 @@ def most_kept(problem: Problem) -> dict[str, str]:
 
 def kept_input(problem: Problem) -> str:
     """A returned sum is kept in place of its terms, since the caller holds it anyway."""
-    return "sum" if problem.request.return_sum and "pre_gate" not in problem.specs else "x"
+    if "pre_gate" in problem.specs or problem.request.half is not None:
+        return "x"  # The moments that coefficients come from are taken before there is a sum.
+    return "sum" if problem.request.return_sum else "x"
 
 
 def needs_more_for_z(has_large_residual: bool, is_constant: bool, trains_weight: bool) -> bool:
@@ -50,7 +52,7 @@ def _operands_read(problem: Problem, wanted: Collection[str]) -> list[str]:
     Whatever uses the output keeps it too, as a rule.
     """
     read, request = list(problem.needed_by_backward), problem.request
-    if problem.is_gated:
+    if problem.is_gated or request.half is not None:
         return read
     is_relu = request.activation in ("relu", "leaky_relu") and "slope" not in problem.specs
     may_keep_output = request.keeps_output and is_relu and problem.scalars.slope >= 0

@@ -8,10 +8,11 @@ import torch
 
 from .._arrays.protocol import Arrays
 from .._backends import missing_backend
+from .._dispatch import coefficients
 from .._dispatch.binding import fallback_reason
 from .._dispatch.functions import FUNCTIONS, Arguments
 from .._dispatch.request import read_request
-from .._dispatch.results import results
+from .._dispatch.results import moves_running, results
 from . import checkpoints, compat, guards
 from .fallback import stock_operators
 from .meta import check_traced
@@ -57,4 +58,10 @@ def _fall_back(function: str, arguments: Arguments, arrays: Arrays) -> Any:
                     f"process_group needs the kernels, which cannot run, since {reason}"
                 )
             custom_ops.run(problem, arrays)
-    return results(problem, arrays, arguments.get("stats"))
+    found = results(problem, arrays, arguments.get("stats"))
+    if arguments.get("coefficients") is None:
+        return found
+    public = FUNCTIONS[function].public
+    return coefficients.finish(
+        lambda _, second: public(**second), (), arguments, found, moves_running(problem)
+    )

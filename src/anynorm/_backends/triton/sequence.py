@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._plan.dtypes import ITEMSIZE
 from ..._plan.job import Running
-from ..._plan.operands import MEANS, STATISTICS, SUMS
+from ..._plan.operands import COEFFICIENT_GRADIENTS, MEANS, STATISTICS, SUMS
 from ..._plan.plan import Loop, Plan
 from ..._plan.spec import round_up
 from .codegen.source import Kernel
@@ -44,7 +44,8 @@ def sequence(
     `processors` counts the device's multiprocessors.
     """
     key, compute = plan.key, plan.key.formula.compute
-    totals = (*MEANS, *SUMS, *key.parameter_gradients, *key.summed, "row_scale")
+    per_statistic = (*MEANS, *SUMS, *COEFFICIENT_GRADIENTS, "row_scale")
+    totals = (*per_statistic, *key.parameter_gradients, *key.summed)
     dtypes = dict.fromkeys((*STATISTICS, *merge.OWN), "float64")
     dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *map(sums.scratch_name, totals)), compute)
     dtypes |= {operand.name: operand.dtype for operand in key.operands}
@@ -91,12 +92,8 @@ def prepared(plan: Plan) -> Plan:
 
 def _number_statistics(plan: Plan) -> Plan:
     """Add strides for `STATISTIC`, and for the scratch arrays that have a value per statistic."""
-    formula = plan.key.formula
     # What the plan writes for each statistic is dense, and `STATISTIC` takes its strides.
-    output = "sum_gx" if formula.step == "backward" or formula.constant else "var"
-    if "row_scale" in plan.key.names:
-        output = "row_scale"
-    written = output in plan.key.names
+    written = ("row_scale",) if "row_scale" in plan.key.names else plan.key.written_statistics
     reduced = [plan.run, plan.fold]
     if plan.key.sweep == "rows":
         reduced.append(plan.lane)
@@ -104,7 +101,7 @@ def _number_statistics(plan: Plan) -> Plan:
     for loop in reversed(plan.loops):
         stride = 0
         if not any(loop is each for each in reduced):
-            stride = (loop.strides[output] or 1) if written else count
+            stride = (loop.strides[written[0]] or 1) if written else count
             count *= loop.size
         added = dict.fromkeys((STATISTIC, *STATISTICS, *MEANS), stride)
         loops.append(Loop(loop.size, added | loop.strides))

@@ -10,8 +10,10 @@ from ..._backends.raw import RawArray
 from ..._dispatch import cache
 from ..._dispatch.binding import Binding, fallback_reason
 from ..._dispatch.call import Call
+from ..._dispatch.coefficients import RELAYED
 from ..._dispatch.functions import Values
-from ..._plan.operands import IN_SUM, SUMMANDS
+from ..._dispatch.request import RELAY
+from ..._plan.operands import COEFFICIENTS, IN_SUM, STATISTIC_GRADIENTS, SUMMANDS
 from ..._plan.problem import Problem
 from ..._plan.saving import Saving
 from ..._symbolic.sizes import Sizes, substitute
@@ -19,7 +21,8 @@ from .. import compat, tensors
 from ..fallback.decomposition import Decomposition
 from ..later import LaterPass, Retained
 from ..recompute import recomputation
-from . import node
+from ..relay import left_to_first_half
+from . import moments_node, node
 
 
 def recorded_forward(binding: Binding, call: Call) -> Variables:
@@ -28,6 +31,8 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
     problem, routine = call.problem, call.routine
     # The guard makes sure that the same operands require a gradient in every call.
     wanted = tuple(name for name in problem.differentiable if binding.examples[name].requires_grad)
+    if problem.request.half == "moments":
+        return _recorded_moments(binding, call, tuple(filter(left_to_first_half, wanted)))
     saving = Saving(problem, wanted)
     recomputes = recomputation.begin(call) and saving.can_recompute
     momentum = binding.variables.get("momentum")
@@ -36,27 +41,64 @@ def recorded_forward(binding: Binding, call: Call) -> Variables:
     kept = {name: arrays[source] for name, source in saving.kept.items()}
     raw = {name: array for name, array in kept.items() if isinstance(array, RawArray)}
     retained = Retained({name: array for name, array in kept.items() if name not in raw}, raw)
+    relayed = _relayed(binding, problem)
+    own = tuple(name for name in wanted if not (relayed and left_to_first_half(name)))
+    # Compiled autograd takes every input that requires a gradient to get one from this node.
+    inputs = [
+        arrays[name] if name in own or not relayed else None for name in problem.differentiable
+    ]
+    inputs += [routine.evaluate("{}[{}]", binding.variables[RELAY], i) for i in range(len(relayed))]
     node.attach(
         routine,
-        [arrays[name] for name in problem.differentiable],
+        inputs,
         y=arrays["y"],
         total=arrays.get("sum"),
         total_has_gradient=any(name in wanted for name in IN_SUM),
         saved=tuple(retained.saved.values()),
         held=retained.held(routine),
-        backward=_Backward(call, retained, saving, wanted),
+        backward=_Backward(call, retained, saving, own, relayed),
         wrapper=recomputation.wrapper(call, arrays, retained) if recomputes else (),
     )
     return arrays
 
 
+def _recorded_moments(binding: Binding, call: Call, wanted: tuple[str, ...]) -> Variables:
+    """The same for the first half of a call with coefficients."""
+    problem, arrays = call.problem, call.forward(binding.arrays)
+    # Even if no gradient here needs the collective in backward, one on another rank may.
+    if problem.constant or not (wanted or problem.group):
+        return arrays
+    saving = Saving(problem, wanted)
+    retained = Retained({name: arrays[name] for name in saving.kept}, {})
+    backward = _Backward(call, retained, saving, wanted)
+    saved, held = list(retained.saved.values()), retained.held(call.routine)
+    inputs = [arrays[n] if n in wanted or not wanted else None for n in problem.differentiable]
+    relay = moments_node.attach(call.routine, inputs, arrays, saved, held, backward)
+    return arrays | {"relay": relay}
+
+
+def _relayed(binding: Binding, problem: Problem) -> tuple[str, ...]:
+    """What the call's backward pass is to hand to the node of a first half."""
+    if RELAY not in binding.variables:
+        return ()
+    return RELAYED if problem.request.return_sum else RELAYED[:-1]
+
+
 class _Backward(LaterPass):
     def __init__(
-        self, forward: Call, retained: Retained, saving: Saving, wanted: tuple[str, ...]
+        self,
+        forward: Call,
+        retained: Retained,
+        saving: Saving,
+        wanted: tuple[str, ...],
+        relayed: tuple[str, ...] = (),
     ) -> None:
         self.saving, self.wanted, self.saved = saving, wanted, tuple(retained.saved)
+        self.relayed = relayed
         surrogates = () if "x" in self.saved else ("x",)
-        super().__init__(forward, (*surrogates, *self.saved, "dy", "dsum"), retained)
+        is_first_half = forward.problem.request.half == "moments"
+        incoming = (*COEFFICIENTS, *STATISTIC_GRADIENTS) if is_first_half else ()
+        super().__init__(forward, (*surrogates, *self.saved, *incoming, "dy", "dsum"), retained)
         self.has_pre_gate = "pre_gate" in self.problem.specs
         self.latest: Callable[..., Any] = lambda values, options: None
 
@@ -73,7 +115,8 @@ class _Backward(LaterPass):
         return found[1]
 
     def traceable(self, held: Values) -> Any:
-        if self.problem.group is not None or compat.missing_api_reason():
+        problem = self.problem
+        if problem.group is not None or problem.request.half or compat.missing_api_reason():
             return None
         from ..operators.compiled_autograd import TraceableBackward  # It defines the operators.
 
@@ -90,7 +133,8 @@ class _Backward(LaterPass):
         sizes, dsum = given["sizes"], given["dsum"]
         if given["dy"] is None:
             # Only the sum was used. Autograd fits its gradient to each operand's shape and dtype.
-            return self._in_order({name: dsum for name in SUMMANDS if name in self.wanted})
+            shared = {name: dsum for name in SUMMANDS if name in self.wanted}
+            return self._in_order(shared, {"dsum": dsum})
 
         arrays = self.tensors(given)
         reason = fallback_reason(arrays, self.backend)
@@ -100,12 +144,12 @@ class _Backward(LaterPass):
         if reason is not None:
             for name, spec in self.raw.items():
                 arrays[name] = tensors.from_buffer(given[name], substitute(spec, sizes))
-            return self._in_order(self._fall_back(arrays, sizes, reason))
+            return self._in_order(self._fall_back(arrays, sizes, reason), arrays)
 
         with self.binding(values, arrays) as (binding, variables, specs):
             call = binding.bind(self.problem)
             gradients = call.backward(variables, specs, self.wanted, share=True)
-        return binding.run(self, f"{self.function}_backward", self._in_order(gradients))
+        return binding.run(self, f"{self.function}_backward", self._in_order(gradients, variables))
 
     def _fall_back(self, arrays: Arrays, sizes: Sizes, reason: str) -> Arrays:
         if self.problem.group is not None:
@@ -116,6 +160,7 @@ class _Backward(LaterPass):
         problem = Problem(substitute(self.problem.request, sizes), specs)
         return Decomposition(problem, arrays, wide=arrays["x"].is_cpu).gradients(self.wanted)
 
-    def _in_order(self, gradients: dict[str, Any]) -> tuple[Any, ...]:
+    def _in_order(self, gradients: dict[str, Any], arrays: dict[str, Any]) -> tuple[Any, ...]:
         """One for each argument of the autograd function, whose first is no tensor."""
-        return None, *map(gradients.get, self.problem.differentiable)
+        relayed = map(arrays.get, self.relayed)
+        return None, *map(gradients.get, self.problem.differentiable), *relayed

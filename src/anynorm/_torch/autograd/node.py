@@ -20,6 +20,7 @@ class Backward(Protocol):
     function: str  # The name of the norm.
     has_pre_gate: bool
     problem: Problem
+    saved: tuple[str, ...]  # The operands that autograd has saved.
     # The routine that `run` has used last. It returns None for values that do not fit.
     latest: Callable[[tuple[Any, ...], None], tuple[Any, ...] | None]
 
@@ -32,7 +33,7 @@ class Backward(Protocol):
 
 def attach(
     routine: Routine,
-    operands: Sequence[Variable],
+    operands: Sequence[Variable | None],
     *,
     y: Variable,
     total: Variable | None,
@@ -81,19 +82,21 @@ class _Norm(torch.autograd.Function):
         try:
             saved = ctx.saved_tensors
         except RuntimeError as error:
-            if str(error).startswith(MODIFIED):
-                error.args = (f"{error}\n{_advice(ctx.backward_pass.function)}",)
+            advise(error, ctx.backward_pass.function)
             raise
         backward_pass, values = ctx.backward_pass, (*saved, dy, dsum, *ctx.held)
         return backward_pass.latest(values, None) or backward_pass.run(values)
 
 
-def _advice(function: str) -> str:
-    """A stock module may have kept a copy of what we keep, and so have allowed the write."""
-    return (
-        f"anynorm.{function} kept that tensor. Write to a new one instead, as in h = h + norm(h). "
-        "If the stock model allowed the write, convert(model, exclude=...) leaves a norm stock."
-    )
+def advise(error: RuntimeError, function: str) -> None:
+    """A stock module may have kept a copy of what we keep, and so have allowed a write to it."""
+    if str(error).startswith(MODIFIED):
+        advice = (
+            f"anynorm.{function} kept that tensor. Write to a new one instead, as in "
+            "h = h + norm(h). If the stock model allowed the write, convert(model, exclude=...) "
+            "leaves a norm stock."
+        )
+        error.args = (f"{error}\n{advice}",)
 
 
 def _prepare_for_tracing(ctx: Any) -> None:

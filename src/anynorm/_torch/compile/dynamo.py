@@ -9,8 +9,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.traceback import get_current_meta
 
 from ..._arrays.protocol import Arrays
+from ..._dispatch import coefficients
 from ..._dispatch.functions import FUNCTIONS, Arguments, Values, named
-from ..._dispatch.request import IN_MODEL, RECOMPUTE, read_arrays, read_request
+from ..._dispatch.request import HALF, IN_MODEL, RECOMPUTE, RELAY, read_arrays, read_request
 from ..._dispatch.results import results
 from ..._plan import activations
 from ..._plan.problem import Problem
@@ -55,6 +56,8 @@ def _record(module: nn.Module | None, function: str, values: Values, options: Ar
     plain = with_plain_numbers(arguments)
     if plain is None:
         return untraced(entry.public, **arguments)
+    if callable(options.get("coefficients")):
+        return _record_halves(module, function, arguments)
     if switch.is_on(module):
         plain[RECOMPUTE] = True
     for keyword in activations.KEYWORDS:
@@ -68,17 +71,34 @@ def _record(module: nn.Module | None, function: str, values: Values, options: Ar
         plain["process_group"] = {"name": group_name(group)}
     node = norm if module is None else module_norm
     found = node(function, **plain)
-    if not options.get("return_stats"):
+    if (place := _place_of_stats(options)) is None:
         return found
-    place = _place_of_stats(options)
     mean, var, counts = found[place : place + 3]
     centered = function not in ("rms_norm", "normalize") and bool(arguments.get("center", True))
     stats = Stats(_count(arguments, mean, counts), mean, var, centered)
     return (*found[:place], stats, *found[place + 3 :])
 
 
-def _place_of_stats(options: Arguments) -> int:
-    """Among the results."""
+def _record_halves(module: nn.Module | None, function: str, arguments: Arguments) -> Any:
+    """A node for each half of a call, with the operators of its coefficients between them."""
+    given = {keyword: arguments[keyword] for keyword in arguments if keyword != COPIES_INPUT}
+    if arguments.get(COPIES_INPUT):
+        given["input"] = given["input"].clone()
+    found = _record(module, function, (), {**given, "coefficients": None, HALF: "moments"})
+    moves_running = given.get("running_mean") is not None and found[1].count is not None
+
+    def run(values: Values, options: Arguments) -> Any:
+        return _record(module, function, values, options)
+
+    return coefficients.finish(run, (), given, found, moves_running)
+
+
+def _place_of_stats(options: Arguments) -> int | None:
+    """Among the results, if they are there."""
+    if options.get(HALF) == "moments":
+        return 1
+    if not options.get("return_stats"):
+        return None
     return 2 if options.get("return_sum") else 1
 
 
@@ -115,9 +135,8 @@ def _run(function: str, plain: Arguments, lowering: Lowering | None) -> Any:
         found = _keeping_a_copy(FUNCTIONS[function].public, arguments)
     else:
         found = FUNCTIONS[function].public(**arguments)
-    if not plain.get("return_stats"):
+    if (place := _place_of_stats(plain)) is None:
         return found
-    place = _place_of_stats(plain)
     stats = found[place]
     count = stats.count
     if not isinstance(count, torch.Tensor):
@@ -188,6 +207,8 @@ def _traced(
             return _keeping_a_copy(
                 lambda **given: _traced(function, given, _as_operator, False), arguments
             )
+        if RELAY in arguments:
+            arrays["relay"] = arguments[RELAY]
         lowering(problem, arrays)
         return results(problem, arrays, arguments.get("stats"))
     except (TypeError, ValueError) as error:

@@ -33,7 +33,9 @@ _LARGEST = {"bfloat16": 2.0**30, "float32": 2.0**30, "float64": 2.0**300}
 def reason(problem: Problem, x: Tensor, needs_gradient: bool) -> str | None:
     """Why Inductor should get this norm of `x` as stock operators, or None if it should not."""
     request = problem.request
-    has_own_statistics = request.return_stats or problem.given or problem.group is not None
+    has_own_statistics = (
+        request.return_stats or request.half or problem.given or problem.group is not None
+    )
     # The shift below must be that of the values that are normalized.
     is_gated = "pre_gate" in problem.specs and problem.norm.center
     changes_input = "pre_add" in problem.specs or is_gated or request.return_sum

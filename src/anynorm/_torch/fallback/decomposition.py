@@ -13,13 +13,16 @@ from torch import Tensor
 
 from ..._arrays.protocol import Arrays
 from ..._plan.activations import Activation
-from ..._plan.operands import IN_SUM, PARAMETERS, RUNNING, STATISTICS
+from ..._plan.operands import COEFFICIENTS, IN_SUM, PARAMETERS, RUNNING, STATISTICS
 from ..._plan.problem import Problem
 from .segments import Packing
 
 
 class Decomposition:
-    """One evaluation, up to the activation's argument `z`. `wide` computes in float64."""
+    """One evaluation, up to the activation's argument `z`. `wide` computes in float64.
+
+    The first half of a call with coefficients ends at the statistics.
+    """
 
     def __init__(self, problem: Problem, arrays: Arrays, wide: bool) -> None:
         self.problem, self.norm, self.arrays = problem, problem.norm, arrays
@@ -32,24 +35,17 @@ class Decomposition:
             s = self._sum(arrays | {n: self._masked(arrays[n]) for n in IN_SUM if n in arrays})
         s = self._grouped(s)
         self.count = self._count(s) if problem.counting.varies else None
-        if problem.constant:
-            names = STATISTICS if "mean" in arrays else RUNNING
-            self.mean, self.var = (self._over_axes(arrays[name].detach()) for name in names)
-            deviation = s - self._spread(self.mean) if self.norm.center else s
-        elif self.norm.center:
-            # A rough mean is subtracted first, so that the sums below are of small numbers.
-            pivot = self._average(s.detach())
-            deviation = s - self._spread(pivot)
-            rest = self._average(deviation)
-            self.mean, deviation = pivot + rest, deviation - self._spread(rest)
-            self.var = self._average(deviation * deviation)
+        if not problem.applies_coefficients:
+            self.from_mean = self.deviation = self._take_moments(s)
+        if "scale" in arrays:
+            self.deviation, self.rstd = self._from_center(s), self._over_axes(arrays["scale"])
+        elif problem.request.half is not None:
+            return
         else:
-            deviation, self.var = s, self._average(s * s)
-            self.mean = torch.zeros_like(self.var)
-        # Without a value or an eps, rstd would be infinite, and its derivative NaN.
-        var = self.var if self.count is None else self.var.where(self.count > 0, 1)
-        self.rstd, self.share = self._rstd(var)
-        self.x_hat = z = self._masked(self._ungrouped(deviation * self._spread(self.rstd)))
+            # Without a value or an eps, rstd would be infinite, and its derivative NaN.
+            var = self.var if self.count is None else self.var.where(self.count > 0, 1)
+            self.rstd, self.share = self._rstd(var)
+        self.x_hat = z = self._masked(self._ungrouped(self.deviation * self._spread(self.rstd)))
         if "weight" in arrays:
             z = z * self._scale()
         for name in ("bias", "residual"):
@@ -58,12 +54,10 @@ class Decomposition:
         self.z = self._masked(z)
 
     def statistics(self) -> Arrays:
-        axes = self.norm.stats_axes
-        kept = tuple(slice(None) if axis in axes else 0 for axis in range(self.var.ndim))
-        sizes = stats_sizes(self.problem, self.arrays)
+        """They have a gradient only if coefficients are to be made of them."""
         found = {"mean": self.mean, "var": self.var, "count": self.count}
         return {
-            name: values.detach()[kept].expand(sizes).to(widest(values.device), copy=True)
+            name: self._as_statistic(values if self.problem.request.half else values.detach())
             for name, values in found.items()
             if values is not None
         }
@@ -84,16 +78,62 @@ class Decomposition:
         if "gate" in wanted:
             dfactor = dy * activate(problem, arrays, self.z)
             found["gate"] = self._masked(self._gate_gradient("gate", dfactor))
+        g = self._grouped(dz * self._scale() if "weight" in arrays else dz)
+        if any(name in wanted for name in COEFFICIENTS):
+            found["center"] = -self.rstd * self._total(g)
+            found["scale"] = self._total(g * self.deviation)
         if any(name in wanted for name in IN_SUM):
-            g = self._grouped(dz * self._scale() if "weight" in arrays else dz)
-            if not problem.constant:
+            if not problem.constant and problem.request.half is None:
                 x_hat = self._grouped(self.x_hat)
                 along = x_hat * self._spread(self._average(g * x_hat))
                 along = along if self.share is None else along * self.share
                 g = (g - self._spread(self._average(g)) if self.norm.center else g) - along
-            ds = self._masked(self._ungrouped(g * self._spread(self.rstd)))
+            ds = g * self._spread(self.rstd)
+            if "dvar" in arrays:
+                ds = ds + self._moments_gradient()
+            ds = self._masked(self._ungrouped(ds))
             found |= self._gradients_from_sum(ds + arrays["dsum"] if "dsum" in arrays else ds)
         return {name: self._summed_to_operand(name, found[name]) for name in wanted}
+
+    def _take_moments(self, s: Tensor) -> Tensor:
+        """Set `mean` and `var`, and give the deviations from that mean."""
+        if self.problem.constant:
+            names = STATISTICS if "mean" in self.arrays else RUNNING
+            self.mean, self.var = (self._over_axes(self.arrays[name].detach()) for name in names)
+            return s - self._spread(self.mean) if self.norm.center else s
+        if not self.norm.center:
+            self.var = self._average(s * s)
+            self.mean = torch.zeros_like(self.var)
+            return s
+        # A rough mean is subtracted first, so that the sums below are of small numbers.
+        pivot = self._average(s.detach())
+        deviation = s - self._spread(pivot)
+        rest = self._average(deviation)
+        self.mean, deviation = pivot + rest, deviation - self._spread(rest)
+        self.var = self._average(deviation * deviation)
+        return deviation
+
+    def _from_center(self, s: Tensor) -> Tensor:
+        """In float32, what rounding has taken from the center is subtracted apart."""
+        center = self.arrays["center"]
+        deviation = s - self._spread(self._over_axes(center))
+        if center.element_size() <= s.element_size():
+            return deviation
+        return deviation - self._spread(self._over_axes((center - center.to(s.dtype)).detach()))
+
+    def _moments_gradient(self) -> Tensor:
+        """The part of the gradient of s that comes through the statistics."""
+        count = self.norm.count if self.count is None else self.count.clamp(min=1)
+        dmean, dvar = (
+            self._spread(self._over_axes(self.arrays[n]) / count) for n in ("dmean", "dvar")
+        )
+        return dmean + 2 * dvar * self.from_mean
+
+    def _as_statistic(self, values: Tensor) -> Tensor:
+        """A contiguous copy in the shape and dtype of the statistics."""
+        values = values.reshape([values.shape[axis] for axis in self.norm.stats_axes])
+        values = values.expand(stats_sizes(self.problem, self.arrays))
+        return values.to(widest(values.device), copy=True, memory_format=torch.contiguous_format)
 
     def _gradients_from_sum(self, ds: Tensor) -> Arrays:
         if "pre_gate" not in self.arrays:
@@ -156,6 +196,8 @@ class Decomposition:
         return exact + (rounded - exact).detach().nan_to_num(0, math.inf, -math.inf)
 
     def _summed_to_operand(self, name: str, gradient: Tensor) -> Tensor:
+        if name in COEFFICIENTS:
+            return self._as_statistic(gradient)
         shape, _, dtype = self.problem.specs[name]
         broadcast = placed(self.problem, name, torch.empty(shape, device="meta")).shape
         if self.packing and _is_per_segment(self.problem, name):
@@ -253,7 +295,8 @@ def _run(activation: Activation | None, z: Tensor, slope: Any) -> Tensor:
 
 def update_running(problem: Problem, arrays: Arrays, momentum: Any) -> None:
     """Move the running statistics towards `mean` and `var`. The momentum may be a tensor."""
-    shape, counted = arrays["x"].shape, problem.counting.is_array
+    assert problem.running
+    shape, counted = arrays["x"].shape, problem.running.counting.is_array
     count: Any = arrays["count"] if counted else math.prod(shape[a] for a in problem.norm.axes)
     for name, statistic in zip(RUNNING, STATISTICS, strict=True):
         running, new = arrays[name], arrays[statistic]
@@ -309,6 +352,8 @@ def placed(problem: Problem, name: str, operand: Tensor) -> Tensor:
 
 
 def _at(tensor: Tensor, axes: tuple[int, ...], rank: int) -> Tensor:
+    if len(axes) == rank:  # Indexing would make an alias, which batched gradients do not support.
+        return tensor
     return tensor[tuple(slice(None) if axis in axes else None for axis in range(rank))]
 
 

@@ -31,15 +31,19 @@ def run(problem: Problem, arrays: Arrays, has_backend: bool) -> None:
     check_scale(problem, arrays)
     check_segments(arrays)
     momentum, is_stock = checked_momentum(problem), is_exporting() or not has_backend
+    # Float64 keeps the kernels' range and accuracy, but is slow or absent on other devices.
+    wide = arrays["x"].is_cpu and not is_stock
+    if problem.request.half == "moments":
+        arrays |= Decomposition(problem, arrays, wide).statistics()
+        return
     if is_stock and _has_stock_norm(problem, momentum):
         s = summed(problem, arrays)
         z = _stock_norm(problem, s, arrays, momentum)
         z = z + arrays["residual"] if "residual" in arrays else z
     else:
-        # Float64 keeps the kernels' range and accuracy, but is slow or absent on other devices.
-        formula = Decomposition(problem, arrays, wide=arrays["x"].is_cpu and not is_stock)
+        formula = Decomposition(problem, arrays, wide)
         s, z = formula.sum, formula.z
-        if problem.request.return_stats or problem.running:
+        if problem.request.return_stats or (problem.running and not problem.applies_coefficients):
             arrays |= formula.statistics()
         if problem.running:
             update_running(problem, arrays, momentum)
@@ -77,6 +81,7 @@ def _has_stock_norm(problem: Problem, momentum: Any) -> bool:
         bool(problem.norm.axes)
         and problem.norm.channel_axis != 0
         and problem.norm.segments is None
+        and not problem.applies_coefficients
         and problem.specs["x"].size > 0
         and not (problem.request.return_stats or problem.given or problem.has_mask)
         and not isinstance(momentum, Tensor)

@@ -13,7 +13,7 @@ from ..._arrays.protocol import Arrays
 from ..._dispatch.functions import Values
 from ..._dispatch.request import describe
 from ..._plan import activations
-from ..._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, STATISTICS
+from ..._plan.operands import DIFFERENTIABLE, OPERANDS, RUNNING, STATISTIC_GRADIENTS, STATISTICS
 from ..._plan.problem import Problem, Specs
 from ..._plan.programs import Program
 from ..._plan.request import Request
@@ -22,7 +22,7 @@ from ..._symbolic.sizes import Sizes, substitute
 
 # In the forward, `mean`, `var` and `count` are the given or frozen statistics, if there are any.
 FORWARD_OPERANDS = tuple(name for name, role in OPERANDS.items() if "forward" in role.read_by)
-BACKWARD_OPERANDS = (*FORWARD_OPERANDS, "dy", "dsum", "output")
+BACKWARD_OPERANDS = (*FORWARD_OPERANDS, "dy", "dsum", "output", *STATISTIC_GRADIENTS)
 
 
 def to_json(
@@ -64,7 +64,7 @@ def restore(text: str, specs: Specs) -> tuple[Request, Specs]:
     }
     if request.stats_centered is not None:
         restored |= statistics
-    elif request.training is False:
+    elif request.training is False and request.half != "apply":
         for name, spec in zip(RUNNING, (specs["mean"], specs["var"]), strict=True):
             # Backward gets forward's copies of them, which for instance norm repeat over the batch.
             restored[name] = spec if len(spec.shape) == 1 else dense(spec.shape[-1:], spec.dtype)
@@ -80,10 +80,14 @@ def wanted_names(wanted: list[bool]) -> tuple[str, ...]:
 
 
 def result_names(problem: Problem, with_statistics: bool) -> list[str]:
-    """With statistics, an empty array stands for a sum that is not asked for."""
+    """With statistics, an empty array stands for a result that the call does not have."""
     names = ["y", "sum"] if with_statistics or problem.request.return_sum else ["y"]
-    if with_statistics:
+    if with_statistics and problem.applies_coefficients:
+        names += ["no mean", "no var"]
+    elif with_statistics:
         names += [*STATISTICS, "count"] if problem.counting.is_array else STATISTICS
+    if problem.request.half == "moments":
+        return ["no y", "no sum", *names[2:]]
     return [*names, "row_scale"] if problem.scales_rows else names
 
 

@@ -73,12 +73,16 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.mark_non_differentiable(mean, var, *counts, *([] if ctx.has_dsum else [total]))
 
 
-def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
+def refuse_second_derivative() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "a compiled norm, or one with process_group, has only a plain first derivative, but "
             "create_graph=True asks for a second one"
         )
+
+
+def _differentiate(ctx: Any, dy: Tensor, dsum: Tensor, *_: Any) -> Any:
+    refuse_second_derivative()
     needs = zip(FORWARD_OPERANDS, ctx.needs_input_grad[1:], strict=False)
     sources = {name: ctx.gradient_of[name] for name, needed in needs if needed}
     found = {"dy": dy}
@@ -100,7 +104,8 @@ class Recomputed(torch.autograd.Function):
         problem = traced_problem(text, operands)
         forward = pair_for(request.process_group, problem.counting.is_array).forward
         receipt, total, mean, var, *counts = forward(text, *operands)
-        given |= {"mean": mean, "var": var}
+        if not problem.applies_coefficients:
+            given |= {"mean": mean, "var": var}
         if counts:
             given["count"] = counts[0]
         if kept_input(problem) == "sum":

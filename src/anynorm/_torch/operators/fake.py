@@ -21,15 +21,15 @@ from .arguments import (
 
 def forward(text: str, *operands: Any) -> Any:
     problem, x = traced_problem(text, operands), operands[0]
-    total = x.new_empty(0)
-    if problem.request.return_sum:
-        total = _empty(x, problem.y.like(problem.sum_dtype))
     sizes = stats_sizes(problem, present(FORWARD_OPERANDS, operands))
     y = x.new_empty((), dtype=torch.int64) if problem.request.recompute else _empty(x, problem.y)
-    found = {"y": y, "sum": total}
+    found = {"y": y}
+    if problem.request.return_sum:
+        found["sum"] = _empty(x, problem.y.like(problem.sum_dtype))
     found |= {name: x.new_empty(sizes, dtype=torch.float64) for name in (*STATISTICS, "count")}
     found["row_scale"] = x.new_empty(sizes, dtype=torch.float32)
-    return tuple(found[name] for name in result_names(problem, problem.request.return_stats))
+    names = result_names(problem, problem.request.return_stats)
+    return tuple(found[name] if name in found else x.new_empty(0) for name in names)
 
 
 def output(text: str, receipt: Tensor, *operands: Any) -> Any:

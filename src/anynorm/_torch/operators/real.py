@@ -38,8 +38,8 @@ def forward(text: str, *operands: Any) -> Any:
             x = arrays[kept_input(call.problem)]
             arrays["y"] = call.routine.call(receipts.issue, arrays["y"], arrays["checksum"], x)
         names = result_names(call.problem, call.problem.request.return_stats)
-        if "sum" in names and "sum" not in arrays:
-            arrays["sum"] = call.executor.allocate(dense((0,), call.problem.specs["x"].dtype))
+        empty = dense((0,), call.problem.specs["x"].dtype)
+        arrays |= {name: call.executor.allocate(empty) for name in names if name not in arrays}
     results = tuple(arrays[name] for name in names)
     return binding.run(text, call.problem.request.function, results)
 

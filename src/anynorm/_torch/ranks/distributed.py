@@ -16,7 +16,7 @@ from ..._backends.executor import Update
 from ..._backends.protocol import DeviceBackend
 from ..._dispatch.call import Call
 from ..._plan.job import Job
-from ..._plan.operands import MEANS, STATISTICS, SUMS
+from ..._plan.operands import MEANS, STATISTIC_GRADIENTS, STATISTICS, SUMS
 from ..._plan.problem import Specs
 from ..._plan.spec import dense
 from ..._stats import merged, pairwise_sum, stacked
@@ -53,6 +53,8 @@ class DistributedCall(Call):
         return moments | super()._normalize(arrays | moments, keep_stats, update, checksum)
 
     def _differentiate(self, arrays: Variables, specs: Specs, wanted: Collection[str]) -> Variables:
+        if self.problem.request.half is not None:
+            return self._through_coefficients(arrays, specs, wanted)
         first, second = self.problem.backward_halves(specs, wanted)
         mean_of = {s: mean for s, mean in zip(SUMS, MEANS, strict=True) if s in first.outputs}
         # Even if no gradient here needs the sums, one on another rank may.
@@ -70,6 +72,18 @@ class DistributedCall(Call):
             for row, name in enumerate(mean_of.values()):
                 found[name] = self.routine.evaluate("{}[0, {}, ...]", means, row)
         return found | self.executor.run(second, arrays | found)
+
+    def _through_coefficients(
+        self, arrays: Variables, specs: Specs, wanted: Collection[str]
+    ) -> Variables:
+        """Each rank's function has given only that rank's part of the statistics' gradients."""
+        shape, own = self.problem.norm.stats_shape, tuple(arrays[n] for n in STATISTIC_GRADIENTS)
+        ours = self.routine.call(stacked, self.framework, self.executor.device, shape, own)
+        totals = self.routine.call(pairwise_sum, self._gather(ours, "backward"))
+        for row, name in enumerate(STATISTIC_GRADIENTS):
+            arrays = arrays | {name: self.routine.evaluate("{}[0, {}, ...]", totals, row)}
+        specs = {**specs, **self.problem.statistics_specs(STATISTIC_GRADIENTS)}
+        return super()._differentiate(arrays, specs, wanted)
 
     def _merging_backend(self) -> DeviceBackend | None:
         """The back end, if it merges in one kernel what would take dozens of stock ones."""

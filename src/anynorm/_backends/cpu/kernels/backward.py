@@ -13,7 +13,7 @@ from ..jit.spans import Span, spans
 from ..jit.trace import Type, Value
 from ..tiling.costs import exponentials_in_dz
 from ..tiling.geometry import Step
-from . import formula
+from . import coefficients, formula
 from .frame import Frame, PartialSums
 from .places import Entry, Position, Total
 from .stash import Stash
@@ -29,7 +29,9 @@ def backward(sweep: Sweep) -> None:
     means = _sums_for_means(sweep) if takes_means or "sum_gx" in operands else {}
     # The gradients of crosswise parameters are summed in the apply pass, and others before it.
     applied = gradients if sweep.key.crosswise else ()
-    reduced = list(dict.fromkeys([*means.values(), *(n for n in gradients if n not in applied)]))
+    of_coefficients = coefficients.sums(sweep)
+    per_statistic = [*means.values(), *of_coefficients.values()]
+    reduced = list(dict.fromkeys([*per_statistic, *(n for n in gradients if n not in applied)]))
     applies = needs_ds or "dresidual" in operands or "dgate" in operands or bool(applied)
     is_worth_keeping = reduced and applies and exponentials_in_dz(sweep.key)
     stash = sweep.stash(sweep.compute) if is_worth_keeping else Stash()
@@ -66,6 +68,10 @@ def backward(sweep: Sweep) -> None:
         if reduced:
             sweep.finish_sums(reduced, weight_at)
         formula.publish(sweep, {f"sum_{term}": Total(name) for term, name in means.items()})
+        if of_coefficients:
+            coefficients.publish_gradients(sweep, of_coefficients)
+        if "dvar" in operands:
+            coefficients.derive_moments_gradient(sweep)
         if takes_means or "mean_gx" in operands:
             _derive_correction(sweep, means if takes_means else None)
         if applies:
@@ -129,6 +135,9 @@ def _terms(sweep: Sweep, at: Position, dz: Value, names: Sequence[str]) -> list[
         "dbias": (dz,),
         "dweight": (dz, x_hat),
     }
+    if "gd" in names or "dz_d" in names:
+        deviation = formula.summed_input(sweep, at) - at["high"]
+        terms |= {"gd": (g, deviation), "dz_d": (dz, deviation)}
     if "dslope" in names:
         terms["dslope"] = (_activation_gradient(sweep, at, "slope"),)
     return [tuple(map(at.masked, terms[name])) for name in names]
@@ -169,6 +178,9 @@ def _sum_gradient(sweep: Sweep, at: Position, dz: Value, has_means: bool) -> Val
         corrected = add_term(code.fma(centered, at["tilt"], at["shift"]), g)
     else:
         corrected = add_term(formula.summed_input(sweep, at) * at["tilt"], g)
+    if "dvar" in at:
+        ds = at.masked(code.fma(corrected, at["rstd"], coefficients.moments_gradient(sweep, at)))
+        return ds + at["dsum"] if "dsum" in at else ds
     if "dsum" in at:
         return code.fma(at.masked(corrected), at.masked(at["rstd"]), at["dsum"])
     return at.masked(corrected * at["rstd"])

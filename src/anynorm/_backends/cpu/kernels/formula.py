@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ...._plan.operands import MEANS, PARAMETERS, STATISTICS
+from ...._plan.operands import COEFFICIENTS, MEANS, PARAMETERS, STATISTIC_GRADIENTS, STATISTICS
 from ...._plan.programs import Program
 from ..jit.trace import Type, Value
 from ..jit.vector import rounded
@@ -22,7 +22,8 @@ def fetch(sweep: Sweep, statistics: bool) -> None:
     }
     given: dict[str, str | Total] = {}
     if statistics:
-        given |= {name: Total(name) for name in (*STATISTICS, "count") if name in operands}
+        wide = (*STATISTICS, "count", *COEFFICIENTS, *STATISTIC_GRADIENTS)
+        given |= {name: Total(name) for name in wide if name in operands}
         given |= {name: name for name in MEANS if name in operands}
     # The parameters have a loop of their own, because they can be loaded as vectors even where
     # several lanes share a statistic.
@@ -49,11 +50,15 @@ def derive(sweep: Sweep) -> None:
             length = l2_length(sweep, entry)
             entry["rstd"] = 1 / code.where(length < eps, eps, length)
             continue
-        entry["rstd"] = rstd = 1 / code.intrinsic("sqrt", entry[Total("var")] + eps)
+        if "scale" in sweep.frame.operands:
+            center, rstd = Total("center"), entry[Total("scale")]
+        else:
+            center, rstd = Total("mean"), 1 / code.intrinsic("sqrt", entry[Total("var")] + eps)
+        entry["rstd"] = rstd
         if sweep.formula.center:
             # The mean as a high and a low part: x - high is exact when the two are close.
-            entry["high"] = high = entry[Total("mean")].to(compute)
-            low = (high.to("float64") - entry[Total("mean")]) * rstd
+            entry["high"] = high = entry[center].to(compute)
+            low = (high.to("float64") - entry[center]) * rstd
             entry["low"] = low if compute == "float32" else code.like(0, low.type)
 
 

@@ -53,6 +53,7 @@ class Tiling(ABC):
         self.chunks = prod(self.pieces(loop) for loop in REDUCED) + (self.geometry.rest > 0)
         self.tiles = ceil_div(self.loops["tile"].size, self.statistics)
         self.sums_per_partial = 2 + (counts(key) or "dslope" in self.gradients)
+        self.sums_per_partial += "scale" in key.names and "dweight" in self.gradients
         self.lengths |= {
             "entry": self.entries,
             "partial": self.chunks * self.sums_per_partial * self.entries,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from ...._plan.operands import MEANS, SUMS
+from ...._plan.operands import MEANS
 from ...._plan.plan import Plan
 from ..codegen.arithmetic import evaluate
 from ..codegen.source import Kernel, Value
@@ -19,6 +19,7 @@ from ..tuning.choice import BackwardParts
 from ..tuning.tiling import STATISTIC, Tiling
 from . import sums
 from .builder import KernelBuilder
+from .moments import reciprocal
 
 
 class Terms(NamedTuple):
@@ -28,6 +29,7 @@ class Terms(NamedTuple):
     dz: Value
     dslope: Value | None
     g: Value
+    of_coefficients: dict[str, Value]  # The terms of `dcenter` and `dscale`, if those are wanted.
 
 
 def kernels(plan: Plan, tilings: Mapping[str, Tiling], context: Context) -> Iterator[Kernel]:
@@ -40,7 +42,7 @@ def kernels(plan: Plan, tilings: Mapping[str, Tiling], context: Context) -> Iter
         yield _apply(builder, means, gradients, is_whole=True)
         yield from sums.merge(tiling, gradients, context)
     if tiling := tilings.get("backward_sums"):
-        totals = (*(means or SUMS[first:]), *parts.early)
+        totals = (*(means or plan.key.written_statistics), *parts.early)
         yield _reduce(KernelBuilder("backward_sums", plan, tiling, context), totals)
         yield from sums.merge(tiling, totals, context)
     if tiling := tilings.get("backward_apply"):
@@ -59,12 +61,18 @@ def _terms(builder: KernelBuilder, at: Tile) -> Terms:
     weight = builder.weight(at)
     g = builder.masked(at, dz * weight).named("g") if weight else dz
     x_hat = builder.valid_only(at, x_hat)
-    return Terms(x_hat, dz, dslope and builder.valid_only(at, dslope), g)
+    of_coefficients = {}
+    if "dcenter" in builder.names:
+        of_coefficients["dcenter"] = builder.valid_only(at, -g * at["scale"])
+    if "dscale" in builder.names:
+        deviation = builder.deviation(at, builder.stored_moments(at).mean)
+        of_coefficients["dscale"] = builder.valid_only(at, g * deviation)
+    return Terms(x_hat, dz, dslope and builder.valid_only(at, dslope), g, of_coefficients)
 
 
 def _summands(terms: Terms, names: Sequence[str]) -> dict[str, Value]:
     """One tile's terms of the named sums."""
-    x_hat, dz, dslope, g = terms
+    x_hat, dz, dslope, g, of_coefficients = terms
     formulas = {
         "dweight": lambda: (dz * x_hat).named("dz_x_hat"),
         "dbias": lambda: dz,
@@ -72,7 +80,8 @@ def _summands(terms: Terms, names: Sequence[str]) -> dict[str, Value]:
         **dict.fromkeys(("mean_g", "sum_g"), lambda: g),
         **dict.fromkeys(("mean_gx", "sum_gx"), lambda: (g * x_hat).named("g_x_hat")),
     }
-    return {name: formulas[name]() for name in names if name in formulas}
+    found = {name: formulas[name]() for name in names if name in formulas}
+    return found | {name: term for name, term in of_coefficients.items() if name in names}
 
 
 def _reduce(builder: KernelBuilder, totals: Sequence[str]) -> Kernel:
@@ -151,8 +160,24 @@ def _sum_gradient(builder: KernelBuilder, at: Tile, terms: Terms, means: dict[st
             count = builder.count(at).to(mean_gx.dtype)
             mean_gx *= count.like(0).where(length < least, count)
         g = terms.x_hat.call("fma", -mean_gx, g)
-    ds = builder.masked(at, g * builder.rstd(at, moments))
+    ds = g * builder.rstd(at, moments)
+    if "dvar" in builder.names:
+        ds += _moments_gradient(builder, at)
+    ds = builder.masked(at, ds)
     return ds + at["dsum"] if "dsum" in builder.names else ds
+
+
+def _moments_gradient(builder: KernelBuilder, at: Tile) -> Value:
+    """(dmean + 2 * dvar * (s - mean)) / count.
+
+    The factor of s - mean may be beyond float32 where the result is not, so it comes as two roots.
+    """
+    compute, per_count = builder.formula.compute, reciprocal(builder.count(at))
+    tilt = at.load_as("dvar", "float64") * per_count * 2
+    root = tilt.call("abs").call("sqrt").to(compute).named("root")
+    shift = (at.load_as("dmean", "float64") * per_count).to(compute).named("shift")
+    deviation = builder.deviation(at, at.load_as("mean", "float64"))
+    return (deviation * root).call("fma", (-root).where(tilt < 0, root), shift)
 
 
 def _gradients_from_sum(builder: KernelBuilder, at: Tile, ds: Value) -> dict[str, Value]:

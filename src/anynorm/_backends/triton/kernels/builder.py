@@ -62,6 +62,9 @@ class KernelBuilder:
         return evaluate(activation.value, at[name], slope=self.scalar("slope"))[0]
 
     def stored_moments(self, at: Tile) -> Moments:
+        """Coefficients stand in for them: the center as the mean, and the scale as `var`."""
+        if "scale" in self.names:
+            return Moments(at.load_as("center", "float64"), at["scale"])
         var = at.load_as("var", "float64")
         mean = at.load_as("mean", "float64") if self.formula.center else var.like(0)
         return Moments(mean, var)
@@ -74,6 +77,8 @@ class KernelBuilder:
 
     def rstd(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """An L2 norm needs the `count`, which by default is the stored one."""
+        if "scale" in self.names:
+            return moments.var
         is_narrow = self.formula.compute == "float32"
         if not self.formula.is_l2:
             var_plus_eps = moments.var + self.scalar("eps", "float64")
@@ -94,13 +99,15 @@ class KernelBuilder:
 
     def x_hat(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """Every kernel starts from the float64 moments, so saved ones give the same bits."""
-        centered = self.input(at)
+        return self.deviation(at, moments.mean) * self.rstd(at, moments, count).named("rstd")
+
+    def deviation(self, at: Tile, mean: Value) -> Value:
+        """s - mean, if the formula is centred. `mean` is a float64."""
+        s = self.input(at)
         if self.formula.center and self.formula.compute == "float32":
-            high, low = high_and_low(moments.mean)
-            centered = centered - high.named("mean_high") - low.named("mean_low")
-        elif self.formula.center:
-            centered -= moments.mean
-        return centered * self.rstd(at, moments, count).named("rstd")
+            high, low = high_and_low(mean)
+            return s - high.named("mean_high") - low.named("mean_low")
+        return s - mean if self.formula.center else s
 
     def weight(self, at: Tile) -> Value | None:
         if "weight" not in self.names:

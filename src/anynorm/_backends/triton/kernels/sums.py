@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 
-from ...._plan.operands import MEANS, SUMS
+from ...._plan.operands import COEFFICIENT_GRADIENTS, MEANS, SUMS
 from ...._plan.plan import Loop
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Place, Sweep, Tile, all_of
@@ -125,7 +125,7 @@ def total_of(sweep: Sweep, name: str, dtype: str | None = None) -> Value:
 
 
 def _strides_of(name: str) -> str:
-    return STATISTIC if name in (*MEANS, *SUMS) else name
+    return STATISTIC if name in (*MEANS, *SUMS, *COEFFICIENT_GRADIENTS) else name
 
 
 def _grouped(

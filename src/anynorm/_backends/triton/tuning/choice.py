@@ -28,7 +28,7 @@ class BackwardParts(NamedTuple):
     def of(cls, plan: Plan) -> "BackwardParts":
         key = plan.key
         takes_means = not key.formula.constant and any("d" + name in key.names for name in IN_SUM)
-        reduces = takes_means or "sum_gx" in key.names
+        reduces = takes_means or bool(key.written_statistics)
         # Unless a weight varies along the loop summed first, the first pass can sum its gradient.
         early = key.parameter_gradients if reduces and not key.crosswise else ()
         late = tuple(name for name in (*key.parameter_gradients, *key.summed) if name not in early)

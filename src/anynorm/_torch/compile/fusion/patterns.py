@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from .... import functional
 from ...._dispatch.functions import FUNCTIONS
+from ...._dispatch.request import HALF
 from ...._plan.spec import Shape
 from .. import dynamo
 from .graph import (
@@ -44,7 +45,7 @@ def find(node: Node) -> Match | None:
     if found is None:
         return _written_out(node)
     has_more_results = any(map(found.arguments.get, ("return_sum", "return_stats")))
-    return None if has_more_results or found.has("out", "out_scale") else found
+    return None if has_more_results or found.has("out", "out_scale", HALF) else found
 
 
 def called(node: Node) -> Match | None:

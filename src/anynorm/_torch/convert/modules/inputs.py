@@ -32,7 +32,7 @@ def run_in_training(
         copies_input = stock_keeps_a_copy(module, function, x)
     if not copies_input:
         return run_function(function, args, options)
-    if "pre_gate" in options:  # The sum is then a product, from which backward cannot get `x`.
+    if "pre_gate" in options or "coefficients" in options:  # Backward then reads `x`, not the sum.
         return run_function(function, (x.clone(), *args[1:]), options)
     y, _ = run_function(function, args, options | {"return_sum": True})
     return y
