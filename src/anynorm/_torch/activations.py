@@ -37,9 +37,10 @@ _TABLE = (
     StockActivation(
         "relu", nn.ReLU, "relu", {}, ("ReluBackward0",), keeps_output=True, is_gate=True
     ),
-    StockActivation("relu6", nn.ReLU6, "relu6", {}),  # Its node is that of hardtanh.
+    StockActivation("relu6", None, "relu6", {}),  # Its node is that of hardtanh.
+    # The module `ReLU6` calls hardtanh, with bounds that a user may change.
     StockActivation(
-        "hardtanh", None, "relu6", {"min_val": -1.0, "max_val": 1.0}, ("HardtanhBackward0",)
+        "hardtanh", nn.ReLU6, "relu6", {"min_val": -1.0, "max_val": 1.0}, ("HardtanhBackward0",)
     ),
     StockActivation("silu", nn.SiLU, "silu", {}, ("SiluBackward0",), is_gate=True),
     StockActivation("hardswish", nn.Hardswish, "hardswish", {}, ("HardswishBackward0",)),

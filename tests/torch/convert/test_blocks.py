@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from functools import wraps
 
 import pytest
 import torch
@@ -95,22 +96,120 @@ def test_a_fusing_sequential_is_sliced_pickled_and_reverted_as_any_other():
     assert type(anynorm.revert(model)) is nn.Sequential
 
 
+class Conv(nn.Module):
+    """Like that of Ultralytics."""
+
+    __module__ = "ultralytics.nn.modules.conv"
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn, self.act = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()
+
+    def forward(self, x):
+        return self.act(self.bn(self.conv(x)))
+
+    def forward_fuse(self, x):
+        return self.act(self.conv(x))
+
+
 @pytest.mark.parametrize("is_known", [True, False])
 def test_the_conv_block_of_ultralytics_fuses_while_its_forward_is_the_known_one(is_known):
-    class Conv(nn.Module):
-        __module__ = "ultralytics.nn.modules.conv"
+    def other_forward(self, x):
+        return self.act(self.conv(self.bn(x)))
 
-        def __init__(self):
-            super().__init__()
-            self.conv, self.bn, self.act = nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()
-
-        def forward(self, x):
-            return self.act(self.bn(self.conv(x)))
-
-    if not is_known:
-        Conv.forward = lambda self, x: self.act(self.conv(self.bn(x)))
-    stock = shaken(Conv())
+    members = {"__module__": Conv.__module__} | ({} if is_known else {"forward": other_forward})
+    stock = shaken(type("Conv", (Conv,), members)())
     ours = converted(stock)
 
     assert_trains_as(stock, ours)
     assert ("with silu" in anynorm.report(ours)) is is_known
+
+
+def test_a_block_whose_norm_has_been_folded_is_not_reported():
+    block = anynorm.convert(Conv())
+    del block.bn
+    block.forward = block.forward_fuse
+
+    assert anynorm.report(block) == "converted: 0\nskipped: 0"
+
+
+class Folded(Stack):
+    def without_norm(self, x):
+        return self[1](x)
+
+    def extra_repr(self):
+        return "folded"
+
+
+def test_a_block_that_holds_its_own_bound_methods_is_pickled():
+    block = anynorm.convert(Folded(nn.LayerNorm(8), nn.ReLU()))
+    block.forward, block.describe = block.without_norm, block.extra_repr
+
+    loaded = pickle.loads(pickle.dumps(block))
+
+    assert torch.equal(loaded(X), X.relu())
+    assert loaded.forward.__self__ is loaded
+    assert loaded.describe() == "folded"
+
+
+@pytest.mark.parametrize("bound", ["min_val", "max_val"])
+def test_a_relu6_keeps_the_bounds_that_it_is_given(bound):
+    stock = nn.Sequential(nn.BatchNorm2d(8), nn.ReLU6())
+    ours = converted(stock)
+    assert_trains_as(stock, ours)
+    assert "with relu6" in anynorm.report(ours)
+
+    for model in (stock, ours):
+        setattr(model[1], bound, 0.5)
+
+    assert_trains_as(stock, ours)
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "method"),
+    [
+        (anynorm.nn.GroupNorm, "forward"),
+        (anynorm.nn.GroupNorm, "__call__"),
+        (nn.GroupNorm, "__call__"),
+    ],
+)
+def test_a_patch_of_the_norms_class_is_called(monkeypatch, cls, method, is_alone):
+    model = converted(nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU()))
+    model = model[0] if is_alone else model
+    expected = [2 * model(X) for _ in range(3)]
+    original = getattr(cls, method)
+
+    monkeypatch.setattr(cls, method, wraps(original)(lambda self, x: original(self, x).mul_(2)))
+
+    torch.testing.assert_close([model(X) for _ in range(3)], expected)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_an_activation_whose_call_is_patched_is_not_fused(monkeypatch, compiles):
+    stock = nn.Sequential(nn.GroupNorm(2, 8), nn.ReLU())
+    ours = converted(stock)
+    assert_trains_as(stock, ours)
+
+    monkeypatch.setattr(nn.ReLU, "__call__", lambda self, x: x.sin())
+
+    run = torch.compile(ours, backend="eager", fullgraph=True) if compiles else ours
+    torch.testing.assert_close(run(X), stock(X.double()).float())
+
+
+class GraphBreak(nn.Module):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+def test_a_block_with_a_graph_break_is_compiled_even_if_it_has_run_eagerly():
+    stock = shaken(nn.Sequential(GraphBreak(), nn.GroupNorm(2, 8), nn.SiLU()))
+    ours = converted(stock)
+    assert_trains_as(stock, ours)
+
+    compiled = torch.compile(ours, backend="anynorm")
+
+    assert_trains_as(stock, compiled)
+    assert "fused: 1\n" in anynorm.report(compiled)

@@ -192,12 +192,18 @@ class _Unpickling(nn.Module):
     __module__ = "anynorm.nn"
 
     def __init__(self, stock: type[nn.Module]) -> None:
-        # If the state holds a saved forward, unpickling looks that up before it sets the state.
-        vars(self).update(stock=stock, forward=types.MethodType(stock.forward, self))
+        vars(self)["stock"] = stock
+
+    def __getattribute__(self, name: str) -> Any:
+        """The state may hold bound methods, which unpickling looks up before it sets the state."""
+        if not name.startswith("__"):
+            method = getattr(vars(self).get("stock"), name, None)
+            if isinstance(method, types.FunctionType):
+                return types.MethodType(method, self)
+        return super().__getattribute__(name)
 
     def __setstate__(self, state: Any) -> None:
         stock = self.__class__ = vars(self).pop("stock")
-        del vars(self)["forward"]
         self.__setstate__(state)
         found = _converted_class(self)
         set_class(self, found if isinstance(found, type) else stock)

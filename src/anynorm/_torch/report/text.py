@@ -86,6 +86,8 @@ def _conversion(model: nn.Module, not_run: str) -> Sections:
         cls, where = type(module), name or "the model itself"
         if isinstance(module, nn.Sequential) and not has_own_adapter(module):
             continue  # The lines of its norms tell what is fused.
+        if _is_block_without_norm(module):
+            continue
         if stock_class(module) or cls is LayerNorm2d:
             parent = modules.get(name.rpartition(".")[0])
             converted[cls.__name__, _describe_converted(module, parent, not_run)].append(where)
@@ -93,6 +95,11 @@ def _conversion(model: nn.Module, not_run: str) -> Sections:
             why = found if isinstance(found, str) else "convert has not been called on it"
             skipped[cls.__name__, known_of(module).left_because or why].append(where)
     return {"converted": converted, "skipped": skipped}
+
+
+def _is_block_without_norm(module: nn.Module) -> bool:
+    """Its norm may be excluded, or folded into a convolution, as by Ultralytics' `fuse`."""
+    return isinstance(module, FusingBlock) and not any(map(stock_class, module.children()))
 
 
 def _compilation(notes: Notes | None) -> Sections:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ... import compat
-from ...classes import EqualToStock, Forward, core_class, set_class, stock_class
+from ...classes import EqualToStock, Forward, core_class, set_class, stock_class, unconverted
 from ...compat import (
     CALLED_BY_BOTH,
     before_replication,
@@ -46,6 +46,7 @@ class Converted(metaclass=EqualToStock):
             if stock.__call__ is not nn.Module.__call__:
                 converted._has_shortcuts = False
             converted.forward = _either(converted.forward, stock, cls._takes_kernels)
+            converted._unpatched_forward = converted.forward
 
     _takes_kernels = routing.takes_kernels
     _has_shortcuts = True  # False if the forward does what `shortcuts` is not told of.
@@ -104,9 +105,23 @@ before_replication(
 
 def runs_only_forward(module: nn.Module) -> bool:
     """Whether a call runs the forward of a converted class, with no hook, override or wrapper."""
-    cls = type(module)
-    is_wrapped = "_stock" not in vars(cls) or not getattr(cls.forward, "is_converted", False)
-    return not (is_wrapped or compat.may_have_hooks(module) or compat.overrides_call(module))
+    is_modified = compat.may_have_hooks(module) or compat.overrides_call(module)
+    return not is_modified and has_known_call(type(module))
+
+
+def has_known_call(cls: Any) -> bool:
+    """Whether `cls` has the `__call__` of `Module` and, if it is converted, our own forward.
+
+    The premises cover the stock class's forward. A patch of `type(module)` passes them by.
+    """
+    if not issubclass(cls, Converted):
+        return cls.__call__ is _UNPATCHED_CALL
+    return (
+        "_stock" in vars(cls)
+        and cls.forward is vars(cls)["_unpatched_forward"]
+        and cls.__call__ is Converted.__call__
+        and has_known_call(unconverted(cls))
+    )
 
 
 def _either(ours: Forward, stock: Any, takes_kernels: Callable[[Any, Any], bool]) -> Forward:

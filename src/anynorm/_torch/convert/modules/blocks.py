@@ -27,7 +27,7 @@ class FusingBlock(Converted):
 
 def sequence(self: Any, input: Any) -> Any:
     """`Sequential.forward`, with each norm fused with the activation that follows it."""
-    return _run_layers(list(iter(self)), input)
+    return _run_layers(list(iter(self)), input, is_dynamo_compiling())
 
 
 class Sequential(FusingBlock, nn.Sequential, stock=nn.Sequential):
@@ -39,7 +39,7 @@ class Sequential(FusingBlock, nn.Sequential, stock=nn.Sequential):
 
 def convolution_block(self: Any, x: Any) -> Any:
     """The forward of Ultralytics' `Conv`."""
-    return _run_layers([self.conv, self.bn, self.act], x)
+    return _run_layers([self.conv, self.bn, self.act], x, is_dynamo_compiling())
 
 
 def activation_after(layers: Sequence[Any], start: int) -> int | None:
@@ -52,8 +52,13 @@ def activation_after(layers: Sequence[Any], start: int) -> int | None:
     return None
 
 
-def _run_layers(layers: list[Any], x: Any) -> Any:
-    is_traced, index = is_dynamo_compiling(), 0
+def _run_layers(layers: list[Any], x: Any, is_traced: bool) -> Any:
+    """The caller tells whether Dynamo is at work.
+
+    After a graph break in a loop, Dynamo runs this frame as plain Python, but still traces those
+    below it. It must not meet a shortcut there, which passes the addresses of tensors around.
+    """
+    index = 0
     while index < len(layers):
         layer, y = layers[index], None
         index += 1
@@ -68,7 +73,7 @@ def _run_layers(layers: list[Any], x: Any) -> Any:
                 pass  # The long way has the message, or gives the call to the stock forward.
             if y is None and (place := activation_after(layers, index)) is not None:
                 count = place + 1 - index
-                y = _fused(layer, x, layers[index : index + count])
+                y = _fused(layer, x, layers[index : index + count], is_traced)
         if y is None:
             x = layer(x)
         else:
@@ -76,7 +81,7 @@ def _run_layers(layers: list[Any], x: Any) -> Any:
     return x
 
 
-def _fused(norm: Any, x: Any, followers: list[Any]) -> Any:
+def _fused(norm: Any, x: Any, followers: list[Any], is_traced: bool) -> Any:
     """The result of `norm` and its `followers`, or None if they must be called one by one."""
     *between, activation = followers
     if not ("_stock" in type(norm).__dict__ and fusing.is_unmodified(norm)):
@@ -87,7 +92,7 @@ def _fused(norm: Any, x: Any, followers: list[Any]) -> Any:
     options = fusing.activation_options(activation, per_channel=norm._fuses == "channels")
     if options is None or not all(fusing.is_no_op(layer) for layer in between):
         return None
-    if is_dynamo_compiling():
+    if is_traced:
         return _long_way(norm, x, followers, options)
     may_repeat = norm._has_shortcuts and runs_only_forward(norm)
     long_way = partial(_long_way, norm, x, followers, options)

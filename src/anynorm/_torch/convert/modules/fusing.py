@@ -17,6 +17,7 @@ from ...activations import BY_MODULE
 from ...guards import is_autocast_on
 from ..premises.reach import premises_of_code
 from . import shortcuts
+from .base import has_known_call
 
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 # The classes whose calls may be left out.
@@ -75,7 +76,12 @@ def _is_stock(module: nn.Module) -> bool:
 def is_unmodified(module: nn.Module) -> bool:
     """Whether a call of `module` runs only its class's `forward`, with no hook or override."""
     is_modified = compat.may_have_hooks(module) or "forward" in module.__dict__
-    if not is_dynamo_compiling() and (is_modified or checkpoints.repeating):
+    if is_dynamo_compiling():
+        from ..premises.in_graph import holds_now  # Dynamo really runs an import that it meets.
+
+        return not is_modified and holds_now(has_known_call, type(module))
+    is_modified = is_modified or not has_known_call(type(module))
+    if is_modified or checkpoints.repeating:
         # A hook may have come or gone between the two runs of a checkpointed region.
         return not checkpoints.takes_detour(("fusion", id(module)), is_modified, is_mode=False)
     return not is_modified

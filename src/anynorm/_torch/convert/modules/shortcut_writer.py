@@ -13,6 +13,7 @@ from ...._dispatch.functions import Arguments, Values
 from ...._symbolic.routine import Variable
 from ... import checkpoints, compat
 from ...allocation import INT64_AT
+from ...classes import unconverted
 from ...masks import blocks
 from ...records import Shortcut
 from ..premises.premises import Premises
@@ -133,6 +134,8 @@ class _Writer:
         for method in ("forward", "__call__", compat.MODULE_CALL):
             expected = routine.constant(f"its_{method.strip('_')}", getattr(cls, method))
             routine.require(f"{{}}.{method} is {{}}", own_class, expected)
+        if (stock := unconverted(cls)) is not cls:
+            routine.require("{}.__call__ is {}", stock, stock.__call__)
 
         snapshot = Snapshot(module)
         attributes, known = routine.read("{}.__dict__", variable), self._setting(snapshot)

@@ -11,7 +11,7 @@ from .premises import ABSENT, Premises, passes
 
 def hold_in_graph(premises: Premises, module: nn.Module) -> bool:
     """`premises.hold(module)`, in a form that leaves a guard on all that it reads."""
-    holds = _now(premises.bindings_hold)
+    holds = holds_now(premises.bindings_hold)
     for binding in premises.bindings:
         value = getattr(binding.owner, binding.name, ABSENT)
         # Dynamo guards what is used, but cannot compare every kind of function.
@@ -40,8 +40,9 @@ def hold_in_graph(premises: Premises, module: nn.Module) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _now(test: Callable[[], bool]) -> bool:
-    return test()
+def holds_now(test: Callable[..., bool], *arguments: Any) -> bool:
+    """`test(*arguments)`, which is neither traced nor guarded."""
+    return test(*arguments)
 
 
 @torch.compiler.assume_constant_result
