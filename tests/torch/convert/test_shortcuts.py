@@ -223,3 +223,23 @@ def test_a_shortcut_keeps_nothing_of_its_model_alive():
     gc.collect()
 
     assert not any(each() is not None for each in alive)
+
+
+def test_dynamo_traces_no_shortcut_below_a_frame_that_it_has_given_up(monkeypatch):
+    stock = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.ReLU(), nn.LayerNorm(8))
+    ours, x = converted(stock), noise(4, 8).to_sparse()  # Dynamo takes no sparse input.
+    for _ in range(3):
+        ours(x)
+    traced, frames_of_dynamo = [], torch._dynamo.convert_frame
+    compile_frame = frames_of_dynamo._compile
+
+    def noting(code, *args, **kwargs):
+        traced.append(code.co_name)
+        return compile_frame(code, *args, **kwargs)
+
+    monkeypatch.setattr(frames_of_dynamo, "_compile", noting)
+
+    y = torch.compile(ours, backend="eager")(x)
+
+    torch.testing.assert_close(y, stock.double()(x.double()).float())
+    assert traced and "routine" not in traced

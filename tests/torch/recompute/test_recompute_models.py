@@ -117,6 +117,17 @@ def test_a_converted_model_can_be_told_to_recompute_later():
     assert recomputations(ours, plain, noise(*IMAGE)) == 3
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_model_with_a_scripted_part_recomputes():
+    def model(recompute):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1)
+        stock = nn.Sequential(*layers, torch.jit.script(nn.Tanh()))
+        return anynorm.convert(stock, recompute=recompute)
+
+    assert recomputations(model(True), model(False), noise(*IMAGE)) == 1
+
+
 def test_a_lazy_norm_recomputes():
     model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.LazyBatchNorm2d(), nn.Conv2d(8, 8, 1))
     anynorm.convert(model, recompute=True)(noise(*IMAGE))

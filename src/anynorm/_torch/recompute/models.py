@@ -4,6 +4,7 @@ That block must enclose the operators after the norms, so the model itself gets 
 it. Each norm gets a flag, which is all that a compiled graph needs.
 """
 
+import inspect
 from collections.abc import Container, Iterator
 
 from torch import nn
@@ -61,7 +62,8 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    # A scripted module's class raises when it is asked for its forward.
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
 
 
 def _pickles_plainly(cls: type) -> bool:

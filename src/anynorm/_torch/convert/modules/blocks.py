@@ -56,7 +56,7 @@ def _run_layers(layers: list[Any], x: Any, is_traced: bool) -> Any:
     """The caller tells whether Dynamo is at work.
 
     After a graph break in a loop, Dynamo runs this frame as plain Python, but still traces those
-    below it. It must not meet a shortcut there, which passes the addresses of tensors around.
+    below it. A shortcut would hide the norm from it.
     """
     index = 0
     while index < len(layers):

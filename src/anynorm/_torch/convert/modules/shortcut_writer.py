@@ -115,7 +115,9 @@ class _Writer:
             self._tensors[id(call.result)] = draft.result
         result = self._tensor(y, in_guard=False)
         if (key := routine.key()) not in draft.extended:
-            draft.extended[key] = routine.function(result, "module")
+            # Where Dynamo gives a frame up, it traces those below, and would drop the tensors
+            # whose addresses the routine has taken.
+            draft.extended[key] = compat.never_compiled(routine.function(result, "module"))
         return draft.extended[key]
 
     def _require_plain_situation(self, x: Variable) -> None:
