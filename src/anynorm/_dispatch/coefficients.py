@@ -83,7 +83,9 @@ def _for_each_statistic(name: str, value: Any, like: Array) -> Array:
 def _full(like: Array, number: Any) -> Array:
     if isinstance(like, np.ndarray):
         return np.full(like.shape, number, np.float64)
-    return like.new_full(like.shape, number)
+    if hasattr(like, "new_full"):
+        return like.new_full(like.shape, number)
+    return like.__array_namespace__().full_like(like, number)
 
 
 def _detached(array: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import find_framework
-from .._arrays.protocol import Array
+from .._arrays.protocol import Array, Arrays
 from .._plan.problem import Problem
 from .._plan.spec import Shape
 from .._stats import Stats
@@ -51,13 +51,14 @@ def check_count(binding: Binding, call: Call, saved: Stats[Any] | None) -> None:
     call.counts = routine.call(_total, own, shape), routine.call(_total, count, shape)
 
 
-def compare_counts(problem: Problem, count: Array | int, mask: Array | None) -> None:
+def compare_counts(problem: Problem, count: Array | int, arrays: Arrays) -> None:
     """The same comparison at once, for a call without a routine or ranks."""
-    norm = problem.norm
-    if mask is None:
-        _compare(count, norm.count)
+    norm, mask = problem.norm, arrays.get("mask")
+    shapes = problem.views.get("mask", problem.views["x"]).shape, norm.shape, norm.axes
+    if norm.reduces_segments:
+        _compare(count, _count_in_segments(arrays["segments"], mask, *shapes))
     else:
-        _compare(count, _count_true(mask, problem.views["mask"].shape, norm.shape, norm.axes))
+        _compare(count, norm.count if mask is None else _count_true(mask, *shapes))
 
 
 def _count_true(mask: Array, mask_shape: Shape, shape: Shape, axes: Shape) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 
 from .._arrays import numpy as ndarrays
 from .._arrays.protocol import Array, Arrays, check_dtype, wrong_type
+from .._plan.norms import Norm
 from .._plan.spec import Shape, TensorSpec, dense
 
 NAME = "JAX array"
@@ -33,13 +34,13 @@ def as_operand(operand: str, value: Any) -> Array:
     """Like JAX's own functions, ours take a NumPy array or Flax's variable beside JAX's arrays."""
     if isinstance(value, np.ndarray):
         is_readable = ndarrays.describe(operand, value).readable
-        return jnp.asarray(value if is_readable else ndarrays.plain(value))
-    if not isinstance(value, jax.Array):
+        value = jnp.asarray(value if is_readable else ndarrays.plain(value))
+    elif not isinstance(value, jax.Array):
         if not hasattr(value, "__jax_array__"):
             raise wrong_type(operand, value, NAME)
         value = jnp.asarray(value)
     check_dtype(operand, value.dtype, value.dtype.name)
-    return value
+    return value.astype(jnp.int32) if value.dtype == BITS else value  # Offsets are no bits.
 
 
 def is_concrete(array: Array) -> bool:
@@ -56,6 +57,11 @@ def spec_of(array: Array) -> TensorSpec:
 def shape_as(dtype: Any, shape: Shape) -> Shape:
     """The shape of the array that holds values of `shape`."""
     return (*shape, 2) if dtype == BITS else shape
+
+
+def statistic_shape(norm: Norm) -> Shape:
+    """That of a statistic's view."""
+    return dense(norm.stats_shape, "float64").placed(norm.stats_axes, len(norm.shape)).shape
 
 
 def reshaped(array: Array, shape: Shape) -> Array:

@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._arrays import framework_of
+from .._arrays.offsets import check_offsets
 from .._arrays.protocol import Array, Arrays
-from .._dispatch import explicit
+from .._dispatch import coefficients, explicit
 from .._dispatch.functions import Arguments
 from .._dispatch.request import read_arrays, read_request
 from .._dispatch.saved_counts import compare_counts
@@ -19,22 +22,47 @@ from .._plan.request import Request
 from .._plan.spec import TensorSpec
 from .._stats import Grads, Stats
 from . import stats
-from .arrays import BITS, as_operand, is_concrete, reshaped, shape_as, spec_of, varying_like
+from .arrays import (
+    BITS,
+    as_operand,
+    is_concrete,
+    reshaped,
+    shape_as,
+    spec_of,
+    statistic_shape,
+    varying_like,
+)
 from .primitive import bind
 from .step import Result
 
 
 def reroute(function: str, arguments: Arguments, arrays: Arrays, retry: Callable[[], Any]) -> Any:
     request, arrays = _read(function, arguments, arrays)
-    results = _forward(request, arrays, _given_count(arguments))
-    if "out_scale" in arrays and is_concrete(arrays["out_scale"]):
-        check_scale_array(float(arrays["out_scale"].item()))
-    return results
+    if request.half == "moments":
+        return _with_coefficients(request, arguments, arrays)
+    return _forward(request, arrays, _given_count(arguments))
+
+
+def _with_coefficients(request: Request, arguments: Arguments, arrays: Arrays) -> Any:
+    """The function runs outside our `jit`, so it may be a new one each time, and hold tracers."""
+
+    def second_half(values: Any, second: Arguments) -> Any:
+        arrays = read_arrays(request.function, second)
+        return _forward(*_read(request.function, second, arrays), None)
+
+    found = _moments(request, arrays, _given_count(arguments))
+    options = arguments | {"return_stats": False}
+    result = coefficients.finish(second_half, (), options, ((), found), moves_running=False)
+    if not request.return_stats:
+        return result
+    results = list(result) if isinstance(result, tuple) else [result]
+    results.insert(2 if request.return_sum else 1, jax.lax.stop_gradient(found))
+    return tuple(results)
 
 
 def moments(function: str, arguments: Arguments) -> Stats[Any]:
     request, arrays = _read(function, arguments, read_arrays(function, arguments))
-    return _moments(request._replace(is_tile=True), arrays, _given_count(arguments))
+    return _moments(request._replace(is_tile=True, half=None), arrays, _given_count(arguments))
 
 
 def backward(
@@ -62,9 +90,6 @@ def _read(function: str, arguments: Arguments, arrays: Arrays) -> tuple[Request,
         raise ValueError(
             "process_group is PyTorch's; in JAX, shard the input and let jit reduce across devices"
         )
-    for keyword in ("segments", "coefficients"):
-        if arguments.get(keyword) is not None:
-            raise ValueError(f"{keyword} takes NumPy arrays and PyTorch tensors, but no JAX arrays")
     operands = {}
     for name, value in arrays.items():
         is_field = name in STATISTICS
@@ -78,7 +103,25 @@ def _read(function: str, arguments: Arguments, arrays: Arrays) -> tuple[Request,
         )
     if request.out_dtype == "float64" and not jax.config.jax_enable_x64:
         raise ValueError("out_dtype=float64 needs JAX's option jax_enable_x64")
-    return request._replace(momentum=None), operands
+    request = request._replace(momentum=None)
+    _check_values(request, operands)
+    return request, operands
+
+
+def _check_values(request: Request, arrays: Arrays) -> None:
+    """Those that are known by now. Of a tracer's offsets, the kernels refuse wrong ones."""
+    known = {
+        n: arrays[n] for n in ("out_scale", "segments") if n in arrays and is_concrete(arrays[n])
+    }
+    if not known:
+        return
+    problem = _problem(request._replace(is_tile=True), arrays)  # That checks their shapes.
+    if "out_scale" in known:
+        check_scale_array(float(known["out_scale"].item()))
+    if "segments" in known:
+        check_offsets(
+            framework_of(known["segments"], "segments"), known["segments"], problem.norm.shape[0]
+        )
 
 
 def _given_count(arguments: Arguments) -> Any:
@@ -124,6 +167,8 @@ def _forward(request: Request, arrays: Arrays, given: Stats[Any] | None) -> Any:
 @partial(jax.jit, static_argnums=0)
 def _moments(request: Request, arrays: Arrays, given: Stats[Any] | None) -> Stats[Any]:
     problem = _problem(request, arrays)
+    if request.half is not None:
+        _refuse_writes(problem)
     results = _statistics_results(problem)
     outputs = _reduce(problem, _in_views(problem, arrays), results) if results else []
     return _statistics(problem, arrays, given, results, outputs)
@@ -157,22 +202,22 @@ def _backward(
 
 
 def _saved_statistics(problem: Problem, arrays: Arrays, saved: Stats[Any]) -> Arrays:
-    """Those that backward can use: none, if their counts cannot be compared with the mask's."""
+    """Those that backward can use: none, if their counts cannot be compared with the call's own."""
     explicit.check_saved(problem, saved)
     found = {name: stats.exact(saved, name) for name in STATISTICS}
     if problem.constant:
         return found
-    if problem.counting.is_array:
-        if saved.count is not None and is_concrete(saved.count) and is_concrete(arrays["mask"]):
-            compare_counts(problem, saved.count, arrays["mask"])
-            counts = jnp.broadcast_to(saved.count, problem.norm.stats_shape)
-            is_array = isinstance(saved.count, jax.Array)
-            return found | {
-                "count": stats.exact(saved, "count") if is_array else counts.astype(float)
-            }
+    counted_by = [arrays[name] for name in ("mask", "segments") if name in arrays]
+    if not problem.counting.is_array:
+        counted_by = []
+    if saved.count is not None and all(map(is_concrete, [saved.count, *counted_by])):
+        compare_counts(problem, saved.count, arrays)
+    elif problem.counting.is_array:
         return {}
-    if saved.count is not None:
-        compare_counts(problem, saved.count, None)
+    if isinstance(saved.count, jax.Array | np.ndarray):
+        found["count"] = stats.exact(saved, "count")
+    elif problem.counting.is_array:
+        found["count"] = jnp.full(problem.norm.stats_shape, saved.count, float)
     return found
 
 
@@ -200,8 +245,7 @@ def _result(name: str, view: TensorSpec) -> Result:
 def _statistics_results(problem: Problem, dtypes: Collection[str] = ()) -> list[Result]:
     if problem.constant:
         return []
-    norm = problem.norm
-    shape = tuple(1 if axis in norm.axes else size for axis, size in enumerate(norm.shape))
+    shape = statistic_shape(problem.norm)
     return [
         Result(n, shape, dtype) for n in problem.statistics for dtype in dtypes or stats.dtypes()
     ]

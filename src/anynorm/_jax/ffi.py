@@ -22,7 +22,7 @@ SLOTS = {
     "ThreadPool_Schedule": 11,
     "ThreadPool_NumThreads": 12,
 }
-RESOURCE_EXHAUSTED = 8  # An error code.
+INVALID_ARGUMENT, RESOURCE_EXHAUSTED = 3, 8  # Codes of errors.
 METADATA_EXTENSION = 1  # The type of the extension with which XLA asks for the version.
 
 # Offsets in bytes: in the call frame, ...

@@ -7,7 +7,7 @@ is accurate in float32, since TPUs have no float64 and most GPUs little.
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -17,10 +17,11 @@ from jax.lax import stop_gradient
 from .._arrays.protocol import Array, Arrays
 from .._plan.activations import Activation
 from .._plan.dtypes import HALVES, QUANTIZED, SMALLEST_SCALE
-from .._plan.operands import IN_SUM
+from .._plan.operands import COEFFICIENTS, DIFFERENTIABLE, IN_SUM, PARAMETERS
 from .._plan.problem import Problem
 from .._plan.spec import Shape
 from .arrays import converted
+from .reductions import Reduction, SegmentReduction, Segments
 
 
 class Standardized(NamedTuple):
@@ -37,30 +38,6 @@ class Standardized(NamedTuple):
         return {"mean": pivot + rest, "var": mean_square * unit * unit}
 
 
-class Reduction:
-    """Averages over some axes, of the values where any mask is true."""
-
-    def __init__(self, shape: Shape, axes: Shape, mask: Array | None) -> None:
-        self.axes, self.mask = axes, mask
-        self.count: Any = math.prod(shape[axis] for axis in axes)
-        if mask is not None:
-            # In integers: a sum of float32 ones stops at 2^24.
-            full = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, shape))
-            self.count = full.sum(axes, jnp.int32, keepdims=True)
-
-    def masked(self, values: Array) -> Array:
-        """Unlike a product, this stops a NaN, and its gradient's too."""
-        return values if self.mask is None else jnp.where(self.mask, values, 0)
-
-    def mean(self, values: Array) -> Array:
-        count = max(self.count, 1) if self.mask is None else jnp.maximum(self.count, 1)
-        return self.masked(values).sum(self.axes, keepdims=True) / jnp.asarray(count, values.dtype)
-
-    def magnitude(self, values: Array) -> Array:
-        """About the largest one."""
-        return jnp.abs(self.masked(values)).max(self.axes, keepdims=True, initial=0)
-
-
 def standardize(
     s: Array, over: Reduction, eps: float, center: bool, is_l2: bool = False
 ) -> Standardized:
@@ -70,23 +47,24 @@ def standardize(
         # A rough mean goes first, so that the sums below are of small numbers. This one's own sum
         # is scaled down, lest it overflow.
         pivot = over.mean(stop_gradient(s) * 2.0**-16) * 2.0**16
-        rest = over.mean(s - pivot)
-        deviation = (s - pivot) - rest
+        rest = over.mean(s - over.spread(pivot))
+        deviation = (s - over.spread(pivot)) - over.spread(rest)
     # In this unit, neither the squares nor eps can overflow, and one of the two is about 1.
     least, tiny = eps if is_l2 else math.sqrt(eps), float(jnp.finfo(s.dtype).tiny)
     unit = jnp.clip(over.magnitude(stop_gradient(deviation)), max(least, tiny), 1 / tiny)
-    scaled, scaled_eps = deviation / unit, jnp.square(least / unit)
+    scaled, scaled_eps = deviation / over.spread(unit), jnp.square(least / unit)
     mean_square = over.mean(scaled * scaled)
     if is_l2:
         squares = mean_square * jnp.asarray(over.count, s.dtype)
         squares = jnp.where(squares < scaled_eps, scaled_eps, squares)
     else:
         squares = mean_square + scaled_eps
-    if over.mask is not None:
+    if not isinstance(over.count, int):
         squares = jnp.where(over.count > 0, squares, 1)  # Or its derivative could be NaN.
     if not center:
         pivot = rest = jnp.zeros_like(unit)
-    return Standardized(scaled * jax.lax.rsqrt(squares), pivot, rest, unit, mean_square)
+    x_hat = scaled * over.spread(jax.lax.rsqrt(squares))
+    return Standardized(x_hat, pivot, rest, unit, mean_square)
 
 
 def compute_dtype(problem: Problem) -> Any:
@@ -94,19 +72,38 @@ def compute_dtype(problem: Problem) -> Any:
     return jax.dtypes.canonicalize_dtype("float64" if is_reference else problem.compute)
 
 
+def _one_call_at_a_time(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """Segments lie along axis 0, so with those, the axes that `vmap` added go back to `vmap`."""
+
+    @wraps(function)
+    def mapped(problem: Problem, arrays: Arrays) -> Arrays:
+        if "segments" not in arrays or arrays["x"].ndim == len(problem.norm.shape):
+            return function(problem, arrays)
+        (size,) = jnp.broadcast_shapes(*(array.shape[:1] for array in arrays.values()))
+        shared = {name: array[0] for name, array in arrays.items() if len(array) != size}
+        varying = {name: array for name, array in arrays.items() if name not in shared}
+        return jax.vmap(lambda own: mapped(problem, own | shared))(varying)
+
+    return mapped
+
+
+@_one_call_at_a_time
 def forward(problem: Problem, arrays: Arrays) -> Arrays:
     """Every output of the forward pass, not yet rounded to its dtype."""
     norm, scalars, dtype = problem.norm, problem.scalars, compute_dtype(problem)
-    wide = {name: arrays[name].astype(dtype) for name in problem.differentiable if name in arrays}
-    wide |= {name: arrays[name].astype(dtype) for name in ("weight", "bias") if name in arrays}
-    axes = tuple(axis - len(norm.shape) for axis in norm.axes)
-    over = Reduction(arrays["x"].shape, axes, arrays.get("mask"))
+    wide = {name: arrays[name].astype(dtype) for name in DIFFERENTIABLE if name in arrays}
+    over = _reduction(problem, arrays)
+    if "segments" in arrays:
+        segments = Segments(arrays["segments"], norm.shape[0])
+        wide |= {name: segments.spread(wide[name]) for name in PARAMETERS if name in wide}
 
     found = {"sum": _sum(problem, wide), "count": jnp.asarray(over.count)}
-    # Masking the sum's terms too keeps a NaN in the padding out of their gradients.
-    s = over.masked(_sum(problem, {n: over.masked(wide[n]) for n in IN_SUM if n in wide}))
-    if problem.constant:
-        z = _with_given_statistics(problem, s, arrays)
+    s = _masked_sum(problem, wide, over)
+    if problem.applies_coefficients:
+        center, scale = (over.spread(arrays[name]) for name in COEFFICIENTS)
+        z = ((s - center) * scale).astype(dtype)
+    elif problem.constant:
+        z = _with_given_statistics(problem, s, arrays, over)
     else:
         standardized = standardize(s, over, scalars.eps, norm.center, norm.is_l2)
         z = standardized.x_hat
@@ -122,8 +119,39 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
         y = y * activate(problem.gate_activation, over.masked(wide["gate"]), scalars.slope)
     found["y"] = over.masked(y)
     if problem.y.dtype in QUANTIZED:
-        found |= _quantized(problem, arrays, found["y"], axes)
+        found |= _quantized(problem, arrays, found["y"], over.axes)
     return found
+
+
+@_one_call_at_a_time
+def statistics_tangents(problem: Problem, arrays: Arrays) -> Arrays:
+    """Those of the mean and the variance. `arrays` has the mean, and tangents such as `dx`.
+
+    Transposed, this reduces nothing, and so is one pass.
+    """
+    over, dtype = _reduction(problem, arrays), arrays["mean"].dtype
+    wide = {name: arrays[name].astype(compute_dtype(problem)) for name in IN_SUM if name in arrays}
+    changes = {n: arrays["d" + n].astype(wide[n].dtype) for n in wide if "d" + n in arrays}
+    s, ds = jax.jvp(
+        lambda changing: _masked_sum(problem, wide | changing, over).astype(dtype),
+        ({name: wide[name] for name in changes},),
+        (changes,),
+    )
+    found = {"var": 2 * over.plain_mean((s - over.spread(arrays["mean"])) * ds)}
+    return found | {"mean": over.plain_mean(ds)} if problem.norm.center else found
+
+
+def _reduction(problem: Problem, arrays: Arrays) -> Reduction:
+    norm, shape, mask = problem.norm, arrays["x"].shape, arrays.get("mask")
+    axes = tuple(axis - len(norm.shape) for axis in norm.axes)
+    if norm.reduces_segments:
+        return SegmentReduction(shape, axes[1:], mask, Segments(arrays["segments"], shape[0]))
+    return Reduction(shape, axes, mask)
+
+
+def _masked_sum(problem: Problem, wide: Arrays, over: Reduction) -> Array:
+    """Masking the terms too keeps a NaN in the padding out of their gradients."""
+    return over.masked(_sum(problem, {n: over.masked(wide[n]) for n in IN_SUM if n in wide}))
 
 
 def activate(activation: Activation | None, z: Array, slope: Any) -> Array:
@@ -173,7 +201,7 @@ def _sum(problem: Problem, wide: Arrays) -> Array:
     return s + jnp.where(jnp.isnan(error), 0, error)
 
 
-def _with_given_statistics(problem: Problem, s: Array, arrays: Arrays) -> Array:
+def _with_given_statistics(problem: Problem, s: Array, arrays: Arrays, over: Reduction) -> Array:
     """x_hat. As in the kernels, the mean is applied as a high and a low part."""
     eps = problem.scalars.eps
     with jax.enable_x64(True):
@@ -187,6 +215,7 @@ def _with_given_statistics(problem: Problem, s: Array, arrays: Arrays) -> Array:
         high = jax.lax.optimization_barrier(mean.astype(s.dtype))
         low = jax.lax.optimization_barrier((mean - high.astype(mean.dtype)).astype(s.dtype))
         rstd = rstd.astype(s.dtype)
+    high, low, rstd = map(over.spread, (high, low, rstd))
     return ((s - high) - low if problem.norm.center else s) * rstd
 
 

@@ -19,7 +19,8 @@ from .stats import merge as merge
 
 def explanation(function: str, arguments: Arguments) -> str:
     problem = checked_problem(function, arguments)
-    job, lines = problem.forward(), {"backend": "cpu, through XLA; elsewhere the formula"}
+    job = (problem if problem.request.half is None else problem.second_half()).forward()
+    lines = {"backend": "cpu, through XLA; elsewhere the formula"}
     if 0 in job.shape:
         lines["kernel"] = "none: the input is empty"
     elif problem.request.backend == "reference":

@@ -17,12 +17,21 @@ from .._backends.cpu.jit.compile import compile_function, host, load_object, onc
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Value
 from .._backends.cpu.runtime import launcher
 from .._backends.cpu.runtime.builtin import at
+from .._backends.cpu.runtime.segments import NO_MEMORY, WRONG_OFFSETS
 from .._backends.cpu.store import compiled
 from .._backends.cpu.tiling.schedule import SHARE_VALUES
+from .._backends.cpu.tiling.segments import key_of_one_segment
 from .._plan.plan import KernelKey, Plan
 from . import ffi, threads
 
-_NO_SCRATCH = ctypes.create_string_buffer(b"anynorm could not allocate a kernel's scratch memory")
+# By what a launcher returns: XLA's code for the error, and its message.
+_ERRORS = {
+    NO_MEMORY: (ffi.RESOURCE_EXHAUSTED, b"anynorm could not allocate a kernel's scratch memory"),
+    WRONG_OFFSETS: (
+        ffi.INVALID_ARGUMENT,
+        b"anynorm: segments must run from 0 to the input's number of rows, and never fall",
+    ),
+}
 
 
 def words(plan: Plan) -> np.ndarray:
@@ -60,7 +69,7 @@ def _trace(key: KernelKey, outputs: tuple[str, ...], word_count: int) -> str:
 
     given = ffi.pointer(ffi.pointer(ffi.pointer(frame, ffi.ATTRIBUTES), 0), ffi.ARRAY_DATA)
     head = [load(given.advance(index, 8), INDEX) for index in range(word_count)]
-    head[launcher.KERNEL] = at(code, compiled.kernel(key).address)
+    head[launcher.KERNEL] = at(code, compiled.kernel(key_of_one_segment(key)).address)
     head[launcher.DRIVER] = at(code, compiled.driver())
     head[launcher.PARALLEL] = at(code, threads.parallel())
     head[launcher.TEAM] = code.min(head[launcher.TEAM], threads.enter(frame))
@@ -78,10 +87,10 @@ def _trace(key: KernelKey, outputs: tuple[str, ...], word_count: int) -> str:
     instruction_set.set_float_mode(code.constant(INDEX, instruction_set.default_float_mode))
     failed = code.call(INDEX, at(code, compiled.launcher(key)), launch)
     instruction_set.set_float_mode(mode)
-    with code.when(failed > 0):
-        message = at(code, ctypes.addressof(_NO_SCRATCH))
-        kind = code.constant(INDEX, ffi.RESOURCE_EXHAUSTED)
-        code.do(f"ret {ffi.call(frame, 'Error_Create', message, kind)}")
+    for status, (kind, message) in _ERRORS.items():
+        with code.when(failed.equals(status)):
+            text = at(code, ctypes.cast(ctypes.c_char_p(message), ctypes.c_void_p).value or 0)
+            code.do(f"ret {ffi.call(frame, 'Error_Create', text, code.constant(INDEX, kind))}")
     return code.finish(at(code, 0))
 
 

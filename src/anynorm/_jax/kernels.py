@@ -41,7 +41,7 @@ def run(job: Job, arrays: Arrays, as_bits: Collection[str] = ()) -> Arrays:
 
 
 def _run_planned(job: Job, arrays: Arrays, as_bits: Collection[str]) -> Arrays:
-    plan = planner.plan(job, SUMS)
+    plan = replace(planner.plan(job, SUMS), in_model=True)
     stand_ins = {copy.name: copy.spec for copy in plan.copies}
     specs = job.views | stand_ins
     outputs = tuple(name for name in plan.key.arrays if name in job.outputs)

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from .._arrays.protocol import Array, Arrays
@@ -21,8 +21,8 @@ from .._backends import why_no_cpu_kernels
 from .._plan.dtypes import QUANTIZED
 from .._plan.operands import IN_SUM
 from .._plan.problem import Problem
-from . import ffi
-from .arrays import BITS, shape_as
+from . import ffi, formula
+from .arrays import BITS, shape_as, statistic_shape
 from .step import Result, Step, linear
 
 _primitive = Primitive("anynorm")
@@ -65,12 +65,13 @@ def _result_types(*operands: Any, step: Step) -> list[Any]:
 def _lower(context: Any, *operands: Any, step: Step, on_cpu: bool) -> Any:
     compute = step.by_kernels if _takes_kernels(context, step, on_cpu) else step.by_formula
     with jax.enable_x64(True):
-        return mlir.lower_fun(compute)(context, *operands)
+        traced = jax.make_jaxpr(compute)(*context.avals_in)
+    return mlir.lower_fun(jaxpr_as_fun(traced))(context, *operands)
 
 
 def _takes_kernels(context: Any, step: Step, on_cpu: bool) -> bool:
     backend = step.problem.request.backend
-    if backend == "reference" or step.kind == "tangent":
+    if backend == "reference" or not step.has_kernels:
         return False
     reason = why_no_kernels() if on_cpu else "the program is not for the CPU"
     if backend == "cpu":
@@ -106,14 +107,31 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, step: Step) -> A
         for name, tangent in zip(step.operands, tangents, strict=True)
         if type(tangent) is not ad.Zero and name in (*step.problem.differentiable, *linear(arrays))
     }
-    if step.kind == "forward" and changes:
+    # Statistics are constants, except to the function that makes coefficients of them.
+    is_constant = step.kind == "moments" and step.problem.request.half is None
+    if is_constant or not changes:
+        outputs, found = _primitive.bind(*operands, step=step), dict[str, Array]()
+    elif step.kind == "forward":
         outputs, found = _forward_with_tangents(step, arrays, changes)
+    elif step.kind == "moments":
+        outputs, found = _moments_with_tangents(step, arrays, changes)
     else:
-        outputs, found = _primitive.bind(*operands, step=step), {}
-        if step.kind != "moments" and changes:
-            found = _tangents_by_formula(step, arrays, changes)
-    zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
-    return outputs, [found.get(r.name, zero) for r, zero in zip(step.results, zeros, strict=True)]
+        outputs = _primitive.bind(*operands, step=step)
+        found = _tangents_by_formula(step, arrays, changes)
+
+    def tangent_of(result: Result, output: Array) -> Any:
+        if result.name in found and result.dtype != BITS:
+            return found[result.name]
+        return ad.Zero(jax.typeof(output).to_tangent_aval())
+
+    return outputs, list(map(tangent_of, step.results, outputs))
+
+
+def _moments_with_tangents(step: Step, arrays: Arrays, changes: Arrays) -> tuple[Any, Arrays]:
+    outputs = _primitive.bind(*arrays.values(), step=step)
+    mean = outputs[[result.name for result in step.results].index("mean")]
+    given = arrays | {"mean": mean} | {"d" + name: change for name, change in changes.items()}
+    return outputs, formula.statistics_tangents(step.problem, given)
 
 
 def _tangents_by_formula(step: Step, arrays: Arrays, changes: Arrays) -> Arrays:
@@ -132,8 +150,7 @@ def _forward_with_tangents(step: Step, arrays: Arrays, changes: Arrays) -> tuple
             f"{problem.request.function}: out_dtype={y.dtype} has no gradient, so its operands "
             "need jax.lax.stop_gradient"
         )
-    reduced = [axis - len(problem.norm.shape) + len(y.shape) for axis in problem.norm.axes]
-    shape = tuple(1 if axis in reduced else size for axis, size in enumerate(y.shape))
+    shape = y.shape[: len(y.shape) - len(problem.norm.shape)] + statistic_shape(problem.norm)
     saved = [] if problem.constant else [Result(name, shape, BITS) for name in problem.statistics]
     results = list(dict.fromkeys([*step.results, *saved]))
     outputs = dict(zip(results, bind(problem, "forward", arrays, results), strict=True))

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._arrays.protocol import Array, Arrays
 from .._plan.job import Job
-from .._plan.operands import OPERANDS, PER_STATISTIC, Extent
+from .._plan.operands import COEFFICIENT_GRADIENTS, OPERANDS, PER_STATISTIC, Extent
 from .._plan.problem import Problem
 from .._plan.spec import Shape, TensorSpec, dense
 from . import formula, kernels
@@ -51,33 +51,46 @@ class Step:
             found = formula.forward(self.problem, arrays)
         return self._in_order(found, arrays["x"])
 
+    @property
+    def has_kernels(self) -> bool:
+        """Segments must lie along a job's first axis, where `vmap` puts its own."""
+        is_mapped = len(self.results[0].shape) > len(self.problem.norm.shape)
+        return self.kind != "tangent" and not (is_mapped and "segments" in self.operands)
+
     def by_kernels(self, *operands: Array) -> list[Array]:
-        arrays = dict(zip(self.operands, operands, strict=True))
-        job = self._job(arrays)
+        arrays, shape = dict(zip(self.operands, operands, strict=True)), self.problem.norm.shape
         shapes = [spec_of(array).shape for array in operands] + [r.shape for r in self.results]
-        batch = jnp.broadcast_shapes(*(each[: len(each) - len(job.shape)] for each in shapes))
+        batch = jnp.broadcast_shapes(*(each[: len(each) - len(shape)] for each in shapes))
         for name, array in arrays.items():
             if OPERANDS[name].extent is Extent.INPUT:
-                arrays[name] = jnp.broadcast_to(array, batch + job.shape)
+                arrays[name] = jnp.broadcast_to(array, batch + shape)
             elif name == "count" and array.dtype != BITS:
                 arrays[name] = converted(array, "float64")
         specs = {name: spec_of(array) for name, array in arrays.items()}
-        for name, shape, dtype in self.results:
-            specs[name] = dense(shape, job.views[name].dtype if name in PER_STATISTIC else dtype)
+        specs |= {
+            r.name: dense(r.shape, r.dtype) for r in self.results if r.name not in PER_STATISTIC
+        }
         as_bits = [name for name, _, dtype in self.results if dtype == BITS]
-        found = kernels.run(_with_batch(job, batch, specs), arrays, as_bits)
+        found: Arrays = {}
+        for job in self._jobs():
+            found |= kernels.run(_with_batch(job, batch, specs), arrays, as_bits)
+        for name, wanted, _ in self.results:
+            if name in COEFFICIENT_GRADIENTS:  # The calls under a `vmap` may share a coefficient.
+                shared = [axis for axis, size in enumerate(batch) if wanted[axis] != size]
+                found[name] = found[name].sum(shared, keepdims=True)
         return self._in_order(found, arrays["x"])
 
-    def _job(self, arrays: Arrays) -> Job:
-        """That of one call, without the axes of `vmap`."""
+    def _jobs(self) -> list[Job]:
+        """Those of one call, without the axes of `vmap`."""
         problem, names = self.problem, [result.name for result in self.results]
         if self.kind == "moments":
-            return problem.moments()
+            return [problem.moments()]
         if self.kind == "forward":
-            return problem.forward(keep_stats="var" in names)
+            return [problem.forward(keep_stats="var" in names)]
         specs = {**problem.specs, **problem.statistics_specs(PER_STATISTIC)}
         specs |= dict.fromkeys(("dy", "dsum"), problem.y)
-        return problem.backward({n: specs[n] for n in arrays}, [name[1:] for name in names])
+        read = {name: specs[name] for name in self.operands}
+        return problem.backward_jobs(read, [name[1:] for name in names])
 
     def _in_order(self, found: Arrays, x: Array) -> list[Array]:
         return [
@@ -86,20 +99,27 @@ class Step:
         ]
 
     def _tangents(self, arrays: Arrays) -> Arrays:
-        dtype = formula.compute_dtype(self.problem)
-        tangents = {name: arrays[name].astype(dtype) for name in linear(arrays)}
+        tangents = {
+            name: arrays[name].astype(self._wide(arrays[name].dtype)) for name in linear(arrays)
+        }
         zeros = {name: jnp.zeros_like(tangent) for name, tangent in tangents.items()}
         return jax.jvp(lambda changes: self._changed(arrays, changes), (zeros,), (tangents,))[1]
 
     def _gradients(self, arrays: Arrays) -> Arrays:
-        dtype = formula.compute_dtype(self.problem)
-
         def loss(changes: Arrays) -> Array:
             found = self._changed(arrays, changes)
-            return sum((found[name] * arrays[name].astype(dtype)).sum() for name in linear(arrays))
+            return sum((found[n] * arrays[n].astype(found[n].dtype)).sum() for n in linear(arrays))
 
-        zeros = {r.name: varying_like(jnp.zeros(r.shape, dtype), arrays["x"]) for r in self.results}
-        return jax.grad(loss)(zeros)
+        def zeros(shape: Shape, dtype: str) -> Array:
+            if shape == x.shape:  # These are sharded like it.
+                return jnp.zeros_like(x, self._wide(dtype))
+            return varying_like(jnp.zeros(shape, self._wide(dtype)), x)
+
+        x = arrays["x"]
+        return jax.grad(loss)({name: zeros(shape, dtype) for name, shape, dtype in self.results})
+
+    def _wide(self, dtype: Any) -> Any:
+        return jnp.promote_types(dtype, formula.compute_dtype(self.problem))
 
     def _changed(self, arrays: Arrays, changes: Arrays) -> Arrays:
         """`dy` and `dsum`, as the outputs for operands that have had their `changes` added.
