@@ -10,12 +10,15 @@ import pytest
 
 # Tests run in several processes, and a spinning OpenMP pool would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# For the tests of sharding. XLA's pool then has as many threads, even on fewer cores.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.isolation import *  # noqa: E402, F403 (fixtures)
 from tests.support.machines import *  # noqa: E402, F403 (fixtures)
 
-from .support import Backend  # noqa: E402
+from .support import Backend, jax_arrays  # noqa: E402
 
 # Triton is made for Linux alone.
 BACKENDS = ["cpu", "triton", "reference"] if sys.platform == "linux" else ["cpu", "reference"]
@@ -52,7 +55,8 @@ def pytest_generate_tests(metafunc):
         return
     device = metafunc.config.getoption("device")
     names = BACKENDS if device == "cpu" else ["triton"]
-    backends = [Backend(name, kind, device) for name in names for kind in ("numpy", "torch")]
+    kinds = ("numpy", "torch", "jax")
+    backends = [Backend(name, kind, device) for name in names for kind in kinds]
     backends = [each for each in backends if each.is_torch or each.name != "triton"]
     for only in metafunc.definition.iter_markers("only"):
         backends = [each for each in backends if {each.name, each.kind} & set(only.args)]
@@ -61,7 +65,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
-    items[:] = _without_unmarked_interpreter_tests(items)
+    items[:] = filter(_suits_jax, _without_unmarked_interpreter_tests(items))
     seed = config.getoption("shuffle")
     if seed is not None:
         random.Random(seed).shuffle(items)
@@ -74,8 +78,7 @@ def _without_unmarked_interpreter_tests(items):
     """
     kept = []
     for item in items:
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if backend == Backend("triton", "torch", "cpu"):
+        if _backend_of(item) == Backend("triton", "torch", "cpu"):
             marks = list(item.iter_markers("interpreter"))
             if not marks:
                 continue
@@ -83,6 +86,28 @@ def _without_unmarked_interpreter_tests(items):
                 item.add_marker(pytest.mark.slow)
         kept.append(item)
     return kept
+
+
+def _suits_jax(item):
+    return not _is_on_jax(item) or jax_arrays.takes(item, _backend_of(item))
+
+
+def _is_on_jax(item):
+    return getattr(_backend_of(item), "kind", None) == "jax"
+
+
+def _backend_of(item):
+    return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+
+@pytest.fixture(autouse=True)
+def float64_in_jax(request):
+    """The shared suite needs it. `tests/jax` runs without, as JAX does by default."""
+    if not _is_on_jax(request.node):
+        yield
+        return
+    with importlib.import_module("jax").enable_x64(True):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from tests.support import (
 )
 
 # Arrays and tensors reach the same code, and test_same_bits holds them to the same bits.
-pytestmark = pytest.mark.only("torch")
+pytestmark = pytest.mark.only("torch", "jax")
 
 SHAPE = (2, 8, 24, 24)
 ROWS_AND_COLUMNS = [(layer_norm, contiguous), (group_norm, channels_last)]

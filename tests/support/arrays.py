@@ -1,4 +1,6 @@
-"""Making arrays, and reading either kind of them."""
+"""Making arrays, and reading any kind of them."""
+
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -21,7 +23,9 @@ def noise(shape, dtype="float32", *, seed=0, mean=0.0, spread=1.0):
 
 
 def is_array(value):
-    return isinstance(value, (np.ndarray, torch.Tensor))
+    return isinstance(
+        value, (np.ndarray, torch.Tensor, getattr(sys.modules.get("jax"), "Array", ()))
+    )
 
 
 def dtype_name(array):

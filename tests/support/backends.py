@@ -1,6 +1,6 @@
 """A back end, with the kind of array and the device that it is tested on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def on_kernels(test):
 @dataclass(frozen=True)
 class Backend:
     name: str  # What `backend=` takes.
-    kind: str = "numpy"  # Or "torch".
+    kind: str = "numpy"  # Or "torch" or "jax".
     device: str = "cpu"
 
     def __str__(self):
@@ -31,6 +31,10 @@ class Backend:
     @property
     def is_torch(self):
         return self.kind == "torch"
+
+    @property
+    def is_jax(self):
+        return self.kind == "jax"
 
     @property
     def device_type(self):
@@ -59,7 +63,9 @@ class Backend:
         if isinstance(value, np.ndarray):
             return self.array(value)
         if isinstance(value, anynorm.Stats):
-            return replace(value, **self.place(vars(value)))
+            return replace(
+                value, **self.place({f.name: getattr(value, f.name) for f in fields(value)})
+            )
         if isinstance(value, dict):
             return {name: self.place(each) for name, each in value.items()}
         if isinstance(value, (tuple, list)):
@@ -68,6 +74,10 @@ class Backend:
 
     def array(self, x):
         """A copy of NumPy's `x` as this kind of array, with the same strides and alignment."""
+        if self.is_jax:  # Its arrays have neither.
+            import jax.numpy as jnp
+
+            return jnp.array(x)
         flips = [axis for axis, stride in enumerate(x.strides) if stride < 0]
         if flips and self.is_torch:
             return self.array(x.copy(order="K"))

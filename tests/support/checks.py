@@ -1,6 +1,7 @@
 """Running one case on a back end, and holding it to the promises."""
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import anynorm
 from anynorm.testing import assert_close
 
-from . import oracle
+from . import jax_arrays, oracle
 from .arrays import assert_same_bits, dtype_name, is_array, noise, values
 
 _WRITTEN = ("running_mean", "running_var", "out")
@@ -33,7 +34,8 @@ class Result(NamedTuple):
 def evaluate(backend, fn, *args, dy=None, dsum=None, **kwargs):
     """Run a case given in NumPy arrays; with `dy`, backward too.
 
-    Tensors go through autograd, and NumPy arrays through `anynorm.backward`.
+    Tensors go through autograd, JAX's arrays through `vjp` under `jit`, and NumPy arrays through
+    `anynorm.backward`.
     """
     given = _keywords(fn, args, kwargs)
     placed = backend.place(given)
@@ -42,19 +44,21 @@ def evaluate(backend, fn, *args, dy=None, dsum=None, **kwargs):
         placed["return_stats"] = True
         for operand in operands.values() if backend.is_torch else ():
             operand.requires_grad_()
-    results = backend(fn, **placed)
+    incoming = {name: g for name, g in {"dy": dy, "dsum": dsum}.items() if g is not None}
+    seen, grads = backend.place(incoming), {}
+    if backend.is_jax and dy is not None:
+        run = partial(backend, fn, **placed)
+        results, grads = jax_arrays.differentiate(run, operands, seen.values())
+    else:
+        results = backend(fn, **placed)
     y, *extras = results if isinstance(results, tuple) else (results,)
     total = extras.pop(0) if placed.get("return_sum") else None
     stats = extras.pop() if placed.get("return_stats") else None
-    incoming = {name: g for name, g in {"dy": dy, "dsum": dsum}.items() if g is not None}
-    seen = backend.place(incoming)
-    if dy is None:
-        grads = {}
-    elif backend.is_torch:
+    if dy is not None and backend.is_torch:
         outputs = (y, total)[: len(seen)]
         found = torch.autograd.grad(outputs, list(operands.values()), list(seen.values()))
         grads = dict(zip(operands, found, strict=True))
-    else:
+    elif dy is not None and not backend.is_jax:
         saved = None if "stats" in placed else stats
         found = backend(
             anynorm.backward, fn, seen["dy"], saved=saved, grad_sum=seen.get("dsum"), **placed

@@ -32,6 +32,10 @@ def vanishing(stats):
 
 
 def _zero(array):
+    if hasattr(array, "aval"):
+        import jax
+
+        return array - jax.lax.stop_gradient(array)
     return array - (array.detach() if hasattr(array, "detach") else array)
 
 
