@@ -1,0 +1,198 @@
+"""The classes of `anynorm.flax`. Only their calls differ from Flax's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+
+from .._arrays.protocol import Array
+from .._dispatch.request import Activation, plain_value
+from .._plan import activations
+from .._plan.dtypes import FLOATS
+from .._plan.request import Request
+from .._plan.spec import Shape
+from .._stats import Stats
+from ..functional import standardize
+from . import formula
+from .reductions import Reduction
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`. A call may name an `activation`."""
+
+    def __call__(self, x: Array, *, mask: Array = None, activation: Activation = None) -> Array:
+        call = _Call(self, x, _shape_along(x, self.feature_axes), activation)
+        if not call.is_real:
+            return call.activate(super().__call__(x, mask=mask))
+        return call.normalize(_axes(x, self.reduction_axes), mask)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`. A call may name an `activation`."""
+
+    def __call__(self, x: Array, mask: Array = None, *, activation: Activation = None) -> Array:
+        call = _Call(self, x, _shape_along(x, self.feature_axes), activation, center=False)
+        if not call.is_real:
+            return call.activate(super().__call__(x, mask=mask))
+        return call.normalize(_axes(x, self.reduction_axes), mask)
+
+
+class InstanceNorm(nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`. A call may name an `activation`."""
+
+    def __call__(self, x: Array, *, mask: Array = None, activation: Activation = None) -> Array:
+        features = _axes(x, self.feature_axes)
+        call = _Call(self, x, _shape_along(x, features), activation)
+        if not call.is_real or 0 in features:  # Flax refuses the latter.
+            return call.activate(super().__call__(x, mask=mask))
+        return call.normalize(tuple(a for a in range(1, x.ndim) if a not in features), mask)
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`. A call may name an `activation`."""
+
+    def __call__(self, x: Array, *, mask: Array = None, activation: Activation = None) -> Array:
+        groups = (self.num_groups, self.group_size)
+        call = _Call(self, x.reshape(*x.shape[:-1], *groups), groups, activation)
+        if not call.is_real:
+            return call.activate(super().__call__(x, mask=mask))
+        if call.weight is None:  # A weight tells the planner which axes are the channels.
+            call.weight = jnp.ones(groups, call.dtype)
+        if mask is not None:
+            mask = jnp.broadcast_to(mask, x.shape).reshape(call.x.shape)
+        # Flax takes the last of the reduced axes for the channels, whichever it is.
+        axes = range(1, x.ndim) if self.reduction_axes is None else self.reduction_axes
+        return call.normalize((*_axes(x, axes)[:-1], x.ndim), mask).reshape(x.shape)
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`. A call may name an `activation`."""
+
+    def __call__(
+        self,
+        x: Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: Array = None,
+        activation: Activation = None,
+    ) -> Array:
+        if use_running_average is None:
+            use_running_average = self.use_running_average
+        features, running = _axes(x, self.axis), (self.mean[...], self.var[...])
+        call = _Call(self, x, _shape_along(x, features), activation, running=running)
+        # With running averages nothing is reduced, so XLA can fuse Flax's own formula with its
+        # neighbours. Flax also raises the error if no mode is set.
+        if not call.is_real or use_running_average or use_running_average is None:
+            return call.activate(super().__call__(x, use_running_average, mask=mask))
+        axes = tuple(axis for axis in range(x.ndim) if axis not in features)
+        y, stats = call.normalize_with_stats(axes, mask)
+        for average, new in ((self.mean, stats.mean), (self.var, stats.var)):
+            new = new.astype(jnp.promote_types(call.dtype, jnp.float32))
+            average[...] = self.momentum * average[...] + (1 - self.momentum) * new
+        return y
+
+
+class _Call:
+    """A module's input and parameters, promoted as Flax promotes them, and shaped to broadcast."""
+
+    def __init__(
+        self,
+        module: Any,
+        x: Array,
+        parameter_shape: Shape,
+        activation: Activation,
+        center: bool = True,
+        running: tuple[Array, ...] = (),
+    ) -> None:
+        self.module, self.activation, self.center = module, activation, center
+        variables = (module.scale, module.bias) if center else (module.scale,)
+        parameters = [None if variable is None else variable[...] for variable in variables]
+        self.x, *rest = module.promote_dtype((x, *running, *parameters), dtype=module.dtype)
+        self.x = jnp.asarray(self.x)
+        parameters = [each for each in rest[len(running) :] if each is not None]
+        self.dtype = jnp.result_type(*([module.dtype] if module.dtype else [self.x, *parameters]))
+        self.is_real = all(each.dtype.name in FLOATS for each in (self.x, *parameters))
+        self.is_real &= self.dtype.name in FLOATS
+        shaped = [None if p is None else p.reshape(parameter_shape) for p in rest[len(running) :]]
+        self.weight, self.bias = shaped if center else (*shaped, None)
+        # The kernels widen an input as they read it, which spares a pass.
+        is_widened = x.dtype.name in FLOATS and x.dtype.itemsize < self.x.dtype.itemsize
+        if module.promote_dtype is promote_dtype and is_widened:
+            self.x = jnp.asarray(x)
+
+    def normalize(self, axes: Shape, mask: Array) -> Array:
+        if mask is not None or self.module.axis_name is not None:
+            return self._by_formula(axes, mask)[0]
+        return self._by_kernels(axes, return_stats=False)
+
+    def normalize_with_stats(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
+        if mask is not None or self.module.axis_name is not None:
+            return self._by_formula(axes, mask)
+        return self._by_kernels(axes, return_stats=True)
+
+    def activate(self, z: Array) -> Array:
+        if self.activation is None:
+            return z
+        activation = activations.define(plain_value("activation", self.activation))
+        wide = z.astype(jnp.promote_types(z.dtype, jnp.float32))
+        slope = Request._field_defaults["negative_slope"]
+        return formula.activate(activation, wide, slope).astype(z.dtype)
+
+    def _by_kernels(self, axes: Shape, return_stats: bool) -> Any:
+        return standardize(
+            self.x,
+            axes,
+            self.weight,
+            self.bias,
+            float(self.module.epsilon),
+            center=self.center,
+            activation=self.activation,
+            out_dtype=self.dtype,
+            return_stats=return_stats,
+        )
+
+    def _by_formula(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
+        """The kernels have no collectives, and zero what Flax's mask only leaves uncounted."""
+        dtype = jnp.result_type(self.x, self.dtype, jnp.float32)
+        over = _AcrossDevices(self.module, self.x.shape, axes, mask)
+        found = formula.standardize(
+            self.x.astype(dtype), over, float(self.module.epsilon), self.center
+        )
+        z = found.x_hat if self.weight is None else found.x_hat * self.weight
+        z = z if self.bias is None else z + self.bias
+        fields = jax.lax.stop_gradient(found.statistics(dtype))
+        stats = Stats(None, fields["mean"].squeeze(axes), fields["var"].squeeze(axes))
+        return self.activate(z).astype(self.dtype), stats
+
+
+class _AcrossDevices(Reduction):
+    """As in Flax, each device along any `axis_name` has the same weight, whatever its mask."""
+
+    def __init__(self, module: Any, shape: Shape, axes: Shape, mask: Array) -> None:
+        super().__init__(shape, axes, None if mask is None else jnp.asarray(mask, bool))
+        self._name, self._groups = module.axis_name, module.axis_index_groups
+
+    def mean(self, values: Array) -> Array:
+        return self._averaged(super().mean(values))
+
+    def magnitude(self, values: Array) -> Array:
+        return self._averaged(super().magnitude(values))
+
+    def _averaged(self, own: Array) -> Array:
+        if self._name is None:
+            return own
+        return jax.lax.pmean(own, self._name, axis_index_groups=self._groups)
+
+
+def _axes(x: Array, axes: int | Iterable[int]) -> Shape:
+    listed = axes if isinstance(axes, Iterable) else (axes,)
+    return tuple(sorted({axis + x.ndim if axis < 0 else axis for axis in listed}))
+
+
+def _shape_along(x: Array, axes: int | Iterable[int]) -> Shape:
+    """That of a parameter that varies along `axes`."""
+    features = _axes(x, axes)
+    return tuple(size if axis in features else 1 for axis, size in enumerate(x.shape))

@@ -1,0 +1,259 @@
+"""JAX's transformations see through a norm, and leave its work to the kernels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import anynorm
+from anynorm.testing import assert_close
+from tests.support import assert_same_bits, noise
+
+from .common import (
+    BIAS,
+    DY,
+    OPTIONS,
+    SHAPE,
+    WEIGHT,
+    X,
+    assert_transforms_alike,
+    custom_calls,
+    gradients,
+    operands,
+    ours,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def numpy_gradients(x=X, weight=WEIGHT, dy=DY):
+    grads = anynorm.backward(anynorm.group_norm, dy, x, 2, weight, BIAS, **OPTIONS)
+    return grads.input, grads.weight, grads.bias
+
+
+def assert_all_same_bits(found, expected):
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_same_bits(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "remat"]
+)
+def test_results_and_gradients_have_numpys_bits(wrap):
+    y = wrap(ours)(*operands())
+
+    assert isinstance(y, jax.Array)
+    assert_same_bits(y, ours(X, WEIGHT, BIAS))
+    assert_all_same_bits(gradients(wrap(ours))(*operands()), numpy_gradients())
+
+
+def test_it_runs_with_jit_disabled():
+    with jax.disable_jit():
+        assert_all_same_bits(gradients(ours)(*operands()), numpy_gradients())
+
+
+def test_a_compiled_step_is_two_kernels_and_no_python():
+    assert custom_calls(ours, *operands()) == {"forward": 1}
+    assert custom_calls(gradients(ours), *operands()) == {"forward": 1, "backward": 1}
+
+
+def kept_like_input(function, *arguments):
+    _, pull_back = jax.vjp(function, *arguments)
+    return [leaf for leaf in jax.tree.leaves(pull_back) if leaf.size >= X.size]
+
+
+def test_backward_keeps_one_large_array_of_a_transformer_block():
+    def block(x, skip, residual):
+        return anynorm.rms_norm(x, 6, pre_add=skip, residual=residual, return_sum=True)
+
+    arrays = [jnp.asarray(noise(SHAPE, seed=seed)) for seed in range(3)]
+
+    (kept,) = kept_like_input(block, *arrays)
+
+    assert_same_bits(kept.reshape(SHAPE), arrays[0] + arrays[1])
+
+
+def test_vmap_is_one_kernel_that_gives_each_call_its_own_bits():
+    xs, weights = np.stack([X, X + DY], 1), np.stack([WEIGHT, BIAS])
+    mapped = jax.vmap(lambda x, weight: ours(x, weight, BIAS), (1, 0))
+
+    found = mapped(xs, weights)
+
+    assert_all_same_bits(found, [ours(X, WEIGHT, BIAS), ours(X + DY, BIAS, BIAS)])
+    assert custom_calls(mapped, xs, weights) == {"forward": 1}
+
+
+def test_vmap_leaves_batch_norm_the_statistics_of_each_call():
+    def norm(x):
+        return anynorm.batch_norm(x, None, None, training=True, channel_axis=-1, return_stats=True)
+
+    y, stats = jax.vmap(norm)(X)
+
+    assert stats.count == 35
+    assert_all_same_bits(y, [norm(each)[0] for each in X])
+    assert_same_bits(stats.var, np.float32([norm(each)[1].var for each in X]))
+
+
+def per_sample_gradients(norm):
+    def loss(x, weight, bias, dy):
+        return (norm(x[None], weight, bias) * dy).sum()
+
+    return lambda *each: jax.vmap(jax.grad(loss, (0, 1, 2)), (0, None, None, 0))(*each, DY)
+
+
+def gradients_of_an_ensemble(norm):
+    def members(x, weight, bias):
+        return jax.vmap(lambda weight: norm(x, weight, bias))(jnp.stack([weight, weight**2]))
+
+    return gradients(members)
+
+
+def nested_vmap(norm):
+    def grid(x, weight, bias):
+        inner = jax.vmap(lambda x, bias: norm(x[None], weight, bias)[0], (0, None))
+        return jax.vmap(inner, (None, 0))(x, jnp.stack([bias, -bias]))
+
+    return gradients(grid)
+
+
+def scanned(norm):
+    def layers(x, weight, bias):
+        layer = jax.checkpoint(lambda x, weight: (norm(x, weight, bias), None))
+        return jax.lax.scan(layer, x, jnp.stack([weight, weight + 1]))[0]
+
+    return gradients(layers)
+
+
+def branched(norm):
+    return gradients(lambda *each: jax.lax.cond(each[1][0] > -9, norm, lambda x, *_: x, *each))
+
+
+def forward_mode(norm):
+    def tangent(*each):
+        return jax.jvp(norm, each, (jnp.asarray(DY, each[0].dtype), each[2], each[1]))
+
+    return tangent
+
+
+def jacobians(norm):
+    return lambda *each: (jax.jacfwd(norm, 1)(*each), jax.jacrev(norm, 1)(each[0][:1], *each[1:]))
+
+
+def hessian(norm):
+    return jax.hessian(lambda *each: (norm(*each) ** 2 * DY).sum(), 1)
+
+
+def gradient_penalty(norm):
+    return jax.grad(lambda *each: (gradients(norm)(*each)[0] ** 2).sum(), (0, 1, 2))
+
+
+def reverse_over_forward(norm):
+    return gradients(lambda *each: forward_mode(norm)(*each)[1])
+
+
+def transposed_twice(norm):
+    def tangent(*each):
+        y, pull_back = jax.vjp(norm, *each)
+        return jax.linear_transpose(pull_back, y)((DY.astype(y.dtype), each[2], each[1]))
+
+    return tangent
+
+
+def third_derivative(norm):
+    def along(x, weight, bias):
+        first = jax.grad(lambda t: (norm(x - 1000 + t * DY, weight, bias) * DY).sum())
+        return jax.grad(jax.grad(first))(jnp.zeros((), x.dtype))
+
+    return along
+
+
+SLOW = (nested_vmap, branched, jacobians, hessian, reverse_over_forward, transposed_twice)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        *(per_sample_gradients, gradients_of_an_ensemble, scanned, forward_mode, gradient_penalty),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (*SLOW, third_derivative)),
+    ],
+)
+def test_a_transformation_gives_what_it_gives_for_the_plain_formula(transform):
+    assert_transforms_alike(transform)
+
+
+@pytest.mark.slow
+def test_second_derivatives_are_right_with_every_fusion_and_a_mask():
+    from jax.test_util import check_grads
+
+    mask = noise((4, 1, 7, 1), seed=8) > -0.5
+
+    def fused(x, weight, bias, slope, skip, residual, gate, pre_gate):
+        options = {"activation": "leaky_relu", "negative_slope": slope, "residual": residual}
+        options |= {"pre_add": skip, "gate": gate, "pre_gate": pre_gate, "return_sum": True}
+        return anynorm.group_norm(x, 2, weight, bias, channel_axis=-1, mask=mask, **options)
+
+    def block(x, skip, weight):
+        return anynorm.layer_norm(x, 6, weight, pre_add=skip, return_sum=True, residual=skip)
+
+    shapes = SHAPE, 6, 6, 6, (4, 1, 1, 6), SHAPE, SHAPE, 6
+    with jax.enable_x64(True):
+        arrays = [jnp.asarray(noise(s, "float64", seed=n)) for n, s in enumerate(shapes)]
+        check_grads(jax.jit(fused), arrays, order=2, eps=1e-6)
+        check_grads(jax.jit(block), (arrays[0], arrays[5], arrays[1]), order=2, eps=1e-6)
+
+
+def mesh_of(kind):
+    return jax.make_mesh((4,), ("batch",), (kind,))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_runs_the_kernels_on_each_device(check_vma):
+    mesh, specs = mesh_of(AxisType.Auto), (P("batch"), P(), P())
+    sharded = jax.shard_map(
+        ours, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=check_vma
+    )
+
+    dx, *rest = jax.jit(gradients(sharded))(*operands())
+
+    assert_same_bits(sharded(*operands()), ours(X, WEIGHT, BIAS))
+    assert_same_bits(dx, numpy_gradients()[0])
+    for found, expected in zip(rest, numpy_gradients()[1:], strict=True):
+        assert_close(found, expected, gradient=True)
+    assert custom_calls(gradients(sharded), *operands()) == {"forward": 1, "backward": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [forward_mode, gradient_penalty])
+def test_the_formulas_derivatives_are_right_under_shard_map(transform):
+    mesh, specs = mesh_of(AxisType.Auto), (P("batch"), P(), P())
+
+    assert_transforms_alike(
+        lambda norm: transform(jax.shard_map(norm, mesh=mesh, in_specs=specs, out_specs=specs[0]))
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
+)
+def test_jit_reduces_across_the_devices_of_a_sharded_input_without_gathering_it(kind):
+    def norm(x, weight, bias):
+        return anynorm.batch_norm(x, None, None, weight, bias, True, **OPTIONS, return_stats=True)
+
+    def step(*each):
+        return norm(*each), gradients(lambda *each: norm(*each)[0])(*each)
+
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        x = jax.device_put(X, NamedSharding(mesh, P("batch")))
+        compiled = jax.jit(step).lower(x, WEIGHT, BIAS).compile()
+        (y, stats), found = compiled(x, WEIGHT, BIAS)
+
+    assert "all-gather" not in compiled.as_text()
+    assert y.sharding.is_equivalent_to(x.sharding, 4)
+    expected, expected_stats = norm(X, WEIGHT, BIAS)
+    assert_close(y, expected)
+    assert_close(stats.var, expected_stats.var)
+    grads = anynorm.backward(anynorm.batch_norm, DY, X, None, None, WEIGHT, BIAS, True, **OPTIONS)
+    for actual, wanted in zip(found, (grads.input, grads.weight, grads.bias), strict=True):
+        assert_close(actual, wanted, gradient=True)
