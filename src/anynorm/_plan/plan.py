@@ -150,6 +150,8 @@ class Plan:
     in_model: bool = False
     # With these, the loops are those of one sample that has all the rows.
     segments: Segments | None = None
+    # In the plan of a single segment, the values of all segments. They share the caches.
+    packed_size: int | None = None
 
     @classmethod
     def from_numbers(cls, key: KernelKey, scalars: Scalars, numbers: Iterable[Any]) -> "Plan":

@@ -19,7 +19,7 @@ from .... import _system
 from ...._plan.dtypes import ITEMSIZE
 from ...._plan.plan import KernelKey
 from ...._plan.spec import round_up
-from ..jit.access import load, row, store
+from ..jit.access import fence, load, row, store
 from ..jit.instruction_sets import InstructionSet
 from ..jit.numbers import Number, traced
 from ..jit.spans import Span, spans
@@ -73,6 +73,7 @@ def _trace_steps(key: KernelKey, *kernel: Any) -> str:
         steps.find_tasks()
     with code.when(step.equals(Step.REDUCE) | step.equals(Step.MAIN)):
         steps.run_segments(are_long=step.equals(Step.MAIN))
+        fence(code)
     with code.when(step.equals(Step.COLLECT)):
         steps.collect()
     return code.finish()

@@ -64,7 +64,7 @@ def trace_kernel(key: KernelKey, instruction_set: InstructionSet) -> tuple[str, 
         for tile in tiles(frame):
             sweep = Rows(frame, tile) if key.sweep == "rows" else Columns(frame, tile)
             (backward if key.formula.step == "backward" else forward)(sweep)
-        with code.when(frame.geometry.streaming > 0):
+        with code.when(frame.geometry.fences > 0):
             fence(code)
     return code.finish(), frame
 

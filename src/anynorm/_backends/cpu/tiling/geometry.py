@@ -125,10 +125,11 @@ class Geometry(_Words[T]):
     sums_per_partial = Word()
     stash_values = Word()  # 0 if a tile does not fit the stash.
 
-    # The schedule. The first four are 0 or 1.
+    # The schedule. The first five are 0 or 1.
     split = Word()  # Whether a tile's chunks are dealt out to several shares.
     streaming = Word()  # Whether to prefetch.
     non_temporal = Word()  # Whether to store past the caches.
+    fences = Word()  # Whether the kernel must wait for such stores before it returns.
     dz_in_dx = Word()  # Whether backward's reduction leaves dz in dx, for the apply pass.
     reduce_ahead = WordForEach()  # How many elements of a stream ahead the reduction prefetches.
     apply_ahead = WordForEach()  # The same for the apply pass.

@@ -31,6 +31,8 @@ PREFETCH_ONE_PASS_FROM = 2 / 3  # So is a call that has no reduction.
 # In a model, other operators have pushed backward's input out of the caches, however small it is.
 # The second pass of a forward in columns gains there too, and a forward in rows does not.
 PREFETCH_IN_MODEL_VALUES = 65536
+# A segment goes by the size of its whole batch, unless it is too short for that to pay.
+STREAMED_SEGMENT_VALUES = 512
 # A non-temporal store saves reading the line that it replaces, but sends the next operator to main
 # memory. With that operator's read counted, this is where the two break even.
 NON_TEMPORAL_FROM = 0.8
@@ -81,7 +83,10 @@ class Schedule:
         }
 
         # On servers the last level holds only what the second has evicted, so the two add up.
-        filled = plan.size * tiling.value_bytes / (cache(3) + shares * cache(2))
+        size = plan.size
+        if plan.packed_size is not None:
+            size = where(size >= STREAMED_SEGMENT_VALUES, plan.packed_size, size)
+        filled = size * tiling.value_bytes / (cache(3) + shares * cache(2))
         self._transposes = any(stream.access == "transposed" for stream in tiling.streams)
         if self._transposes:
             prefetch_from = non_temporal_from = TRANSPOSED_FROM
@@ -93,7 +98,7 @@ class Schedule:
         self.dz_in_dx = self._keeps_dz_in_dx()
         self.streaming = filled > prefetch_from
         if is_backward or (reduces and not tiling.rows):
-            self.streaming |= plan.in_model & (plan.size >= PREFETCH_IN_MODEL_VALUES)
+            self.streaming |= plan.in_model & (size >= PREFETCH_IN_MODEL_VALUES)
         # Lines of dx that have held dz are in the cache already.
         suits = where(self.dz_in_dx, False, self._suits_non_temporal())
         self.non_temporal = (filled > non_temporal_from) & suits
@@ -148,6 +153,9 @@ class Schedule:
         geometry.sums_per_partial, geometry.split = tiling.sums_per_partial, self.split
         geometry.streaming, geometry.non_temporal = self.streaming, self.non_temporal
         geometry.dz_in_dx = self.dz_in_dx
+        # A thread that runs segments by itself has one fence after them all.
+        is_short_segment = (plan.packed_size is not None) & (self.shares[Step.MAIN] == 1)
+        geometry.fences = where(is_short_segment, False, self.non_temporal)
         copies = 1
         for name, count in tiling.copies().items():
             loop = geometry.loop(name)
@@ -196,7 +204,10 @@ class Schedule:
         # While a tile that stays in the cache is applied, the memory system can fetch the next.
         tile_bytes = tiling.plan.count * tiling.statistics * tiling.value_bytes
         stays = tile_bytes * self.shares[Step.MAIN] <= self.cache(3) // 2
-        fetches_next = where(self.split, False, stays & (self._tiles() > self.shares[Step.MAIN]))
+        # A segment with a single tile is followed by the next segment's.
+        is_segment = tiling.plan.packed_size is not None
+        has_next = is_segment | (self._tiles() > self.shares[Step.MAIN])
+        fetches_next = where(self.split, False, stays & has_next)
         fetches_next = where(self.dz_in_dx, False, fetches_next)  # Its reduction has more time.
         for name, dtype, _ in tiling.streams:
             line, tile, outer = (
@@ -208,6 +219,8 @@ class Schedule:
                 # A pass that goes by groups needs the last line of one as early as the first.
                 reduce = (lines + GROUP_LINES) * line
                 apply = reduce if tiling.plan.key.crosswise else lines * line
+            if is_segment:
+                outer = where(self._tiles() > tiling.tiles, outer, tiling.loops["run"].size * line)
             next_tile = where(tiling.tiles > 1, tiling.statistics * tile, outer)
             geometry.reduce_ahead[name] = reduce
             geometry.apply_ahead[name] = where(fetches_next, next_tile, apply)

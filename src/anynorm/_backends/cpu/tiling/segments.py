@@ -70,4 +70,4 @@ def key_of_one_segment(key: KernelKey) -> KernelKey:
 def plan_of_one_segment(plan: Plan, rows: int) -> Plan:
     assert plan.key.segments
     alone = plan.with_loop_size(plan.key.segments.loop, rows * plan.steps_per_row)
-    return replace(alone, key=key_of_one_segment(plan.key), segments=None)
+    return replace(alone, key=key_of_one_segment(plan.key), segments=None, packed_size=plan.size)
