@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anynorm
-from anynorm import batch_norm, group_norm, instance_norm, layer_norm, normalize
+from anynorm import batch_norm, group_norm, instance_norm, layer_norm, normalize, standardize
 from anynorm.testing import assert_close
 from tests.support import (
     NORMS,
@@ -22,7 +22,7 @@ from tests.support import (
     sweep_case,
     values,
 )
-from tests.support.coefficients import FUNCTIONS, graph_norm, standard, uncentered
+from tests.support.coefficients import FUNCTIONS, graph_norm, response, standard, uncentered
 from tests.support.masks import poisoned
 from tests.support.segments import PACKED, offsets, packed_case
 
@@ -61,6 +61,14 @@ def test_every_norm_takes_coefficients(backend, fn):
 def test_every_sweep(backend, sweep, lane, run):
     fn, given = sweep_case(sweep, lane, run, mean=0.5)
     check_own(backend, fn, **given, activation="leaky_relu", negative_slope=given["bias"])
+
+
+@pytest.mark.interpreter(slow=True)
+@pytest.mark.parametrize("function", mostly_slow([response, standard], response))
+@pytest.mark.parametrize("axes", mostly_slow([(2, 3), 1], (2, 3)), ids=str)
+def test_statistics_that_are_not_centred(backend, function, axes):
+    bias = noise((12, 1, 1), seed=2)
+    check_own(backend, standardize, function, input=X, axes=axes, bias=bias, center=False)
 
 
 @pytest.mark.interpreter

@@ -21,6 +21,12 @@ def pair_norm(stats):
     return stats.mean, (stats.var.mean(-1)[..., None] + 1e-5) ** -0.5
 
 
+def response(stats):
+    """Global response norm's, with a weight of 1."""
+    length = (stats.var * stats.count) ** 0.5
+    return 0, 1 + length / (length.mean(-1)[..., None] + 1e-6)
+
+
 def centered(stats):
     """The scale is a number, so the variance has no gradient."""
     return stats.mean, 2

@@ -40,6 +40,17 @@ def packed_norm(segments, x, alpha, weight, bias, residual):
     return anynorm.layer_norm(y, x.shape[1], bias=bias, segments=segments, activation="silu")
 
 
+def response_norm(segments, x, alpha, weight, bias, residual):
+    """Neither its statistics nor its coefficients have a center."""
+
+    def coefficients(stats):
+        length = (stats.var * stats.count).sqrt()
+        return 0, 1 + weight * length / (length.mean() + 1e-6)
+
+    options = {"residual": residual * alpha, "center": False, "coefficients": coefficients}
+    return anynorm.standardize(x, 0, bias=bias[0], **options)
+
+
 def written_out(segments, x, alpha, weight, bias, residual):
     parts = []
     for part, shift in zip(x.split(segments.diff().tolist()), bias, strict=True):
@@ -54,7 +65,7 @@ def results(function, given):
     return y, *torch.autograd.grad(y, given[1:], torch.linspace(-1, 2, y.numel()).view_as(y).to(y))
 
 
-NORMS = pytest.mark.parametrize("norm", [own_norm, packed_norm])
+NORMS = pytest.mark.parametrize("norm", [own_norm, packed_norm, response_norm])
 
 
 def test_gradients_reach_what_the_function_closes_over():
@@ -224,6 +235,7 @@ def test_one_graph_serves_batches_of_any_sizes(norm, route):
         for lengths in [(9, 30), (2, 0, 5, 5, 1, 1, 8)]:
             given = operands(lengths)
             assert_close(results(compiled, given), results(norm, given))
+    if norm is not response_norm:
         with pytest.raises(ValueError, match="segments runs from 1"):
             compiled(given[0] + 1, *given[1:])
 

@@ -97,7 +97,7 @@ def _forward(job: Job, inputs: Values) -> Values:
         dtype = dtype_of(formula.sum_dtype)
         s = (s + inputs["pre_add"]).astype(dtype).astype(np.float64)
     if "scale" in inputs:
-        mean, var = inputs["center"], np.zeros(inputs["center"].shape)
+        mean, var = inputs.get("center", np.zeros(())), np.zeros(inputs["scale"].shape)
     elif formula.constant:
         mean, var = inputs["mean"] if formula.center else np.zeros(()), inputs["var"]
     else:
@@ -148,7 +148,8 @@ def _backward(job: Job, inputs: Values, forward: Values) -> Values:
     ds = ds * forward["rstd"]
     if "dvar" in inputs:
         count = inputs.get("count", mask.sum(axis=job.axes, keepdims=True))
-        ds = ds + (inputs["dmean"] + 2 * inputs["dvar"] * (forward["sum"] - inputs["mean"])) / count
+        deviation = forward["sum"] - inputs.get("mean", 0)
+        ds = ds + (inputs.get("dmean", 0) + 2 * inputs["dvar"] * deviation) / count
     ds = np.where(mask, ds, 0) + inputs.get("dsum", 0)
     terms = {
         "dresidual": dz,

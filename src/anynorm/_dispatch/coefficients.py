@@ -46,7 +46,8 @@ def finish(
         )
     second = {keyword: options[keyword] for keyword in options if keyword not in _OF_FIRST_HALF}
     second[HALF] = "apply"
-    second["_center"] = _for_each_statistic("center", found[0], stats.var)
+    if not (isinstance(found[0], (int, float)) and found[0] == 0):
+        second["_center"] = _for_each_statistic("center", found[0], stats.var)
     second["_scale"] = _for_each_statistic("scale", found[1], stats.var)
     if relay:
         second[RELAY] = relay

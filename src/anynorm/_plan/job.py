@@ -39,13 +39,13 @@ statistics. The first writes the parameter gradients, and `sum_g` and `sum_gx`, 
 and g * x_hat. The second reads `mean_g` and `mean_gx`, and writes the other gradients. Without
 centring there is no `sum_g` or `mean_g`.
 
-With the operands `center` and `scale`, x_hat = (s - center) * scale, and the formula is centred and
-constant. Backward is then two jobs as well. The first writes the parameter gradients, and
+With the operand `scale`, x_hat = (s - center) * scale. The formula is then constant, and is centred
+if there is a `center`. Backward is two jobs again. The first writes the parameter gradients, and
 
     dcenter = -scale * sum(g)        dscale = sum(g * (s - center))
 
-The second writes the others. If the coefficients depend on the input, it reads `mean`, the
-statistics' gradients `dmean` and `dvar`, and `count` unless the shape tells it:
+The second writes the others. If the coefficients depend on the input, it reads the statistics'
+gradient `dvar`, `mean` and `dmean` if they are centred, and `count` unless the shape tells it:
 
     ds = g * scale + (dmean + 2 * dvar * (s - mean)) / count + dsum
 """

@@ -158,7 +158,7 @@ class Problem:
         is_partial = self.counting.is_partial
         divides_by_count = self.counting.varies and not is_partial
         if self.request.half is not None:
-            views.pop("var", None)
+            views = _without(views, ["var"] if self.norm.center else ["var", "mean", "dmean"])
         elif not (divides_by_count or (self.norm.is_l2 and (self.given or is_partial))):
             views.pop("count", None)
         if "output" in views:
@@ -233,7 +233,7 @@ class Problem:
             is_l2=norm.is_l2,
         )
         if "scale" in views:
-            formula = formula._replace(center=True, constant=True, is_l2=False)
+            formula = formula._replace(center="center" in views, constant=True, is_l2=False)
         weight = norm.parameter_view("weight", dense(norm.parameter_shape, "float32"))
         channels = tuple(axis for axis, size in enumerate(weight.shape) if size > 1)
         job = Job(formula, self.scalars, norm.shape, norm.axes, views, outputs, fresh, channels)

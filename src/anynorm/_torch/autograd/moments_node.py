@@ -55,13 +55,13 @@ class _Moments(torch.autograd.Function):
         except RuntimeError as error:
             advise(error, backward_pass.function)
             raise
-        small = center, scale, dmean, dvar
-        if dy is None or dmean is None or dvar is None:
+        lacks_dmean = dmean is None and backward_pass.problem.norm.center
+        if dy is None or dvar is None or lacks_dmean:
             # The function may ignore a statistic, and a loss may use one but not the output.
             zeros = torch.zeros_like(saved[backward_pass.saved.index("mean")])
-            small = tuple(zeros if each is None else each for each in small)
+            scale, dmean, dvar = (zeros if each is None else each for each in (scale, dmean, dvar))
             dy = torch.zeros_like(saved[0]) if dy is None else dy
-        values = (*saved, *small, dy, dsum, *ctx.held)
+        values = (*saved, center, scale, dmean, dvar, dy, dsum, *ctx.held)
         return backward_pass.latest(values, None) or backward_pass.run(values)
 
 

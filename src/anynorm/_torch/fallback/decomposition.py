@@ -115,7 +115,8 @@ class Decomposition:
 
     def _from_center(self, s: Tensor) -> Tensor:
         """In float32, what rounding has taken from the center is subtracted apart."""
-        center = self.arrays["center"]
+        if (center := self.arrays.get("center")) is None:
+            return s
         deviation = s - self._spread(self._over_axes(center))
         if center.element_size() <= s.element_size():
             return deviation
@@ -124,10 +125,12 @@ class Decomposition:
     def _moments_gradient(self) -> Tensor:
         """The part of the gradient of s that comes through the statistics."""
         count = self.norm.count if self.count is None else self.count.clamp(min=1)
-        dmean, dvar = (
-            self._spread(self._over_axes(self.arrays[n]) / count) for n in ("dmean", "dvar")
-        )
-        return dmean + 2 * dvar * self.from_mean
+
+        def per_value(name: str) -> Tensor:
+            return self._spread(self._over_axes(self.arrays[name]) / count)
+
+        through_var = 2 * per_value("dvar") * self.from_mean
+        return through_var + per_value("dmean") if self.norm.center else through_var
 
     def _as_statistic(self, values: Tensor) -> Tensor:
         """A contiguous copy in the shape and dtype of the statistics."""

@@ -41,7 +41,7 @@ def without_large_gradients(arrays: Arrays) -> Arrays:
 
 def connect_relay(arrays: Arrays) -> None:
     """Have the gradients of the second half's outputs go to its relay too."""
-    coefficients = [arrays[name].detach() for name in COEFFICIENTS]
+    coefficients = [arrays[name].detach() if name in arrays else None for name in COEFFICIENTS]
     names = ("y", "sum")[: len(arrays["relay"]) - len(coefficients)]
     found = _Relay.apply(len(names), *coefficients, *[arrays[n] for n in names], *arrays["relay"])
     arrays.update(zip(names, found, strict=True))
@@ -83,7 +83,7 @@ class _Relay(torch.autograd.Function):
     """Its arguments end with `count` outputs, which it returns as they are, and the relay."""
 
     @staticmethod
-    def forward(ctx: Any, count: int, center: Tensor, scale: Tensor, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, count: int, center: Any, scale: Tensor, *tensors: Tensor) -> Any:
         ctx.save_for_backward(center, scale)
         ctx.mark_dirty(*tensors[:count])  # Otherwise they would be views that refuse any write.
         return tensors[:count]

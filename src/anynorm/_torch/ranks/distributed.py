@@ -77,12 +77,13 @@ class DistributedCall(Call):
         self, arrays: Variables, specs: Specs, wanted: Collection[str]
     ) -> Variables:
         """Each rank's function has given only that rank's part of the statistics' gradients."""
-        shape, own = self.problem.norm.stats_shape, tuple(arrays[n] for n in STATISTIC_GRADIENTS)
+        names = STATISTIC_GRADIENTS[0 if self.problem.norm.center else 1 :]
+        shape, own = self.problem.norm.stats_shape, tuple(arrays[name] for name in names)
         ours = self.routine.call(stacked, self.framework, self.executor.device, shape, own)
         totals = self.routine.call(pairwise_sum, self._gather(ours, "backward"))
-        for row, name in enumerate(STATISTIC_GRADIENTS):
+        for row, name in enumerate(names):
             arrays = arrays | {name: self.routine.evaluate("{}[0, {}, ...]", totals, row)}
-        specs = {**specs, **self.problem.statistics_specs(STATISTIC_GRADIENTS)}
+        specs = {**specs, **self.problem.statistics_specs(names)}
         return super()._differentiate(arrays, specs, wanted)
 
     def _merging_backend(self) -> DeviceBackend | None:

@@ -136,7 +136,7 @@ def _terms(sweep: Sweep, at: Position, dz: Value, names: Sequence[str]) -> list[
         "dweight": (dz, x_hat),
     }
     if "gd" in names or "dz_d" in names:
-        deviation = formula.summed_input(sweep, at) - at["high"]
+        deviation = coefficients.deviation(sweep, at)
         terms |= {"gd": (g, deviation), "dz_d": (dz, deviation)}
     if "dslope" in names:
         terms["dslope"] = (_activation_gradient(sweep, at, "slope"),)
@@ -179,7 +179,7 @@ def _sum_gradient(sweep: Sweep, at: Position, dz: Value, has_means: bool) -> Val
     else:
         corrected = add_term(formula.summed_input(sweep, at) * at["tilt"], g)
     if "dvar" in at:
-        ds = at.masked(code.fma(corrected, at["rstd"], coefficients.moments_gradient(sweep, at)))
+        ds = at.masked(coefficients.with_moments_gradient(sweep, at, corrected * at["rstd"]))
         return ds + at["dsum"] if "dsum" in at else ds
     if "dsum" in at:
         return code.fma(at.masked(corrected), at.masked(at["rstd"]), at["dsum"])

@@ -207,7 +207,12 @@ class Schedule:
         # A segment with a single tile is followed by the next segment's.
         is_segment = tiling.plan.packed_size is not None
         has_next = is_segment | (self._tiles() > self.shares[Step.MAIN])
-        fetches_next = where(self.split, False, stays & has_next)
+        # Columns that have no reduction to spend that time on lose a quarter by fetching so far.
+        key = tiling.plan.key
+        is_one_pass = key.formula.constant and not (
+            key.parameter_gradients or key.written_statistics
+        )
+        fetches_next = where(self.split, False, stays & has_next & (tiling.rows or not is_one_pass))
         fetches_next = where(self.dz_in_dx, False, fetches_next)  # Its reduction has more time.
         for name, dtype, _ in tiling.streams:
             line, tile, outer = (

@@ -65,7 +65,7 @@ def _terms(builder: KernelBuilder, at: Tile) -> Terms:
     if "dcenter" in builder.names:
         of_coefficients["dcenter"] = builder.valid_only(at, -g * at["scale"])
     if "dscale" in builder.names:
-        deviation = builder.deviation(at, builder.stored_moments(at).mean)
+        deviation = builder.centered(at, builder.stored_moments(at))
         of_coefficients["dscale"] = builder.valid_only(at, g * deviation)
     return Terms(x_hat, dz, dslope and builder.valid_only(at, dslope), g, of_coefficients)
 
@@ -175,9 +175,12 @@ def _moments_gradient(builder: KernelBuilder, at: Tile) -> Value:
     compute, per_count = builder.formula.compute, reciprocal(builder.count(at))
     tilt = at.load_as("dvar", "float64") * per_count * 2
     root = tilt.call("abs").call("sqrt").to(compute).named("root")
+    signed_root = (-root).where(tilt < 0, root)
+    if "mean" not in builder.names:
+        return builder.input(at) * root * signed_root
     shift = (at.load_as("dmean", "float64") * per_count).to(compute).named("shift")
     deviation = builder.deviation(at, at.load_as("mean", "float64"))
-    return (deviation * root).call("fma", (-root).where(tilt < 0, root), shift)
+    return (deviation * root).call("fma", signed_root, shift)
 
 
 def _gradients_from_sum(builder: KernelBuilder, at: Tile, ds: Value) -> dict[str, Value]:

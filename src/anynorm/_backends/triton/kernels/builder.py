@@ -64,7 +64,8 @@ class KernelBuilder:
     def stored_moments(self, at: Tile) -> Moments:
         """Coefficients stand in for them: the center as the mean, and the scale as `var`."""
         if "scale" in self.names:
-            return Moments(at.load_as("center", "float64"), at["scale"])
+            center = at.load_as("center", "float64") if self.formula.center else at["scale"].like(0)
+            return Moments(center, at["scale"])
         var = at.load_as("var", "float64")
         mean = at.load_as("mean", "float64") if self.formula.center else var.like(0)
         return Moments(mean, var)
@@ -99,15 +100,18 @@ class KernelBuilder:
 
     def x_hat(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """Every kernel starts from the float64 moments, so saved ones give the same bits."""
-        return self.deviation(at, moments.mean) * self.rstd(at, moments, count).named("rstd")
+        return self.centered(at, moments) * self.rstd(at, moments, count).named("rstd")
+
+    def centered(self, at: Tile, moments: Moments) -> Value:
+        return self.deviation(at, moments.mean) if self.formula.center else self.input(at)
 
     def deviation(self, at: Tile, mean: Value) -> Value:
-        """s - mean, if the formula is centred. `mean` is a float64."""
+        """s - mean, where `mean` is a float64."""
         s = self.input(at)
-        if self.formula.center and self.formula.compute == "float32":
-            high, low = high_and_low(mean)
-            return s - high.named("mean_high") - low.named("mean_low")
-        return s - mean if self.formula.center else s
+        if self.formula.compute == "float64":
+            return s - mean
+        high, low = high_and_low(mean)
+        return s - high.named("mean_high") - low.named("mean_low")
 
     def weight(self, at: Tile) -> Value | None:
         if "weight" not in self.names:
