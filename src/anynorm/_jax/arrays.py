@@ -79,6 +79,15 @@ def converted(array: Array, dtype: str) -> Array:
     return array.astype(dtype)
 
 
+def remainder(exact: Array, rounded: Array) -> Array:
+    """What `rounded` lacks of `exact`, which may be bits, as a constant."""
+    exact, rounded = jax.lax.stop_gradient((exact, rounded))
+    with jax.enable_x64(True):
+        # Without the barrier, XLA would undo the rounding.
+        wide = jax.lax.optimization_barrier(rounded).astype("float64")
+        return (converted(exact, "float64") - wide).astype(rounded.dtype)
+
+
 def varying_like(array: Array, *others: Array) -> Array:
     """Inside `shard_map`, mark `array` as differing between the devices wherever `others` do.
 

@@ -65,6 +65,11 @@ def moments(function: str, arguments: Arguments) -> Stats[Any]:
     return _moments(request._replace(is_tile=True, half=None), arrays, _given_count(arguments))
 
 
+def differentiable_moments(request: Request, arrays: Arrays) -> Stats[Any]:
+    """The statistics as a function `coefficients` gets them."""
+    return _moments(request._replace(half="moments"), arrays, None)
+
+
 def backward(
     function: str, arguments: Arguments, given: Arrays, saved: Stats[Any] | None, wrt: Any
 ) -> Grads[Any]:
@@ -207,11 +212,10 @@ def _saved_statistics(problem: Problem, arrays: Arrays, saved: Stats[Any]) -> Ar
     found = {name: stats.exact(saved, name) for name in STATISTICS}
     if problem.constant:
         return found
-    counted_by = [arrays[name] for name in ("mask", "segments") if name in arrays]
-    if not problem.counting.is_array:
-        counted_by = []
-    if saved.count is not None and all(map(is_concrete, [saved.count, *counted_by])):
-        compare_counts(problem, saved.count, arrays)
+    names = ("mask", "segments") if problem.counting.is_array else ()
+    counted_by = {name: arrays[name] for name in names if name in arrays}
+    if saved.count is not None and all(map(is_concrete, [saved.count, *counted_by.values()])):
+        compare_counts(problem, saved.count, jax.device_get(counted_by))
     elif problem.counting.is_array:
         return {}
     if isinstance(saved.count, jax.Array | np.ndarray):

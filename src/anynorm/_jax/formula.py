@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,51 +20,8 @@ from .._plan.dtypes import HALVES, QUANTIZED, SMALLEST_SCALE
 from .._plan.operands import COEFFICIENTS, DIFFERENTIABLE, IN_SUM, PARAMETERS
 from .._plan.problem import Problem
 from .._plan.spec import Shape
-from .arrays import converted
+from .arrays import converted, remainder
 from .reductions import Reduction, SegmentReduction, Segments
-
-
-class Standardized(NamedTuple):
-    """The statistics are in parts, because float32 can hold neither of them whole."""
-
-    x_hat: Array
-    pivot: Array  # The mean is the sum of this and the next.
-    rest: Array
-    unit: Array  # The variance is the square of this, times the next.
-    mean_square: Array
-
-    def statistics(self, dtype: Any) -> Arrays:
-        pivot, rest, unit, mean_square = (part.astype(dtype) for part in self[1:])
-        return {"mean": pivot + rest, "var": mean_square * unit * unit}
-
-
-def standardize(
-    s: Array, over: Reduction, eps: float, center: bool, is_l2: bool = False
-) -> Standardized:
-    """Only what the mask lets through counts, but every value is standardized."""
-    deviation = s
-    if center:
-        # A rough mean goes first, so that the sums below are of small numbers. This one's own sum
-        # is scaled down, lest it overflow.
-        pivot = over.mean(stop_gradient(s) * 2.0**-16) * 2.0**16
-        rest = over.mean(s - over.spread(pivot))
-        deviation = (s - over.spread(pivot)) - over.spread(rest)
-    # In this unit, neither the squares nor eps can overflow, and one of the two is about 1.
-    least, tiny = eps if is_l2 else math.sqrt(eps), float(jnp.finfo(s.dtype).tiny)
-    unit = jnp.clip(over.magnitude(stop_gradient(deviation)), max(least, tiny), 1 / tiny)
-    scaled, scaled_eps = deviation / over.spread(unit), jnp.square(least / unit)
-    mean_square = over.mean(scaled * scaled)
-    if is_l2:
-        squares = mean_square * jnp.asarray(over.count, s.dtype)
-        squares = jnp.where(squares < scaled_eps, scaled_eps, squares)
-    else:
-        squares = mean_square + scaled_eps
-    if not isinstance(over.count, int):
-        squares = jnp.where(over.count > 0, squares, 1)  # Or its derivative could be NaN.
-    if not center:
-        pivot = rest = jnp.zeros_like(unit)
-    x_hat = scaled * over.spread(jax.lax.rsqrt(squares))
-    return Standardized(x_hat, pivot, rest, unit, mean_square)
 
 
 def compute_dtype(problem: Problem) -> Any:
@@ -105,9 +62,8 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
     elif problem.constant:
         z = _with_given_statistics(problem, s, arrays, over)
     else:
-        standardized = standardize(s, over, scalars.eps, norm.center, norm.is_l2)
-        z = standardized.x_hat
-        found |= standardized.statistics(float)
+        found |= _standardized(problem, s, over)
+        z = found["x_hat"]
     z = over.masked(z)
     if "weight" in wide:
         z = z * (wide["weight"] + scalars.offset)
@@ -125,9 +81,9 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
 
 @_one_call_at_a_time
 def statistics_tangents(problem: Problem, arrays: Arrays) -> Arrays:
-    """Those of the mean and the variance. `arrays` has the mean, and tangents such as `dx`.
+    """Those of the mean and the variance. `arrays` has tangents such as `dx`, and the mean.
 
-    Transposed, this reduces nothing, and so is one pass.
+    `rest` is the mean's remainder. Transposed, this reduces nothing, and so is one pass.
     """
     over, dtype = _reduction(problem, arrays), arrays["mean"].dtype
     wide = {name: arrays[name].astype(compute_dtype(problem)) for name in IN_SUM if name in arrays}
@@ -137,8 +93,38 @@ def statistics_tangents(problem: Problem, arrays: Arrays) -> Arrays:
         ({name: wide[name] for name in changes},),
         (changes,),
     )
-    found = {"var": 2 * over.plain_mean((s - over.spread(arrays["mean"])) * ds)}
+    deviation = (s - over.spread(arrays["mean"])) - over.spread(arrays["rest"])
+    found = {"var": 2 * over.plain_mean(deviation * ds)}
     return found | {"mean": over.plain_mean(ds)} if problem.norm.center else found
+
+
+def _standardized(problem: Problem, s: Array, over: Reduction) -> Arrays:
+    """`x_hat`, and the statistics in the widest dtype, since float32 cannot hold them."""
+    eps, center, is_l2 = problem.scalars.eps, problem.norm.center, problem.norm.is_l2
+    deviation = s
+    if center:
+        # A rough mean goes first, so that the sums below are of small numbers. This one's own sum
+        # is scaled down, lest it overflow.
+        pivot = over.mean(stop_gradient(s) * 2.0**-16) * 2.0**16
+        rest = over.mean(s - over.spread(pivot))
+        deviation = (s - over.spread(pivot)) - over.spread(rest)
+    # In this unit, neither the squares nor eps can overflow, and one of the two is about 1.
+    least, tiny = eps if is_l2 else math.sqrt(eps), float(jnp.finfo(s.dtype).tiny)
+    unit = jnp.clip(over.magnitude(stop_gradient(deviation)), max(least, tiny), 1 / tiny)
+    scaled, scaled_eps = deviation / over.spread(unit), jnp.square(least / unit)
+    mean_square = over.mean(scaled * scaled)
+    if is_l2:
+        squares = mean_square * jnp.asarray(over.count, s.dtype)
+        squares = jnp.where(squares < scaled_eps, scaled_eps, squares)
+    else:
+        squares = mean_square + scaled_eps
+    if not isinstance(over.count, int):
+        squares = jnp.where(over.count > 0, squares, 1)  # Or its derivative could be NaN.
+    if not center:
+        pivot = rest = jnp.zeros_like(unit)
+    x_hat = scaled * over.spread(jax.lax.rsqrt(squares))
+    pivot, rest, unit, mean_square = (a.astype(float) for a in (pivot, rest, unit, mean_square))
+    return {"x_hat": x_hat, "mean": pivot + rest, "var": mean_square * unit * unit}
 
 
 def _reduction(problem: Problem, arrays: Arrays) -> Reduction:
@@ -211,10 +197,9 @@ def _with_given_statistics(problem: Problem, s: Array, arrays: Arrays, over: Red
             rstd = 1 / jnp.maximum(jnp.sqrt(var) * jnp.sqrt(count), eps)
         else:
             rstd = 1 / jnp.sqrt(var + eps)
-        # Without the barriers, XLA would put the two parts together again.
-        high = jax.lax.optimization_barrier(mean.astype(s.dtype))
-        low = jax.lax.optimization_barrier((mean - high.astype(mean.dtype)).astype(s.dtype))
-        rstd = rstd.astype(s.dtype)
+        high, rstd = mean.astype(s.dtype), rstd.astype(s.dtype)
+    # Without the barrier, XLA would add up the two parts if they are constants.
+    low = jax.lax.optimization_barrier(remainder(arrays["mean"], high))
     high, low, rstd = map(over.spread, (high, low, rstd))
     return ((s - high) - low if problem.norm.center else s) * rstd
 

@@ -9,7 +9,7 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from .._arrays.protocol import Array
-from .._dispatch.request import Activation, plain_value
+from .._dispatch.request import HALF, Activation, plain_value
 from .._plan import activations
 from .._plan.dtypes import FLOATS
 from .._plan.request import Request
@@ -17,7 +17,9 @@ from .._plan.spec import Shape
 from .._stats import Stats
 from ..functional import standardize
 from . import formula
-from .reductions import Reduction
+from .arrays import remainder
+from .calls import differentiable_moments
+from .stats import exact
 
 
 class LayerNorm(nnx.LayerNorm):
@@ -125,12 +127,12 @@ class _Call:
 
     def normalize(self, axes: Shape, mask: Array) -> Array:
         if mask is not None or self.module.axis_name is not None:
-            return self._by_formula(axes, mask)[0]
-        return self._by_kernels(axes, return_stats=False)
+            return self._in_halves(axes, mask)[0]
+        return self._by_kernels(axes)
 
     def normalize_with_stats(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
         if mask is not None or self.module.axis_name is not None:
-            return self._by_formula(axes, mask)
+            return self._in_halves(axes, mask)
         return self._by_kernels(axes, return_stats=True)
 
     def activate(self, z: Array) -> Array:
@@ -141,7 +143,7 @@ class _Call:
         slope = Request._field_defaults["negative_slope"]
         return formula.activate(activation, wide, slope).astype(z.dtype)
 
-    def _by_kernels(self, axes: Shape, return_stats: bool) -> Any:
+    def _by_kernels(self, axes: Shape, **options: Any) -> Any:
         return standardize(
             self.x,
             axes,
@@ -151,40 +153,35 @@ class _Call:
             center=self.center,
             activation=self.activation,
             out_dtype=self.dtype,
-            return_stats=return_stats,
+            **options,
         )
 
-    def _by_formula(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
-        """The kernels have no collectives, and zero what Flax's mask only leaves uncounted."""
+    def _in_halves(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
+        """As a call with coefficients runs, with any collectives between the two halves.
+
+        Only the first half gets the mask: Flax does not count those values, yet normalizes them.
+        """
+        arrays = {"x": self.x} | ({} if mask is None else {"mask": jnp.asarray(mask, bool)})
+        own = differentiable_moments(Request("standardize", axes=axes, center=self.center), arrays)
         dtype = jnp.result_type(self.x, self.dtype, jnp.float32)
-        over = _AcrossDevices(self.module, self.x.shape, axes, mask)
-        found = formula.standardize(
-            self.x.astype(dtype), over, float(self.module.epsilon), self.center
-        )
-        z = found.x_hat if self.weight is None else found.x_hat * self.weight
-        z = z if self.bias is None else z + self.bias
-        fields = jax.lax.stop_gradient(found.statistics(dtype))
-        stats = Stats(None, fields["mean"].squeeze(axes), fields["var"].squeeze(axes))
-        return self.activate(z).astype(self.dtype), stats
+        # The mean is kept as a pivot and a small rest, so that a large one costs no accuracy.
+        high = own.mean.astype(dtype)
+        pivot = jax.lax.stop_gradient(self._across_devices(high))
+        own_rest = (high - pivot) + remainder(exact(own, "mean"), high)
+        rest = self._across_devices(own_rest)
+        var = self._across_devices(own.var.astype(dtype) + jnp.square(own_rest - rest))
 
+        scale = jax.lax.rsqrt(var + self.module.epsilon)
+        second_half = {HALF: "apply", "_center": rest, "_scale": scale}
+        if self.center:
+            second_half["pre_add"] = jnp.expand_dims(-pivot, axes)
+        stats = jax.lax.stop_gradient(Stats(None, pivot + rest, var))
+        return self._by_kernels(axes, **second_half), stats
 
-class _AcrossDevices(Reduction):
-    """As in Flax, each device along any `axis_name` has the same weight, whatever its mask."""
-
-    def __init__(self, module: Any, shape: Shape, axes: Shape, mask: Array) -> None:
-        super().__init__(shape, axes, None if mask is None else jnp.asarray(mask, bool))
-        self._name, self._groups = module.axis_name, module.axis_index_groups
-
-    def mean(self, values: Array) -> Array:
-        return self._averaged(super().mean(values))
-
-    def magnitude(self, values: Array) -> Array:
-        return self._averaged(super().magnitude(values))
-
-    def _averaged(self, own: Array) -> Array:
-        if self._name is None:
-            return own
-        return jax.lax.pmean(own, self._name, axis_index_groups=self._groups)
+    def _across_devices(self, own: Array) -> Array:
+        """As in Flax, each device along any `axis_name` has the same weight, whatever its mask."""
+        name, groups = self.module.axis_name, self.module.axis_index_groups
+        return own if name is None else jax.lax.pmean(own, name, axis_index_groups=groups)
 
 
 def _axes(x: Array, axes: int | Iterable[int]) -> Shape:

@@ -22,7 +22,7 @@ from .._plan.dtypes import QUANTIZED
 from .._plan.operands import IN_SUM
 from .._plan.problem import Problem
 from . import ffi, formula
-from .arrays import BITS, shape_as, statistic_shape
+from .arrays import BITS, remainder, shape_as, statistic_shape
 from .step import Result, Step, linear
 
 _primitive = Primitive("anynorm")
@@ -129,8 +129,9 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, step: Step) -> A
 
 def _moments_with_tangents(step: Step, arrays: Arrays, changes: Arrays) -> tuple[Any, Arrays]:
     outputs = _primitive.bind(*arrays.values(), step=step)
-    mean = outputs[[result.name for result in step.results].index("mean")]
-    given = arrays | {"mean": mean} | {"d" + name: change for name, change in changes.items()}
+    means = [mean for r, mean in zip(step.results, outputs, strict=True) if r.name == "mean"]
+    given = arrays | {"d" + name: change for name, change in changes.items()}
+    given |= {"mean": means[0], "rest": remainder(means[-1], means[0])}
     return outputs, formula.statistics_tangents(step.problem, given)
 
 

@@ -70,7 +70,8 @@ class Step:
         specs |= {
             r.name: dense(r.shape, r.dtype) for r in self.results if r.name not in PER_STATISTIC
         }
-        as_bits = [name for name, _, dtype in self.results if dtype == BITS]
+        # XLA makes bits of a float64 more cheaply than the reverse.
+        as_bits = {r.name for r in self.results} - {r.name for r in self.results if r.dtype != BITS}
         found: Arrays = {}
         for job in self._jobs():
             found |= kernels.run(_with_batch(job, batch, specs), arrays, as_bits)
