@@ -7,6 +7,7 @@ from ...._plan.operands import COEFFICIENTS, MEANS, PARAMETERS, STATISTIC_GRADIE
 from ...._plan.programs import Program
 from ..jit.trace import Type, Value
 from ..jit.vector import rounded
+from ..tiling.costs import is_costly
 from .elementary import operations
 from .places import Entry, Position, Total
 from .sweep import Sweep
@@ -165,6 +166,17 @@ def evaluate(sweep: Sweep, at: Position, program: Program, **inputs: Value) -> l
     )
     slope = at["slope"] if "slope" in at else number(geometry.slope, *vector)
     constants = {name: number(geometry.constants[name], *vector) for name in program.constant_names}
-    ops = operations(sweep.code, sweep.compute, constants.values())
-    results = program.run(ops, slope=slope, **constants, **inputs)
-    return [sweep.code.like(result, vector) for result in results]
+    inputs = {"slope": slope, **constants, **inputs}
+    if at.span.width <= sweep.width or is_costly(program):
+        return _run(program, inputs, vector)
+    # LLVM would join the mask registers of two vectors, only to take them apart again.
+    halves = {name: value.halves() for name, value in inputs.items()}
+    half = Type(sweep.compute, at.span.width // 2)
+    low, high = (_run(program, {n: pair[i] for n, pair in halves.items()}, half) for i in (0, 1))
+    return [a.join(b) for a, b in zip(low, high, strict=True)]
+
+
+def _run(program: Program, inputs: Mapping[str, Value], vector: Type) -> list[Value]:
+    code = inputs["z"].code
+    ops = operations(code, vector.element, [inputs[name] for name in program.constant_names])
+    return [code.like(result, vector) for result in program.run(ops, **inputs)]
