@@ -13,7 +13,7 @@ from ...._plan.operands import IN_SUM, INPUT_STREAMS, STREAMS
 from ..jit.spans import Span
 from ..jit.trace import INDEX, Code, Scope, Type, Value, Variable
 from ..jit.vector import Memory
-from ..tiling.costs import dx_can_keep_dz
+from ..tiling.costs import dx_can_keep_dz, is_costly
 from ..tiling.geometry import Step
 from ..tiling.loops import KEPT, counts, width
 from .frame import Frame
@@ -160,6 +160,17 @@ class Sweep(ABC):
     def spread(self, memory: Memory, span: Span) -> Value:
         """The first element of `memory` in every lane."""
         return self.code.like(memory.get().to(self.compute), Type(self.compute, span.width))
+
+    def doubles_spans(self, phase: str) -> bool:
+        """Whether a pass begins each line with spans of twice the width. Their halves hide the
+        latency of each other's exponentials. Paired tables suit only one width."""
+        activation = self.formula.activation
+        if activation is None or self.paired or not self.frame.instruction_set.doubles_activations:
+            return False
+        if self.formula.step != "backward":
+            return phase == "apply" and is_costly(activation.value)
+        # Backward's apply pass mostly finds dz in the stash.
+        return phase == "reduce" and is_costly(activation.gradient)
 
     def accumulators(self, count: int, dtype: str) -> list[Variable]:
         """Zeros for `count` sums of a few dozen terms each.

@@ -13,7 +13,6 @@ class Avx2(X86):
     name = "AVX2"
     register_bytes = 32
     pairs_bfloat16 = True
-    doubles_activations = True
 
     def load_partial(self, address: Value, type: Type, span: Span) -> Value:
         if type.bits >= 32:

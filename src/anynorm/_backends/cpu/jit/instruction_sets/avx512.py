@@ -1,5 +1,7 @@
 """AVX-512: thirty-two 512-bit registers, mask registers, and shuffles of any 16-bit lanes."""
 
+from collections.abc import Callable
+
 from ..spans import Span
 from ..trace import BOOL, INT, Code, Type, Value
 from .portable import load_masked
@@ -35,6 +37,8 @@ class Avx512(X86):
     def widen_bfloat16(self, raw: Value, span: Span) -> Value:
         if span.width % _FLOATS or not span.width:
             return super().widen_bfloat16(raw, span)
+        if span.width > 2 * _FLOATS:
+            return _by_halves(self.widen_bfloat16, raw, span)
         # One masked shuffle for each register puts the values in the high halves, and zeros in
         # the low ones. With a mask that it can see, LLVM takes two or three instructions.
         registers = [
@@ -73,6 +77,8 @@ class Avx512Bf16(Avx512Vbmi):
     def round_to_bfloat16(self, value: Value, span: Span) -> Value:
         """The processor's conversion flushes subnormals to zero and treats a NaN's payload in its
         own way. So a vector that holds either is rounded with integers, as everywhere else."""
+        if span.width > 2 * _FLOATS:
+            return _by_halves(self.round_to_bfloat16, value, span)
         if span.width not in (_FLOATS, 2 * _FLOATS):
             return super().round_to_bfloat16(value, span)
         code = span.code
@@ -85,6 +91,12 @@ class Avx512Bf16(Avx512Vbmi):
             else:
                 result.value = super().round_to_bfloat16(value, span)
         return result.value
+
+
+def _by_halves(convert: Callable[[Value, Span], Value], value: Value, span: Span) -> Value:
+    """Convert a span that is not paired, and is too wide for one instruction."""
+    low, high = (convert(half, Span(span.start, span.width // 2)) for half in value.halves())
+    return low.join(high)
 
 
 def _first_lanes(span: Span) -> Value:

@@ -6,6 +6,8 @@ from .portable import InstructionSet
 
 
 class X86(InstructionSet):
+    doubles_activations = True
+
     default_float_mode = 0x1F80  # The bits that mask the exceptions.
 
     def float_mode(self, code: Code) -> Value:

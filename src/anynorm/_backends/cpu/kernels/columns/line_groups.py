@@ -10,19 +10,26 @@ from ..sweep import Sweep
 
 
 def line_spans(
-    sweep: Sweep, lanes: Value, streaming: Value | None = None, width: int | None = None
+    sweep: Sweep,
+    lanes: Value,
+    streaming: Value | None = None,
+    width: int | None = None,
+    doubled: bool = False,
 ) -> Iterator[Span]:
     """Cover a line with spans of `width`, and what is left with partial ones of a single vector.
 
-    With `streaming`, the main loop is written twice, and that value chooses between them.
+    With `streaming`, the main loop is written twice, and that value chooses between them. A
+    `doubled` line begins with spans of twice the width.
     """
     code, width = sweep.code, width or sweep.span_width
-    whole = lanes & -width
     for is_streaming in [False] if streaming is None else code.branch(streaming):
-        first = Span(code.constant(INDEX, 0), width)
-        for start in code.range(0, whole, width):
-            yield Span(start, width, None, sweep.paired, first, is_streaming)
-    for start in code.range(whole, lanes, sweep.width):
+        begin = code.constant(INDEX, 0)
+        for each in (2 * width, width) if doubled else (width,):
+            first, end = Span(begin, each), lanes & -each
+            for start in code.range(begin, end, each):
+                yield Span(start, each, None, sweep.paired, first, is_streaming)
+            begin = end
+    for start in code.range(lanes & -width, lanes, sweep.width):
         yield Span(start, sweep.width, code.min(lanes - start, sweep.width), sweep.paired)
 
 
@@ -36,9 +43,9 @@ class LineGroup:
         self._sweep, self._lanes, self.count = sweep, lanes, count
         self.top = Line(sweep, first)
 
-    def spans(self, width: int | None = None) -> Iterator[Span]:
+    def spans(self, width: int | None = None, doubled: bool = False) -> Iterator[Span]:
         """A second copy of the loop for `streaming` would save 2% at most, and compile longer."""
-        return line_spans(self._sweep, self._lanes, width=width)
+        return line_spans(self._sweep, self._lanes, width=width, doubled=doubled)
 
     def lines(self) -> Iterator[Line]:
         return self.top.onward(self.count, 1)

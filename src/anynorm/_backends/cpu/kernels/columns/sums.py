@@ -19,9 +19,10 @@ def add_block(
     # Plain moments take so few registers that any processor can sum two vectors at once, and so
     # need not wait for the latency of an addition.
     is_light = sweep.formula.step != "backward" and not sweep.has_mask and not sweep.paired
+    width, doubled = 2 * sweep.width if is_light else None, sweep.doubles_spans("reduce")
     for group in line_groups(sweep, lanes, block):
         continues = group.top.run > start
-        for span in group.spans(2 * sweep.width if is_light else None):
+        for span in group.spans(width, doubled):
             sums = [
                 code.variable(0, Type(each.type.element, span.width))
                 for each in sweep.accumulators(len(totals), sweep.compute)

@@ -143,12 +143,12 @@ class Columns(Sweep):
     def _apply_by_lines(self, chunk: Chunk, block: Block, write: Write) -> None:
         """For lines that follow each other in memory. Walking down groups of them would gain
         nothing in the cache, and beyond it lose up to half, because stores come out of order."""
-        code = self.code
+        code, doubled = self.code, self.doubles_spans("apply")
         step = TALLY_ROWS if self.key.summed else block[1] - block[0]
         for first in code.range(*block, step, full=True):
             with self._summing_broadcasts(chunk):
                 for line in Line(self, first).onward(code.min(block[1] - first, step), 1):
-                    for span in line_spans(self, self.lanes, self.streaming):
+                    for span in line_spans(self, self.lanes, self.streaming, doubled=doubled):
                         at = Position(line, span)
                         self._prefetch(at)
                         write(at)

@@ -138,7 +138,7 @@ def to_wide(sweep: Sweep, vector: Value) -> Value:
 class _Segment:
     """How a segment of a line is cut into spans, worked out once for all the lines that have it.
 
-    A loop covers most of it. What is left may be a whole logical vector, which is added to the
+    A loop covers most of it. What is left may be whole logical vectors, which are added to the
     first vector of accumulators, and a partial one, which is added to the last.
     """
 
@@ -152,9 +152,15 @@ class _Segment:
         # registers.
         self._vectors = 1 if sums_an_activation(sweep.key) or self._dtype != sweep.compute else 2
         self._span_width = sweep.span_width if retry_in is None else width
+        if retry_in is None and sweep.doubles_spans("reduce"):
+            self._span_width *= 2
         self._step = max(self._span_width, self._vectors * width)
         self._end = start + ((stop - start) & -self._step)
-        self._whole = Span(self._end, width, None, paired)
+        self._wholes: list[tuple[Span, Value]] = []
+        for each in (2 * width, width):
+            if each < self._step:
+                span = Span(start + ((stop - start) & (-2 * each)), each, None, paired)
+                self._wholes.append((span, ((stop - start) & each) > 0))
         self._left = (stop - start) & (width - 1)
         self._partial = Span(stop - self._left, width, self._left, paired)
 
@@ -183,9 +189,9 @@ class _Segment:
                 for offset in range(0, self._step, width):
                     span = Span(index + offset, width, None, sweep.paired, first, streaming)
                     yield offset // sweep.width, span
-        if self._step > sweep.width:
-            with code.when(self._end < self._partial.start):
-                yield 0, self._whole
+        for span, exists in self._wholes:
+            with code.when(exists):
+                yield 0, span
         with code.when(self._left > 0):
             yield self._vectors - 1, self._partial
 
@@ -198,13 +204,14 @@ def _pieces(whole: Range, size: Value) -> Iterator[Range]:
 def _accumulate(
     sweep: Sweep, sums: list[list[Variable]], place: int, terms: Sequence[Factors], span: Span
 ) -> None:
-    """A span of two logical vectors is added as those two would be, one after the other."""
+    """A span of several logical vectors is added as those would be, one after the other."""
     if span.width == sweep.width:
         sweep.accumulate(sums[place], terms, span)
         return
-    for half in range(2):
-        halves = [tuple(factor.halves()[half] for factor in term) for term in terms]
-        sweep.accumulate(sums[half % len(sums)], halves, None)
+    for index, start in enumerate(range(0, span.width, sweep.width)):
+        lanes = range(start, start + sweep.width)
+        parts = [tuple(factor.pick(lanes) for factor in term) for term in terms]
+        sweep.accumulate(sums[index % len(sums)], parts, None)
 
 
 def _add_across(vectors: Memory) -> Value:

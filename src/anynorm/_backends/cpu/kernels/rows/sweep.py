@@ -13,7 +13,6 @@ from itertools import chain
 from ...jit.spans import Cover, Span
 from ...jit.trace import BOOL, INDEX, Type, Value, Variable
 from ...jit.vector import Memory, halve
-from ...tiling.costs import is_costly
 from .. import moments
 from ..frame import Frame
 from ..places import Chunk, Entry, Line, Position, Total
@@ -139,7 +138,8 @@ class Rows(Sweep):
             self._line_sums[name].value += to_wide(self, vector)
 
     def _apply_alone(self, write: Write, widened: dict[str, Memory]) -> None:
-        doubled = self._doubles_spans()
+        # Where there is a pipeline, it takes the calls that are bound by arithmetic.
+        doubled = self.doubles_spans("apply") and self._pipeline is None
         # The last chunk to be reduced is the likeliest to be in the cache still.
         for chunk in self.chunks(backwards=True):
             for streaming in self.code.branch(self.streaming):
@@ -155,13 +155,6 @@ class Rows(Sweep):
                         self._tallies.add(chunk, at, write(at))
                     self._flush_line_sums(line, chunk)
             self._tallies.end_chunk(chunk)
-
-    def _doubles_spans(self) -> bool:
-        """Backward has its activation in the stash, and paired tables suit only one width."""
-        activation = self.formula.activation
-        if activation is None or self.formula.step != "forward" or self.paired:
-            return False
-        return self.frame.instruction_set.doubles_activations and is_costly(activation.value)
 
     def _cached_positions(
         self, line: Line, cover: Cover, widened: dict[str, Memory]
