@@ -3,10 +3,12 @@
 import json
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu import suite
 from tests.support.checkout import ROOT
 
 from .test_compile import run
@@ -53,42 +55,103 @@ def test_a_result_with_only_the_first_fields_of_format_1_still_opens():
 @pytest.mark.slow
 def test_the_gpu_check_can_be_rehearsed(tmp_path):
     path = tmp_path / "result.json"
-    options = f"--rehearse --workers 1 --tests sizes_may_be_odd --cases 8x2048x7x7 --output {path}"
+    tests = "sizes_may_be_odd or (trains_as_the_stock and backend_recompute)"
+    options = f"--rehearse --workers 1 --tests '{tests}' --cases 8x2048x7x7 --output {path}"
 
     output = run("make", "-C", ROOT, "gpu-check", f"PYTHON={sys.executable}", f"ARGS={options}")
 
     result = json.loads(path.read_text())
-    assert (result["format"], result["rehearsal"]) == (1, True)
+    assert (result["format"], result["rehearsal"], result["complete"]) == (2, True, True)
     nothing = {"left_out": 0, "skipped": [], "unfinished": [], "failed": {}}
-    assert result["tests"] == {"passed": 4} | nothing
-    assert result["training"]["passed"], result["training"]
-    assert [row["scale"] for row in result["workloads"]] == ["listed", "filled"]
-    for row in result["workloads"]:
-        assert set(row["device_us"]) == {"anynorm", "eager", "compile", "copy"}
-        # Forward moves x, residual and y, backward x, residual, dy, dx and dresidual; and there
-        # are two parameters, their gradients and two running statistics.
-        assert row["bytes"] == 4 * (8 * (2 * 8 * 2 * 2) + 6 * 8)
-        assert row["case"] in output
+    assert result["tests"] == {"passed": 5} | nothing
+    (row,) = result["bench"]["rows"]
+    assert all(row["contenders"][name]["host"] for name in ("anynorm", "eager", "compile", "copy"))
+    assert row["case"] in output
+    assert run(sys.executable, "-m", "benchmarks.gpu.check", "--show", path) in output
 
 
-def test_the_gpu_check_keeps_its_outcomes_when_a_test_outlasts_the_deadline(tmp_path):
-    (tmp_path / "tests/contract").mkdir(parents=True)
-    (tmp_path / "tests/conftest.py").write_text(
+# It stands for PyTorch, so that a process starts at once, and has a device that a test can spoil.
+MOCK_TORCH = """
+from types import SimpleNamespace
+is_spoiled = False
+device = lambda name: SimpleNamespace(type=name)
+ones = lambda size, device: SimpleNamespace(item=lambda: 1)
+
+class cuda:
+    def synchronize():
+        if is_spoiled:
+            raise RuntimeError("an illegal memory access")
+"""
+HEAD = """
+import os, time, pytest, torch
+pytestmark = pytest.mark.parametrize("backend", ["triton-torch"])
+"""
+
+
+@pytest.fixture
+def run_suite(tmp_path, monkeypatch):
+    """Runs the tests in a text as the check does, in one process at a time."""
+    (tmp_path / "torch.py").write_text(MOCK_TORCH)
+    (tmp_path / "conftest.py").write_text(
         "def pytest_addoption(parser): parser.addoption('--device')"
     )
-    (tmp_path / "tests/contract/test_late.py").write_text(
-        "import pytest, signal\n"
-        "@pytest.mark.parametrize('late', [0, 1], ids=['triton-torch-0', 'triton-torch-1'])\n"
-        "def test(late):\n"
-        "    assert signal.getitimer(signal.ITIMER_REAL)[0] > 0\n"
-        "    if late:\n"
-        "        signal.raise_signal(signal.SIGALRM)\n"
-    )
-    script = (
-        "import time, pathlib; from benchmarks.gpu import check\n"
-        f"check.ROOT, check.TEST_FOLDERS = pathlib.Path({str(tmp_path)!r}), ['contract']\n"
-        "outcomes = check.run_tests((check.ROOT, None, ''), 'cpu', time.time() + 1000)\n"
-        "print(*(outcome for outcome, _ in outcomes.values()))"
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(suite, "POLL_SECONDS", 0.05)
+    monkeypatch.chdir(tmp_path)
+
+    def run_suite(text):
+        (tmp_path / "test_it.py").write_text(HEAD + text)
+        return suite.run([tmp_path, "--device=cuda"], 1, time.time() + 600)
+
+    return run_suite
+
+
+def names(tests):
+    return sorted(re.search(r"::(\w+)", test)[1] for test in tests)
+
+
+def test_a_fault_fails_its_own_test_and_no_other(run_suite):
+    *_, found = run_suite(
+        "def test_spoils(backend): torch.is_spoiled = True\n"
+        "def test_crashes(backend): os._exit(9)\n"
+        "def test_is_wrong(backend): assert 1 == 2\n"
+        "def test_needs_more(backend): import an_absent_library\n"
+        "@pytest.mark.parametrize('size', range(20))\n"
+        "def test_is_right(backend, size): torch.cuda.synchronize()\n"
     )
 
-    assert run(sys.executable, "-c", script).split() == ["passed", "unfinished"]
+    assert (found["passed"], found["left_out"], found["unfinished"]) == (20, 0, [])
+    assert names(found["skipped"]) == ["test_needs_more"]
+    assert names(found["failed"]) == ["test_crashes", "test_is_wrong", "test_spoils"]
+    crashes, is_wrong, spoils = (text for _, text in sorted(found["failed"].items()))
+    assert "status 9" in crashes and "1 == 2" in is_wrong and "illegal memory access" in spoils
+
+
+def test_outcomes_are_known_while_a_test_hangs_and_the_rest_run_after_it(run_suite, monkeypatch):
+    outcomes = run_suite(
+        "@pytest.mark.parametrize('size', range(5))\n"
+        "def test_sizes(backend, size): pass\n"
+        "def test_hangs(backend):\n"
+        "    open('hangs', 'w').close()\n"
+        "    time.sleep(600)\n"
+    )
+
+    next(each for each in outcomes if Path("hangs").exists())
+    meanwhile = next(outcomes)
+    with monkeypatch.context() as patch:
+        patch.setattr(suite, "HANG_SECONDS", 0)
+        next(outcomes)
+    *_, found = outcomes
+
+    # Only one size is required, and the others wait for all that is.
+    assert "test_hangs" in names(meanwhile["unfinished"]) and meanwhile["left_out"] == 4
+    assert found["passed"] == 5 and names(found["failed"]) == ["test_hangs"]
+
+
+def test_a_suite_that_cannot_start_fails_the_check(run_suite, tmp_path):
+    (tmp_path / "conftest.py").write_text("raise OSError('no driver')")
+
+    *_, found = run_suite("")
+
+    assert "no driver" in found["failed"]["pytest"]
