@@ -66,8 +66,9 @@ def load(code, index, alignments):
 
         kernel, shared_bytes = compiled()
         bits = [_bits(p.dtype, value) for p, value in zip(code.parameters, arguments, strict=True)]
-        # Triton appends the addresses of two scratch areas, which these kernels do not use.
-        parameters = dict(zip(kernel.parameters, [*bits, 0, 0], strict=True))
+        # Triton appends the addresses of scratch areas, which these kernels do not use.
+        bits += [0] * (len(kernel.parameters) - len(bits))
+        parameters = dict(zip(kernel.parameters, bits, strict=True))
         machine.launch(kernel, programs, code.threads, shared_bytes, parameters)
 
     return run

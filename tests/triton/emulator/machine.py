@@ -120,6 +120,11 @@ class Machine:
     def execute(self, name, modifiers, operands):
         if method := getattr(self, "_" + name, None):
             method(modifiers, *operands)
+        elif name == "setp" and "|" in operands[0]:  # It compares a pair of halves.
+            assert modifiers[-1].endswith("x2"), "a second predicate would be the complement"
+            pairs = compute(name, modifiers, self.get, operands[1:]).view(bool).reshape(-1, 2)
+            for register, holds in zip(operands[0].split("|"), pairs.T, strict=True):
+                self.put(register, holds.copy())
         else:
             self.put(operands[0], compute(name, modifiers, self.get, operands[1:]))
 
