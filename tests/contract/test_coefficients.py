@@ -124,6 +124,7 @@ def test_every_fusion(backend, fusion):
     check_own(backend, instance_norm, **given, dsum=dsum)
 
 
+@pytest.mark.interpreter(slow=True)
 @pytest.mark.parametrize("own", mostly_slow([False, True], False))
 @pytest.mark.parametrize("kind", mostly_slow(PACKED, "instance"))
 def test_with_segments(backend, kind, own):

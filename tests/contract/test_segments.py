@@ -22,6 +22,7 @@ from tests.support import (
 from tests.support.masks import poisoned
 from tests.support.segments import LENGTHS, PACKED, offsets, packed_case
 
+pytestmark = pytest.mark.interpreter(slow=True)
 slow = pytest.mark.slow
 COMMON = ["instance", "group", "layer"]
 
@@ -30,6 +31,7 @@ def quick(*kinds):
     return [kind if kind in kinds else pytest.param(kind, marks=slow) for kind in PACKED]
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("own", [False, True], ids=["shared", "own"])
 @pytest.mark.parametrize("kind", quick(*COMMON, "instance-rows"))
 def test_segments_of_any_length_are_samples(backend, kind, own):

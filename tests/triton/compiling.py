@@ -1,6 +1,7 @@
 """Compile the workloads' kernels for a GPU that is not there, and print a JSON line for each.
 
     python -m tests.triton.compiling sm_90 [--one-per-tile | --counted | --batches WORD ...]
+    python -m tests.triton.compiling sm_90 --packed N [--alone]
 
 It is a program of its own because Triton cannot compile in a process that interprets.
 """
@@ -15,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from anynorm._backends.triton import device
 from anynorm._backends.triton.codegen import tiles
-from anynorm._backends.triton.tuning import streams
+from anynorm._backends.triton.tuning import streams, whole
 from anynorm._bench import cases
 from anynorm._plan.dtypes import ITEMSIZE
 from benchmarks.gpu import launches, sass
@@ -53,7 +54,12 @@ def record(case):
 
 
 def is_aligned(plan):
-    """Whether every line of every large array starts and ends on a multiple of 16 bytes."""
+    """Whether all lines of the large arrays start and end on a multiple of 16 bytes.
+
+    Short rows of variable length do not count: aligned or not, they share one kernel.
+    """
+    if whole.ignores_alignment(plan):
+        return False
     for name, dtype, access in plan.key.operands:
         if name in streams.streams(plan) and access != "uniform":
             line = plan.run.size if access == "transposed" else plan.lane.size * plan.fold.size
@@ -138,13 +144,24 @@ def main():
     )
     parser.add_argument("--counted", action="store_true", help="the cases of masks and ranks only")
     parser.add_argument("--batches", nargs="+", help="these workloads, at batch 1 and 67")
+    parser.add_argument(
+        "--packed", type=int, metavar="N", help="the first N cases of segments only"
+    )
+    parser.add_argument("--alone", action="store_true", help="those with a single segment too")
     arguments = parser.parse_args()
     chosen = [*cases.load(), *extra_cases()]
     if arguments.batches:
         named = [c for c in cases.load() if any(word in str(c) for word in arguments.batches)]
         chosen = [replace(c, shape=(n, *c.shape[1:])) for c in named for n in (1, 67)]
-    found = [(case, *each) for case in chosen if not arguments.counted for each in record(case)]
-    for case in counted.ALL if arguments.counted else () if arguments.batches else counted.FEW:
+    steps = [] if arguments.batches else counted.FEW
+    if arguments.counted:
+        chosen, steps = [], counted.ALL
+    if arguments.packed:
+        chosen, steps = [], counted.PACKED[: arguments.packed]
+    if arguments.alone:
+        steps += [case._replace(segments=1) for case in steps]
+    found = [(case, *each) for case in chosen for each in record(case)]
+    for case in steps:
         found += [(case, *each) for each in case.kernels(device.H100_PROCESSORS)]
     kernels = {}
     for case, kernel, plan in sorted(found, key=lambda each: len(each[1].code.statements)):
@@ -152,7 +169,7 @@ def main():
         blocks = frozenset(re.findall(r"arange\(0, \d+\)\S*", code.statements))
         tile = (code.name, "x" in kernel.arrays and blocks, code.parameters[0].dtype)
         key = (*tile, case in counted.FEW) if arguments.one_per_tile else code
-        kernels[key, arguments.batches and case] = case, kernel, plan
+        kernels[key, (arguments.batches or arguments.alone) and case] = case, kernel, plan
     for case, kernel, plan in kernels.values():
         binary = device.compile_for(kernel.code, TARGETS[arguments.target])
         facts = {

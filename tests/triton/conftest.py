@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from anynorm._backends.triton.tuning import merges, split, whole
+from anynorm._backends.triton.tuning import merges, segments, split, whole
 
 
 @pytest.fixture
@@ -30,6 +30,13 @@ def small_tiles(monkeypatch, fresh_calls):
             "MERGE_THREADS": 32,
             "MERGE_PER_THREAD": 4,
             "MERGE_PARTIAL_SUMS": 2,
+            "MOST_PARTIAL_SUMS": 8,
+            "BLOCK_ROWS": 2,
+            "BLOCK_STEPS": 2,
+        },
+        segments: {
+            "STEPS": 2,
+            "MERGES": tuple(segments.MergeTile(chunks, 8, 32, 1) for chunks in (1, 2, 0)),
         },
     }
     for module, numbers in small.items():
@@ -44,7 +51,7 @@ def launched(request, monkeypatch, fresh_calls):
 
     An access must lie inside the array that it names. The interpreter runs one program after
     another, so it shows no race by itself: here no address may be written twice, or be written by
-    one program and read by another.
+    one program and read by another, unless the fixture's parameter is "may race".
     """
     from triton.runtime.interpreter import interpreter_builder as builder
 
@@ -81,13 +88,8 @@ def launched(request, monkeypatch, fresh_calls):
     def interpret(kernel, arrays, last):
         spans[:] = [span(arrays[name]) for name in kernel.arrays]
         run(kernel, arrays, last)
-        (read, readers), (written, writers) = (
-            map(np.concatenate, zip(*found, strict=True)) for found in accesses.values()
-        )
-        order = np.argsort(written)
-        assert np.diff(written[order]).all(), "an address is written twice"
-        nearest = order[np.searchsorted(written[order], read).clip(max=written.size - 1)]
-        assert not ((written[nearest] == read) & (writers[nearest] != readers)).any(), "a race"
+        if getattr(request, "param", None) != "may race":
+            assert_no_race(accesses["load"], accesses["store"])
         names.append(short_name(kernel))
         for found in accesses.values():
             found.clear()
@@ -97,6 +99,19 @@ def launched(request, monkeypatch, fresh_calls):
     watch("store", 2)
     monkeypatch.setattr(device, "_interpret", interpret)
     return names
+
+
+def assert_no_race(loads, stores):
+    """Each access is its addresses, and for each of those the program."""
+    if not any(addresses.size for addresses, _ in stores):  # A merge may find no segment to merge.
+        return
+    (read, readers), (written, writers) = (
+        map(np.concatenate, zip(*found, strict=True)) for found in (loads, stores)
+    )
+    order = np.argsort(written)
+    assert np.diff(written[order]).all(), "an address is written twice"
+    nearest = order[np.searchsorted(written[order], read).clip(max=written.size - 1)]
+    assert not ((written[nearest] == read) & (writers[nearest] != readers)).any(), "a race"
 
 
 def short_name(kernel):

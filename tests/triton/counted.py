@@ -1,4 +1,4 @@
-"""The kernels that masks and ranks add, which no workload reaches."""
+"""The kernels that masks, ranks and segments add, which no workload reaches."""
 
 from typing import NamedTuple
 
@@ -20,12 +20,17 @@ class Case(NamedTuple):
     dtype: str
     order: tuple[int, ...] | None = None
     spread: bool = False
+    segments: int = 0
+    own: bool = False  # Whether each segment has parameters of its own.
 
     def kernels(self, processors):
         """The step's kernels, each with its plan, or with None if it updates running statistics."""
         x = dense(self.shape, self.dtype, self.order)
-        weight = dense((self.shape[1 if self.norm in ("batch", "group") else -1],), self.dtype)
+        width = self.shape[-1 if self.norm in ("layer", "rms") else 1]
+        weight = dense((self.segments, width) if self.own else (width,), self.dtype)
         specs = {"x": x, "weight": weight, "bias": weight}
+        if self.segments:
+            specs["segments"] = dense((self.segments + 1,), "int64")
         if self.mask:
             specs["mask"] = dense(self.mask, "bool", self.order)
         running = dict.fromkeys(RUNNING, weight) if self.norm == "batch" else {}
@@ -67,4 +72,13 @@ ALL = [
     Case("batch", (32, 256, 56, 56), None, "bfloat16", LAST, spread=True),
     Case("batch", (32, 256, 56, 56), (32, 1, 56, 56), "float32", spread=True),
     Case("layer", (16, 512, 2048), None, "bfloat16", spread=True),
+]
+PACKED = [
+    Case("instance", (300_000, 128), None, "float32", segments=100_000),
+    Case("instance", (50_000, 320), None, "bfloat16", segments=64, own=True),
+    Case("group", (200_000, 256), (200_000, 1), "float16", segments=8, own=True),
+    Case("instance", (4000, 24, 64), None, "float32", segments=8),
+    Case("instance", (4000, 64), None, "float64", segments=8),
+    Case("layer", (32_768, 1152), None, "bfloat16", segments=16, own=True),
+    Case("rms", (4096, 65_536), None, "bfloat16", segments=4, own=True),
 ]

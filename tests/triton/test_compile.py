@@ -40,12 +40,54 @@ def run(*command, status=0):
     ],
 )
 def test_kernels_compile_with_128_bit_accesses_and_no_spills(arguments):
-    output = run(sys.executable, "-m", "tests.triton.compiling", *arguments.split())
-    kernels = [json.loads(line) for line in output.splitlines()]
+    kernels = compiled(*arguments.split())
 
     names = {kernel["kernel"].removeprefix("anynorm_") for kernel in kernels}
     assert names - {"merge_apply"} == KERNELS
     assert sum(kernel["aligned"] and "x" in kernel["bits"] for kernel in kernels) > len(kernels) / 3
+    assert_wide_and_unspilled(kernels)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "sm_90 --packed 1",
+        *(
+            pytest.param(f"{each} --packed 7", marks=pytest.mark.slow)
+            for each in ("sm_80", "gfx942")
+        ),
+    ],
+)
+def test_the_kernels_of_segments_compile_likewise(arguments):
+    kernels = compiled(*arguments.split())
+
+    names = {kernel["kernel"].removeprefix("anynorm_") for kernel in kernels}
+    assert {"merge_segments", "merge_segment_sums", "sum_blocks"} <= names
+    assert all(kernel["aligned"] for kernel in kernels)
+    assert_wide_and_unspilled(kernels)
+
+
+@pytest.mark.slow
+def test_the_compiler_sums_a_segment_in_one_order_alone_and_in_a_batch():
+    orders = {}
+    for kernel in compiled("sm_90", "--packed", "7", "--alone"):
+        if kernel["order"] and kernel["kernel"] not in ("anynorm_merge_sums", "anynorm_sum_blocks"):
+            case, segments = re.fullmatch(r"(.*)segments=(\d+).*", kernel["case"]).groups()
+            by_kernel = orders.setdefault((case, kernel["kernel"]), {})
+            by_kernel.setdefault(segments, set()).add(str(kernel["order"]))
+
+    assert len(orders) > 20
+    for where, by_segments in orders.items():
+        alone, batch = by_segments.pop("1"), by_segments.popitem()[1] if by_segments else set()
+        assert batch <= alone, where  # Alone, even shared parameters are merged by segment.
+
+
+def compiled(*arguments):
+    output = run(sys.executable, "-m", "tests.triton.compiling", *arguments)
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def assert_wide_and_unspilled(kernels):
     for kernel in kernels:
         assert kernel["spilled"] == 0, kernel
         assert kernel["shared"] <= SHARED_BYTES, kernel
@@ -57,9 +99,8 @@ def test_kernels_compile_with_128_bit_accesses_and_no_spills(arguments):
 
 def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch():
     workloads = ["modulation", "instance 1x64x128x128 channels_last"]
-    output = run(sys.executable, "-m", "tests.triton.compiling", "sm_90", "--batches", *workloads)
     orders = {}
-    for kernel in map(json.loads, output.splitlines()):
+    for kernel in compiled("sm_90", "--batches", *workloads):
         name = kernel["kernel"].removeprefix("anynorm_")
         # A small batch merges at the start of `apply`, and a large one in a kernel of its own.
         name = "merge" if name in ("merge_apply", "merge_moments") else name

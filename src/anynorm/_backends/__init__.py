@@ -1,7 +1,6 @@
 """The back ends, which run plans, and the executor, which runs jobs on them."""
 
 import warnings
-from collections.abc import Collection
 from functools import cache
 from types import ModuleType
 from typing import Any, cast
@@ -49,13 +48,6 @@ def missing_backend(device: Any, name: str | None) -> str | None:
     if reason := why_no_gpu_kernels(device):
         _warn_once(reason)
     return reason
-
-
-def missing_kernels(operands: Collection[str], device: Any, name: str | None) -> str | None:
-    """`missing_backend`, or else why that back end has no kernels for these operands."""
-    if "segments" in operands and (name or default_backend(device)) == "triton":
-        return "the Triton back end does not take segments"
-    return missing_backend(device, name)
 
 
 @once

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._arrays import framework_of, pytorch
 from .._arrays.protocol import Arrays, Variables
-from .._backends import missing_kernels
+from .._backends import missing_backend
 from .._backends.executor import Executor
 from .._plan import activations
 from .._plan.operands import argument
@@ -36,7 +36,7 @@ def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     """Why these arrays cannot go to a kernel. NumPy arrays always can."""
     x = arrays["x"]
     reason = framework_of(x, "input").fallback_reason(arrays)
-    return reason or missing_kernels(arrays, getattr(x, "device", "cpu"), backend)
+    return reason or missing_backend(getattr(x, "device", "cpu"), backend)
 
 
 def read_for_kernels(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..._plan.dtypes import ITEMSIZE
 from ..._plan.job import Running
 from ..._plan.operands import COEFFICIENT_GRADIENTS, MEANS, STATISTICS, SUMS
-from ..._plan.plan import Loop, Plan
+from ..._plan.plan import OUTER_LOOPS, Loop, Plan
 from ..._plan.spec import round_up
 from .codegen.source import Kernel
 from .codegen.tiles import Context
@@ -47,7 +47,9 @@ def sequence(
     per_statistic = (*MEANS, *SUMS, *COEFFICIENT_GRADIENTS, "row_scale")
     totals = (*per_statistic, *key.parameter_gradients, *key.summed)
     dtypes = dict.fromkeys((*STATISTICS, *merge.OWN), "float64")
-    dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *map(sums.scratch_name, totals)), compute)
+    partial = list(map(sums.scratch_name, totals))
+    partial += list(map(sums.scratch_name, partial))  # The sums of blocks of those.
+    dtypes |= dict.fromkeys((*MEANS, *merge.CHUNKS, *partial), compute)
     dtypes |= {operand.name: operand.dtype for operand in key.operands}
     if running:
         dtypes |= running_statistics.dtypes(running)
@@ -62,11 +64,13 @@ def sequence(
 
     given = (*key.names, *(running.operands if running else ()))
     scratch: dict[str, ScratchRange] = {}
-    start = 0
+    start, statistics = 0, plan.size // plan.count
+    if plan.segments and key.reduces_segments:
+        statistics *= plan.segments.size
     for kernel in kernels:
         for name in kernel.arrays:
             if name not in given and name not in scratch:
-                size = kernel.scratch.get(name, plan.size // plan.count)
+                size = kernel.scratch.get(name, statistics)
                 stop = start + size * ITEMSIZE[dtypes[name]]
                 scratch[name] = ScratchRange(dtypes[name], start, stop)
                 start = round_up(stop, LINE)
@@ -81,6 +85,8 @@ def prepared(plan: Plan) -> Plan:
         loop = getattr(plan, name)
         return loop if name in plan.variable_loops else Loop(int(loop.size), loop.strides)
 
+    if plan.segments:
+        plan = _with_usual_segments(plan)
     plan = replace(plan, run=inner("run"), lane=inner("lane"), fold=inner("fold"))
     is_one_image = plan.pools_batch and plan.variable_loops == ("lane",) and plan.run.size == 1
     if is_one_image and plan.key.sweep == "rows":
@@ -88,6 +94,24 @@ def prepared(plan: Plan) -> Plan:
         strides = plan.run.strides | dict.fromkeys(streams(plan), plan.size)
         plan = replace(plan, run=Loop(1, strides), variable_loops=("run", "lane"))
     return _number_statistics(plan)
+
+
+def _with_usual_segments(plan: Plan) -> Plan:
+    """The same plan, with the run cut if segments are reduced, and else an outer loop."""
+    key, cut = plan.key, plan.key.segments
+    assert cut and plan.segments
+    # A segment alone must sum its parameters' gradients as it does if each has its own.
+    cut = cut._replace(sums_gradients=cut.sums_gradients and plan.segments.size > 1)
+    if plan.loops[cut.loop] is plan.lane:  # Each row has one value, and there is no other loop.
+        if key.reduces_segments:
+            plan = replace(plan, run=plan.lane, lane=plan.run)
+            cut = cut._replace(loop=OUTER_LOOPS)
+        else:
+            plan = replace(plan, outer=(*plan.outer[:-1], plan.lane), lane=plan.outer[-1])
+            cut, key = cut._replace(loop=OUTER_LOOPS - 1), key._replace(sweep="rows")
+    # What changes from call to call is the rows. A model fixes the shape of each.
+    variable = ("run",) if key.reduces_segments else ()
+    return replace(plan, key=key._replace(segments=cut), variable_loops=variable, pools_batch=False)
 
 
 def _number_statistics(plan: Plan) -> Plan:
@@ -105,5 +129,8 @@ def _number_statistics(plan: Plan) -> Plan:
             count *= loop.size
         added = dict.fromkeys((STATISTIC, *STATISTICS, *MEANS), stride)
         loops.append(Loop(loop.size, added | loop.strides))
+    if segments := plan.segments:
+        added = dict.fromkeys((STATISTIC, *STATISTICS, *MEANS), count)
+        plan = replace(plan, segments=segments._replace(strides=added | segments.strides))
     *outer, run, lane, fold = reversed(loops)
     return replace(plan, outer=tuple(outer), run=run, lane=lane, fold=fold)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..._arrays.protocol import Arrays
-from ..._backends import missing_kernels
+from ..._backends import missing_backend
 from ..._plan.operands import RUNNING, STATISTICS, argument
 from ..._plan.problem import Problem
 from .. import compat, guards, tensors
@@ -26,7 +26,7 @@ def fallback_reason(arrays: Arrays, backend: str | None) -> str | None:
     for name, tensor in arrays.items():
         if type(tensor) not in ORDINARY:
             return f"{argument(name)} is a {type(tensor).__name__}"
-    return guards.transformation() or missing_kernels(arrays, arrays["x"].device, backend)
+    return guards.transformation() or missing_backend(arrays["x"].device, backend)
 
 
 def run(problem: Problem, arrays: Arrays) -> None:

@@ -216,6 +216,10 @@ class Source:
         """Append a statement to the innermost open loop."""
         self._blocks[-1].append(template.format(*(value.text for value in values)))
 
+    def return_if(self, condition: Value) -> None:
+        """End the program here. `condition` is a scalar, and no loop is open."""
+        self.do("if {}: return", condition)
+
     def accumulate(
         self, term: Value, shape: list[int], combine: Callable[[Value, Value], Value], loops: int
     ) -> Value:

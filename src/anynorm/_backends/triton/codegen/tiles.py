@@ -14,6 +14,7 @@ from ...._plan.spec import ceil_div
 from ..tuning.streams import alignment
 from ..tuning.tiling import MOST_IN_SEQUENCE, STATISTIC, Tiling
 from .arithmetic import convert
+from .segments import Offsets, Piece
 from .source import Kernel, Source, Value
 
 # Indices are int32 below this. It is half of their range, which leaves room for the masked
@@ -56,6 +57,22 @@ class Sweep:
         self._strides: dict[str, list[int]] = {}
         self._chosen: dict[int, tuple[Value, Value]] = {}
         self.chunks = self._locate()
+        self._piece: Piece | None = None
+        for axis, program in zip(self.axes, self.chunks, strict=True):
+            if axis.segmentation:
+                offsets = self.source.array("segments", context.dtypes["segments"])
+                self._piece = Offsets(axis, offsets, self.integer).piece(program)
+
+    @property
+    def piece(self) -> Piece:
+        """What the program has of the axis that segments cut."""
+        assert self._piece
+        return self._piece
+
+    @property
+    def segment_strides(self) -> Mapping[str, int]:
+        axis = self.tiling.cut_axis
+        return axis.segmentation.strides if axis and axis.segmentation else {}
 
     @property
     def first(self) -> "Tile":
@@ -91,8 +108,11 @@ class Sweep:
         with ExitStack() as loops:
             for i in self.tiling.loop_axes:
                 axis, start = self.axes[i], self._first_tile(i)
-                tiles = self.integer(f"tiles{i}", axis.tiles)
-                stop = (start + self._steps(i)).call("minimum", tiles)
+                if axis.segmentation:
+                    stop = (self.piece.end - self.piece.begin + (axis.block - 1)) // axis.block
+                else:
+                    tiles = self.integer(f"tiles{i}", axis.tiles)
+                    stop = (start + self._steps(i)).call("minimum", tiles)
                 trips = ceil_div(axis.tiles, axis.held) / axis.chunks
                 loop = self.source.loop(start, stop, axis.held, trips, self.tiling.stages)
                 steps[i] = loops.enter_context(loop)
@@ -107,7 +127,8 @@ class Sweep:
     ) -> list[Value]:
         """For each statistic, the sum of each of `terms` over all tiles; or its maximum with 0."""
         looped, combine = self.tiling.loop_axes, _COMBINE[function]
-        widens = function == "sum" and prod(self.axes[i].steps for i in looped) > FLOAT32_STEPS
+        iterations = prod(self.axes[i].steps // self.axes[i].held for i in looped)
+        widens = function == "sum" and iterations > FLOAT32_STEPS
         with self.visit() as tiles:
             found = [reduce(combine, each) for each in zip(*map(terms, tiles), strict=True)]
             dtypes = [each.dtype for each in found]
@@ -143,13 +164,7 @@ class Sweep:
 
     def extent(self) -> Value:
         """The number of positions that this program has of each of its statistics."""
-        lengths = [
-            (self._size(i) - self._first_tile(i) * axis.block).call(
-                "minimum", axis.held * axis.block
-            )
-            for i, axis in enumerate(self.axes)
-            if axis.sums_into(STATISTIC)
-        ]
+        lengths = [self._length(i) for i, axis in enumerate(self.axes) if axis.sums_into(STATISTIC)]
         return reduce(operator.mul, lengths, self.zero + 1)
 
     def store(self, name: str, offset: Value, mask: Value | None, value: Value) -> None:
@@ -188,7 +203,10 @@ class Sweep:
             index = steps[i] if steps and is_looped else self._first_tile(i)
             if place[i]:
                 index += place[i]
-            if axis.block > 1 or axis.held > 1 or is_looped:
+            if axis.segmentation:
+                index = self.piece.begin + index * axis.block
+                index = (index + self.within_block(i)).named(f"axis{i}")
+            elif axis.block > 1 or axis.held > 1 or is_looped:
                 index = (index * axis.block + self.within_block(i)).named(f"axis{i}")
             if axis.may_pass_end(place[i]):
                 masks[i] = (index < self._size(i)).named("in_bounds")
@@ -198,7 +216,17 @@ class Sweep:
     def _steps(self, i: int) -> Value:
         return self.integer(f"steps{i}", self.axes[i].steps)
 
+    def _length(self, i: int) -> Value:
+        """The positions of the program's chunk. Only one that segments cut may be looped over."""
+        axis = self.axes[i]
+        if axis.segmentation:
+            return self.piece.end - self.piece.begin
+        left = self._size(i) - self._first_tile(i) * axis.block
+        return left.call("minimum", axis.held * axis.block)
+
     def _size(self, i: int) -> Value:
+        if self.axes[i].segmentation:
+            return self.piece.end
         return self.integer(f"size{i}", self.axes[i].size, self.axes[i].multiple)
 
     def _locate(self) -> list[Value]:
@@ -216,6 +244,8 @@ class Sweep:
         return chunks
 
     def _first_tile(self, i: int) -> Value:
+        if self.axes[i].segmentation:  # Its tiles are counted from the start of the piece.
+            return self.zero
         if i in self.tiling.loop_axes:
             return self.chunks[i] * self._steps(i)
         held = self.axes[i].held
@@ -232,6 +262,7 @@ class Tile:
     masks: dict[int, Value]  # For the axes along which it may reach past the end.
     loads_in_loop: bool = False  # Its loads stay in the loop, even those that no step changes.
     is_reread: bool = False  # Its loads repeat those of an equal tile, whose values are not kept.
+    condition: Value | None = None  # Its loads and stores skip the positions where this is false.
 
     def __getitem__(self, name: str) -> Value:
         return self.load_as(name, self.sweep.context.compute)
@@ -269,15 +300,22 @@ class Tile:
 
     def only(self, condition: Value) -> "Tile":
         """The same tile, whose loads and stores skip the positions where `condition` is false."""
-        masks = {i: all_of([self.masks.get(i), condition]) or condition for i in self.indices}
-        return replace(self, masks=masks)
+        return replace(self, condition=all_of([self.condition, condition]))
+
+    def only_whole_segment(self) -> "Tile":
+        """The same tile, which is left out unless the program has all of its segment."""
+        sweep, axis = self.sweep, self.sweep.tiling.cut_axis
+        assert axis
+        is_short = sweep.shaped(sweep.piece.length) <= sweep.integer("window", axis.window)
+        return self.only(is_short & (sweep.shaped(sweep.piece.number) < 1))
 
     def once_per_statistic(self) -> "Tile":
         """The same tile, of which only the place of each statistic's first value is left."""
         conditions = []
         for i, axis in enumerate(self.sweep.axes):
             if axis.sums_into(STATISTIC):
-                conditions.append(self.sweep.shaped(self.sweep.chunks[i]) < 1)
+                chunk = self.sweep.piece.number if axis.segmentation else self.sweep.chunks[i]
+                conditions.append(self.sweep.shaped(chunk) < 1)
             elif len(axis.loops) > 1:
                 conditions.append(self.parts(i)[1] < 1)
         is_first = all_of(conditions)
@@ -310,6 +348,16 @@ class Tile:
 
     def locate(self, name: str) -> tuple[Value, Value | None]:
         """The offsets into an array, and the mask of those that are in bounds."""
+        offset, mask = self.locate_in_segment(name)
+        sweep, strides = self.sweep, self.sweep.segment_strides
+        if name not in strides:
+            return offset, mask
+        multiple = alignment(strides[name], sweep.tiling.multiple(name))
+        step = sweep.integer(f"{name}_segment_stride", strides[name], multiple)
+        return sweep.piece.segment * step + offset, mask
+
+    def locate_in_segment(self, name: str) -> tuple[Value, Value | None]:
+        """`locate`, as if the program had the first segment's elements of that array."""
         sweep, layout = self.sweep, self.sweep.layout(name)
         multiple = sweep.tiling.multiple(name)
         # The size of the batch chooses which outer loop a tile spans. So a parameter that varies
@@ -319,7 +367,7 @@ class Tile:
         # A mask that is broadcast over rows is still loaded as a full tile. Otherwise Triton would
         # give it its own layout, and convert the values to that layout through shared memory.
         repeats = name == "mask" and sweep.axes[-1].stride(name) == 1
-        terms, masks = [], []
+        terms, masks = [], [self.condition]
         for i, axis in enumerate(sweep.axes):
             stride = axis.stride(name)
             # A batch of one has stride 0, and must get the code of any other.

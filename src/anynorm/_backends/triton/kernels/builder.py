@@ -25,8 +25,8 @@ class KernelBuilder:
         return self.sweep.source.real(name, value, dtype or self.formula.compute)
 
     def per_count(self, at: Tile) -> Value:
-        """1 over the number of unmasked values, which the forward pass has stored."""
-        if self.is_masked:
+        """1 over the number of values. If that varies, the forward pass has stored it."""
+        if self.is_masked or self.plan.key.reduces_segments:
             return reciprocal(at["count"])
         return self.sweep.source.real("per_count", 1 / self.plan.count, self.formula.compute)
 

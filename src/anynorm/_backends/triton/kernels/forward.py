@@ -8,7 +8,7 @@ from ...._plan.operands import COPIED_STATISTICS, STATISTICS
 from ...._plan.plan import Plan
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Tile
-from ..tuning.tiling import Tiling
+from ..tuning.tiling import STATISTIC, Tiling
 from . import merge, scales
 from .builder import KernelBuilder
 from .moments import Member, Moments, Summary, summarize
@@ -25,14 +25,13 @@ def kernels(
     if builder := builders.get("forward"):
         yield _whole(builder)
     if builder := builders.get("moments"):
-        merge.store_chunk(builder.sweep, _summary(builder), plan.key.formula.center)
-        yield builder.sweep.finish()
-        has_one_instance = running is not None and running.instances == 1
+        yield _moments(builder)
+        has_one_instance = running is not None and not plan.segments and running.instances == 1
         merging = merge.Merge(plan, builder.sweep.tiling, running if has_one_instance else None)
         if builder := builders.get("merge_apply"):
             yield _apply(builder, merging.in_kernel_of(builder.sweep))
         else:
-            yield merging.kernel(context)
+            yield from merging.kernels(context)
     if builder := builders.get("largest"):
         yield from scales.of_split_rows(builder, partial(_output, builder, None, None))
     if builder := builders.get("apply"):
@@ -52,6 +51,17 @@ def _whole(builder: KernelBuilder) -> Kernel:
         if name in builder.names:
             builder.sweep.first[name] = value
     return builder.sweep.finish()
+
+
+def _moments(builder: KernelBuilder) -> Kernel:
+    sweep, summary = builder.sweep, _summary(builder)
+    merge.store_chunk(sweep, summary, builder.formula.center)
+    if sweep.tiling.is_per_segment(STATISTIC) and not sweep.tiling.has_partial_sums(STATISTIC):
+        at = sweep.first.only_whole_segment()  # It needs no merge.
+        at["mean"], at["var"] = summary.widened()
+        if "count" in builder.names:
+            at["count"] = summary.size
+    return sweep.finish()
 
 
 def _apply(builder: KernelBuilder, moments: Moments | None = None) -> Kernel:

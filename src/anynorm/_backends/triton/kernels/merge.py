@@ -1,9 +1,10 @@
 """Merging the moments of a statistic's chunks: in a kernel of its own, or at the start of another.
 
 A scratch array for each field of a `Summary` has a row for each statistic, with all its chunks.
+With segments, it has a row for each chunk instead, as partial sums do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...._plan.job import Running
@@ -12,7 +13,7 @@ from ...._plan.plan import Loop, Plan
 from ...._plan.spec import ceil_div
 from ..codegen.source import Kernel, Value
 from ..codegen.tiles import Context, Sweep, Tile, all_of
-from ..tuning import merges
+from ..tuning import merges, segments
 from ..tuning.tiling import STATISTIC, Tiling
 from . import running as running_statistics
 from . import sums
@@ -28,6 +29,10 @@ _ACROSS = 0  # The axis of the statistics in a merge's tiling.
 def store_chunk(sweep: Sweep, summary: Summary, center: bool) -> None:
     """Store the summary of this program's chunk of each of its statistics."""
     tiling = sweep.tiling
+    if tiling.is_per_segment(STATISTIC):
+        for name in _stored(center):
+            sums.store_partial(sweep.first, name, STATISTIC, summary[CHUNKS.index(name)])
+        return
     chunks = tiling.partial_sums(STATISTIC)
     statistic, chunk, mask = sums.locate_partial(sweep.first, STATISTIC)
     offset = statistic * sweep.integer("all_chunks", chunks) + chunk
@@ -51,10 +56,16 @@ class Merge(NamedTuple):
     def chunks(self) -> int:
         return self.producer.partial_sums(STATISTIC)
 
-    def kernel(self, context: Context) -> Kernel:
-        sweep = Sweep("merge_moments", self._tiling(), context)
-        self._publish(sweep.first, self._merged(sweep), STATISTICS)
-        return sweep.finish()
+    def kernels(self, context: Context) -> Iterator[Kernel]:
+        if self.plan.key.reduces_segments:
+            found = segments.merges(self.producer, STATISTIC, CHUNKS, (*STATISTICS, "count"))
+            name, tilings = "merge_segments", list(found)
+        else:
+            name, tilings = "merge_moments", [self._tiling()]
+        for tiling in tilings:
+            sweep = Sweep(name, tiling, context)
+            self._publish(sweep.first, self._merged(sweep), STATISTICS)
+            yield sweep.finish()
 
     def in_kernel_of(self, parent: Sweep) -> Moments:
         """Merge the statistics of each of the parent's programs, and give those of its tiles.

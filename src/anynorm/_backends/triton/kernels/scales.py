@@ -35,7 +35,7 @@ def of_whole_rows(builder: KernelBuilder, output: Output) -> Value:
 def of_split_rows(builder: KernelBuilder, output: Output) -> Iterator[Kernel]:
     """A kernel that finds each chunk's largest output, and one that stores each row's scale."""
     sweep, context = builder.sweep, builder.sweep.context
-    sums.store_partial(sweep.first, "row_scale", STATISTIC, _largest(sweep, output))
+    sums.store_partial(sweep.first, LARGEST, STATISTIC, _largest(sweep, output))
     yield sweep.finish()
 
     chunks, rows = sweep.tiling.partial_sums(STATISTIC), sweep.tiling.size(STATISTIC)

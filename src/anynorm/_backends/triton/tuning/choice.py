@@ -91,7 +91,7 @@ def _may_merge_in_apply(plan: Plan) -> bool:
     formula, names = plan.key.formula, plan.key.names
     # `merge_apply` would not wait for the counts or the scales that other programs store.
     needs_more = "row_scale" in names or (formula.is_l2 and "mask" in names)
-    if formula.step != "forward" or formula.constant or needs_more:
+    if formula.step != "forward" or formula.constant or needs_more or plan.segments:
         return False
     return split.fills_a_tile(plan)
 

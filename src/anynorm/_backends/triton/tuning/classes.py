@@ -53,7 +53,8 @@ def representative(plan: Plan, sizes: Mapping[str, int] | None = None) -> Plan:
 
     outer = tuple(resized(loop, ENDLESS if loop.size > 1 else 1) for loop in plan.outer)
     run, lane, fold = inner("run", plan.run), inner("lane", plan.lane), inner("fold", plan.fold)
-    return replace(plan, outer=outer, run=run, lane=lane, fold=fold)
+    model = replace(plan, outer=outer, run=run, lane=lane, fold=fold)
+    return model.with_loop_size(plan.key.segments.loop, ENDLESS) if plan.key.segments else model
 
 
 def padding(plan: Plan, config: KernelConfig, loops: Sequence[str]) -> float:

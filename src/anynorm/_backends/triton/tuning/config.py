@@ -50,7 +50,7 @@ class Workload(NamedTuple):
     constant: bool  # Whether the statistics are given.
     dtype: str  # The input's.
     operands: str
-    run: int
+    run: int  # 0 if segments cut it.
     lane: int
     fold: int
 
@@ -58,7 +58,7 @@ class Workload(NamedTuple):
     def of(cls, plan: Plan) -> "Workload":
         key, formula = plan.key, plan.key.formula
         dtype = next(operand.dtype for operand in key.operands if operand.name == "x")
-        sizes = plan.run.size, plan.lane.size, plan.fold.size
+        sizes = 0 if key.reduces_segments else plan.run.size, plan.lane.size, plan.fold.size
         return cls(formula.step, key.sweep, formula.constant, dtype, "+".join(key.names), *sizes)
 
 

@@ -16,6 +16,8 @@ MERGE_THREADS = 128
 FLOAT64_THREADS = 32  # Float64 units are few, so such a merge spreads over many multiprocessors.
 MERGE_PER_THREAD = 8  # Positions in a tile of partial sums, for each thread.
 MERGE_PARTIAL_SUMS = 256  # The most partial sums of one result in a tile.
+MOST_PARTIAL_SUMS = 4096  # If segments leave more of one result, blocks of them are summed first.
+BLOCK_ROWS, BLOCK_WIDTH, BLOCK_STEPS = 32, 32, 8
 
 
 def statistics_in_tile(plan: Plan, chunks: int) -> int:
@@ -50,6 +52,13 @@ def sums(parts: Loop, results: Loop, in_float64: bool) -> Tiling:
     width = min(max(threads * MERGE_PER_THREAD // block, 2), threads)
     across = Axis((results,), width, contiguous=True, batched=True)
     return Tiling((down, across), threads, loop_axes=(0,))
+
+
+def blocks(parts: Loop, results: Loop) -> Tiling:
+    """The tiling that adds up each few hundred partial sums."""
+    down = Axis((parts,), BLOCK_ROWS, steps=BLOCK_STEPS, variable=True)
+    across = Axis((results,), BLOCK_WIDTH, contiguous=True, batched=True)
+    return Tiling((down, across), MERGE_THREADS, loop_axes=(0,))
 
 
 def _moments_tile(plan: Plan, chunks: int) -> tuple[int, int]:

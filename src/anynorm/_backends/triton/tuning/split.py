@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from ...._plan.plan import Plan
 from ...._plan.spec import ceil_div, round_up
 from ..numbers import maximum, minimum
-from . import classes, streams
+from . import classes, segments, streams
 from .config import KernelConfig
 from .streams import ACCESS, LINE, MOMENTS_INPUTS, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import STATISTIC, Axis, Tiling
@@ -95,6 +95,11 @@ def is_pooled_rows(plan: Plan) -> bool:
 def candidates(plan: Plan, kernel: StreamingKernel, threads: int) -> Iterator[KernelConfig]:
     """The kernel's configs with this many threads, from the best on."""
     wanted = _preference(plan, kernel, threads)
+    if plan.key.reduces_segments:
+        # Its moments make their passes through the cache, not through registers.
+        for held in halvings(wanted.held if kernel.role != "moments" else LOADS_IN_FLIGHT, 1):
+            yield segments.config(plan, wanted.itemsize, held, max(threads // 2, segments.WARP))
+        return
     if is_pooled_rows(plan) and kernel.role != "moments":
         yield _pooled(plan, wanted)
     model, variable = classes.representative(plan), classes.variable_loops(plan)
@@ -114,10 +119,13 @@ def tiling(plan: Plan, kernel: StreamingKernel, config: KernelConfig, processors
     for i in loop_axes:
         axes[i] = axes[i]._replace(held=config.held, steps=config.held)
     found = Tiling(tuple(axes), config.threads)
-    if kernel.role == "moments":
+    if any(axes[i].segmentation for i in loop_axes):
+        steps = config.steps or segments.STEPS
+    elif kernel.role == "moments":
         return found
-    follows_a_sweep = kernel.role != "reduce" and not plan.key.formula.constant
-    steps = config.steps or _steps(plan, kernel, found, processors)
+    else:
+        steps = config.steps or _steps(plan, kernel, found, processors)
+    follows_a_sweep = kernel.role in ("apply", "merge_apply") and not plan.key.formula.constant
     return with_loops(found._replace(reverse=follows_a_sweep), loop_axes, steps)
 
 
@@ -126,10 +134,16 @@ def with_loops(tiling: Tiling, loop_axes: tuple[int, ...], steps: int) -> Tiling
     axes = list(tiling.axes)
     for i in reversed(loop_axes):
         axis = axes[i]
-        even = ceil_div(axis.tiles, ceil_div(axis.tiles, steps))
+        even = steps if axis.segmentation else ceil_div(axis.tiles, ceil_div(axis.tiles, steps))
         axes[i] = axis._replace(steps=round_up(even, axis.held))
         steps = steps // even
     return tiling._replace(axes=tuple(axes), loop_axes=loop_axes)
+
+
+def longest(axes: Sequence[Axis], among: Sequence[int]) -> int:
+    """The one of these axes to loop along. One that segments cut counts as endless."""
+    cut = [i for i in among if axes[i].segmentation]
+    return cut[0] if cut else max(among, key=lambda i: axes[i].tiles)
 
 
 def _preference(plan: Plan, kernel: StreamingKernel, threads: int) -> TilePreference:
@@ -245,7 +259,7 @@ def _loop_axes(
         for i, axis in enumerate(axes)
         if axis.role == config.along and all(map(axis.sums_into, results))
     ]
-    return (max(suited, key=lambda i: axes[i].tiles),) if suited else ()
+    return (longest(axes, suited),) if suited else ()
 
 
 def _steps(plan: Plan, kernel: StreamingKernel, tiling: Tiling, processors: int) -> int:

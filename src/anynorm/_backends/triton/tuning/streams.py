@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from ...._plan.dtypes import ITEMSIZE
-from ...._plan.operands import INPUT_STREAMS, OPERANDS, STREAMS
+from ...._plan.operands import INPUT_STREAMS, OPERANDS, PER_STATISTIC, STREAMS
 from ...._plan.plan import Plan
 from ..numbers import minimum
 from .classes import variable_loops
 from .config import KernelConfig
-from .tiling import Axis
+from .tiling import STATISTIC, Axis, Segmentation
 
 ACCESS = 16  # Bytes in the widest load.
 LINE = 128  # Bytes in a cache line.
@@ -50,19 +50,38 @@ def axes(plan: Plan, config: KernelConfig) -> tuple[Axis, ...]:
     has overwritten it.
     """
     outer = [loop for loop in plan.outer if loop.size > 1] or [plan.outer[-1]]
-    # The innermost that fills a block, or else the longest.
-    tiled = max(reversed(outer), key=lambda loop: minimum(loop.size, config.outer))
-    found = [Axis((loop,), batched=True) for loop in outer if loop is not tiled]
-    found.append(Axis((tiled,), config.outer, batched=True))
+    cut = plan.loops[plan.key.segments.loop] if plan.key.segments else None
+    if cut is None or cut is plan.run:
+        # The innermost that fills a block, or else the longest.
+        longest = max(reversed(outer), key=lambda loop: minimum(loop.size, config.outer))
+        tiled = Axis((longest,), config.outer, batched=True)
+    else:
+        tiled = Axis((cut,), config.outer, batched=True, segmentation=_segmentation(plan))
+    found = [Axis((loop,), batched=True) for loop in outer if loop is not tiled.loops[0]]
+    found.append(tiled)
     line = tuple(loop for loop in (plan.lane, plan.fold) if loop.size > 1)
     for axis in (Axis((plan.run,), config.run, role="run"), Axis(line, config.lane, role="lane")):
         variable = axis.role in variable_loops(plan)
         if not variable and axis.size == 1:
             continue
         contiguous = any(axis.stride(name) == 1 for name in streams(plan))
-        multiple = alignment(axis.size, config.access, variable) if contiguous else 1
+        multiple = 1
+        if axis.role == "run" and cut is plan.run:  # A segment may start anywhere.
+            axis = axis._replace(segmentation=_segmentation(plan))
+        elif contiguous:
+            multiple = alignment(axis.size, config.access, variable)
         found.append(axis._replace(contiguous=contiguous, multiple=multiple, variable=variable))
     return tuple(found)
+
+
+def _segmentation(plan: Plan) -> Segmentation:
+    key, segments = plan.key, plan.segments
+    assert key.segments and segments
+    shared = key.parameter_gradients if key.segments.sums_gradients else ()
+    by_row = STREAMS if key.reduces_segments else (*STREAMS, *PER_STATISTIC, STATISTIC)
+    # A stride of 0 stays, so that a segment alone gets the code of a batch.
+    strides = {n: each for n, each in segments.strides.items() if n not in (*by_row, *shared)}
+    return Segmentation(segments.size, segments.rows, plan.steps_per_row, strides, shared)
 
 
 def alignment(size: int, access: int, variable: bool = False) -> int:

@@ -16,7 +16,7 @@ from ...._plan.operands import GATES
 from ...._plan.plan import Plan
 from ...._plan.spec import ceil_div, round_up
 from ..numbers import minimum
-from . import classes, split, streams
+from . import classes, segments, split, streams
 from .config import KernelConfig
 from .streams import ACCESS, LINE, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import MOST_IN_SEQUENCE, STATISTIC, Axis, Tiling
@@ -87,9 +87,14 @@ def classed_loops(plan: Plan) -> list[str]:
     return [name for name in plan.variable_loops if name in spanned]
 
 
+def ignores_alignment(plan: Plan) -> bool:
+    is_variable = plan.key.sweep == "rows" and "lane" in plan.variable_loops
+    return is_variable and plan.count <= MOST_WITHOUT_ALIGNMENT
+
+
 def candidates(plan: Plan) -> Iterator[KernelConfig]:
     """From the best on. There are none if a statistic does not fit in registers."""
-    if plan.fold.size > 1 or plan.count > MOST_VALUES:
+    if plan.key.reduces_segments or plan.fold.size > 1 or plan.count > MOST_VALUES:
         return
     sizes = {name: classes.size_class(getattr(plan, name).size)[1] for name in classed_loops(plan)}
     model = classes.representative(plan, sizes)
@@ -119,9 +124,10 @@ def tiling(plan: Plan, config: KernelConfig, processors: int) -> Tiling:
     # Partial parameter gradients for every tile would be larger than the input, so each program
     # loops over several tiles and accumulates them.
     programs = processors * max(RESIDENT_THREADS // config.threads, 1)
-    steps = config.steps or minimum(ceil_div(found.programs, programs), split.GRADIENT_STEPS)
+    steps = minimum(ceil_div(found.programs, programs), split.GRADIENT_STEPS)
     # The loop stays even for one tile, so that a larger batch, which needs it, runs the same code.
-    loop_axis = max(kept, key=lambda i: axes[i].tiles)
+    loop_axis = split.longest(axes, kept)
+    steps = config.steps or (segments.STEPS if axes[loop_axis].segmentation else steps)
     return split.with_loops(found, (loop_axis,), steps)._replace(stages=config.stages)
 
 
@@ -150,8 +156,7 @@ def _config(model: Plan, cut: Cut) -> KernelConfig:
 
 def _widest_accesses(plan: Plan, model: Plan) -> Iterator[int]:
     """The heuristic's, and then any wider one that the lines allow."""
-    is_variable = "lane" in plan.variable_loops
-    is_short = is_variable and plan.key.sweep == "rows" and model.count <= MOST_WITHOUT_ALIGNMENT
+    is_variable, is_short = "lane" in plan.variable_loops, ignores_alignment(model)
     if is_short:
         yield 1
     widest = streams.alignment(plan.lane.size, ACCESS // streams.itemsize(plan, ["x"]), is_variable)
