@@ -26,7 +26,7 @@ class Case:
         channels, dtype = groups * members, function.dtype
         self.function, self.axis = function, (1, -1)[layout]
         self.scalars = {"batch": batch, "channels": channels, "size": size, "groups": groups}
-        self.scalars |= {"layout": layout, "eps": eps, "negative_slope": 0.3}
+        self.scalars |= {"layout": layout, "eps": eps, "negative_slope": 0.3, "momentum": 0.2}
         self.description = f"{function.name} {self.scalars} without {absent}"
         statistics = {"batch": (channels,), "instance": (batch, channels), "group": (batch, groups)}
         shapes = {
@@ -60,7 +60,9 @@ class Case:
         function, arguments = self._call(self.arrays)
         _, stats = function(**arguments, return_stats=True)
         rstd = stats.rstd(self.scalars["eps"])
-        return {"y": function(**arguments), "mean": stats.mean, "rstd": rstd}
+        found = {"mean": stats.mean, "rstd": rstd}
+        function, arguments = self._call(self.arrays)
+        return found | {"y": function(**arguments)} | arguments  # Running statistics move there.
 
     def _backward(self):
         arrays, saved = dict(self.arrays), None
@@ -69,10 +71,14 @@ class Case:
             mean = forward["mean"] if self.function.center else None
             saved = anynorm.Stats.from_rstd(mean, forward["rstd"], self.scalars["eps"])
             self.arrays |= {name: forward[name] for name in ("mean", "rstd") if name in arrays}
-        names = {"dx": "input", "dweight": "weight", "dbias": "bias"}
+        names = {"dx": "input", "dresidual": "residual", "dweight": "weight", "dbias": "bias"}
         names = {name: field for name, field in names.items() if name in arrays}
         function, arguments = self._call(arrays)
-        if function is anynorm.standardize and arguments["weight"] is None and {*names} - {"dx"}:
+        if (
+            function is anynorm.standardize
+            and arguments["weight"] is None
+            and {*names} & {"dweight", "dbias"}
+        ):
             # There an absent weight is a single number, and so is its gradient.
             saved = saved or anynorm.moments(function, **arguments)
             arrays["weight"] = np.ones(self.scalars["channels"], arrays["x"].dtype)
@@ -86,6 +92,9 @@ class Case:
         parameters = {name: arrays.get(name) for name in ("weight", "bias")[: 1 + (norm != "rms")]}
         arguments = {"input": arrays["x"], "activation": self.function.activation} | parameters
         arguments |= {name: scalars[name] for name in ("eps", "negative_slope")}
+        if self.function.residual:
+            # Without an activation, backward does not take it, and its values do not matter.
+            arguments["residual"] = arrays.get("residual", np.zeros_like(arrays["x"]))
         if norm in ("layer", "rms") and self.axis == 1:
             arguments |= {name: p[:, None] for name, p in parameters.items() if p is not None}
             return anynorm.standardize, arguments | {"axes": 1, "center": norm == "layer"}
@@ -95,8 +104,11 @@ class Case:
             arguments["channel_axis"] = self.axis
         if norm == "group":
             arguments["num_groups"] = scalars["groups"]
+        if norm in ("batch", "instance"):
+            for name in ("running_mean", "running_var"):
+                arguments[name] = arrays[name].copy() if name in arrays else None
+            arguments["momentum"] = scalars["momentum"]
         if norm == "batch":
-            arguments |= {name: arrays.get(name) for name in ("running_mean", "running_var")}
             arguments["training"] = self.function.mode != "eval"
         return getattr(anynorm, f"{norm}_norm"), arguments
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-REQUEST = struct.Struct("17q2d")
+ARRAYS = 11  # As in runner.c.
+REQUEST = struct.Struct(f"{8 + ARRAYS}q3d")
 WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 GAP = 64  # Bytes around each array, which a call must leave alone.
 
@@ -45,8 +46,13 @@ class Library(subprocess.Popen):
             arena += array.tobytes() + b"\xff" * (GAP + -array.nbytes % 8)
         offsets |= {name: offsets[host] + shift for name, (host, shift) in (inside or {}).items()}
         places = [offsets.get(array.name, -1) for array in function.arrays]
-        names = "batch", "channels", "size", "groups", "layout", "eps", "negative_slope"
-        head = self.functions.index(function), len(arena), mallocs, *(places + [-1] * 9)[:9]
+        names = "batch", "channels", "size", "groups", "layout", "eps", "negative_slope", "momentum"
+        head = (
+            self.functions.index(function),
+            len(arena),
+            mallocs,
+            *(places + [-1] * ARRAYS)[:ARRAYS],
+        )
         self.stdin.write(REQUEST.pack(*head, *(scalars.get(name, 0) for name in names)) + arena)
         self.stdin.flush()
         status, unfreed = struct.unpack("2q", self.stdout.read(16))

@@ -7,12 +7,14 @@
 
 #include "anynorm.h"
 
+enum { ARRAYS = 11 }; /* The most that a function has. */
+
 struct request {
     int64_t function, arena_bytes;
-    int64_t mallocs;   /* How many succeed. */
-    int64_t offset[9]; /* Of each array in the arena, or -1 for null. */
+    int64_t mallocs;        /* How many succeed. */
+    int64_t offset[ARRAYS]; /* Of each array in the arena, or -1 for null. */
     int64_t batch, channels, size, groups, layout;
-    double eps, negative_slope;
+    double eps, negative_slope, momentum;
 };
 
 static int64_t mallocs = -1, unfreed;
@@ -42,9 +44,9 @@ int main(void) {
     struct request r;
     while (fread(&r, sizeof r, 1, stdin)) {
         char *arena = malloc(r.arena_bytes);
-        void *array[9];
+        void *array[ARRAYS];
         if (!arena || !fread(arena, r.arena_bytes, 1, stdin)) abort();
-        for (int i = 0; i < 9; i++) array[i] = r.offset[i] < 0 ? NULL : arena + r.offset[i];
+        for (int i = 0; i < ARRAYS; i++) array[i] = r.offset[i] < 0 ? NULL : arena + r.offset[i];
 
         mallocs = r.mallocs, unfreed = 0;
         int64_t reply[2] = {dispatch(r, array)};

@@ -21,18 +21,19 @@ from .library import Library, link_runner
 pytestmark = pytest.mark.slow
 
 ARM = "aarch64-linux-gnu"
-# Between them: every norm and dtype, each elementary function, and the slope.
+# Between them: every norm and dtype, each elementary function, the slope, and a residual.
 SELECTIONS = [
-    (NORMS, "float32", None),
-    (["group", "rms"], "bfloat16", "silu"),
-    (["batch"], "float16", "leaky_relu"),
-    (["layer"], "float64", "gelu"),
-    (["instance"], "float32", "tanh"),
+    (NORMS, "float32", None, False),
+    (["group", "rms"], "bfloat16", "silu", False),
+    (["batch"], "float16", "leaky_relu", False),
+    (["layer"], "float64", "gelu", False),
+    (["instance"], "float32", "tanh", True),
+    (["rms"], "float32", None, True),
 ]
 
 
 def describe(selection):
-    return "{1}-{2}".format(*selection)
+    return "{1}-{2}".format(*selection) + ("-residual" if selection[3] else "")
 
 
 selections = pytest.mark.parametrize("selection", SELECTIONS, ids=describe)
@@ -40,10 +41,10 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs binuti
 
 
 def export(directory, selection, *flags):
-    norms, dtype, activation = selection
+    norms, dtype, activation, residual = selection
     chosen = "--norm", *norms, "--dtype", dtype, "--activation", activation or "none"
-    main(["export", "-o", str(directory), *chosen, *flags])
-    return functions(norms, [dtype], [activation])
+    main(["export", "-o", str(directory), *chosen, *flags, *(["--residual"] if residual else [])])
+    return functions(norms, [dtype], [activation], residual)
 
 
 def hard_cases(function):
@@ -90,7 +91,7 @@ def test_aarch64_gives_the_bits_of_this_processor(tmp_path, selection, cpu):
 
 
 def test_openmp_uses_its_threads_and_changes_no_bit(tmp_path, monkeypatch):
-    exported = export(tmp_path, (["group"], "float32", None), "--openmp", "--cpu", "native")
+    exported = export(tmp_path, (["group"], "float32", None, False), "--openmp", "--cpu", "native")
     runner = link_runner(tmp_path, exported, "-fopenmp")
     for threads in (1, 2, 7):
         monkeypatch.setenv("OMP_NUM_THREADS", str(threads))

@@ -174,8 +174,9 @@ def test_a_wrong_target_is_refused_before_anything_is_written(tmp_path, flags, m
 
 
 def test_the_manual_declares_what_the_header_does(tmp_path):
-    (declarations,) = blocks(ROOT / "docs/c.md", "c")
-    text = header(functions(NORMS, ["float32"], [None]), Target("any", "any"), openmp=False)
+    declarations = "\n".join(blocks(ROOT / "docs/c.md", "c"))
+    declared = functions(NORMS, ["float32"], [None, "relu"], residual=True)
+    text = header(declared, Target("any", "any"), openmp=False)
     (tmp_path / "both.c").write_text(text + declarations)
 
     output("cc", *WARNINGS, "-fsyntax-only", tmp_path / "both.c")

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="LLVM's name of a processor, or native (default: x86-64-v3, or any Armv8-A)",
     )
     add("--openmp", action="store_true", help="use OpenMP's threads; then link with -fopenmp")
+    add("--residual", action="store_true", help="add functions with a residual, and its gradient")
     for flag, choices, default in [
         ("--norm", NORMS, "all"),
         ("--dtype", DTYPES, "float32"),
@@ -31,11 +32,14 @@ def run(arguments: argparse.Namespace) -> None:
     from .._export.target import find_target
 
     activations = [None if name == "none" else name for name in arguments.activation or ["none"]]
-    wanted = functions(arguments.norm or NORMS, arguments.dtype or ["float32"], activations)
+    norms, dtypes = arguments.norm or NORMS, arguments.dtype or ["float32"]
+    wanted = functions(norms, dtypes, activations, arguments.residual)
     try:
         target = find_target(arguments.target, arguments.cpu)
         print(f"Compiling {len(wanted)} functions for {target.triple}, {target.cpu}.", flush=True)
         export(arguments.output, wanted, target, arguments.openmp)
     except (ValueError, OSError) as error:
         raise SystemExit(f"anynorm export: {error}") from None
-    print(f"Wrote anynorm.h and libanynorm.a in {arguments.output}.")
+    print(
+        f"Wrote anynorm.h, libanynorm.a and their CMake and pkg-config files in {arguments.output}."
+    )

@@ -1,14 +1,18 @@
 """A public C function: check the arguments, make the temporary arrays, and launch the kernels."""
 
 import math
+import operator
 from collections.abc import Callable
+from functools import reduce
 from itertools import combinations
 
 from .._backends.cpu.jit.access import load, row
 from .._backends.cpu.jit.numbers import REAL
 from .._backends.cpu.jit.trace import ADDRESS, INDEX, INT, Code, Type, Value
 from .._backends.cpu.jit.vector import Memory, Span
+from .._backends.cpu.kernels.running import trace_update
 from .._plan.dtypes import ITEMSIZE
+from .._plan.operands import RUNNING
 from . import plans
 from .interface import LAYOUTS, MOST_ELEMENTS, Array, Function, Status
 from .launcher import OPERANDS
@@ -63,9 +67,12 @@ class _Entry:
                 failed.value = self._backward(template, operands)
             else:
                 failed.value = self._launch(template, operands)
+                if self.function.mode == "train":
+                    with code.when(failed.value.equals(0)):
+                        self._move_running_statistics(operands)
         code.call(None, "free", temporary)
         self._refuse(Status.ERROR_MEMORY, ~failed.value.equals(0))
-        if self.function.mode == "forward":
+        if self.function.mode in ("forward", "train"):
             eps, rstd = self.arguments["eps"], self.arguments["rstd"]
             with code.when(self._given("rstd")):
                 self._convert(rstd, rstd, lambda var: 1 / code.intrinsic("sqrt", var + eps))
@@ -89,6 +96,8 @@ class _Entry:
         self._refuse(Status.ERROR_EPS, ~((eps >= self.function.least_eps) & (eps < math.inf)))
         if "negative_slope" in given:
             self._refuse(Status.ERROR_NEGATIVE_SLOPE, ~(abs(given["negative_slope"]) < math.inf))
+        if "momentum" in given:
+            self._refuse(Status.ERROR_MOMENTUM, ~(abs(given["momentum"]) < math.inf))
 
     def _check_arrays(self) -> None:
         function = self.function
@@ -111,7 +120,8 @@ class _Entry:
         shared = self._given(first.name) & self._given(second.name)
         shared &= code.min(*ends) > code.max(a, b)
         # Working exactly in place is allowed, as no kernel reads a position after writing it.
-        return shared & ~a.equals(b) if first.extent == second.extent == "input" else shared
+        may_replace = first.extent == second.extent == "input" and not first.written
+        return shared & ~a.equals(b) if may_replace else shared
 
     def _operands(self) -> tuple[dict[str, Value], Value]:
         """The address of each operand, and the allocation that holds those the caller left out."""
@@ -121,7 +131,7 @@ class _Entry:
             running = {name: given[f"running_{name}"] for name in ("mean", "var")}
             return operands | running, self.null
         # Forward writes the variance into rstd, where it is then converted.
-        operands["var"] = given["rstd"] if function.mode == "forward" else self.null
+        operands["var"] = self.null if function.mode == "backward" else given["rstd"]
         wanted = dict.fromkeys(("mean", "var"), self.extents["statistics"] * 8)
         neutral = [name for name in plans.NEUTRAL if name in given and function.mode == "backward"]
         wanted |= dict.fromkeys(neutral, self.extents["channels"] * ITEMSIZE[function.dtype])
@@ -149,7 +159,8 @@ class _Entry:
             var = 1 / (rstd * rstd) - self.arguments["eps"]
             return code.where(var < 0, 0, var)
 
-        with code.when(self._given("dx") | self._given("dweight") | self._given("dbias")):
+        wanted = [self._given(array.name) for array in self.function.arrays if array.written]
+        with code.when(reduce(operator.or_, wanted)):
             for saved in code.branch(self._given("rstd")):
                 if saved:
                     self._convert(self.arguments["rstd"], operands["var"], variance)
@@ -158,6 +169,17 @@ class _Entry:
             with code.when(failed.value.equals(0)):
                 failed.value = self._launch(template, operands)
         return failed.value
+
+    def _move_running_statistics(self, operands: dict[str, Value]) -> None:
+        """Run the kernel that Python runs, on the variance before it has become rstd."""
+        code, given, dtype = self.code, self.arguments, self.function.dtype
+        one, batch, size = code.constant(INDEX, 1), given["batch"], given["size"]
+        instances, values = (one, batch * size) if self.function.norm == "batch" else (batch, size)
+        correction = values.to(REAL.element) / (values - 1).to(REAL.element)
+        words = [instances, given["channels"], one, one, correction, given["momentum"]]
+        words += [operands["mean"], operands["var"], *(given[name] for name in RUNNING)]
+        update = code.define("update", lambda: trace_update((dtype, dtype), counted=False))
+        code.call(None, update, row(code, words))
 
     def _template(self, step: str) -> Value:
         """The address of the template that suits the arguments, or null if they are refused."""
@@ -182,7 +204,7 @@ class _Entry:
 
     def _zero_outputs(self) -> None:
         for array in self.function.arrays:
-            if array.written:
+            if array.written and array.name not in RUNNING:
                 with self.code.when(self._given(array.name)):
                     address, zero = self.arguments[array.name], self.code.constant(INT, 0)
                     self.code.call(ADDRESS, "memset", address, zero, self._bytes(array))

@@ -2,11 +2,9 @@
 
 import textwrap
 from collections.abc import Sequence
-from importlib import resources
-from string import Template
 
-from .. import __version__
 from .interface import DTYPES, LAYOUTS, Function, Status
+from .packaging import filled
 from .target import Target
 
 _COLUMNS = 100
@@ -22,28 +20,32 @@ _SUBJECTS = {
 
 
 def header(functions: Sequence[Function], target: Target, openmp: bool) -> str:
-    template = resources.files(__package__).joinpath("anynorm.h.in").read_text()
-    return Template(template).substitute(
-        {status.name: status.value for status in Status},
+    return filled(
+        "anynorm.h",
+        target,
+        openmp,
+        **{status.name: status.value for status in Status},
         **{name: value for value, name in enumerate(LAYOUTS)},
-        version=__version__,
-        triple=target.triple,
         cpu=target.cpu,
-        libraries="-lanynorm -lm -fopenmp" if openmp else "-lanynorm -lm",
         threads="shares its work among OpenMP's threads" if openmp else "runs on its own thread",
         functions="\n\n".join(f"{_comment(f)}\n{_declaration(f)}" for f in functions),
     )
 
 
 def _comment(function: Function) -> str:
+    forward = function._replace(mode="forward").name
     if function.mode == "backward":
-        text = f"The gradients of {function._replace(mode='forward').name}."
+        text = f"The gradients of {forward}."
+    elif function.mode == "train":
+        text = f"As {forward}, and moves running_mean and running_var."
     elif function.mode == "eval":
         text = "Normalizes each channel by its running_mean and running_var, which are not changed."
     else:
         text = f"Normalizes {_SUBJECTS[function.norm]}."
-    if function.activation and function.mode != "backward":
-        text += f" Then applies {function.activation}."
+    steps = ["adds the residual"] if function.residual else []
+    steps += [f"applies {function.activation}"] if function.activation else []
+    if steps and function.mode in ("forward", "eval"):
+        text += f" Then {' and '.join(steps)}."
     return textwrap.fill(f"/* {text} */", _COLUMNS, subsequent_indent="   ")
 
 

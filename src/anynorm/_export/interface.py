@@ -9,6 +9,11 @@ from .._plan.problem import SMALLEST_FLOAT32_EPS
 
 NORMS = ("batch", "instance", "group", "layer", "rms")
 LAYOUTS = ("ANYNORM_CHANNELS_FIRST", "ANYNORM_CHANNELS_LAST")
+# With running statistics, instance norm is batch norm's "eval".
+_RUNNING_MODES: dict[str, tuple[Literal["eval", "train"], ...]] = {
+    "batch": ("eval", "train"),
+    "instance": ("train",),
+}
 
 
 class CNames(NamedTuple):
@@ -41,6 +46,7 @@ class Status(IntEnum):
     ERROR_NEGATIVE_SLOPE = 6
     ERROR_OVERLAP = 7
     ERROR_MEMORY = 8
+    ERROR_MOMENTUM = 9
 
 
 class Array(NamedTuple):
@@ -54,17 +60,22 @@ class Array(NamedTuple):
 
 
 class Function(NamedTuple):
-    """One C function. The mode "eval" is batch norm's forward with running statistics."""
+    """One C function.
+
+    Two modes are forwards with running statistics: "eval" reads them, and "train" moves them.
+    """
 
     norm: str
-    mode: Literal["forward", "backward", "eval"]
+    mode: Literal["forward", "backward", "eval", "train"]
     dtype: str
     activation: str | None
+    residual: bool = False
 
     @property
     def name(self) -> str:
         mode = None if self.mode == "forward" else self.mode
-        words = "anynorm", self.norm, "norm", self.activation, mode, DTYPES[self.dtype].suffix
+        fused = "residual" if self.residual else None, self.activation
+        words = "anynorm", self.norm, "norm", *fused, mode, DTYPES[self.dtype].suffix
         return "_".join(filter(None, words))
 
     @property
@@ -82,19 +93,21 @@ class Function(NamedTuple):
     @property
     def arrays(self) -> list[Array]:
         """The first parameters: inputs, and then outputs."""
-        # Backward needs the bias only to recompute the activation's input.
         inputs, outputs = {
-            "forward": ("x weight bias", "y mean rstd"),
-            "backward": (
-                f"dy x weight {'bias' if self.activation else ''} mean rstd",
-                "dx dweight dbias",
-            ),
-            "eval": ("x weight bias running_mean running_var", "y"),
+            "forward": ("x residual weight bias", "y mean rstd"),
+            "backward": ("dy x residual weight bias mean rstd", "dx dresidual dweight dbias"),
+            "eval": ("x residual weight bias running_mean running_var", "y"),
+            "train": ("x residual weight bias", "running_mean running_var y mean rstd"),
         }[self.mode]
+        absent = set() if self.center else {"bias", "mean", "dbias"}
+        if not self.residual:
+            absent |= {"residual", "dresidual"}
+        if self.mode == "backward" and not self.activation:
+            absent |= {"bias", "residual"}  # They only serve to recompute the activation's input.
         return [
             self._array(name, written=name in outputs.split())
             for name in f"{inputs} {outputs}".split()
-            if self.center or name not in ("bias", "mean", "dbias")
+            if name not in absent
         ]
 
     @property
@@ -104,25 +117,35 @@ class Function(NamedTuple):
         if self.norm == "group":
             types["groups"] = "int64_t"
         types |= {"layout": "anynorm_layout", "eps": "double"}
+        if self.mode == "train":
+            types["momentum"] = "double"
         if self.activation == "leaky_relu":
             types["negative_slope"] = "double"
         return types
 
     def _array(self, name: str, written: bool) -> Array:
-        if name in ("x", "y", "dy", "dx"):
-            return Array(name, "input", self.dtype, written, required=name != "dx")
+        if name in ("x", "residual", "y", "dy"):
+            return Array(name, "input", self.dtype, written, required=True)
+        if name in ("dx", "dresidual"):
+            return Array(name, "input", self.dtype, written, required=False)
         if name in ("mean", "rstd"):
             return Array(name, "statistics", "float64", written, required=False)
         return Array(name, "channels", self.dtype, written, required=name.startswith("running"))
 
 
 def functions(
-    norms: Iterable[str], dtypes: Iterable[str], activations: Iterable[str | None]
+    norms: Iterable[str],
+    dtypes: Iterable[str],
+    activations: Iterable[str | None],
+    residual: bool = False,
 ) -> list[Function]:
-    """The functions for every combination of these norms, dtypes and activations."""
+    """The functions for every combination of these norms, dtypes and activations.
+
+    With `residual`, each comes both without and with one.
+    """
     return [
-        Function(norm, mode, dtype, activation)
+        Function(norm, mode, dtype, activation, has_residual)
         for dtype, activation, norm in dict.fromkeys(product(dtypes, activations, norms))
-        for mode in ("forward", "backward", "eval")
-        if mode != "eval" or norm == "batch"
+        for has_residual in ((False, True) if residual else (False,))
+        for mode in ("forward", "backward", *_RUNNING_MODES.get(norm, ()))
     ]

@@ -14,7 +14,10 @@ from .._system import COMMON_CACHE_BYTES
 from . import plans
 
 # The operands that the C functions have, in the order in which a launcher gets their addresses.
-OPERANDS = ("x", "weight", "bias", "mean", "var", "y", "dy", "dx", "dweight", "dbias")
+OPERANDS = (
+    *("x", "residual", "weight", "bias", "mean", "var", "y"),
+    *("dy", "dx", "dresidual", "dweight", "dbias"),
+)
 
 
 def trace_launcher(

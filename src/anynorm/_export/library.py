@@ -19,16 +19,19 @@ from .entry import trace_entry
 from .header import header
 from .interface import Function
 from .launcher import trace_launcher
+from .packaging import package_files
 from .plans import PlanTemplate
 from .target import Target
 
 
 def export(directory: Path, functions: Sequence[Function], target: Target, openmp: bool) -> None:
-    """Write anynorm.h and libanynorm.a into `directory`."""
+    """Write anynorm.h, libanynorm.a and the files for build systems into `directory`."""
     directory.mkdir(parents=True, exist_ok=True)
     members = list(_members(functions, target, openmp))
     (directory / "libanynorm.a").write_bytes(archive(members, target.object_format == "MachO"))
-    (directory / "anynorm.h").write_bytes(header(functions, target, openmp).encode())
+    texts = {"anynorm.h": header(functions, target, openmp)} | package_files(target, openmp)
+    for name, text in texts.items():
+        (directory / name).write_bytes(text.encode())
 
 
 def compiled(functions: Sequence[Function], target: Target, openmp: bool) -> tuple[Any, Any]:

@@ -85,7 +85,7 @@ def _planned_as(function: Function, step: str, case: frozenset[str]) -> frozense
     """The case whose plan serves `case`."""
     if case & {"dweight", "dbias"}:
         return case | {array.name for array in function.arrays if array.name in NEUTRAL}
-    if step == "backward":
+    if step == "backward" and "dresidual" not in case:
         return case | {"dx"}  # Without dx nothing will run, but the same sizes must be refused.
     return case
 
@@ -131,7 +131,8 @@ def _problem(function: Function, case: Collection[str], factors: Mapping[str, An
     if function.mode == "eval":
         names += RUNNING
     parameters = dict.fromkeys(names, dense(parameter_shape, function.dtype))
-    return Problem(request, {"x": dense(shape, function.dtype)} | parameters)
+    streams = [array.name for array in function.arrays if array.name in ("x", "residual")]
+    return Problem(request, dict.fromkeys(streams, dense(shape, function.dtype)) | parameters)
 
 
 def _job(problem: Problem, step: Any, case: Collection[str]) -> Job:
@@ -141,5 +142,5 @@ def _job(problem: Problem, step: Any, case: Collection[str]) -> Job:
         # Always keeping the statistics changes no bit, and halves the number of kernels.
         return problem.forward(keep_stats=True)
     statistics = problem.statistics_specs(STATISTICS)
-    wanted = [name for name in ("x", *NEUTRAL) if "d" + name in case]
+    wanted = [name for name in ("x", "residual", *NEUTRAL) if "d" + name in case]
     return problem.backward({**problem.specs, **statistics, "dy": problem.specs["x"]}, wanted)
