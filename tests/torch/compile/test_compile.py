@@ -137,6 +137,21 @@ def test_statistics_pass_from_one_call_to_the_next_and_into_out():
     assert_close(tile, function(images().double(), images(seed=1).double()))
 
 
+@pytest.mark.parametrize("backend_name", ["eager", "anynorm"])
+def test_a_channels_last_tensor_may_be_normalized_in_place(backend_name):
+    def function(x):
+        h = x * 2
+        anynorm.group_norm(h, 2, out=h)
+        return h + 1
+
+    x = images().to(memory_format=torch.channels_last)
+    expected = torch.nn.functional.group_norm(x.double() * 2, 2) + 1
+
+    found = torch.compile(function, backend=backend_name)(x)
+
+    torch.testing.assert_close(found, expected.float())
+
+
 def test_a_prepared_call_compiles():
     prepared = anynorm.prepare(anynorm.layer_norm, images(), 5, images(5))
 

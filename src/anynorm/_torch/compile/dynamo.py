@@ -102,19 +102,24 @@ def _place_of_stats(options: Arguments) -> int | None:
     return 2 if options.get("return_sum") else 1
 
 
+# Dynamo may break the graph at a node, as for an `out` that is not contiguous. The node then runs
+# between two graphs, where tracing its call of the function would only lead to the node again.
 @torch.compiler.allow_in_graph
+@compat.never_compiled
 def norm(function: str, /, **plain: Any) -> Any:
     """The node. On real tensors it is the eager call; traced further, it is the custom operator."""
     return _run(function, plain, _as_operator)
 
 
 @torch.compiler.allow_in_graph
+@compat.never_compiled
 def module_norm(function: str, /, **plain: Any) -> Any:
     """The node of a module's norm. Traced further, it decides whether Inductor runs the norm."""
     return _run(function, plain, None)
 
 
 @torch.compiler.allow_in_graph
+@compat.never_compiled
 def handed_over_norm(function: str, /, **plain: Any) -> Any:
     """The node of a norm that our back end has decided to give Inductor as stock operators."""
     return _run(function, plain, handover.run)
