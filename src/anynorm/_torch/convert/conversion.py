@@ -137,7 +137,7 @@ def _can_fuse_in(block: nn.Sequential) -> bool:
             continue
         if not known_of(layer).left_because:
             cls = type(layer) if stock_class(layer) else _final_class(layer) or replacement(layer)
-            if isinstance(cls, EqualToStock) and getattr(cls, "_fuses", ""):
+            if isinstance(cls, EqualToStock) and bool(getattr(cls, "_fuses", "")):
                 return True
     return False
 
