@@ -1,8 +1,8 @@
 """Fast, accurate normalization for NumPy and PyTorch, in any memory layout and float dtype.
 
 The norm functions (`batch_norm`, `instance_norm`, `group_norm`, `layer_norm`, `rms_norm`,
-`standardize` and `normalize`) take NumPy arrays or PyTorch tensors. `convert` puts them into a
-PyTorch model.
+`standardize` and `normalize`) take NumPy arrays, PyTorch tensors or JAX arrays. `convert` puts them
+into a PyTorch model, and `anynorm.flax` has them as Flax's modules.
 
 Example:
     >>> import anynorm, numpy as np
@@ -32,7 +32,7 @@ from .functional import (
 
 __version__ = "0.1.0"
 
-# `nn` and the names in `_NEED_PYTORCH` are public too, but left out so that `import *` works.
+# `nn`, `flax` and the names in `_NEED_PYTORCH` are public too, but left out so `import *` works.
 __all__ = [
     "Grads",
     "Stats",
@@ -66,6 +66,7 @@ def __dir__() -> list[str]:
 
 if _typing.TYPE_CHECKING:
     # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
+    from . import flax as flax
     from . import nn as nn
     from ._torch.benchmark.comparison import benchmark as benchmark
     from ._torch.convert.conversion import convert as convert
@@ -83,6 +84,10 @@ else:
                 import anynorm.nn as nn  # `from . import nn` would call this function again.
 
                 return nn
+            case "flax":
+                import anynorm.flax as flax
+
+                return flax
             case "convert" | "revert":
                 import anynorm.nn
 

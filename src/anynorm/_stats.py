@@ -84,7 +84,7 @@ class Stats(Generic[ArrayT]):
         framework = framework_of(rstd, "Stats.from_rstd: rstd")
         var = _array((1 / framework.widen(rstd) ** 2 - eps).clip(0, None), rstd)
         if mean is None:
-            zero = framework.widen(rstd < rstd)  # Even at NaN.
+            zero = framework.widen(var < var)  # Even at NaN.
             return cls(None, zero, var, centered=False)
         if framework_of(mean, "Stats.from_rstd: mean") is not framework or mean.shape != rstd.shape:
             raise ValueError(

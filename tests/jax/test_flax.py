@@ -1,6 +1,5 @@
 """`anynorm.flax` against Flax's own modules, which run in float64."""
 
-import doctest
 import inspect
 import pickle
 
@@ -173,11 +172,6 @@ def test_a_module_pickles_under_its_public_name():
     stored = pickle.dumps(type(pair("RMSNorm")[0]))
 
     assert b"anynorm._" not in stored and pickle.loads(stored) is anynorm.flax.RMSNorm
-
-
-@pytest.mark.slow
-def test_the_example_in_the_help_runs():
-    assert doctest.testmod(anynorm.flax) == (0, 5)
 
 
 @pytest.mark.slow

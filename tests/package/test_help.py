@@ -11,6 +11,7 @@ from typing import get_args
 import pytest
 
 import anynorm
+import anynorm.flax
 from anynorm._dispatch.request import ActivationName, AllOptions
 from anynorm._plan import activations
 
@@ -62,8 +63,9 @@ def test_a_docstring_explains_every_parameter(name):
     thing = PUBLIC[name]
     prose, _, _ = (thing.__doc__ or "").partition("Example:")
     if inspect.isclass(thing) and not is_ours(thing.__init__):
-        # It may refer to the class of PyTorch whose constructor it inherits.
-        assert any(f"`torch.nn.{base.__name__}`" in prose for base in thing.__mro__[1:])
+        # It may refer to the class of PyTorch or Flax whose constructor it inherits.
+        library = "flax.nnx" if name.startswith("flax.") else "torch.nn"
+        assert any(f"`{library}.{base.__name__}`" in prose for base in thing.__mro__[1:])
         return
     headings = re.findall(r"^ +([\w*, ]+):", prose, re.MULTILINE)
     explained = {*re.findall(r"\w+", " ".join(headings)), *re.findall(r"`(\w+)`", prose)}

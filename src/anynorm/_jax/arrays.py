@@ -25,6 +25,10 @@ def autocast(function: str, arrays: Arrays) -> None:
     return None
 
 
+def has_float64() -> bool:
+    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+
+
 def widen(array: Array) -> Array:
     """A constant of the widest float dtype that JAX has at present."""
     return jax.lax.stop_gradient(array).astype(float)

@@ -25,6 +25,7 @@ from . import stats
 from .arrays import (
     BITS,
     as_operand,
+    has_float64,
     is_concrete,
     reshaped,
     shape_as,
@@ -106,7 +107,7 @@ def _read(function: str, arguments: Arguments, arrays: Arrays) -> tuple[Request,
         raise ValueError(
             f"backend={request.backend!r} must be None, 'cpu' or 'reference' for JAX arrays"
         )
-    if request.out_dtype == "float64" and not jax.config.jax_enable_x64:
+    if request.out_dtype == "float64" and not has_float64():
         raise ValueError("out_dtype=float64 needs JAX's option jax_enable_x64")
     request = request._replace(momentum=None)
     _check_values(request, operands)
@@ -132,7 +133,7 @@ def _check_values(request: Request, arrays: Arrays) -> None:
 def _given_count(arguments: Arguments) -> Any:
     """A `Stats` that has only the count of `stats=`, so that an integer stays one across `jit`."""
     given = arguments.get("stats")
-    return None if given is None else Stats(given.count, None, None)  # type: ignore[type-var]
+    return None if given is None else Stats(given.count, None, None)
 
 
 def _problem(request: Request, arrays: Arrays) -> Problem:
@@ -220,7 +221,7 @@ def _saved_statistics(problem: Problem, arrays: Arrays, saved: Stats[Any]) -> Ar
         return {}
     if isinstance(saved.count, jax.Array | np.ndarray):
         found["count"] = stats.exact(saved, "count")
-    elif problem.counting.is_array:
+    elif problem.counting.is_array and saved.count is not None:
         found["count"] = jnp.full(problem.norm.stats_shape, saved.count, float)
     return found
 

@@ -23,7 +23,14 @@ from .stats import exact
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`flax.nnx.LayerNorm`. A call may name an `activation`."""
+    """`flax.nnx.LayerNorm`, with its arguments. A call may name an `activation` to fuse.
+
+    Example:
+        >>> import anynorm.flax, flax.nnx, jax.numpy as jnp
+        >>> norm = anynorm.flax.LayerNorm(8, rngs=flax.nnx.Rngs(0))
+        >>> norm(jnp.ones((2, 5, 8)), activation="relu").shape
+        (2, 5, 8)
+    """
 
     def __call__(self, x: Array, *, mask: Array = None, activation: Activation = None) -> Array:
         call = _Call(self, x, _shape_along(x, self.feature_axes), activation)
@@ -33,7 +40,14 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`flax.nnx.RMSNorm`. A call may name an `activation`."""
+    """`flax.nnx.RMSNorm`, with its arguments. A call may name an `activation` to fuse.
+
+    Example:
+        >>> import anynorm.flax, flax.nnx, jax.numpy as jnp
+        >>> norm = anynorm.flax.RMSNorm(8, rngs=flax.nnx.Rngs(0))
+        >>> norm(jnp.ones((2, 5, 8)), activation="relu").shape
+        (2, 5, 8)
+    """
 
     def __call__(self, x: Array, mask: Array = None, *, activation: Activation = None) -> Array:
         call = _Call(self, x, _shape_along(x, self.feature_axes), activation, center=False)
@@ -43,7 +57,14 @@ class RMSNorm(nnx.RMSNorm):
 
 
 class InstanceNorm(nnx.InstanceNorm):
-    """`flax.nnx.InstanceNorm`. A call may name an `activation`."""
+    """`flax.nnx.InstanceNorm`, with its arguments. A call may name an `activation` to fuse.
+
+    Example:
+        >>> import anynorm.flax, flax.nnx, jax.numpy as jnp
+        >>> norm = anynorm.flax.InstanceNorm(8, rngs=flax.nnx.Rngs(0))
+        >>> norm(jnp.ones((2, 5, 8)), activation="relu").shape
+        (2, 5, 8)
+    """
 
     def __call__(self, x: Array, *, mask: Array = None, activation: Activation = None) -> Array:
         features = _axes(x, self.feature_axes)
@@ -54,7 +75,14 @@ class InstanceNorm(nnx.InstanceNorm):
 
 
 class GroupNorm(nnx.GroupNorm):
-    """`flax.nnx.GroupNorm`. A call may name an `activation`."""
+    """`flax.nnx.GroupNorm`, with its arguments. A call may name an `activation` to fuse.
+
+    Example:
+        >>> import anynorm.flax, flax.nnx, jax.numpy as jnp
+        >>> norm = anynorm.flax.GroupNorm(8, num_groups=2, rngs=flax.nnx.Rngs(0))
+        >>> norm(jnp.ones((2, 5, 8)), activation="relu").shape
+        (2, 5, 8)
+    """
 
     def __call__(self, x: Array, *, mask: Array = None, activation: Activation = None) -> Array:
         groups = (self.num_groups, self.group_size)
@@ -71,7 +99,14 @@ class GroupNorm(nnx.GroupNorm):
 
 
 class BatchNorm(nnx.BatchNorm):
-    """`flax.nnx.BatchNorm`. A call may name an `activation`."""
+    """`flax.nnx.BatchNorm`, with its arguments. A call may name an `activation` to fuse.
+
+    Example:
+        >>> import anynorm.flax, flax.nnx, jax.numpy as jnp
+        >>> norm = anynorm.flax.BatchNorm(8, rngs=flax.nnx.Rngs(0))
+        >>> norm(jnp.ones((2, 5, 8)), activation="relu").shape
+        (2, 5, 8)
+    """
 
     def __call__(
         self,
@@ -112,13 +147,12 @@ class _Call:
         self.module, self.activation, self.center = module, activation, center
         variables = (module.scale, module.bias) if center else (module.scale,)
         parameters = [None if variable is None else variable[...] for variable in variables]
-        self.x, *rest = module.promote_dtype((x, *running, *parameters), dtype=module.dtype)
-        self.x = jnp.asarray(self.x)
-        parameters = [each for each in rest[len(running) :] if each is not None]
-        self.dtype = jnp.result_type(*([module.dtype] if module.dtype else [self.x, *parameters]))
-        self.is_real = all(each.dtype.name in FLOATS for each in (self.x, *parameters))
-        self.is_real &= self.dtype.name in FLOATS
-        shaped = [None if p is None else p.reshape(parameter_shape) for p in rest[len(running) :]]
+        promoted = module.promote_dtype((x, *running, *parameters), dtype=module.dtype)
+        self.x, parameters = jnp.asarray(promoted[0]), promoted[1 + len(running) :]
+        dtypes = [each.dtype for each in (self.x, *parameters) if each is not None]
+        self.dtype = jnp.result_type(*(dtypes if module.dtype is None else [module.dtype]))
+        self.is_real = all(dtype.name in FLOATS for dtype in (*dtypes, self.dtype))
+        shaped = [None if each is None else each.reshape(parameter_shape) for each in parameters]
         self.weight, self.bias = shaped if center else (*shaped, None)
         # The kernels widen an input as they read it, which spares a pass.
         is_widened = x.dtype.name in FLOATS and x.dtype.itemsize < self.x.dtype.itemsize

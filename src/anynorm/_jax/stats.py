@@ -17,14 +17,14 @@ from .._arrays import find_framework
 from .._arrays import numpy as ndarrays
 from .._arrays.protocol import Array, Arrays
 from .._stats import Grads, Stats, merged
-from .arrays import BITS, as_operand, converted, shape_as
+from .arrays import BITS, as_operand, converted, has_float64, shape_as
 
 _HIDDEN = "_bits"  # The attribute that has them, by field. Pickles name it.
 
 
 def dtypes() -> tuple[str, ...]:
     """Those in which `made` needs each field: its own, and any more exact one."""
-    return ("float64",) if jax.config.jax_enable_x64 else ("float32", BITS)
+    return ("float64",) if has_float64() else ("float32", BITS)
 
 
 def made(found: dict[str, list[Array]], count: Any, centered: bool) -> Stats[Any]:

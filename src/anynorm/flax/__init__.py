@@ -2,14 +2,6 @@
 
 Each is a subclass of Flax's own. A call takes one keyword more, `activation`, which is fused as in
 the norm functions. `use_fast_variance` is ignored: the variance is always both fast and accurate.
-
-Example:
-    >>> import jax.numpy as jnp
-    >>> from flax import nnx
-    >>> from anynorm.flax import GroupNorm
-    >>> norm = GroupNorm(64, num_groups=8, rngs=nnx.Rngs(0))
-    >>> norm(jnp.ones((2, 16, 16, 64)), activation="silu").shape
-    (2, 16, 16, 64)
 """
 
 from .._jax.modules import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
