@@ -1,4 +1,4 @@
-"""Backward keeps a costly dz between its passes where it can. No result may depend on where."""
+"""A kernel keeps a costly s or dz between its passes where it can. No result depends on where."""
 
 import functools
 import inspect
@@ -18,12 +18,12 @@ CASES = [
     ("group-last", "float32", [(3, 1237), (19, 3), (67, 601)]),
     # Also tiles that fit the stash only once they are narrowed, and ones that never do.
     ("group-last", "bfloat16", [(3, 1237), (19, 3), (67, 601), (70, 1031), (35, 2500)]),
-    ("instance-last", "bfloat16", [(200, 1031)]),
+    ("instance-last", "bfloat16", [(19, 3), (200, 1031)]),
 ]
 
 
 @pytest.mark.parametrize(("sweep", "dtype", "sizes"), CASES)
-def test_a_kept_dz_gives_the_bits_of_one_that_is_computed_again(
+def test_a_kept_value_gives_the_bits_of_one_that_is_computed_again(
     monkeypatch, set_threads, fresh_calls, sweep, dtype, sizes
 ):
     from anynorm._backends.cpu.store import compiled
@@ -34,6 +34,9 @@ def test_a_kept_dz_gives_the_bits_of_one_that_is_computed_again(
     for _, given in cases:
         given |= {"activation": "silu", "dy": np.empty_like(given["input"])}
         given["dy"][...] = noise(given["input"].shape, seed=1)
+        if sweep == "instance-last":  # Its forward keeps the rounded sum. Outliers force retries.
+            given["pre_add"] = given["dy"].copy("K")
+            given["pre_add"][:, ::7, -1] = 1e25
     kept = [check(CPU, fn, **given).arrays() for fn, given in cases]
 
     words = Schedule.words

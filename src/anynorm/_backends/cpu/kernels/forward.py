@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from ...._plan.dtypes import HALVES
 from ...._plan.operands import STATISTICS
 from ..jit.trace import Value
-from ..tiling.costs import is_costly_gate
+from ..tiling.costs import is_costly_gate, is_sum_rounded
 from . import formula, moments, scales
 from .places import Position, Total
 from .stash import Stash
@@ -50,8 +49,8 @@ def forward(sweep: Sweep) -> None:
 
 
 def _stash(sweep: Sweep) -> Stash:
-    """A place for s, if that is costly. Rounding it to a half type is, more than all the rest."""
-    if "pre_add" in sweep.frame.operands and sweep.formula.sum_dtype in HALVES:
+    """A place for s, if that is costly."""
+    if is_sum_rounded(sweep.key):
         return sweep.stash(sweep.formula.sum_dtype)
     return sweep.stash(sweep.compute) if is_costly_gate(sweep.key, "pre_gate") else Stash()
 

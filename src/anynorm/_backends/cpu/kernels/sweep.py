@@ -48,7 +48,7 @@ class Sweep(ABC):
         # Whether a mask's values are counted in 8-bit lanes.
         self.counts_bytes = counts(key) and frame.operands["mask"].access == "vector"
         self.scope = Scope(frame.code)  # For what is computed once for the tile.
-        self._stash, self.stash_dtype = Stash(), self.compute
+        self._stash, self._stash_dtype = Stash(), self.compute
         self._outputs = [
             name
             for name, _, access in key.operands
@@ -135,6 +135,8 @@ class Sweep(ABC):
 
     def base(self, name: str) -> Memory:
         """An operand at the start of the tile; for a gradient, its first copy of partial sums."""
+        if name == STASH:
+            return self.frame.table(STASH, self._stash_dtype, kind="stash")
 
         def start() -> Memory:
             if name in (*self.key.parameter_gradients, *self.key.summed):
@@ -228,7 +230,7 @@ class Sweep(ABC):
         """The places for one value at each position of the tile."""
         places = {}
         if (fits := self.fits_stash()) is not None:
-            places[STASH], self.stash_dtype = fits, dtype
+            places[STASH], self._stash_dtype = fits, dtype
         if dx_can_keep_dz(self.key):
             # A caller of the C library may pass one array as both x and dx.
             x, dx = (self.frame.operand(name).address.to("i64") for name in ("x", "dx"))

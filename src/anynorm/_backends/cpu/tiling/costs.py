@@ -1,5 +1,6 @@
 """Which of a kernel's values are worth keeping from its reduction for its apply pass."""
 
+from ...._plan.dtypes import HALVES
 from ...._plan.plan import KernelKey
 from ...._plan.programs import Program
 
@@ -38,10 +39,22 @@ def dx_can_keep_dz(key: KernelKey) -> bool:
     return ("dx", key.formula.compute, "vector") in key.operands and exponentials_in_dz(key) > 0
 
 
-def stashes_columns(key: KernelKey) -> bool:
-    """Whether a column sweep keeps dz in a table, if a tile fits that.
+def is_sum_rounded(key: KernelKey) -> bool:
+    """Whether s is rounded to a half type, which takes longer than all the rest of a forward."""
+    return "pre_add" in key.names and key.formula.sum_dtype in HALVES
 
-    A forward's moments visit their values in other spans than its apply pass does, which a stash
-    cannot serve.
+
+def stashes_columns(key: KernelKey) -> bool:
+    """Whether a column sweep keeps s or dz in a table, if a tile fits that.
+
+    A forward's moments visit their values in other spans than its apply pass does. Only a stash of
+    a half type can serve both, since any other is in the order of its spans' registers. It takes
+    narrow tiles, which are read more slowly, unless they are transposed anyway or an exponential
+    hides that.
     """
+    formula = key.formula
+    if formula.step == "forward":
+        is_transposed = any(operand.access == "transposed" for operand in key.operands)
+        has_exponential = formula.activation is not None and is_costly(formula.activation.value)
+        return is_sum_rounded(key) and not formula.constant and (is_transposed or has_exponential)
     return exponentials_in_dz(key) > 0 and not dx_can_keep_dz(key)

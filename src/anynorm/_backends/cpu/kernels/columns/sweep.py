@@ -64,9 +64,7 @@ class Columns(Sweep):
     def locate(self, name: str, line: Line) -> Memory:
         if name in self._stages:
             return self._stages.line(name, line.run)
-        is_stash = name == STASH
-        base = self.frame.table(STASH, self.compute, kind="stash") if is_stash else self.base(name)
-        return base.plus(line.run * self.stride(name, "run"))
+        return self.base(name).plus(line.run * self.stride(name, "run"))
 
     def stride(self, name: str, loop: str) -> Value:
         if name in self._stages and loop == "run":

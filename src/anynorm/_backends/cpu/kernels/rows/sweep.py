@@ -46,12 +46,8 @@ class Rows(Sweep):
 
     def locate(self, name: str, line: Line) -> Memory:
         assert line.statistic is not None
-        if name == STASH:
-            base = self.frame.table(STASH, self.stash_dtype, kind="stash")
-        else:
-            base = self.base(name)
         offset = line.statistic * self.stride(name, "tile") + line.run * self.stride(name, "run")
-        return base.plus(offset)
+        return self.base(name).plus(offset)
 
     def lookup(self, name: str, at: Position) -> Value:
         statistic, span = at.line.statistic, at.span
@@ -191,7 +187,7 @@ class Rows(Sweep):
         output = "y" if "y" in self._outputs else self._outputs[0]
         count = line.memory(output).plus(chunk.inner[0]).until_aligned(self.span_width)
         is_wanted = self.geometry.non_temporal > 0
-        if self.paired and STASH in self._stash.places and self.stash_dtype == self.compute:
+        if self.paired and STASH in self._stash.places and self._stash_dtype == self.compute:
             # This stash is in register order, so it must be read in the spans that wrote it.
             is_wanted &= ~self._stash.places[STASH]
         return self.code.where(is_wanted, count, 0)
