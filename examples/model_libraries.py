@@ -1,4 +1,4 @@
-"""Makes timm, torchvision, diffusers and MONAI importable. Import this before any of them.
+"""Makes timm, torchvision, diffusers, MONAI and PyTorch Geometric importable. Import this first.
 
 PyPI's torchvision is built for the CUDA build of PyTorch. Beside the CPU build its operators are
 missing and importing it fails, which breaks transformers too. So `make` installs these libraries

@@ -7,6 +7,8 @@ code takes a statistic. Blocks that leave this to a child do not count. Each cla
 takes is then verified against its stock self, on other weights and inputs than the probe's, and
 again with each of its switches flipped. Then each of its attributes is changed after `convert`,
 which must have its stock effect. The exit status is 1 if a class is wrong.
+
+PyTorch Geometric is examined only if it is named, as `torch_geometric`.
 """
 
 import argparse
@@ -29,7 +31,7 @@ import torch
 from torch import nn
 
 import anynorm
-import examples.model_libraries  # noqa: F401 (it makes four of them importable)
+import examples.model_libraries  # noqa: F401 (it makes most of them importable)
 from anynorm._torch.convert.probe.examples import example
 
 LIBRARIES = ("transformers", "diffusers", "timm", "torchvision", "monai")
@@ -41,8 +43,6 @@ TAKES_A_STATISTIC = re.compile(
 # These divide by something else than the deviation, root mean square or L2 norm of their input.
 OTHER_FORMULAS = {
     "EvoNorm": "it divides one function of the input by a statistic of another",
-    "GlobalResponseNorm|GRN": "it multiplies by a ratio of norms",
-    "SimpleNorm|PocketTTSTimestepNorm": "it divides by the deviation, but subtracts no mean",
     "CumulativeGroupNorm": "each step has the statistics of all the steps up to it",
     "HYV4.*UnweightedRMSNorm": "it returns only the reciprocal of the root mean square",
 }
@@ -190,6 +190,10 @@ def are_alike(found, expected):
 def accepted_inputs(stock):
     """Arguments on which the stock module runs, with a gate first. Values span eight decades."""
     shapes = [(6, 5, 64), (6, 64, 5), (6, 4, 4, 64), (6, 64, 5, 3), (6, 64, 3, 5, 2)]
+    if "batch" in inspect.signature(stock.forward).parameters:  # Its rows are the nodes of graphs.
+        batch = torch.arange(6).repeat_interleave(5)
+        x = torch.randn(30, 64) * torch.logspace(-6, 2, 6)[batch, None]
+        yield [x.requires_grad_(), batch]
     for shape, second in itertools.product(shapes, ("gate", None, "embedding")):
         sizes = torch.logspace(-6, 2, 6).view(6, *[1] * (len(shape) - 1))
         others = {"gate": [torch.randn(shape)], "embedding": [torch.randn(6, 64)], None: []}[second]

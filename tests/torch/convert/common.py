@@ -16,7 +16,7 @@ def shaken(model):
     """Fresh norms have weight 1 and bias 0, which would hide a wrong formula."""
     with torch.no_grad():
         for seed, parameter in enumerate(model.parameters(), start=1):
-            if parameter.dim() == 1 or bool((parameter == 1).all()):
+            if parameter.dim() == 1 or bool((parameter == parameter.flatten()[0]).all()):
                 parameter.add_(0.3 * noise(*parameter.shape, seed=seed))
     return model
 

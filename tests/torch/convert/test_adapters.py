@@ -1,6 +1,7 @@
 """Other libraries' norm classes, one module at a time."""
 
 import copy
+import itertools
 import re
 import subprocess
 import sys
@@ -21,6 +22,7 @@ CONVNEXT = "transformers.models.convnext.modeling_convnext.ConvNextLayerNorm"
 BATCH_NORM_ACT = "timm.layers.BatchNormAct2d"
 ADN = "monai.networks.blocks.ADN"
 MONAI = {"in_channels": 8, "norm_dim": 2, "norm": "instance"}
+TIMM_GRN = "timm.layers.grn.GlobalResponseNorm"
 WAN = "diffusers.models.autoencoders.autoencoder_kl_wan.WanRMS_norm"
 
 
@@ -65,6 +67,11 @@ CASES = [
     (WAN, (8, False), {"bias": True}, TOKENS, "scaled L2 norm; ran on cpu"),
     ("diffusers.models.normalization.LpNorm", (), {}, TOKENS, "L2 norm; ran on cpu"),
     ("timm.layers.FilterResponseNormAct2d", (8,), {}, IMAGE, "over pixels; ran on cpu with relu"),
+    ("timm.layers.SimpleNorm", (8,), {}, TOKENS, "variance norm with an unbiased variance"),
+    (TIMM_GRN, (8,), {}, (3, 5, 7, 8), "response norm, over axes 1, 2 of 4; ran on cpu"),
+    (TIMM_GRN, (8, 0.1, False), {}, IMAGE, "response norm, over axes 2, 3 of 4; ran on cpu"),
+    (modeling("convnextv2", "ConvNextV2GRN"), (8,), {}, (3, 5, 7, 8), "of 4; ran on cpu"),
+    ("diffusers.models.normalization.GlobalResponseNorm", (8,), {}, (3, 5, 7, 8), "ran on cpu"),
 ]
 each_case = pytest.mark.parametrize(
     ("path", "args", "kwargs", "shape", "words"),
@@ -107,6 +114,13 @@ def test_an_adapter_keeps_the_dtype_rule_of_its_class(build, path, args, kwargs,
         anynorm.verify(stock, x.requires_grad_())
 
 
+def test_a_response_norm_has_the_stock_gradients_at_a_dead_channel(build):
+    stock, x = build(TIMM_GRN, 8), noise(3, 5, 7, 8)
+    x[0, ..., 2] = 0
+
+    assert_like_float64(converted(stock), stock, x)
+
+
 def test_modulated_group_norm_is_one_kernel(build):
     stock = build("diffusers.models.normalization.AdaGroupNorm", 5, 8, 2, "silu")
     ours = converted(stock)
@@ -122,17 +136,37 @@ def rms(self, x):
     return x * (x.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()
 
 
-IMPOSTORS = {
+VARIANTS = {
     "eps outside the root": lambda self, x: (
         self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
     ),
     "eps by dtype": lambda self, x: nn.functional.rms_norm(
         x, (8,), self.weight, 1e-6 if x.dtype == torch.float32 else 1e-3
     ),
-    "eps of the dtype": lambda self, x: nn.functional.rms_norm(x, (8,), self.weight),
     "a literal eps outside the root": lambda self, x: (
         self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6)
     ),
+    "by rank": lambda self, x: self.weight * rms(self, x) * (2 if x.dim() == 3 else 1),
+    "another default": lambda self, x, factor=2: self.weight * rms(self, x) * (factor or 1),
+}
+
+
+@pytest.mark.parametrize("forward", VARIANTS.values(), ids=VARIANTS)
+def test_the_right_name_with_a_related_formula_keeps_its_own_results(build, monkeypatch, forward):
+    stock = build(LLAMA, 8).eval()
+    converted(stock)
+
+    monkeypatch.setattr(type(stock), "forward", forward)
+    ours = converted(stock)
+
+    for shape, dtype in itertools.product([TOKENS, TOKENS[1:]], [torch.float32, torch.float64]):
+        x = noise(*shape).to(dtype) * 1e-4
+        torch.testing.assert_close(ours.to(dtype)(x), stock.to(dtype)(x))
+    assert "cpu" in anynorm.report(ours)
+
+
+IMPOSTORS = {
+    "eps of the dtype": lambda self, x: nn.functional.rms_norm(x, (8,), self.weight),
     "weight first": lambda self, x: rms(self, self.weight * x),
     "weight unused": rms,
     "clamped": lambda self, x: self.weight * rms(self, x.clamp(-500, 500)),
@@ -140,9 +174,7 @@ IMPOSTORS = {
     "dropout": lambda self, x: (
         self.weight * nn.functional.dropout(rms(self, x), 0.1, self.training)
     ),
-    "by rank": lambda self, x: self.weight * rms(self, x) * (2 if x.dim() == 3 else 1),
     "gate added": lambda self, x, gate: self.weight * rms(self, x) + nn.functional.silu(gate),
-    "another default": lambda self, x, factor=2: self.weight * rms(self, x) * (factor or 1),
     "raises": lambda self, x: x.no_such_method(),
 }
 
@@ -234,7 +266,7 @@ def test_nearly_all_the_libraries_norm_classes_are_converted_and_none_wrongly():
 
 
 def test_what_only_resembles_a_known_norm_is_left_alone(build):
-    norm = build("timm.layers.SimpleNorm", 8)
+    norm = build("timm.layers.EvoNorm2dS0", 8, 2)
 
     assert type(converted(norm)) is type(norm)
 
@@ -311,7 +343,7 @@ def test_converting_to_sync_batch_norm_drops_no_activation(build, library):
         assert torch.equal(synchronized(noise(*IMAGE)), model.eval()(noise(*IMAGE)))
 
 
-@pytest.mark.parametrize("case", [CASES[i] for i in (1, 5, 13, 21)], ids=lambda case: case[0])
+@pytest.mark.parametrize("case", [CASES[i] for i in (1, 5, 13, 21, -4)], ids=lambda case: case[0])
 def test_an_adapter_compiles_whole(build, case):
     path, args, kwargs, shape, _ = case
     torch.compiler.reset()

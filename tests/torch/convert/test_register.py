@@ -37,9 +37,9 @@ class Unit(nn.Module):
         return F.normalize(x, dim=-1)
 
 
-class Unbiased(Textbook):
+class Absolute(Textbook):
     def forward(self, x):
-        return (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + self.eps) * self.gain
+        return x / (x.abs().mean(-1, keepdim=True) + self.eps) * self.gain
 
 
 class Config:
@@ -62,13 +62,13 @@ def test_a_class_with_a_known_formula_is_converted_once_it_is_registered(stock, 
 
 
 def test_a_class_with_another_formula_is_refused_and_stays_unknown():
-    with pytest.raises(ValueError, match=r"Unbiased cannot be converted, since .* no formula"):
-        anynorm.nn.register(Unbiased)
+    with pytest.raises(ValueError, match=r"Absolute cannot be converted, since .* no formula"):
+        anynorm.nn.register(Absolute)
 
-    assert type(converted(Unbiased(8))) is Unbiased
+    assert type(converted(Absolute(8))) is Absolute
 
 
-@pytest.mark.parametrize(("base", "words"), [(Textbook, "converted: 1"), (Unbiased, "no formula")])
+@pytest.mark.parametrize(("base", "words"), [(Textbook, "converted: 1"), (Absolute, "no formula")])
 def test_a_class_that_cannot_be_built_is_probed_by_convert(base, words):
     class Picky(base):
         def __init__(self, table):

@@ -42,4 +42,5 @@ def _replaces_other_node(problem: Problem, module: nn.Module) -> bool:
 
 def _is_written_out(module: nn.Module) -> bool:
     is_pytorchs = isinstance(module, _PYTORCH_NORMS) or hasattr(module, "track_running_stats")
-    return looks_like_a_norm(module) and not is_pytorchs
+    is_norm = looks_like_a_norm(module) or next(module.children(), None) is None
+    return is_norm and not is_pytorchs

@@ -17,8 +17,8 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ..classes import looks_like_a_norm
 from ..convert.conversion import replacement
+from ..convert.resemblance import resembles_a_norm
 from .steps import Workload, tensors_in
 from .timing import clock
 
@@ -67,7 +67,7 @@ def measure_shares(workload: Workload) -> Shares:
 
 def _is_norm(module: nn.Module) -> bool:
     """`convert` also takes blocks, which are no norms themselves."""
-    if looks_like_a_norm(module):
+    if resembles_a_norm(module):
         return True
     return next(module.children(), None) is None and isinstance(replacement(module), type)
 

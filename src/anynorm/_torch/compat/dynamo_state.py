@@ -18,6 +18,13 @@ def separate_cache_options() -> dict[str, Any]:
     return {"isolate_recompiles": True} if has_option else {}
 
 
+def captures_scalars() -> bool:
+    """Whether Dynamo's present trace goes on past `int(tensor)`, as with `fullgraph=True`."""
+    context = find("torch._guards:TracingContext.try_get")
+    shapes = getattr(getattr(context and context(), "fake_mode", None), "shape_env", None)
+    return bool(getattr(shapes, "allow_scalar_outputs", True))
+
+
 @contextmanager
 def separate_dynamo_state() -> Iterator[None]:
     """Afterwards Dynamo forgets the sizes that it saw inside, and the functions new to it there."""

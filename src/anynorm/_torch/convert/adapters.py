@@ -2,25 +2,27 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ... import functional
-from ..classes import EqualToStock, Forward, core_class, looks_like_a_norm, stock_class
-from ..compat import parameter
-from .modules import blocks, fusing, sync
+from ..classes import EqualToStock, Forward, core_class, stock_class
+from ..compat import own_children, parameter
+from .modules import blocks, fusing, graphs, sync
 from .modules.base import Converted
 from .modules.call import run_module_norm, run_registered
+from .modules.norms import REPLACEMENTS
 from .premises.premises import NO_PREMISES, Premises, shared
 from .premises.reach import premises_of_code
-from .probe import search
+from .probe import graph_trials, search
 from .probe.blueprints import Blueprint
 from .probe.examples import example
 from .probe.isolation import WithOwnGenerator, isolated
 from .probe.stand_ins import noise
+from .resemblance import resembles_a_norm, takes_statistics
 
 # Only these libraries' norms are probed, that is, run to find out what they compute. Other code may
 # do things that a probe cannot see, so it is left alone until it is registered.
@@ -87,11 +89,20 @@ def register(cls: type[nn.Module], forward: Callable[..., Any] | None = None) ->
 def _check_example(cls: type[nn.Module]) -> None:
     with isolated(), WithOwnGenerator():
         module = example(cls)
-    if module is not None and isinstance(reason := search.identify(module, True), str):
+    if module is None or _leaves_it_to_a_child(module):
+        return
+    if isinstance(reason := search.identify(module, True), str):
         _REFUSED[cls] = reason
         raise ValueError(
             f"register: {cls.__name__} cannot be converted, since {reason}. Pass a forward for it."
         )
+
+
+def _leaves_it_to_a_child(module: nn.Module) -> bool:
+    """Whether it only wraps norms, as between transposes. `convert` takes those by themselves."""
+    children = [each for each in own_children(module).values() if each is not None]
+    are_norms = all(type(each) in REPLACEMENTS or has_own_adapter(each) for each in children)
+    return bool(children) and are_norms and not takes_statistics(core_class(type(module)))
 
 
 def registered(cls: type) -> Adapter | None:
@@ -115,7 +126,9 @@ def find(module: nn.Module) -> Adapter | str | None:
     is_probed = cls in _REGISTERED or cls.__module__.startswith(_PROBED)
     if not is_probed and cls in _REFUSED:
         return f"anynorm.nn.register has refused its class, since {_REFUSED[cls]}"
-    if cls not in _REGISTERED and not looks_like_a_norm(module):
+    if cls not in _REGISTERED and not resembles_a_norm(module):
+        return None
+    if _leaves_it_to_a_child(module):
         return None
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return _lazy_reason(module)
@@ -247,6 +260,12 @@ def _synchronized(cls: Any) -> Adapter | None:
     return adapter if agrees else None
 
 
+def _over_graphs(kind: graphs.GraphNormKind, cls: Any) -> Adapter | None:
+    """The adapter for one of PyTorch Geometric's norms, if it agrees with the installed version."""
+    agrees = graph_trials.agrees_with(cls, kind)
+    return Adapter(kind.name, kind.forward(cls.forward)) if agrees else None
+
+
 # Classes with an adapter of their own, by library and class name so that no library is imported.
 # Each function checks that the installed class behaves as expected.
 _KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
@@ -257,4 +276,8 @@ _KNOWN: dict[tuple[str, str], Callable[[Any], Adapter | None]] = {
     ("ultralytics", "DWConv"): _convolution_block,
     ("timm", "SyncBatchNormAct"): _synchronized,
     ("diffusers", "AdaGroupNorm"): _modulated,
+    ("torch_geometric", "GraphNorm"): partial(_over_graphs, graphs.GRAPH_NORM),
+    ("torch_geometric", "InstanceNorm"): partial(_over_graphs, graphs.INSTANCE_NORM),
+    ("torch_geometric", "LayerNorm"): partial(_over_graphs, graphs.LAYER_NORM),
+    ("torch_geometric", "PairNorm"): partial(_over_graphs, graphs.PAIR_NORM),
 }

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 from enum import Enum
 from functools import partial
-from numbers import Number
+from numbers import Number, Real
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -59,6 +59,7 @@ class Reach:
         self.settings: dict[Path, Setting] = {}
         self.patches: list[Binding] = []
         self.words: set[str] = set()  # The attributes and strings in the code outside PyTorch.
+        self._literals: list[Any] = []
         self._cls, self._module, self._ignoring = cls, module, ignoring
         # The code behind these cannot run while they are false, which is itself a premise.
         attributes = {} if module is None else vars(module)
@@ -71,6 +72,12 @@ class Reach:
         self._bind(cls, "forward", cls.__name__, cls.forward)
         self._follow(inspect.getattr_static(cls, "forward"), (), module)
         self._read_escaped()
+
+    def numbers(self) -> list[float]:
+        """The literals, globals and settings that are numbers."""
+        premises = (*self.bindings.values(), *self.settings.values())
+        values = (*self._literals, *(each.expected for each in premises))
+        return [float(n) for n in values if isinstance(n, Real) and not isinstance(n, bool)]
 
     def _read_escaped(self) -> None:
         """Take each word for an attribute of each escaped object. That may reveal more of both."""
@@ -123,6 +130,8 @@ class Reach:
         if not is_pytorchs:
             strings = (each for each in constants(code) if isinstance(each, str))
             self.words.update(each for each in strings if each.isidentifier())
+            self._literals += constants(code)
+            self._read_defaults(function)
         for read in reads(code, self._switched_off if path == () else frozenset()):
             if not (is_pytorchs or read.is_global):
                 self.words.update(read.attributes)
@@ -151,6 +160,15 @@ class Reach:
         if path is not None and path in self._escaped:
             for cell in cells.values():
                 self._follow(_attribute(cell, CONTENTS), path, this)
+
+    def _read_defaults(self, function: FunctionType) -> None:
+        """An argument's default may be eps, a gain or an axis."""
+        for name in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, name) or ()
+            values = defaults.values() if isinstance(defaults, dict) else defaults
+            if is_plain(defaults) and any(type(each) in (int, float) for each in values):
+                self._literals += values
+                self._bind(function, name, function.__name__, defaults)
 
     def _is_method(self, read: Read) -> bool:
         name = read.attributes[0]

@@ -87,6 +87,7 @@ class Blueprint(NamedTuple):
         dtypes, follows_autocast = dict(self.dtypes), self.follows_autocast
         gate_keyword, gate_activation = self.gate or (None, None)
         is_for_cpu, free_names = self.is_for_cpu, {name for name, _ in self.free_settings}
+        fits = self.form.fits
         if self.offset:
             fixed["weight_offset"] = self.offset
 
@@ -111,7 +112,8 @@ class Blueprint(NamedTuple):
                 or (bias is not None and weight is not None and not _are_alike(weight, bias))
                 or (ranks is not None and x.dim() not in ranks)
                 or (weight is not None and weight.dim() != weight_rank)
-                or (weight is not None and weight_rank > 1 and not _fits(weight, x))
+                or (fits is not None and not fits(x))
+                or (not fits and weight is not None and weight_rank > 1 and not _fits(weight, x))
                 or (is_frozen and _has_unusual_statistics(self, operand))
             ):
                 refuse_mask(self, "the probe covered no such input")

@@ -82,7 +82,7 @@ class _Trial:
     ) -> None:
         self._blueprint, self._subject, self._watcher = blueprint, subject, watcher
         self._has_own_eps = has_own_eps
-        self._size = blueprint.eps if isinstance(blueprint.eps, float) else EPS
+        self._size = (blueprint.eps or 1e-7) if isinstance(blueprint.eps, float) else EPS
         if has_own_eps and isinstance(blueprint.eps, str):
             self._size = float(subject.settings[blueprint.eps] or 1e-7)
         if is_narrow:
@@ -91,7 +91,7 @@ class _Trial:
         gain = 1.0 if has_own_eps else _LARGEST_FLOAT16_GAIN if is_narrow else 1000.0
         x = example_input(subject, blueprint.form, rank, self._size, gain)
         if has_own_eps:  # The first sample is the one that is as small as eps.
-            x[1] = x[0].flip(-1)
+            x[1:] = x[0].flip(-1)
         # Every dtype holds these values, or nearly, so only the class's own rounding differs.
         self._inputs = [each.bfloat16().float() for each in (x, noise(x.shape, 5))]
         self._modules: dict[torch.dtype | None, nn.Module] = {}

@@ -1,5 +1,6 @@
 """The formulas that other libraries' norm classes compute."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -136,6 +137,16 @@ def _frozen(module: Any, x: Tensor, weight: Any, bias: Any, eps: Any, **options:
     )
 
 
+def _channels_last(run: Forward, method: str) -> Forward:
+    """The form that is `run` between two views, which bring the last axis to axis 1 and back."""
+
+    def moved(module: Any, x: Tensor, *operands: Any, **options: Any) -> Tensor:
+        y = run(module, viewed(x, method, -1, 1), *operands, **options)
+        return viewed(y, method, 1, -1)
+
+    return moved
+
+
 class Form(NamedTuple):
     """One kind of norm that a class may turn out to compute."""
 
@@ -145,11 +156,19 @@ class Form(NamedTuple):
     needs: str | None = None  # An attribute of the module that this form reads, and others do not.
     is_l2: bool = False  # Its eps is compared with a norm, not added to a variance.
     spans_pixels: bool = False  # Its statistics do, so that padding would change them.
+    # Only a form that a survey has measured has these.
+    spans_samples: bool = False
+    examples: tuple[tuple[int, ...], ...] = ()  # The shape of an input for each of its ranks.
+    fits: Callable[[Tensor], bool] | None = None  # Whether it is right for an input of this shape.
 
     @property
     def has_channels(self) -> bool:
         """Whether it is a call of batch or group norm, which lay a PReLU's slopes on axis 1."""
         return self.run in (_group, _batch, _frozen)
+
+    @property
+    def takes_gate(self) -> bool:
+        return self.axis == LAST and not self.spans_pixels
 
     @property
     def is_frozen(self) -> bool:
@@ -182,4 +201,12 @@ FORMS = (
     Form("group norm of each frame", _by_frame, CHANNELS, "num_groups", spans_pixels=True),
     Form("batch norm", _batch, CHANNELS, "momentum", spans_pixels=True),
     Form("frozen batch norm", _frozen, CHANNELS, "running_mean", spans_pixels=True),
+    *(
+        Form(f"{name}, channels last", _channels_last(run, method), LAST, needs, spans_pixels=True)
+        for name, run, needs in (
+            ("group norm", _group, "num_groups"),
+            ("batch norm", _batch, "momentum"),
+        )
+        for method in ("transpose", "movedim")
+    ),
 )

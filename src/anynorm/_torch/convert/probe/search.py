@@ -6,7 +6,8 @@ take groups, and some return only rstd.
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,12 @@ from ...classes import Forward
 from ..premises.premises import Premises, Setting, shared
 from ..premises.reach import Reach, Unfollowable, is_plain
 from .blueprints import Blueprint, Gate
+from .branches import hidden_branch
 from .dtype_trials import accepted_dtypes
-from .forms import FORMS, LAST
+from .forms import FORMS
 from .isolation import DrawsRandomNumbers, Watcher, isolated
 from .stand_ins import (
     EPS,
-    TRACKED,
     WIDTHS,
     Subject,
     describe,
@@ -32,8 +33,11 @@ from .stand_ins import (
     noise,
     permuted,
     resized,
+    roles,
+    settled_sizes,
     stand_in,
 )
+from .survey import surveyed
 
 # A class that agrees at all these ranks is taken to treat every rank alike.
 _USUAL_RANKS, _OTHER_RANKS = (4, 3), (5, 2)
@@ -75,9 +79,9 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
             return f"its {setting.path[0]} is a tensor"
     # One probe serves all the widths of a class, unless another setting may depend on the width.
     may_resize = has_only_widths(subject) and not at_own_width
-    found = _probe(resized(subject), reach) if may_resize else None
+    found = _probe(resized(subject), reach, may_survey=False) if may_resize else None
     if not isinstance(found, Blueprint):
-        found = _probe(subject, reach)
+        found = _probe(subject, reach, may_survey=True)
     if isinstance(found, str):
         return found
     if not before.hold(module):
@@ -88,23 +92,35 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
     if (found.bias,) not in reach.settings and _is_none(subject, found.bias):
         found = found._replace(bias=None)
     free = {(name,): Setting((name,), "instance", types) for name, types in found.free_settings}
-    return Finding(found, shared(Premises(before.bindings, (reach.settings | free).values())))
+    settings = reach.settings | free | _measured_shapes(found, subject)
+    return Finding(found, shared(Premises(before.bindings, settings.values())))
+
+
+def _measured_shapes(blueprint: Blueprint, subject: Subject) -> dict[tuple[str, ...], Setting]:
+    """A survey's axes and constants are right only for a weight and a bias of these shapes."""
+    return {
+        (name, "shape"): Setting((name, "shape"), "equal", torch.Size(shape))
+        for name in (blueprint.weight, blueprint.bias)
+        if blueprint.form.examples and name and (shape := subject.tensors[name].shape) is not None
+    }
 
 
 def _is_none(subject: Subject, name: str | None) -> bool:
     return name is not None and subject.tensors[name].shape is None
 
 
-def _probe(subject: Subject, reach: Reach) -> Blueprint | str:
+def _probe(subject: Subject, reach: Reach, may_survey: bool) -> Blueprint | str:
     # Any other setting matters only through the premises, which keep no part of a model alive.
     plain = {name: value for name, value in subject.settings.items() if is_plain(value)}
     others = [each for path, each in reach.settings.items() if path[0] not in WIDTHS]
     premises = shared(Premises(reach.bindings.values(), others))
-    key = (subject.cls, premises, repr((plain, *subject[2:])))
+    key = (subject.cls, premises, repr((plain, *subject[2:])), may_survey)
     if key not in _FOUND:
         try:
             with isolated():
-                _FOUND[key] = _search(subject, reach.words)
+                measured = surveyed(subject, reach.numbers()) if may_survey else ()
+                candidates = itertools.chain(_candidates(subject), measured)
+                _FOUND[key] = _search(candidates, subject, reach.words)
         except DrawsRandomNumbers:
             _FOUND[key] = "it draws random numbers"
     return _FOUND[key]
@@ -122,11 +138,13 @@ def _close(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def _search(subject: Subject, words: set[str]) -> Blueprint | str:
+def _search(candidates: Iterable[Blueprint], subject: Subject, words: set[str]) -> Blueprint | str:
     """Try each candidate in turn. `words` are the names and strings in the class's code."""
-    for blueprint in _candidates(subject):
+    for blueprint in candidates:
         if not (ranks := _matching_ranks(blueprint, subject)):
             continue
+        if reason := _hidden_branch(blueprint, subject, ranks):
+            return reason
         watcher = Watcher()
         if not (dtypes := accepted_dtypes(blueprint, subject, ranks[0], watcher)):
             continue
@@ -141,6 +159,17 @@ def _search(subject: Subject, words: set[str]) -> Blueprint | str:
             free_settings=tuple(_free_settings(blueprint, subject, ranks[0])),
         )
     return _NO_FORMULA
+
+
+def _hidden_branch(blueprint: Blueprint, subject: Subject, ranks: tuple[int, ...]) -> str | None:
+    for rank, training in itertools.product(ranks, (True, False)):
+        x = example_input(subject, blueprint.form, rank)
+        inputs = [x, x.clone()] if blueprint.gate else [x]
+        if reason := hidden_branch(
+            stand_in(subject).train(training), inputs, settled_sizes(subject)
+        ):
+            return reason
+    return None
 
 
 def _asks_for_the_device(used: set[str], words: set[str]) -> bool:
@@ -176,28 +205,14 @@ def _candidates(subject: Subject) -> Iterator[Blueprint]:
     gates = [*_GATES, None] if len(subject.arguments) > 1 else [None]
     # A class may have an attribute for eps, and still use a literal.
     attributes = [subject.eps, None] if subject.eps else [None]
-    for attribute, (weight, bias), form in itertools.product(attributes, _roles(subject), forms):
+    for attribute, (weight, bias), form in itertools.product(attributes, roles(subject), forms):
         eps = attribute or literal_eps(subject.cls, 1e-12 if form.is_l2 else 1e-5)
         shape = subject.tensors[weight].shape if weight else None
         offsets = (0.0, 1.0) if shape is not None else (0.0,)
-        for offset, gate in itertools.product(offsets, gates if form.axis == LAST else [None]):
+        for offset, gate in itertools.product(offsets, gates if form.takes_gate else [None]):
             if eps is not None:
                 operands = weight, bias, subject.tail, offset, gate, len(shape or ())
                 yield Blueprint(form, subject.arguments, eps, *operands)
-
-
-def _roles(subject: Subject) -> list[tuple[str | None, str | None]]:
-    """Which of the module's tensors may be its weight, and which its bias."""
-    names = [name for name in subject.tensors if name not in TRACKED]
-    if len(names) == 2:
-        first, second = sorted(names, key=lambda name: name.startswith("b"))
-        return [(first, second)] if "weight" in names else [(first, second), (second, first)]
-    if not names:
-        return [(None, None)]
-    (name,) = names
-    roles: list[tuple[str | None, str | None]] = [(None, name) if name == "bias" else (name, None)]
-    # Some classes keep a buffer of ones only to hand it to other libraries' kernels.
-    return [*roles, (None, None)] if subject.tensors[name].is_buffer else roles
 
 
 class _Trial(NamedTuple):
@@ -210,9 +225,15 @@ class _Trial(NamedTuple):
     gain: float = 1.0  # The size of the weights and the gate. A large one reveals a clamp.
     records_gradient: bool = True
     tolerance: float = 1e-4
+    # Of the outputs' Euclidean distance. An unbiased variance of 8,192 values changes it by 6e-5.
+    output_tolerance: float = math.inf
 
 
-_TRIALS = (_Trial(), _Trial(training=False, contiguous=False), _Trial(has_gate=False))
+_TRIALS = (
+    _Trial(output_tolerance=3e-6),
+    _Trial(training=False, contiguous=False),
+    _Trial(has_gate=False),
+)
 # These run at the first rank that the class accepts. Their extreme values magnify its own rounding.
 _FURTHER_TRIALS = (
     _Trial(contiguous=False, gain=100.0, tolerance=1e-3),
@@ -227,6 +248,7 @@ def _results(
     eps = blueprint.eps
     if isinstance(eps, str):
         eps = float(subject.settings[eps] or 1e-7) if trial.has_own_eps else EPS
+    eps = eps or 1e-7  # The size of the smallest values.
     module = stand_in(subject, eps / EPS, trial.gain).train(trial.training)
     if subject.eps is not None and not trial.has_own_eps:
         setattr(module, subject.eps, EPS)
@@ -264,15 +286,16 @@ def _results(
 def _matching_ranks(blueprint: Blueprint, subject: Subject) -> tuple[int, ...]:
     """The ranks of input at which `blueprint` agrees with the class. At the usual ones it must."""
     accepted: list[int] = []
-    for rank in (*_USUAL_RANKS, *_OTHER_RANKS):
+    measured = [len(shape) for shape in blueprint.form.examples]
+    for rank in measured or (*_USUAL_RANKS, *_OTHER_RANKS):
         trials = _TRIALS if accepted else (*_TRIALS, *_FURTHER_TRIALS)
         agrees = _agrees_at(rank, trials, blueprint, subject)
         if agrees:
             accepted.append(rank)
-        elif agrees is False and rank in _USUAL_RANKS:
+        elif agrees is False and rank in _USUAL_RANKS and not measured:
             return ()
     # In a matrix the channels are the last axis too, so that alone identifies no form.
-    return () if accepted == [2] else tuple(accepted)
+    return () if accepted == [2] and not measured else tuple(accepted)
 
 
 def _agrees_at(
@@ -291,6 +314,8 @@ def _agrees_at(
             continue  # It may need its gate, or a layout that it can view.
         found = _results(subject, ours, blueprint, rank, trial)
         if not (found and agree(found, expected, trial.tolerance)):
+            return False
+        if (found[0] - expected[0]).norm() > trial.output_tolerance * expected[0].norm():
             return False
         if found[0].stride() != expected[0].stride():
             return False

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import math
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -22,7 +23,8 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))  # Those that every module has
 # This eps is large, so that results differ visibly if a class ignores it or adds it outside the
 # square root.
 EPS = 0.3
-_LARGEST_LITERAL_EPS = 0.1
+LARGEST_LITERAL_EPS = 0.1
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 # The settings that may state the number of channels, and the number that a probe prefers.
 WIDTHS = ("normalized_shape", "num_features", "num_channels")
 _WIDTH = 12
@@ -53,8 +55,8 @@ def describe(module: nn.Module) -> Subject | str:
     # Accelerate's hook would make each module a new case to probe.
     others = {*_MODULE_ATTRIBUTES, *tensors, *saved_forwards(module), "forward", "_hf_hook"}
     settings = {name: value for name, value in vars(module).items() if name not in others}
-    _, *arguments = inspect.signature(cls.forward).parameters.values()
-    if not _are_input_and_gate(arguments):
+    arguments = _input_and_gate(list(inspect.signature(cls.forward).parameters.values())[1:])
+    if arguments is None:
         return "its forward takes more than an input and a gate"
     if hasattr(module, "process_group"):
         return "it takes statistics across processes"
@@ -64,7 +66,7 @@ def describe(module: nn.Module) -> Subject | str:
     eps = _eps_attribute(cls, settings)
     if eps is not None:
         settings[eps] = getattr(module, eps)
-    subject = Subject(cls, settings, eps, tensors, tail, tuple(each.name for each in arguments))
+    subject = Subject(cls, settings, eps, tensors, tail, arguments)
     # Between calls, a sharded model keeps only a part of each weight, or nothing.
     width = _stated_width(subject)
     if width or any(slot.shape == (0,) for slot in tensors.values()):
@@ -72,12 +74,34 @@ def describe(module: nn.Module) -> Subject | str:
     return subject
 
 
-def _are_input_and_gate(arguments: list[inspect.Parameter]) -> bool:
-    """Whether a call that leaves out all but the first one or two passes None for the others."""
-    if not arguments or any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in arguments):
-        return False
-    is_gate_plain = all(p.default is None or p.default is p.empty for p in arguments[1:2])
-    return is_gate_plain and all(p.default is None for p in arguments[2:])
+def _input_and_gate(parameters: list[inspect.Parameter]) -> tuple[str, ...] | None:
+    """The names of the input, and of those next arguments for which None is as good as nothing.
+
+    A call that gives any other takes the stock forward. The result is None if every call must.
+    """
+    if not parameters or parameters[0].kind in _VARIADIC:
+        return None
+    if any(p.default is p.empty and p.kind not in _VARIADIC for p in parameters[2:]):
+        return None
+    optional = itertools.takewhile(
+        lambda p: p.kind not in _VARIADIC and (p.default is None or p.default is p.empty),
+        parameters[1:],
+    )
+    return tuple(each.name for each in (parameters[0], *optional))
+
+
+def roles(subject: Subject) -> list[tuple[str | None, str | None]]:
+    """Which of the module's tensors may be its weight, and which its bias."""
+    names = [name for name in subject.tensors if name not in TRACKED]
+    if len(names) == 2:
+        first, second = sorted(names, key=lambda name: name.startswith("b"))
+        return [(first, second)] if "weight" in names else [(first, second), (second, first)]
+    if not names:
+        return [(None, None)]
+    (name,) = names
+    roles: list[tuple[str | None, str | None]] = [(None, name) if name == "bias" else (name, None)]
+    # Some classes keep a buffer of ones only to hand it to other libraries' kernels.
+    return [*roles, (None, None)] if subject.tensors[name].is_buffer else roles
 
 
 def _eps_attribute(cls: type, settings: dict[str, Any]) -> str | None:
@@ -103,7 +127,7 @@ def literal_eps(cls: type, default: float) -> float | None:
             if name != "__init__" and inspect.isfunction(method):
                 named = map(method.__globals__.get, method.__code__.co_names)
                 numbers = (*constants(method.__code__), *(method.__defaults__ or ()), *named)
-                found |= {n for n in numbers if type(n) is float and 0 < n <= _LARGEST_LITERAL_EPS}
+                found |= {n for n in numbers if type(n) is float and 0 < n <= LARGEST_LITERAL_EPS}
     return None if len(found) > 1 else next(iter(found), default)
 
 
@@ -116,6 +140,12 @@ def has_only_widths(subject: Subject) -> bool:
     shapes = [slot.shape for slot in subject.tensors.values() if slot.shape]
     # A weight of one value may be meant to broadcast.
     return are_plain and all(len(shape) == 1 and shape[0] > 1 for shape in shapes)
+
+
+def settled_sizes(subject: Subject) -> set[int]:
+    """The sizes that the module's tensors or settings give to an axis of its input."""
+    sizes = {size for slot in subject.tensors.values() for size in slot.shape or ()}
+    return sizes | {1, _stated_width(subject) or 1}
 
 
 def _stated_width(subject: Subject) -> int | None:
@@ -174,6 +204,18 @@ def example_input(
     subject: Subject, form: Form, rank: int, eps: float = EPS, gain: float = 1000.0
 ) -> Tensor:
     """A random input of `rank` axes that fits the module. In its first sample, `eps` matters."""
+    measured = [shape for shape in form.examples if len(shape) == rank]
+    sizes = measured[0] if measured else _example_shape(subject, form, rank)
+    x = noise(sizes, seed=0) + 0.5
+    small = eps / sizes[form.axis] ** 0.5 if form.is_l2 else (eps / EPS) ** 0.5
+    if form.spans_samples:
+        return x * small
+    x[0] *= small
+    x[1] *= gain  # Large values reveal a class that clamps its input.
+    return x
+
+
+def _example_shape(subject: Subject, form: Form, rank: int) -> tuple[int, ...]:
     shapes = [slot.shape for slot in subject.tensors.values() if slot.shape]
     vectors = [shape[0] for shape in shapes if len(shape) == 1]
     sizes = [2, 3, 2, 2][: rank - 1]
@@ -182,10 +224,7 @@ def example_input(
         if 1 < len(shape) <= rank:  # It broadcasts against the last axes.
             for axis in range(-len(shape), 0):
                 sizes[axis] = shape[axis] if shape[axis] > 1 else sizes[axis]
-    x = noise(sizes, seed=0) + 0.5
-    x[0] *= eps / sizes[form.axis] ** 0.5 if form.is_l2 else (eps / EPS) ** 0.5
-    x[1] *= gain  # Large values reveal a class that clamps its input.
-    return x
+    return tuple(sizes)
 
 
 def permuted(x: Tensor, form: Form, weight_rank: int) -> Tensor:
