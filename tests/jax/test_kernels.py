@@ -16,6 +16,7 @@ import anynorm
 from anynorm._jax import ffi
 from tests.contract.test_properties import cases, examples
 from tests.support import Backend, arguments, assert_same_bits, evaluate, noise
+from tests.support.segments import packed_case
 
 HEADER = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
 
@@ -61,7 +62,7 @@ def test_any_dtypes_and_options_give_numpys_bits(case):
 
 
 def test_calls_from_many_threads_share_xlas_pool():
-    x, weight = noise((2, 64, 64, 32)), noise(32, seed=1)
+    x, weight = noise((2, 96, 96, 32)), noise(32, seed=1)
 
     def norm(x):
         return anynorm.group_norm(x, 4, weight, weight, channel_axis=-1, activation="silu")
@@ -76,6 +77,18 @@ def test_calls_from_many_threads_share_xlas_pool():
 @pytest.mark.parametrize("fn", [anynorm.batch_norm, anynorm.group_norm, anynorm.layer_norm])
 def test_large_calls_have_numpys_bits(fn):
     assert_numpys_bits(fn, arguments(fn, noise((3, 6, 301, 211), mean=5), activation="gelu"))
+
+
+@pytest.mark.slow
+def test_long_and_short_segments_have_numpys_bits():
+    assert_numpys_bits(*packed_case("group", (30_000, 0, *[7] * 900, 9000), own=True))
+
+
+def test_wrong_offsets_in_a_compiled_call_raise():
+    norm = jax.jit(lambda x, offsets: anynorm.instance_norm(x, segments=offsets))
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="segments must run from 0"):
+        norm(noise((9, 12)), np.array([0, 100, 9])).block_until_ready()
 
 
 PROGRAM = """

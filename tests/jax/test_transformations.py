@@ -1,15 +1,19 @@
 """JAX's transformations see through a norm, and leave its work to the kernels."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
+from jax.test_util import check_grads
 
 import anynorm
 from anynorm.testing import assert_close
 from tests.support import assert_same_bits, noise
+from tests.support.coefficients import graph_norm
 
 from .common import (
     BIAS,
@@ -185,8 +189,6 @@ def test_a_transformation_gives_what_it_gives_for_the_plain_formula(transform):
 
 @pytest.mark.slow
 def test_second_derivatives_are_right_with_every_fusion_and_a_mask():
-    from jax.test_util import check_grads
-
     mask = noise((4, 1, 7, 1), seed=8) > -0.5
 
     def fused(x, weight, bias, slope, skip, residual, gate, pre_gate):
@@ -202,6 +204,57 @@ def test_second_derivatives_are_right_with_every_fusion_and_a_mask():
         arrays = [jnp.asarray(noise(s, "float64", seed=n)) for n, s in enumerate(shapes)]
         check_grads(jax.jit(fused), arrays, order=2, eps=1e-6)
         check_grads(jax.jit(block), (arrays[0], arrays[5], arrays[1]), order=2, eps=1e-6)
+
+
+@pytest.mark.slow
+def test_vmap_takes_segments_and_coefficients():
+    x, dy = noise((2, 9, 6), mean=3), noise((9, 6), seed=9)
+    offsets, alpha = np.array([[0, 4, 4, 9], [0, 2, 6, 9]]), np.float32(0.75)
+
+    def loss(x, weight, alpha, offsets):
+        own = partial(graph_norm, alpha=alpha)
+        return (
+            anynorm.instance_norm(x, weight=weight, segments=offsets, coefficients=own) * dy
+        ).sum()
+
+    step = jax.value_and_grad(loss, (0, 1, 2))
+    found = jax.jit(jax.vmap(step, (0, None, None, 0)))(x, WEIGHT, alpha, offsets)
+
+    for index in range(2):
+        expected = jax.jit(step)(x[index], WEIGHT, alpha, offsets[index])
+        for actual, wanted in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+            assert_close(actual[index], wanted, gradient=True, scale=10)
+
+
+@pytest.mark.slow
+def test_coefficients_have_second_derivatives_also_for_what_they_close_over():
+    def norm(x, alpha, scale):
+        own = partial(graph_norm, alpha=alpha)
+        y = anynorm.instance_norm(x, segments=np.array([0, 4, 4, 9]), coefficients=own)
+        return jax.vmap(lambda y: anynorm.layer_norm(y, 6, coefficients=lambda _: (0, scale)))(y)
+
+    with jax.enable_x64(True):
+        arrays = [jnp.asarray(noise(shape, "float64", mean=1)) for shape in ((9, 6), 6, ())]
+        check_grads(jax.jit(norm), arrays, order=2, eps=1e-6)
+
+
+@pytest.mark.slow
+def test_stats_are_carried_through_scan_and_cond_under_grad():
+    def loss(tiles):
+        def add(total, tile):
+            part = anynorm.moments(anynorm.standardize, tile, None, mask=tile > 0)
+            return jax.lax.cond(tile.sum() > 0, lambda: total + part, lambda: total), None
+
+        first = anynorm.moments(anynorm.standardize, tiles[0], None, mask=tiles[0] > 0)
+        stats, _ = jax.lax.scan(add, first, tiles[1:])
+        y = anynorm.standardize(tiles, None, stats=stats)
+        return (y * DY).sum(), y
+
+    dx, y = jax.jit(jax.grad(loss, has_aux=True))(X)
+
+    deviation = np.sqrt(np.float64(X).var() + 1e-5)
+    assert_close(y, (X - np.float64(X).mean()) / deviation)
+    assert_close(dx, DY / deviation, gradient=True)
 
 
 def mesh_of(kind):

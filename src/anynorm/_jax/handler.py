@@ -19,10 +19,13 @@ from .._backends.cpu.runtime import launcher
 from .._backends.cpu.runtime.builtin import at
 from .._backends.cpu.runtime.segments import NO_MEMORY, WRONG_OFFSETS
 from .._backends.cpu.store import compiled
-from .._backends.cpu.tiling.schedule import SHARE_VALUES
 from .._backends.cpu.tiling.segments import key_of_one_segment
 from .._plan.plan import KernelKey, Plan
 from . import ffi, threads
+
+# Fewer values do not repay waking one of XLA's threads, which sleep sooner than OpenMP's. With the
+# schedule's own number, a batch norm of 100,000 values took twice as long.
+THREAD_VALUES = 1 << 17
 
 # By what a launcher returns: XLA's code for the error, and its message.
 _ERRORS = {
@@ -39,7 +42,7 @@ def words(plan: Plan) -> np.ndarray:
 
     In place of the thread count, they have the most threads that the call has work for.
     """
-    numbers, most_threads = plan.numbers, max(plan.size // SHARE_VALUES, 1)
+    numbers, most_threads = plan.numbers, max(plan.size // THREAD_VALUES, 1)
     positions = bytes(range(len(numbers)))
     fixed = launcher.fixed_words((0, 0, 0), most_threads, plan, positions, len(numbers))
     reals = [plan.constants[name] for name in plan.key.formula.constant_names]
