@@ -62,8 +62,9 @@ def test_the_gpu_check_can_be_rehearsed(tmp_path):
 
     result = json.loads(path.read_text())
     assert (result["format"], result["rehearsal"], result["complete"]) == (2, True, True)
-    nothing = {"left_out": 0, "skipped": [], "unfinished": [], "failed": {}}
-    assert result["tests"] == {"passed": 5} | nothing
+    # Whole files are skipped if they need a library that is not installed.
+    assert all(name.endswith(".py") for name in result["tests"].pop("skipped"))
+    assert result["tests"] == {"passed": 5, "left_out": 0, "unfinished": [], "failed": {}}
     (row,) = result["bench"]["rows"]
     assert all(row["contenders"][name]["host"] for name in ("anynorm", "eager", "compile", "copy"))
     assert row["case"] in output
