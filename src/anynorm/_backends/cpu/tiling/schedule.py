@@ -103,7 +103,7 @@ class Schedule:
         suits = where(self.dz_in_dx, False, self._suits_non_temporal())
         self.non_temporal = (filled > non_temporal_from) & suits
 
-    def _keeps_dz_in_dx(self) -> bool:
+    def _keeps_dz_in_dx(self) -> int:
         """Beyond the cache, that moves seven arrays in place of five. It pays there only if
         computing dz again takes longer than the two."""
         tiling, plan = self.tiling, self.tiling.plan
