@@ -17,7 +17,7 @@ from jax.lax import stop_gradient
 from .._arrays.protocol import Array, Arrays
 from .._plan.activations import Activation
 from .._plan.dtypes import HALVES, QUANTIZED, SMALLEST_SCALE
-from .._plan.operands import COEFFICIENTS, DIFFERENTIABLE, IN_SUM, PARAMETERS
+from .._plan.operands import DIFFERENTIABLE, IN_SUM, PARAMETERS
 from .._plan.problem import Problem
 from .._plan.spec import Shape
 from .arrays import converted, remainder
@@ -57,8 +57,8 @@ def forward(problem: Problem, arrays: Arrays) -> Arrays:
     found = {"sum": _sum(problem, wide), "count": jnp.asarray(over.count)}
     s = _masked_sum(problem, wide, over)
     if problem.applies_coefficients:
-        center, scale = (over.spread(arrays[name]) for name in COEFFICIENTS)
-        z = ((s - center) * scale).astype(dtype)
+        deviation = s - over.spread(arrays["center"]) if "center" in arrays else s
+        z = (deviation * over.spread(arrays["scale"])).astype(dtype)
     elif problem.constant:
         z = _with_given_statistics(problem, s, arrays, over)
     else:

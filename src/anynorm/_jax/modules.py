@@ -206,9 +206,9 @@ class _Call:
         var = self._across_devices(own.var.astype(dtype) + jnp.square(own_rest - rest))
 
         scale = jax.lax.rsqrt(var + self.module.epsilon)
-        second_half = {HALF: "apply", "_center": rest, "_scale": scale}
+        second_half = {HALF: "apply", "_scale": scale}
         if self.center:
-            second_half["pre_add"] = jnp.expand_dims(-pivot, axes)
+            second_half |= {"_center": rest, "pre_add": jnp.expand_dims(-pivot, axes)}
         stats = jax.lax.stop_gradient(Stats(None, pivot + rest, var))
         return self._by_kernels(axes, **second_half), stats
 
