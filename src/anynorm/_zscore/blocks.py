@@ -12,11 +12,14 @@ import numpy as np
 
 from .._arrays import numpy as ndarrays
 from .._plan.dtypes import FLOATS
-from .._plan.spec import Shape, dense
+from .._plan.spec import Shape, ceil_div, dense
 from .summary import Options, apply, finish, is_masked, merge, summarize, try_in_one_call
 
 BLOCK_VALUES = 1 << 20
-MOST_SLICES = 1 << 16  # In a slab. Their statistics then stay in the second-level cache.
+# In a slab. With fewer, their statistics would miss the pool of recycled memory and fault on every
+# page, and the threads would have to be woken for too little work.
+MOST_SLICES = 1 << 18
+MOST_SLICES_IN_A_BLOCK = 1 << 16  # Merging and finishing take several arrays of that size.
 # Where slices lie side by side, fewer than this would leave too short a stretch of memory to read.
 LEAST_SIDE_BY_SIDE = 1 << 12
 NAN_SAMPLES = 1000  # They find NaNs that are common, which spares a call in vain.
@@ -87,7 +90,8 @@ def _fill_by_blocks(
     reduced = options.axes
     count = prod(source.shape[axis] for axis in reduced)
     side_by_side = prod(source.shape[axis] for axis in kept if reduced and axis > reduced[0])
-    slices = max(BLOCK_VALUES // count, min(side_by_side, LEAST_SIDE_BY_SIDE))
+    slices = min(BLOCK_VALUES // count, MOST_SLICES_IN_A_BLOCK)
+    slices = max(slices, min(side_by_side, LEAST_SIDE_BY_SIDE))
     for slab in _cuts(source.shape, kept, slices):
         values, out = source[slab], result[slab]
         blocks = _cuts(values.shape, reduced, BLOCK_VALUES // slices)
@@ -102,7 +106,7 @@ def _cuts(shape: Shape, axes: Sequence[int], most: int) -> list[Index]:
     ranges = [[slice(None)] for _ in shape]
     for axis in reversed(axes):
         size = shape[axis]
-        pieces = -(-size // most)
-        ranges[axis] = [slice(i * size // pieces, (i + 1) * size // pieces) for i in range(pieces)]
+        step = ceil_div(size, ceil_div(size, most))
+        ranges[axis] = [slice(start, start + step) for start in range(0, size, step)]
         most = max(most // size, 1)
     return list(product(*ranges))

@@ -92,7 +92,7 @@ def finish(summary: Summary, options: Options) -> Summary:
     mean, var = summary.mean, _over_parts(summary.var)
     if options.ddof:
         var = var * _correction(summary.count, options.ddof)
-    varies = var > _over_parts(_constant_below(mean, options.dtype))
+    varies = var > _over_parts(np.square(mean * _eps(options.dtype)))
     if not varies.all():
         var = np.where(varies, var, np.nan)
     if var.shape != mean.shape:
@@ -127,7 +127,10 @@ def try_in_one_call(values: np.ndarray, options: Options, out: np.ndarray) -> bo
         return False
     if values.itemsize == 8 and not _is_ordinary(mean * mean + var).all():
         return False
-    is_constant = (var * correction if options.ddof else var) <= _constant_below(mean, out.dtype)
+    # Where slices are short this is a third of the time, so it works in place.
+    mean *= mean
+    mean *= _eps(options.dtype) ** 2 / correction
+    is_constant = var <= mean
     # Equal values have come out as 0 / 0, but nearly equal ones must be NaN too.
     return not (is_constant.any() and (is_constant & (var > 0)).any())
 
@@ -137,11 +140,9 @@ def _correction(count: Any, ddof: float) -> np.ndarray:
     return np.where(count > ddof, np.divide(count, count - ddof), np.nan)
 
 
-def _constant_below(mean: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A variance. As in SciPy, a slice is constant if it deviates by one rounding of its mean."""
-    rounding = mean * (np.finfo(dtype).eps if dtype.kind in "fc" else _BFLOAT16_EPS)
-    rounding *= rounding
-    return rounding
+def _eps(dtype: np.dtype) -> float:
+    """As in SciPy, a slice is constant if its deviation is at most this times its mean."""
+    return float(np.finfo(dtype).eps) if dtype.kind in "fc" else _BFLOAT16_EPS
 
 
 def _is_ordinary(mean_square: np.ndarray) -> np.ndarray:
