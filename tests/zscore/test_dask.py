@@ -115,7 +115,7 @@ def test_an_array_that_does_not_repeat_itself_is_refused_if_it_is_computed_twice
         zscore(x).compute()
 
 
-@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("columns", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheduler", ["threads", "synchronous"])
 def test_few_chunks_are_in_memory_at_once_even_while_one_is_slow(scheduler, columns):
     alive, reads, most, lock = weakref.WeakValueDictionary(), Counter(), [0], threading.Lock()
