@@ -150,7 +150,7 @@ def test_a_scalar():
     check(3.0, None)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=slow)])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("policy", ["propagate", "omit"])
 def test_a_slice_without_a_z_score_is_nan_and_spoils_no_other(cut, dtype, axis, policy):
@@ -176,7 +176,7 @@ def test_a_slice_without_a_z_score_is_nan_and_spoils_no_other(cut, dtype, axis, 
         ("complex128", [-700, 0, 700]),
     ],
 )
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [0, pytest.param(1, marks=slow)])
 def test_the_unit_does_not_matter(cut, dtype, exponents, axis):
     """Even where SciPy's squares overflow or underflow. Each slice has a unit of its own."""
     whole = np.round(8 * values((len(exponents), 90), dtype, mean=0))

@@ -9,10 +9,12 @@ from .._plan.problem import SMALLEST_FLOAT32_EPS
 
 NORMS = ("batch", "instance", "group", "layer", "rms")
 LAYOUTS = ("ANYNORM_CHANNELS_FIRST", "ANYNORM_CHANNELS_LAST")
-# With running statistics, instance norm is batch norm's "eval".
-_RUNNING_MODES: dict[str, tuple[Literal["eval", "train"], ...]] = {
-    "batch": ("eval", "train"),
-    "instance": ("train",),
+
+Mode = Literal["forward", "backward", "eval", "train"]
+# Instance norm needs no "eval": with running statistics, it is batch norm's.
+_MODES: dict[str, tuple[Mode, ...]] = {
+    "batch": ("forward", "backward", "eval", "train"),
+    "instance": ("forward", "backward", "train"),
 }
 
 
@@ -66,7 +68,7 @@ class Function(NamedTuple):
     """
 
     norm: str
-    mode: Literal["forward", "backward", "eval", "train"]
+    mode: Mode
     dtype: str
     activation: str | None
     residual: bool = False
@@ -147,5 +149,5 @@ def functions(
         Function(norm, mode, dtype, activation, has_residual)
         for dtype, activation, norm in dict.fromkeys(product(dtypes, activations, norms))
         for has_residual in ((False, True) if residual else (False,))
-        for mode in ("forward", "backward", *_RUNNING_MODES.get(norm, ()))
+        for mode in _MODES.get(norm, ("forward", "backward"))
     ]
