@@ -66,7 +66,8 @@ def private_attributes_of_pytorch():
 def private_uses(trees):
     """Each use of a private name that is PyTorch's, or that these files do not define."""
     nodes = [(name, node) for name, tree in trees.items() for node in ast.walk(tree)]
-    own = {"_replace", "_asdict", "_fields", "_getframe"}  # Those of Python itself.
+    own = {"_replace", "_asdict", "_make", "_fields", "_field_defaults", "_getframe"}  # Python's.
+    own.add("_meta")  # Dask documents it as the way to learn the type of an array's chunks.
     for _, node in nodes:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             own.add(node.name)

@@ -11,6 +11,7 @@ import torch
 from .. import _system
 from .._backends import why_no_gpu_kernels
 from .._plan.spec import ceil_div
+from .._torch.compat import idle_gpu
 from .cases import Case
 from .contender import Contender, Settings, TimedCall
 from .data import Arrays
@@ -89,7 +90,7 @@ class Rotation:
         """The device idles while the host queues all the calls, so neither waits for the other."""
         for factor in _HEAD_STARTS:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(int(min(factor * on_host, _LONGEST_HEAD_START) * _CYCLES_PER_SECOND))
+            idle_gpu(int(min(factor * on_host, _LONGEST_HEAD_START) * _CYCLES_PER_SECOND))
             start.record()
             on_host = self._queue(CALLS)
             end.record()

@@ -162,3 +162,8 @@ def base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or else itself."""
     found = tensor._base
     return tensor if found is None else found
+
+
+def idle_gpu(cycles: int) -> None:
+    """Queue a kernel that only waits. It serves the benchmark, so no norm depends on it."""
+    torch.cuda._sleep(cycles)

@@ -52,6 +52,7 @@ class Converted(metaclass=EqualToStock):
     _has_shortcuts = True  # False if the forward does what `shortcuts` is not told of.
     _fuses = ""  # If it can apply an activation, where its weight lies: "channels" or "rows".
     _takes_mask = False  # Whether its statistics may span the spatial axes.
+    _adapted_forward: Any  # Of another library's class: its forward, which may take an activation.
 
     def _can_fuse(self, x: Any) -> bool:
         """Whether `_normalize(x, **options)` does all that `forward(x)` does."""
