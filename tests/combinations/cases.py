@@ -158,7 +158,8 @@ def quick():
     convert, functions = routes.EAGER
     backend, convert_backend, convert_aot = routes.COMPILED
     cases = covering(convert, singles(suited(convert)) | pairs(convert), size=5)
-    cases += covering(functions, singles(suited(functions)), size=5)
+    of_functions = pairs(functions) - pairs(convert)
+    cases += covering(functions, singles(suited(functions)) | of_functions, size=5)
 
     # A compilation costs as much as ten eager cases, so these are larger.
     def compiled(route, wanted):
@@ -169,6 +170,9 @@ def quick():
         compiled(route, singles(name for name in suited(route) if FEATURES[name].breaks_graph))
     compiled(backend, pairs(backend) - pairs(convert))
     compiled(convert_backend, pairs(convert_backend) - pairs(backend) - pairs(convert))
+    functions_backend, functions_aot = routes.COMPILED_FUNCTIONS
+    compiled(functions_backend, pairs(functions_backend) - pairs(backend) - pairs(functions))
+    compiled(functions_aot, {frozenset(["Segments", "Coefficients"])})
     # A checkpoint is a graph of its own, which the back end must run with all that is in it.
     inside = [
         name for name, each in FEATURES.items() if not (each.breaks_graph or each.hides_faults)

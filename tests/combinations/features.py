@@ -120,6 +120,30 @@ class MaskedInLaterStep(_Masking):
     first_step = 1
 
 
+class _OfTheFunctions(Feature):
+    @staticmethod
+    def suits(route):
+        return route.calls_functions
+
+
+class Segments(_OfTheFunctions):
+    """Each norm that takes segments gets its batch packed."""
+
+    block = Design("group", "silu", residual=True)
+
+    def prepare(self, model, case):
+        for block in model.blocks:
+            block.norm.is_packed = block.design.norm != "batch"
+
+
+class Coefficients(_OfTheFunctions):
+    """Each norm gets its scale from a function, which multiplies it by the mean weight."""
+
+    def prepare(self, model, case):
+        for block in model.blocks:
+            block.norm.has_gain = True
+
+
 # Checkpointing
 
 

@@ -115,6 +115,7 @@ class Call(nn.Module):
     def __init__(self, design):
         super().__init__()
         self.design, self.uses_anynorm = design, False
+        self.is_packed = self.has_gain = False
         self.state = (IMAGE_NORMS | TOKEN_NORMS)[design.norm]()
         self.activation = ACTIVATIONS[design.activation]()
 
@@ -123,16 +124,41 @@ class Call(nn.Module):
         if self.uses_anynorm:
             fused = {"pre_add": pre_add, "residual": residual, "gate": gate}
             mask = None if mask is None else mask.unsqueeze(1)
-            return self._function(x, activation=self.design.activation, mask=mask, **fused)
+            call = self._packed if self.is_packed else self._function
+            return call(x, activation=self.design.activation, mask=mask, **fused)
         x = x if pre_add is None else x + pre_add
         y = self.state(x) if mask is None else masked_norm(self.state, x, mask)
+        y = self._with_gain(y) if self.has_gain else y
         y = self.activation(y if residual is None else y + residual)
         y = y if gate is None else y * F.silu(gate)
         # The functions' outputs may be written to, which that of a stock ReLU may not.
         return y.clone() if mask is None else torch.where(mask.unsqueeze(1), y, 0)
 
+    def _with_gain(self, y):
+        bias = getattr(self.state, "bias", y.new_zeros(()))
+        bias = bias if self.design.norm in TOKEN_NORMS else bias.view(-1, 1, 1)
+        return ((y - bias) * self.state.weight.mean() + bias).to(y.dtype)
+
+    def _coefficients(self, stats):
+        return stats.mean, self.state.weight.mean() * (stats.var + self.state.eps).rsqrt()
+
+    def _packed(self, x, activation, **operands):
+        """The rows of all images one after another, and an empty segment at the end."""
+        axis = 1 if self.design.norm in TOKEN_NORMS else 2
+        samples, rows = len(x), x.shape[axis]
+        x, *packed = (
+            each if each is None else each.movedim(axis, 1).flatten(0, 1)
+            for each in (x, *operands.values())
+        )
+        offsets = (torch.arange(samples + 2) * rows).clamp(max=len(x))
+        options = dict(zip(operands, packed, strict=True))
+        y = self._function(x, activation=activation, segments=offsets, **options)
+        return y.unflatten(0, (samples, rows)).movedim(1, axis).clone()
+
     def _function(self, x, **options):
         norm, name = self.state, self.design.norm
+        if self.has_gain:
+            options["coefficients"] = self._coefficients
         if name == "rms":
             return anynorm.rms_norm(x, CHANNELS, norm.weight, norm.eps, **options)
         if name == "layer":

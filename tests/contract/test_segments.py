@@ -130,7 +130,8 @@ def fusions(x):
 )
 @pytest.mark.parametrize("kind", quick("instance"))
 def test_every_fusion(backend, kind, fusion):
-    fn, given = packed_case(kind, own=True)
+    # The bounds are for a gated input as it is computed, which alone decides a single row's result.
+    fn, given = packed_case(kind, (9, 0, 40, 17) if fusion == "gates" else LENGTHS, own=True)
     fused = fusions(given["input"])[fusion]
     dsum = noise(given["input"].shape, seed=7) if "return_sum" in fused else None
     check(backend, fn, **given | fused, dsum=dsum)

@@ -13,8 +13,11 @@ import torch
 
 from anynorm import Stats, backward, batch_norm, empty_cache, layer_norm, moments
 from anynorm._arrays import numpy as numpy_kind
+from anynorm._torch import compat
 from tests.support import SWEEPS, broadcast_case, contiguous, fortran, sweep_case
+from tests.support.coefficients import graph_norm
 from tests.support.masks import MASKS, random_mask
+from tests.support.segments import PACKED, packed_case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 
@@ -168,6 +171,50 @@ def test_a_kept_dz_stays_inside_dx_or_the_stash(guard, set_threads, sweep, dtype
     for lane, run in [*TAILS[::3], (40_003, 2), (3, 1237), (70, 1031)]:
         fn, given = sweep_case(sweep, lane, run, dtype)
         guard.run(fn, given | {"activation": "silu"})
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["shared", "own"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=[pytest.mark.slow] * (k != "instance")) for k in PACKED]
+)
+def test_segments_stay_inside_their_arrays(set_threads, guard, kind, own):
+    set_threads(3)
+    for channels in range(2, 35):
+        guard.run(*packed_case(kind, (0, 3, 1, 0, 18, 0), channels, own=own))
+    guard.run(*packed_case(kind, (2, 0) * 40 + (9000, 3), 19, own=own))
+
+
+def test_wrong_offsets_reach_no_kernel(guard):
+    fn, given = packed_case("instance", (3, 4))
+    for guard.side, wrong in itertools.product(("before", "after"), ([0, 8, 7], [0, -1, 7])):
+        with pytest.raises(ValueError, match="segments falls"):
+            fn(**guard.copy(given | {"segments": np.array(wrong)}))
+
+
+@pytest.mark.parametrize(
+    "sweep", [pytest.param(s, marks=[pytest.mark.slow] * (s != "group-last")) for s in SWEEPS]
+)
+def test_coefficients_stay_inside_their_arrays(guard, monkeypatch, sweep):
+    """Only tensors have a backward pass here, so those get guarded memory too."""
+
+    def empty(shape, strides, dtype):
+        dtype = np.dtype(str(dtype).removeprefix("torch."))
+        array = guard.empty(shape, [stride * dtype.itemsize for stride in strides], dtype)
+        return torch.from_numpy(array)
+
+    def guarded(array):
+        return torch.from_numpy(guard.copy(array))
+
+    def coefficients(stats):
+        return [empty(t.shape, t.stride(), t.dtype).copy_(t) for t in graph_norm(stats)]
+
+    monkeypatch.setattr(compat, "empty_strided_cpu", empty)
+    for guard.side, (lane, run) in itertools.product(("before", "after"), TAILS[1::3]):
+        fn, given = sweep_case(sweep, lane, run)
+        leaves = {n: guarded(given[n]).requires_grad_() for n in ("input", "weight", "bias")}
+        y = fn(**given | leaves, coefficients=coefficients)
+        gradients = torch.autograd.grad(y, list(leaves.values()), guarded(given["input"]))
+        assert all(each.isfinite().all() for each in (y, *gradients))
 
 
 @pytest.mark.parametrize("training", [True, False])

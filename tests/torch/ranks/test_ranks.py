@@ -20,6 +20,7 @@ from anynorm import Stats, batch_norm, layer_norm
 from anynorm._torch.ranks.collectives import _gather_on_device
 from anynorm.testing import assert_close
 from tests.support import Backend, assert_same_bits
+from tests.support.coefficients import graph_norm
 from tests.torch.cases import Operators, images
 
 from .processes import new_process, on_each, on_ranks, shared_process, start
@@ -55,6 +56,41 @@ def test_the_kernels_work_across_ranks_at_a_large_mean(backend, name):
 def test_the_kernels_work_across_any_ranks_with_and_without_masks(backend, name, dtype):
     for shares in SHARES if backend.name == "cpu" else SHARES[1:2]:
         check_shards(backend, [cases(dtype)[name], masked(cases(dtype)[name])], shares)
+
+
+@pytest.mark.parametrize("name", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_coefficients_are_those_of_the_whole_tensor(name):
+    own = [
+        case._replace(arguments=case.arguments | {"coefficients": graph_norm})
+        for case in map(cases().get, ("batch", "group", "layer", "rms"))
+    ]
+
+    check_shards(Backend(name, "torch"), [*own, masked(own[0])], SHARES[1])
+
+
+def split_graphs(backend):
+    """This rank's rows of the result and of its gradient, and the same from the whole input."""
+    x = images(9, 4).double()
+    rows, offsets = [([0, 1, 5], [0, 2, 2, 3]), ([2, 3, 4, 6, 7, 8], [0, 1, 3, 6])][dist.get_rank()]
+
+    def run(x, offsets, group):
+        given = {"segments": torch.tensor(offsets), "process_group": group}
+        y = anynorm.instance_norm(x, **given, backend="reference")
+        return y + anynorm.instance_norm(x, **given, coefficients=graph_norm, backend="reference")
+
+    def with_gradient(run, x, *others):
+        y = run(x.requires_grad_(), *others)
+        return torch.stack([y.detach(), *torch.autograd.grad(y.sin().sum(), x)])
+
+    split = torch.compile(run, backend=backend, fullgraph=True) if backend else run
+    found = with_gradient(split, x[rows], offsets, dist.group.WORLD)
+    return found.numpy(), with_gradient(run, x, [0, 3, 5, 9], None)[:, rows].numpy()
+
+
+@pytest.mark.parametrize("route", [None, pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_a_segment_may_continue_on_other_ranks(route):
+    for found, expected in on_each(split_graphs, [(route,), (route,)]):
+        np.testing.assert_allclose(found, expected, atol=1e-11)
 
 
 def test_only_some_ranks_may_have_a_mask():
