@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import anynorm
@@ -279,6 +279,32 @@ def test_a_compiled_call_has_every_result_and_moves_running_statistics(route, tr
             found[-1] += function(x, pre_add, alpha, running)
 
     assert_close(*found)
+
+
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=slow)])
+def test_the_back_end_fuses_an_activation_into_both_halves(inductor):
+    def norm(segments, x, alpha, weight, bias, residual):
+        y = own_norm(segments, x + residual, alpha, weight, bias, None, activation=None)
+        return torch.nn.functional.leaky_relu_(y, 0.3)
+
+    given = operands()
+    compiled = torch.compile(
+        norm, backend="anynorm", fullgraph=True, options={"inductor": inductor}
+    )
+
+    assert_close(results(compiled, given), results(norm, given))
+    assert "with segments, coefficients, leaky_relu" in anynorm.report(compiled)
+    with torch.no_grad():
+        assert_close(compiled(*given), norm(*given))
+
+
+@pytest.mark.parametrize("route", ["anynorm", pytest.param("aot_eager", marks=slow)])
+def test_a_compiled_call_may_be_checkpointed_selectively(route):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    norm = partial(checkpoint, own_norm, use_reentrant=False, context_fn=contexts)
+
+    given = operands()
+    assert_close(results(torch.compile(norm, backend=route), given), results(own_norm, given))
 
 
 def test_the_back_end_makes_no_weight_of_a_factor_for_each_row():

@@ -13,7 +13,7 @@ from ..._plan.spec import Shape, TensorSpec
 from .. import activations, compat, meta
 from ..recompute import hooks, marks, switch
 from . import dynamo, handover, outcomes, regions
-from .fusion import copies, dead, groups, patterns, rules
+from .fusion import copies, dead, groups, halves, patterns, rules
 from .fusion.effects import Effects, order_mutations, reshapes_in_place, saved_results
 from .fusion.graph import operation, same_shape, value
 from .fusion.match import Match, emitted
@@ -112,7 +112,10 @@ def _rewrite(graph: Graph, setting: _Setting) -> None:
         if match := patterns.find(node):
             replaced.update(_rewrite_norm(graph, effects, match, setting))
         elif (match := patterns.called(node)) and isinstance(problem := match.validated(), Problem):
-            _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
+            if problem.applies_coefficients:
+                replaced.update(_rewrite_second_half(graph, effects, match))
+            elif problem.request.half is None:
+                _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
     for node in graph.nodes if setting.recompute and setting.aot_autograd else ():
         if patterns.is_ours(node):
             node.update_kwarg(RECOMPUTE, True)
@@ -161,6 +164,18 @@ def _rewrite_norm(
     if saves_operands:
         match = copies.with_copies(graph, effects, match)
     _replace(graph, match, dynamo.norm if setting.aot_autograd else None)
+    return match.nodes
+
+
+def _rewrite_second_half(graph: Graph, effects: Effects, call: Match) -> tuple[Node, ...]:
+    """The same for the node that applies coefficients."""
+    fitting = (m for m in halves.activated(call) if not (m.refusal or effects.objection(m)))
+    match = next(fitting, call)
+    _note(call, True, outcomes.fused_into(match.problem))
+    if match is call:
+        return ()
+    halves.tell_first_half(match)
+    _replace(graph, match, dynamo.norm)
     return match.nodes
 
 

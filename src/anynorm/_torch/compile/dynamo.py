@@ -134,7 +134,7 @@ Lowering = Callable[[Problem, Arrays], None]
 def _run(function: str, plain: Arguments, lowering: Lowering | None) -> Any:
     arguments = restore(plain) | {IN_MODEL: True}
     copies_input = bool(plain.get(COPIES_INPUT))
-    if isinstance(arguments["input"], compat.TRACING_TENSORS):
+    if is_traced := isinstance(arguments["input"], compat.TRACING_TENSORS):
         found = _traced(function, arguments, lowering, copies_input)
     elif copies_input:
         found = _keeping_a_copy(FUNCTIONS[function].public, arguments)
@@ -142,6 +142,9 @@ def _run(function: str, plain: Arguments, lowering: Lowering | None) -> Any:
         found = FUNCTIONS[function].public(**arguments)
     if (place := _place_of_stats(plain)) is None:
         return found
+    if plain.get(HALF) == "moments" and not (found[0] or is_traced):
+        # The graph may unpack a relay, which this run lacks if a mode has made it fall back.
+        found = (None,) * len(coefficients.RELAYED), found[1]
     stats = found[place]
     count = stats.count
     if not isinstance(count, torch.Tensor):
@@ -165,6 +168,8 @@ def _keeping_a_copy(run: Callable[..., Any], arguments: Arguments) -> Any:
 def restore(plain: Arguments) -> Arguments:
     """The function's own arguments, from the plain data that `record` has made of them."""
     arguments = {keyword: value for keyword, value in plain.items() if keyword != COPIES_INPUT}
+    if RELAY in plain and plain[RELAY][0] is None:
+        del arguments[RELAY]
     for keyword in activations.KEYWORDS:
         if isinstance(recording := plain.get(keyword), tuple):
             arguments[keyword] = activations.replay(recording)
@@ -203,6 +208,8 @@ def _traced(
                 _note(False, function, reason)
             return FUNCTIONS[function].public(**arguments)
         problem = check_traced(read_request(function, arguments, arrays), arrays)
+        if lowering is None and problem.request.half == "moments":
+            lowering = _as_operator  # The note of the second half stands for both.
         if lowering is None:
             if compat.is_inductor_tracing():
                 reason = handover.reason(problem, arrays["x"], tensors.needs_gradient(arrays))

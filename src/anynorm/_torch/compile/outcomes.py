@@ -67,7 +67,9 @@ def noted_for(compiled: compat.Compiled) -> Notes | None:
 def fused_into(problem: Problem) -> str:
     """What a call does beyond the norm, in the order in which it does so."""
     request, specs = problem.request, problem.specs
-    steps = [name for name in ("pre_gate", "pre_add", "mask") if name in specs]
+    steps = [name for name in ("pre_gate", "pre_add", "mask", "segments") if name in specs]
+    if request.half is not None:
+        steps.append("coefficients")
     if request.weight_offset:
         steps.append("weight_offset")
     if "residual" in specs:
