@@ -6,8 +6,8 @@ import inspect
 import numpy as np
 import pytest
 
-from anynorm import backward
-from tests.support import Backend, assert_same_bits, check, evaluate, noise, sweep_case
+from anynorm import backward, instance_norm
+from tests.support import Backend, assert_same_bits, check, evaluate, every_other, noise, sweep_case
 
 CPU = Backend("cpu")
 
@@ -62,3 +62,15 @@ def test_threads_that_share_a_tile_keep_dz_with_the_same_bits(set_threads, sweep
 
     for name in ("input", "weight", "bias"):
         assert_same_bits(getattr(found[1], name), getattr(found[0], name), name)
+
+
+@pytest.mark.parametrize("copied", ["pre_add", "residual", "gate", "dy"])
+def test_dz_is_not_kept_in_dx_if_that_holds_the_copy_of_an_operand(copied):
+    x = noise((2, 30, 5, 12))
+    operands = {
+        name: noise(x.shape, seed=3 + n)
+        for n, name in enumerate(["pre_add", "residual", "gate", "dy"])
+    }
+    operands[copied] = every_other(operands[copied])
+
+    check(CPU, instance_norm, x, channel_axis=-1, activation="silu", **operands)

@@ -232,9 +232,14 @@ class Sweep(ABC):
         if (fits := self.fits_stash()) is not None:
             places[STASH], self._stash_dtype = fits, dtype
         if dx_can_keep_dz(self.key):
-            # A caller of the C library may pass one array as both x and dx.
-            x, dx = (self.frame.operand(name).address.to("i64") for name in ("x", "dx"))
-            places["dx"] = (self.geometry.dz_in_dx > 0) & ~dx.equals(x)
+            # An input may lie in dx: as a copy, or because a caller of the C library says so. Only
+            # dy is not read again, and only if dz is all that comes of it.
+            needs_dy = "dgate" in self.key.names or "dslope" in self.key.names
+            dx, is_free = self.frame.operand("dx").address.to("i64"), self.geometry.dz_in_dx > 0
+            for name in self.reads("apply"):
+                if name != "dy" or needs_dy:
+                    is_free &= ~dx.equals(self.frame.operand(name).address.to("i64"))
+            places["dx"] = is_free
         self._stash = Stash(places)
         return self._stash
 
