@@ -83,7 +83,9 @@ def test_saved_stats_change_no_bit_of_an_explicit_backward():
     assert_same_bits(run(stats).input, expected.input)
 
 
-@pytest.mark.parametrize(("mean", "spread"), [(1e6, 1), (0, 1e25)])
+@pytest.mark.parametrize(
+    ("mean", "spread"), [(1e6, 1), pytest.param(0, 1e25, marks=pytest.mark.slow)]
+)
 def test_tiles_keep_the_accuracy_that_float32_statistics_would_lose(mean, spread):
     x = noise((3, 4, 40), mean=mean, spread=spread)
 

@@ -145,7 +145,10 @@ def test_eval_mode_uses_the_running_averages_and_keeps_them():
 
 
 @pytest.mark.parametrize("name", anynorm.flax.__all__)
-@pytest.mark.parametrize("given", ["bfloat16", "int32", "complex64"])
+@pytest.mark.parametrize(
+    "given",
+    ["bfloat16", *(pytest.param(n, marks=pytest.mark.slow) for n in ("int32", "complex64"))],
+)
 @pytest.mark.parametrize("settings", [{}, {"dtype": jnp.bfloat16}, {"param_dtype": jnp.float16}])
 def test_results_have_flaxs_dtypes(name, given, settings):
     if given == "complex64" and "dtype" in settings:

@@ -173,15 +173,13 @@ def third_derivative(norm):
     return along
 
 
-SLOW = (nested_vmap, branched, jacobians, hessian, reverse_over_forward, transposed_twice)
+QUICK = [per_sample_gradients, scanned, forward_mode, gradient_penalty]
+SLOW = [gradients_of_an_ensemble, nested_vmap, branched, jacobians, hessian]
+SLOW += [reverse_over_forward, transposed_twice, third_derivative]
 
 
 @pytest.mark.parametrize(
-    "transform",
-    [
-        *(per_sample_gradients, gradients_of_an_ensemble, scanned, forward_mode, gradient_penalty),
-        *(pytest.param(each, marks=pytest.mark.slow) for each in (*SLOW, third_derivative)),
-    ],
+    "transform", [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
 )
 def test_a_transformation_gives_what_it_gives_for_the_plain_formula(transform):
     assert_transforms_alike(transform)
@@ -261,7 +259,7 @@ def mesh_of(kind):
     return jax.make_mesh((4,), ("batch",), (kind,))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_shard_map_runs_the_kernels_on_each_device(check_vma):
     mesh, specs = mesh_of(AxisType.Auto), (P("batch"), P(), P())
     sharded = jax.shard_map(

@@ -43,6 +43,8 @@ WITH_ROUTINES = {
     "test_new_sizes_need_no_new_routine",
     "test_the_thread_count_changes_no_bit",  # XLA sets that.
 }
+# Not for the reference, whose operators are XLA's and flush subnormals to zero.
+WITH_SUBNORMALS = {"test_a_row_of_zeros_has_scale_one_and_a_nan_makes_its_rows_scale_nan"}
 
 QUICK = {
     "test_a_mistake_in_backward_is_named",
@@ -61,7 +63,8 @@ def takes(item, backend):
     if backend.name == "reference":
         is_for_it = any(mark.args == ("reference",) for mark in item.iter_markers("only"))
         marks = item.iter_markers("interpreter")
-        if not (is_for_it or any(not mark.kwargs.get("slow") for mark in marks)):
+        is_for_it |= any(not mark.kwargs.get("slow") for mark in marks)
+        if not is_for_it or names & WITH_SUBNORMALS:
             return False
     if backend.name == "reference" or not names & QUICK:
         item.add_marker(pytest.mark.slow)
