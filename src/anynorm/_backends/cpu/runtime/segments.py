@@ -5,7 +5,7 @@ defines tasks, costs and long segments.
 
 To the driver, the loop over the segments is itself a kernel, with these steps:
 
-    CLEAR      Find each task's segments, and zero its sums of gradients.
+    CLEAR      Find each task's segments.
     REDUCE     Each thread runs the short segments of its tasks, by itself.
     MAIN       The calling thread runs the long segments, each with the whole team.
     COLLECT    Add up the tasks' sums.
@@ -165,7 +165,6 @@ class _Steps:
             note(segment, (start + segment * start_rows) // task_cost + 1)
             short_cost.value += code.where(rows < self.long_rows, rows + start_rows, 0)
         note(call.segments, self.tasks + 1)
-        _fill(self.task_sums, self.tasks * self.sums, 0)
 
     def run_segments(self, are_long: Value) -> None:
         """The long segments of all tasks, or the short ones of this share's."""
@@ -176,7 +175,10 @@ class _Steps:
         for task in code.range(0, self.tasks, full=True):
             first, end = (load(self._first_segment(each), INDEX) for each in (task, task + 1))
             first = code.where(are_long, code.max(first, end - 1), first)
-            for segment in code.range(code.where(are_long | self._owns(task), first, end), end):
+            is_own = self._owns(task)
+            with code.when(is_own & ~are_long):
+                _fill(self.task_sums.plus(task * self.sums), self.sums, 0)
+            for segment in code.range(code.where(are_long | is_own, first, end), end):
                 start = call.offset(segment)
                 rows = call.offset(segment + 1) - start
                 with code.when((rows >= self.long_rows).equals(are_long)):

@@ -19,8 +19,8 @@ from .schedule import SHARE_VALUES
 START_VALUES = 1024  # Starting a segment takes about as long as normalizing so many values.
 MOST_TASKS = 512
 # A task has at least this many values for each element of its sums of gradients, which keeps those
-# below a sixteenth of a float32 input.
-VALUES_PER_SUM = 32
+# below 4% of a float32 input.
+VALUES_PER_SUM = 64
 # A segment is long if it is more than this part of a share. Shares then differ by half of that.
 LONG_PART = 4
 
