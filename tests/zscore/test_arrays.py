@@ -135,6 +135,12 @@ def test_a_table_with_columns_of_several_kinds_and_missing_values():
     assert table["a"][1] is pd.NA
 
 
+@pytest.mark.parametrize("missing", [None, NAN, pd.NA, "n/a"], ids=str)
+def test_masked_objects_stay_masked_whatever_they_are(missing):
+    column = np.ma.array([1, missing, 3], object, mask=[False, True, False])
+    assert zscore(column).tolist() == [-1, None, 1]
+
+
 def test_a_missing_time_is_a_nan():
     times = np.array([1, "NaT", 3], "timedelta64[s]")
     np.testing.assert_array_equal(zscore(times, nan_policy="omit"), [-1, NAN, 1])

@@ -75,6 +75,12 @@ def _as_array(a: Any) -> np.ndarray:
         array = np.asarray(array)
     if array.dtype != object:
         return array
+    if isinstance(array, np.ma.MaskedArray):  # Assigning to an element would unmask it.
+        return np.ma.MaskedArray(_as_floats(np.where(array.mask, np.nan, array.data)), array.mask)
+    return _as_floats(array)
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
     # A table with columns of several kinds arrives as objects, with pandas' NA for what is missing.
     if "pandas" in sys.modules:
         array = array.copy()
