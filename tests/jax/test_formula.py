@@ -68,6 +68,15 @@ def test_a_program_for_an_accelerator_has_no_custom_call():
     assert "stablehlo.custom_call" not in exported.mlir_module()
 
 
+def test_an_exported_program_needs_no_handler_of_this_process():
+    norm = jax.jit(ours)
+    assert custom_calls(norm, *operands())
+    exported = jax.export.export(norm)(*operands())
+
+    assert "stablehlo.custom_call" not in exported.mlir_module()
+    assert_close(exported.call(*operands()), np.asarray(norm(*operands()), np.float64), scale=1)
+
+
 def test_an_unknown_ffi_gives_the_formula_and_a_warning(monkeypatch):
     monkeypatch.setattr(primitive.ffi, "unsupported_reason", lambda: "it is too new")
     x = jnp.asarray(X[:3])  # No other test has this shape, so nothing is cached for it.

@@ -78,6 +78,8 @@ def _takes_kernels(context: Any, step: Step, on_cpu: bool) -> bool:
         if reason:
             raise ValueError(f"backend='cpu' cannot run, since {reason}")
         return True
+    if context.module_context.lowering_parameters.for_export:
+        return False  # It is for other processes, which have none of this one's handlers.
     if reason and on_cpu:
         warnings.warn(f"anynorm runs its formula and no kernels, since {reason}", stacklevel=1)
     return reason is None and not _is_partitioned(context.module_context.axis_context)
