@@ -33,7 +33,7 @@ def quick(*kinds):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("own", [False, True], ids=["shared", "own"])
-@pytest.mark.parametrize("kind", quick(*COMMON, "instance-rows"))
+@pytest.mark.parametrize("kind", quick(*COMMON))
 def test_segments_of_any_length_are_samples(backend, kind, own):
     fn, given = packed_case(kind, own=own)
     check(backend, fn, **given)

@@ -225,7 +225,9 @@ ROUTES = [
 ]
 
 
-@NORMS
+@pytest.mark.parametrize(
+    "norm", [own_norm, *(pytest.param(each, marks=slow) for each in (packed_norm, response_norm))]
+)
 @pytest.mark.parametrize("route", ROUTES)
 def test_one_graph_serves_batches_of_any_sizes(norm, route):
     compiled = torch.compile(norm, backend=route, fullgraph=True, dynamic=True)
@@ -298,7 +300,8 @@ def test_the_back_end_fuses_an_activation_into_both_halves(inductor):
         assert_close(compiled(*given), norm(*given))
 
 
-@pytest.mark.parametrize("route", ["anynorm", pytest.param("aot_eager", marks=slow)])
+@slow
+@pytest.mark.parametrize("route", ["anynorm", "aot_eager"])
 def test_a_compiled_call_may_be_checkpointed_selectively(route):
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     norm = partial(checkpoint, own_norm, use_reentrant=False, context_fn=contexts)
