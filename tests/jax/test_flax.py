@@ -136,6 +136,30 @@ def test_batch_norm_averages_over_a_named_axis(across):
     assert_alike(*pair("BatchNorm", axis_name="batch"), call)
 
 
+def test_what_has_no_values_changes_no_statistic():
+    """A padded last batch may leave a device, or a channel, with none."""
+    ours, alone = pair("BatchNorm", axis_name="batch")[0], pair("BatchNorm")[0]
+    before = ours.mean[0], ours.var[0]
+    mask = np.zeros(SHAPE, bool)
+    mask[1, ..., 1:] = True
+    call = nnx.vmap(lambda norm, x, m: norm(x, mask=m), in_axes=(None, 0, 0), axis_name="batch")
+
+    y = nnx.jit(call)(ours, X, mask)
+
+    assert_close(y[1, ..., 1:], nnx.jit(lambda norm: norm(X[1]))(alone)[..., 1:], scale=4)
+    assert_close(ours.mean[1:], alone.mean[1:])
+    assert_close(ours.var[1:], alone.var[1:])
+    assert (ours.mean[0], ours.var[0]) == before
+
+
+def test_an_empty_batch_moves_no_running_average():
+    ours, untouched = pair("BatchNorm")
+
+    nnx.jit(lambda norm: norm(X[:0]))(ours)
+
+    jax.tree.map(assert_same_bits, nnx.state(ours), nnx.state(untouched))
+
+
 def test_eval_mode_uses_the_running_averages_and_keeps_them():
     ours, stock = pair("BatchNorm")
     ours.eval(), stock.eval()

@@ -125,10 +125,11 @@ class BatchNorm(nnx.BatchNorm):
         if not call.is_real or use_running_average or use_running_average is None:
             return call.activate(super().__call__(x, use_running_average, mask=mask))
         axes = tuple(axis for axis in range(x.ndim) if axis not in features)
-        y, stats = call.normalize_with_stats(axes, mask)
+        y, stats, has_values = call.normalize_with_stats(axes, mask)
         for average, new in ((self.mean, stats.mean), (self.var, stats.var)):
             new = new.astype(jnp.promote_types(call.dtype, jnp.float32))
-            average[...] = self.momentum * average[...] + (1 - self.momentum) * new
+            moved = self.momentum * average[...] + (1 - self.momentum) * new
+            average[...] = jnp.where(has_values, moved, average[...])
         return y
 
 
@@ -164,10 +165,12 @@ class _Call:
             return self._in_halves(axes, mask)[0]
         return self._by_kernels(axes)
 
-    def normalize_with_stats(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
+    def normalize_with_stats(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any], Array]:
+        """The last result tells for each statistic whether any value was counted."""
         if mask is not None or self.module.axis_name is not None:
             return self._in_halves(axes, mask)
-        return self._by_kernels(axes, return_stats=True)
+        y, stats = self._by_kernels(axes, return_stats=True)
+        return y, stats, stats.count > 0
 
     def activate(self, z: Array) -> Array:
         if self.activation is None:
@@ -190,7 +193,7 @@ class _Call:
             **options,
         )
 
-    def _in_halves(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any]]:
+    def _in_halves(self, axes: Shape, mask: Array) -> tuple[Array, Stats[Any], Array]:
         """As a call with coefficients runs, with any collectives between the two halves.
 
         Only the first half gets the mask: Flax does not count those values, yet normalizes them.
@@ -198,22 +201,30 @@ class _Call:
         arrays = {"x": self.x} | ({} if mask is None else {"mask": jnp.asarray(mask, bool)})
         own = differentiable_moments(Request("standardize", axes=axes, center=self.center), arrays)
         dtype = jnp.result_type(self.x, self.dtype, jnp.float32)
+        has_values = jnp.asarray(own.count, dtype) > 0
+        share = self._across_devices(has_values.astype(dtype))
+
+        def average(value: Array) -> Array:
+            """Over the devices that have values. The others' zeros are no statistics."""
+            counted = jnp.where(has_values, value, 0)
+            return self._across_devices(counted) / jnp.where(share > 0, share, 1)
+
         # The mean is kept as a pivot and a small rest, so that a large one costs no accuracy.
         high = own.mean.astype(dtype)
-        pivot = jax.lax.stop_gradient(self._across_devices(high))
+        pivot = jax.lax.stop_gradient(average(high))
         own_rest = (high - pivot) + remainder(exact(own, "mean"), high)
-        rest = self._across_devices(own_rest)
-        var = self._across_devices(own.var.astype(dtype) + jnp.square(own_rest - rest))
+        rest = average(own_rest)
+        var = average(own.var.astype(dtype) + jnp.square(own_rest - rest))
 
         scale = jax.lax.rsqrt(var + self.module.epsilon)
         second_half = {HALF: "apply", "_scale": scale}
         if self.center:
             second_half |= {"_center": rest, "pre_add": jnp.expand_dims(-pivot, axes)}
         stats = jax.lax.stop_gradient(Stats(None, pivot + rest, var))
-        return self._by_kernels(axes, **second_half), stats
+        return self._by_kernels(axes, **second_half), stats, share > 0
 
     def _across_devices(self, own: Array) -> Array:
-        """As in Flax, each device along any `axis_name` has the same weight, whatever its mask."""
+        """As in Flax, each device along any `axis_name` has the same weight, whatever its count."""
         name, groups = self.module.axis_name, self.module.axis_index_groups
         return own if name is None else jax.lax.pmean(own, name, axis_index_groups=groups)
 
