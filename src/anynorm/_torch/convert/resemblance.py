@@ -57,7 +57,8 @@ def _operations(cls: Any) -> frozenset[str]:
     if not isinstance(forward, FunctionType):
         return frozenset()
     if forward not in _OPERATIONS:
-        functions, names = [forward], set()
+        functions = [forward]
+        names: set[str] = set()
         for function in functions:
             names.update(_named_in(function))
             if len(functions) < _MOST_FUNCTIONS:

@@ -75,7 +75,7 @@ class Reach:
 
     def numbers(self) -> list[float]:
         """The literals, globals and settings that are numbers."""
-        premises = (*self.bindings.values(), *self.settings.values())
+        premises: list[Binding | Setting] = [*self.bindings.values(), *self.settings.values()]
         values = (*self._literals, *(each.expected for each in premises))
         return [float(n) for n in values if isinstance(n, Real) and not isinstance(n, bool)]
 

@@ -95,7 +95,8 @@ _STANDARD = (Formula(), Formula(subtracts_mean=True, squares_about_mean=True))
 
 def response_scale(lengths: Tensor, weight: Tensor, axis: int, eps: float) -> Tensor:
     """Global response norm's factor of x, from the L2 norms of the channels along `axis`."""
-    return 1 + weight * (lengths / (lengths.mean(axis, keepdim=True) + eps))
+    # The gradient of a quotient takes more operators on arrays of this size than a product's does.
+    return 1 + weight * (lengths * (lengths.mean(axis, keepdim=True) + eps).reciprocal())
 
 
 def default_eps(dtype: torch.dtype) -> float:
@@ -190,10 +191,13 @@ def _run(
 def _response(weight: Tensor, geometry: Geometry, eps: float) -> Any:
     (channels,) = geometry.fixed
     axis = channels - sum(each < channels for each in geometry.reduced)  # Among the kept ones.
+    gains = weight.squeeze(geometry.reduced)
 
     def coefficients(stats: Stats[Tensor]) -> tuple[float, Tensor]:
-        lengths = root(stats.var * stats.count)
-        return 0.0, response_scale(lengths, weight.squeeze(geometry.reduced), axis, eps)
+        count: Any = stats.count
+        if isinstance(count, Tensor):  # A mask gives each sample its own.
+            return 0.0, response_scale(root(stats.var * count), gains, axis, eps)
+        return 0.0, response_scale(root(stats.var), gains, axis, eps / count**0.5)
 
     return coefficients
 
