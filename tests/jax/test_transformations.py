@@ -204,6 +204,19 @@ def test_second_derivatives_are_right_with_every_fusion_and_a_mask():
         check_grads(jax.jit(block), (arrays[0], arrays[5], arrays[1]), order=2, eps=1e-6)
 
 
+@pytest.mark.parametrize("keyword", ["out_scale", "negative_slope"])
+def test_vmap_gives_each_call_its_own_single_value(keyword):
+    x, values = jnp.float32([[1, -1, -1, 1]] * 3), jnp.float32([0.25, 0.125])
+    options = {"out_dtype": "int8"} if keyword == "out_scale" else {"activation": "leaky_relu"}
+
+    def norm(value):
+        return anynorm.rms_norm(x, (4,), eps=1e-12, **options, **{keyword: value})
+
+    for y, value in zip(jax.vmap(norm)(values), values, strict=True):
+        expected = x / value if keyword == "out_scale" else np.where(x > 0, x, x * value)
+        assert_close(np.float32(y), np.float64(expected))
+
+
 @pytest.mark.slow
 def test_vmap_takes_segments_and_coefficients():
     x, dy = noise((2, 9, 6), mean=3), noise((9, 6), seed=9)

@@ -71,7 +71,7 @@ def _lower(context: Any, *operands: Any, step: Step, on_cpu: bool) -> Any:
 
 def _takes_kernels(context: Any, step: Step, on_cpu: bool) -> bool:
     backend = step.problem.request.backend
-    if backend == "reference" or not step.has_kernels:
+    if backend == "reference" or not step.has_kernels(context.avals_in):
         return False
     reason = why_no_kernels() if on_cpu else "the program is not for the CPU"
     if backend == "cpu":

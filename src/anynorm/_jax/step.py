@@ -51,9 +51,11 @@ class Step:
             found = formula.forward(self.problem, arrays)
         return self._in_order(found, arrays["x"])
 
-    @property
-    def has_kernels(self) -> bool:
-        """Segments must lie along a job's first axis, where `vmap` puts its own."""
+    def has_kernels(self, operands: Iterable[Any]) -> bool:
+        """`vmap` can rule them out, since they need segments along axis 0, and one `out_scale`."""
+        scale = dict(zip(self.operands, operands, strict=True)).get("out_scale")
+        if scale is not None and scale.size > 1:
+            return False
         is_mapped = len(self.results[0].shape) > len(self.problem.norm.shape)
         return self.kind != "tangent" and not (is_mapped and "segments" in self.operands)
 
