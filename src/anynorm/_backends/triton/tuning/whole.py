@@ -26,6 +26,7 @@ MOST_VALUES = 16384  # In a program.
 MOST_PER_THREAD = 64
 THREADS = (128, 64, 256, 512)  # In order of preference.
 MOST_TILES = 13  # Enough to cover a row of any length within MOST_PADDING.
+MOST_CLASS_TILES = 16  # For a size class, which is a power of two or three times one.
 LEAST_CUT = 32  # A shorter statistic is one tile.
 LEAST_ODD_LANES = 4  # In a tile of lines that allow no wide access.
 # Up to this count, rows of variable length make no wide access. Such lengths span many classes, and
@@ -42,6 +43,7 @@ class ThreadPreference(NamedTuple):
 
 
 FORWARD = ThreadPreference(per_thread=32, per_statistic=12)
+FORWARD_OF_CLASS = FORWARD._replace(per_statistic=16)  # Up to a third of them are padding.
 BACKWARD = ThreadPreference(per_thread=16, per_statistic=6)
 # Backward holds x_hat, dz and g for each value, or with a weight for each, x_hat, g, that weight
 # and two running gradients. If these would take more registers than the two limits below, it holds
@@ -167,10 +169,12 @@ def _widest_accesses(plan: Plan, model: Plan) -> Iterator[int]:
 def _cuts(plan: Plan, widest: int) -> Iterator[Cut]:
     run, lane = plan.run.size, plan.lane.size
     by_rows, itemsize = plan.key.sweep == "rows", streams.itemsize(plan, ["x"])
-    most_tiles = MOST_TILES if plan.count >= LEAST_CUT else 1
     classed = classed_loops(plan)
-    if plan.count >= LEAST_CUT and any(getattr(plan, name).size % 3 == 0 for name in classed):
-        most_tiles *= 3  # Such a class takes three tiles for each of the other loop's.
+    most_tiles = MOST_CLASS_TILES if classed else MOST_TILES
+    if any(getattr(plan, name).size % 3 == 0 for name in classed):
+        most_tiles = 3 * MOST_TILES  # Such a class takes three tiles for each of the other loop's.
+    if plan.count < LEAST_CUT:
+        most_tiles = 1
     runs = halvings(next_power_of_two(run), ceil_div(run, most_tiles))
     # Such lines share their sectors with the next, so narrow tiles waste none. They leave a thread
     # enough values of its statistic to repay finishing it.
@@ -249,7 +253,9 @@ def _rereads(plan: Plan, cut: Cut) -> bool:
 
 def _cost(plan: Plan, cut: Cut) -> tuple[float, ...]:
     """What a cut is judged by, from the most important on. Less is better."""
-    preference = BACKWARD if plan.key.formula.step == "backward" else FORWARD
+    preference = FORWARD_OF_CLASS if classed_loops(plan) else FORWARD
+    if plan.key.formula.step == "backward":
+        preference = BACKWARD
     enough_width = LINE if plan.key.sweep == "rows" else LINE // 2
     return (
         cut.class_padding,
