@@ -35,6 +35,7 @@ def small_tiles(monkeypatch, fresh_calls):
             "BLOCK_STEPS": 2,
         },
         segments: {
+            "LEAST_THREADS": 32,
             "STEPS": 2,
             "MERGES": tuple(segments.MergeTile(chunks, 8, 32, 1) for chunks in (1, 2, 0)),
         },

@@ -18,7 +18,8 @@ from .streams import ACCESS, MOST_PADDING, SECTOR, halvings, next_power_of_two
 from .tiling import STATISTIC, Axis, Segmentation, Tier, Tiling
 
 WARP = 32
-TILE_ROWS = 4  # A narrow tile has more, to occupy a warp.
+LEAST_THREADS = 64  # One of AMD's warps. With a smaller tile, its accesses would be narrower.
+TILE_ROWS = 4  # A narrow tile has more, to occupy those.
 STEPS = 32  # The tiles of a chunk.
 
 
@@ -47,7 +48,7 @@ def config(plan: Plan, itemsize: int, held: int, most_threads: int) -> KernelCon
     room = max(most_threads * access // (TILE_ROWS * lane), 1)
     channels = max(loop.size for loop in plan.outer)
     outer = _first_that_fits(channels, halvings(room, 1))
-    threads = min(max(outer * TILE_ROWS * lane // access, WARP), most_threads)
+    threads = min(max(outer * TILE_ROWS * lane // access, LEAST_THREADS), most_threads)
     run = threads * access // (outer * lane)
     return KernelConfig(outer, run, lane, access, threads, along="run", held=held)
 

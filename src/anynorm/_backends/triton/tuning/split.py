@@ -98,7 +98,9 @@ def candidates(plan: Plan, kernel: StreamingKernel, threads: int) -> Iterator[Ke
     if plan.key.reduces_segments:
         # Its moments make their passes through the cache, not through registers.
         for held in halvings(wanted.held if kernel.role != "moments" else LOADS_IN_FLIGHT, 1):
-            yield segments.config(plan, wanted.itemsize, held, max(threads // 2, segments.WARP))
+            yield segments.config(
+                plan, wanted.itemsize, held, max(threads // 2, segments.LEAST_THREADS)
+            )
         return
     if is_pooled_rows(plan) and kernel.role != "moments":
         yield _pooled(plan, wanted)
