@@ -100,7 +100,8 @@ class KernelBuilder:
 
     def x_hat(self, at: Tile, moments: Moments, count: Value | None = None) -> Value:
         """Every kernel starts from the float64 moments, so saved ones give the same bits."""
-        return self.centered(at, moments) * self.rstd(at, moments, count).named("rstd")
+        centered = self.centered(at, moments)
+        return centered * self.rstd(at, moments, count).named("rstd")
 
     def centered(self, at: Tile, moments: Moments) -> Value:
         return self.deviation(at, moments.mean) if self.formula.center else self.input(at)
