@@ -6,6 +6,7 @@ It needs no GPU: CPU tensors stand in, and nothing is compiled or launched. The 
 a workload has more kernels than its bound.
 """
 
+import os
 import random
 import statistics
 import sys
@@ -14,10 +15,12 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import anynorm
+from anynorm._backends.triton import launch
 
 from .launches import intercepted
 
@@ -50,6 +53,7 @@ class Workload(NamedTuple):
 class Counts(NamedTuple):
     kernels: int
     compiling_steps: int
+    traces: int  # How often a pass's kernels were chosen anew.
     # The host's time in each call of a new shape that needs no new kernel, and in its repetition.
     new_seconds: list[float]
     repeated_seconds: list[float]
@@ -130,7 +134,7 @@ def count(workload):
         codes.update(kernel.code for kernel in sequence.kernels)
         return lambda *arguments: None
 
-    with intercepted(load):
+    with intercepted(load), mock.patch.object(launch, "sequence", wraps=launch.sequence) as traced:
         for step in workload.steps:
             before_step = len(codes)
             for layer in (layer for layer in step if layer not in seen):
@@ -141,7 +145,7 @@ def count(workload):
                     new.append(first)
                     repeated.append(second)
             compiling_steps += len(codes) > before_step
-    return Counts(len(codes), compiling_steps, new, repeated)
+    return Counts(len(codes), compiling_steps, traced.call_count, new, repeated)
 
 
 def _seconds(call):
@@ -151,9 +155,10 @@ def _seconds(call):
 
 
 def main():
+    os.environ["ANYNORM_POOL_MB"] = "0"  # The CPU's recycling of outputs is no cost of a GPU call.
     print("Times are for one norm, in ms. Training includes backward and autograd's own time.\n")
-    print("| Workload | Kernels | At most | Steps that compile | New shape | 90% | Known shape |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    headings = "Kernels", "At most", "Steps that compile", "Traces", "New shape", "90%", "Known"
+    print("| Workload |", " | ".join(headings), "|\n|---|" + "--:|" * len(headings))
     broken = False
     for workload in workloads():
         found = count(workload)
@@ -163,7 +168,7 @@ def main():
             statistics.median(found.repeated_seconds),
         )
         steps = f"{found.compiling_steps} of {len(workload.steps)}"
-        cells = [workload, found.kernels, workload.most_kernels, steps]
+        cells = [workload, found.kernels, workload.most_kernels, steps, found.traces]
         cells += [f"{1e3 * each:.2f}" for each in times]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
         broken |= found.kernels > workload.most_kernels

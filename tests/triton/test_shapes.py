@@ -22,31 +22,33 @@ def on_the_interpreter(test):
     return pytest.mark.usefixtures("launched")(test)
 
 
-@pytest.mark.parametrize(
-    "workload",
-    [
-        *shapes.workloads([torch.float16]),
-        *(pytest.param(each, marks=pytest.mark.slow) for each in shapes.workloads([torch.float32])),
-    ],
-    ids=str,
-)
+def quick_or_slow(workload):
+    is_quick = workload.dtype == torch.float16 and not workload.channels_last
+    return workload if is_quick else pytest.param(workload, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("workload", list(map(quick_or_slow, shapes.workloads())), ids=str)
 def test_changing_shapes_compile_few_kernels(workload):
     assert 0 < shapes.count(workload).kernels <= workload.most_kernels
 
 
-def test_a_new_shape_in_a_known_class_is_not_traced(monkeypatch):
-    traced, sequence = [], launch.sequence
-    monkeypatch.setattr(launch, "sequence", lambda *given: traced.append(1) or sequence(*given))
+def test_a_new_shape_in_a_known_class_is_not_traced():
     sizes = product((14, 15, 16), (200, 216, 248))
     steps = [[shapes.Layer("batch", (batch, 32, length))] for batch, length in sizes]
 
-    shapes.count(shapes.Workload("", steps, 0, trains=True, dtype=torch.float16))
+    found = shapes.count(shapes.Workload("", steps, 0, trains=True, dtype=torch.float16))
 
-    assert len(traced) == 2  # Forward and backward.
+    assert found.traces == 2  # Forward and backward.
 
 
 @pytest.mark.parametrize(
-    ("norm", "last"), [("batch", False), ("batch", True), ("instance", False), ("layer", False)]
+    ("norm", "last"),
+    [
+        ("batch", False),
+        ("instance", False),
+        pytest.param("batch", True, marks=pytest.mark.slow),
+        pytest.param("layer", False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_shape_is_launched_alike_whatever_came_before_it(monkeypatch, norm, last):
     """Arguments that an earlier trace gives for it must be those of a trace of its very sizes."""
@@ -100,7 +102,7 @@ def test_one_kernel_is_right_at_both_ends_of_its_class(backend, lengths):
 
 
 @on_the_interpreter
-@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("training", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_batch_norm_is_right_as_its_batch_and_pixels_change(backend, small_tiles, training):
     """Aligned and odd rows, one image, and more samples than pixels."""
     running = {"running_mean": noise(15), "running_var": noise(15) ** 2, "training": training}
