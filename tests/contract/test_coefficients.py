@@ -200,6 +200,27 @@ def test_running_statistics_move_as_ever_but_only_after_the_function(backend):
 
 
 @pytest.mark.only("numpy", "torch")
+def test_a_function_that_works_in_place_changes_no_running_or_returned_statistics(backend):
+    given = arguments(batch_norm, X, running_mean=noise((12,)), running_var=np.ones(12))
+    expected, placed = evaluate(backend, batch_norm, **given).arguments, backend.place(given)
+    _, plain = backend.run(batch_norm, **given, return_stats=True)
+
+    def in_place(stats):
+        center, scale = stats.mean, stats.var
+        center *= 0.5
+        scale += 1e-5
+        scale **= -0.5
+        return center, scale
+
+    backend(batch_norm, **placed, coefficients=in_place)
+    _, stats = backend.run(batch_norm, **given, coefficients=in_place, return_stats=True)
+
+    for name in ("mean", "var"):
+        assert_close(placed[f"running_{name}"], values(expected[f"running_{name}"]))
+        assert_same_bits(getattr(stats, name), getattr(plain, name))
+
+
+@pytest.mark.only("numpy", "torch")
 def test_the_result_may_overwrite_the_input(backend):
     given = arguments(instance_norm, X, coefficients=graph_norm)
     placed = backend.place(given)

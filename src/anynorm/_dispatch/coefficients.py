@@ -38,7 +38,9 @@ def finish(
 ) -> Any:
     """The call's result. `run` makes a call of the same norm function."""
     relay, stats = first_half
-    found = options["coefficients"](stats)
+    # The function may work in place, as in `var += eps`, which no later reader must see.
+    is_read_again = moves_running or options.get("return_stats")
+    found = options["coefficients"](_copied(stats) if is_read_again else stats)
     if not isinstance(found, (tuple, list)) or len(found) != 2:
         raise TypeError(
             f"coefficients returned a {type(found).__name__}, but must return a pair: "
@@ -87,6 +89,17 @@ def _full(like: Array, number: Any) -> Array:
     if hasattr(like, "new_full"):
         return like.new_full(like.shape, number)
     return like.__array_namespace__().full_like(like, number)
+
+
+def _copied(stats: Stats[Any]) -> Stats[Any]:
+    return Stats(_copy(stats.count), _copy(stats.mean), _copy(stats.var), stats.centered)
+
+
+def _copy(value: Any) -> Any:
+    """Numbers and JAX's arrays cannot be written to."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value.clone() if hasattr(value, "requires_grad") else value
 
 
 def _detached(array: Array) -> Array:
