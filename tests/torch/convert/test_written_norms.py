@@ -35,7 +35,7 @@ def z_score(x, axes, eps):
 
 class OverAllButTheBatch(Affine):
     def forward(self, x, tiny=0.02):
-        y = z_score(x, list(range(1, x.dim())), tiny)
+        y = z_score(x, torch.arange(1, x.dim()).tolist(), tiny)
         return (y.transpose(1, -1) * self.gamma + self.beta).transpose(1, -1)
 
 
@@ -231,6 +231,25 @@ def over_time(self, x):
     return z_score(x, (1, 2), self.eps) * self.gamma + self.beta
 
 
+def without_zeros(self, x):
+    mean = x.sum(-1, keepdim=True) / (x != 0).sum(-1, keepdim=True)
+    return (x - mean) / (x.var(-1, keepdim=True) + self.eps).sqrt() * self.gamma + self.beta
+
+
+def by_length(change):
+    """An L2 norm that divides by `change(length)`."""
+    return lambda self, x: x / change(x.norm(dim=-1, keepdim=True)) * self.gamma + self.beta
+
+
+def by_first_frames(self, x):
+    var, mean = torch.var_mean(x[:, :100], 1, keepdim=True)
+    return (x - mean) / (var + self.eps).sqrt() * self.gamma + self.beta
+
+
+def unless(is_left_alone):
+    return lambda self, x: x if is_left_alone(x) else layer(self, x)
+
+
 # No small random example tells any of these from a formula that anynorm has.
 HIDDEN = {
     "a clamp far out": (lambda self, x: layer(self, x).clamp(-1e6, 1e6), "clamp"),
@@ -248,6 +267,27 @@ HIDDEN = {
         "sizes",
     ),
     "a branch for infinities": (lambda self, x: x if x.isinf().any() else layer(self, x), "values"),
+    "zeros as padding": (without_zeros, "applies ne,"),
+    "a mean that omits NaN": (
+        lambda self, x: (
+            x / (x.square().nanmean(-1, keepdim=True) + self.eps).sqrt() * self.gamma + self.beta
+        ),
+        "nanmean",
+    ),
+    "ghost batches": (
+        lambda self, x: (
+            torch.cat([z_score(part, 0, self.eps) for part in x.split(16)]) * self.gamma + self.beta
+        ),
+        "split",
+    ),
+    "the first frames' statistics": (by_first_frames, "a part of an axis"),
+    "a length of 1 for 0": (by_length(lambda n: torch.where(n == 0, 1, n)), "no formula"),
+    "a floor far down": (by_length(lambda n: n.clamp_min(torch.finfo().tiny)), "no formula"),
+    "a ceiling far up": (by_length(lambda n: n.clamp(1e-12, 1e18)), "clamp"),
+    "a branch by len": (unless(lambda x: len(x) > 99), "sizes"),
+    "a branch by seconds": (unless(lambda x: x.shape[1] / 16000 > 30), "sizes"),
+    "a branch by a difference": (unless(lambda x: x.shape[1] - 512 > 0), "sizes"),
+    "a branch by a quotient": (unless(lambda x: x.shape[1] // 512), "sizes"),
     "a second eps": (
         lambda self, x: (
             (x - x.mean(-1, keepdim=True))

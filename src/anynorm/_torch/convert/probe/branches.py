@@ -1,9 +1,11 @@
 """Noticing where a forward could do something else on an input that no trial has.
 
-Sums, products and roots that agree on random values agree on all. A comparison breaks that: a
-clamp far out, or a branch for long sequences, shows in no result of a small example.
+Sums, products and roots that agree on random values agree on all. Much else does not: a clamp far
+out, a mask of the zeros, a window of 300 frames or a branch for long sequences shows in no result
+of a small example. So a forward may apply only the functions that are listed here.
 """
 
+import operator
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
@@ -12,6 +14,26 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+# Functions are named without their outer underscores.
+_TREATS_ALL_INPUTS_ALIKE = {
+    *("add", "iadd", "radd", "sub", "isub", "rsub", "subtract", "neg", "negative", "abs", "lerp"),
+    *("mul", "imul", "rmul", "multiply", "addcmul", "addcdiv", "exp", "log", "reciprocal"),
+    *("div", "idiv", "rdiv", "truediv", "itruediv", "rtruediv", "divide", "true_divide"),
+    *("pow", "ipow", "rpow", "square", "sqrt", "rsqrt", "einsum", "matmul", "linalg_vecdot"),
+    *("sum", "mean", "var", "std", "var_mean", "std_mean"),
+    *("norm", "linalg_norm", "linalg_vector_norm", "normalize"),
+    *("layer_norm", "rms_norm", "group_norm", "instance_norm", "batch_norm"),
+    *("native_layer_norm", "native_group_norm", "native_batch_norm", "fused_rms_norm"),
+    *("sigmoid", "tanh", "erf", "silu", "gelu", "softplus", "softsign", "dropout"),
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "t", "swapaxes", "swapdims", "movedim", "moveaxis"),
+    *("expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile"),
+    *("contiguous", "clone", "copy", "detach", "requires_grad", "cat", "stack", "unbind"),
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "tensor", "as_tensor"),
+    *("ones", "zeros", "full", "ones_like", "zeros_like", "full_like"),
+    *("new_ones", "new_zeros", "new_full", "new_tensor", "arange"),
+}
+_FLOORS = {"clamp_min", "maximum", "max", "relu"}
 _READS_A_VALUE = {
     "__bool__",
     "__float__",
@@ -22,14 +44,11 @@ _READS_A_VALUE = {
     "equal",
     "allclose",
 }
-_HAS_A_THRESHOLD = {
-    *("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "threshold", "relu", "relu6"),
-    *("maximum", "minimum", "fmax", "fmin", "max", "min", "amax", "amin"),
-    *("where", "masked_fill", "nan_to_num", "__setitem__", "index_put"),
-}
 _GIVES_SIZES = {"shape", "size", "numel", "nelement"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod")
+_PRODUCTS = ("mul", "truediv", "pow")
+_ARITHMETIC = (*_PRODUCTS, "add", "sub", "floordiv", "mod")
+_ON_SIZES = "its forward may branch on its input's sizes"
 
 
 def hidden_branch(module: nn.Module, inputs: list[Tensor], fixed: Collection[int]) -> str | None:
@@ -38,69 +57,127 @@ def hidden_branch(module: nn.Module, inputs: list[Tensor], fixed: Collection[int
     watcher = _BranchWatcher(inputs[0].numel(), shapes, fixed)
     with suppress(Exception), watcher:  # The class may refuse one of the two modes.
         module.forward(*inputs)
-    return watcher.reason
+    return watcher.branch or watcher.function
 
 
 class _BranchWatcher(TorchFunctionMode):
     def __init__(self, count: int, shapes: Collection[torch.Size], fixed: Collection[int]) -> None:
         super().__init__()
-        self.reason: str | None = None
+        self.branch: str | None = None
+        self.function: str | None = None
         self._count, self._shapes, self._fixed = count, shapes, fixed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         is_attribute = getattr(func, "__name__", "") == "__get__"
         name = getattr(func.__self__ if is_attribute else func, "__name__", "")
+        if not is_attribute and (_has_tensors(result) or name == "__setitem__"):
+            self._check(name.partition(".")[0].strip("_"), args, kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         if first is None:
             return result
         if name in _READS_A_VALUE and (first.is_floating_point() or first.dtype is torch.bool):
-            self.reason = "its forward may branch on its input's values"
-        # The trials try the statistics at all sizes, so a floor under those does show.
-        is_statistic = first.numel() < self._count and first.shape not in self._shapes
-        if not {name, name.removesuffix("_")}.isdisjoint(_HAS_A_THRESHOLD) and not is_statistic:
-            self.reason = f"its forward applies {name} to single values"
+            self.branch = "its forward may branch on its input's values"
+        if name == "__len__" and result not in self._fixed:  # `len` would strip a `_Size`.
+            self.branch = _ON_SIZES
         if name not in _GIVES_SIZES:
             return result
         if isinstance(result, torch.Size):
             return torch.Size([self._watched(size) for size in result])
         return self._watched(result)
 
-    def _watched(self, size: int) -> int:
-        return size if size in self._fixed else _Size(size, self)
+    def _check(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if name in _TREATS_ALL_INPUTS_ALIKE or self.function is not None:
+            return
+        if name == "getitem":
+            if not _takes_whole_axes(args[1]):
+                self.function = "its forward takes a part of an axis"
+            return
+        has_ceiling = kwargs.get("max", args[2] if len(args) > 2 else None) is not None
+        is_floor = name in _FLOORS or (name in ("clamp", "clip") and not has_ceiling)
+        # The trials try the statistics at small sizes and at 0, so a floor under those does show.
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        if not (is_floor and all(map(self._is_statistic, tensors))):
+            self.function = f"its forward applies {name}, whose effect a small example may hide"
+
+    def _is_statistic(self, tensor: Tensor) -> bool:
+        return tensor.numel() < self._count and tensor.shape not in self._shapes
+
+    def _watched(self, size: int) -> Any:
+        return size if size in self._fixed else _watch(size, self, is_product=True)
 
 
-class _Size(int):
-    """A size that other inputs do not share. It tells its watcher when it is compared."""
+def _has_tensors(result: Any) -> bool:
+    items = result if isinstance(result, tuple | list) else (result,)
+    return any(isinstance(each, Tensor) for each in items)
+
+
+def _takes_whole_axes(index: Any) -> bool:
+    """An integer counts too. It drops the other entries of any example, which the trials see."""
+    if isinstance(index, tuple):
+        return all(map(_takes_whole_axes, index))
+    if isinstance(index, slice):
+        return index == slice(None)
+    return index is None or index is ... or isinstance(index, int)
+
+
+class _Watched:
+    """A number from a size that other inputs do not share. It reports when it is compared."""
 
     watcher: _BranchWatcher
+    is_product: bool  # Then it is 0 only for an empty input.
 
-    def __new__(cls, value: int, watcher: _BranchWatcher) -> "_Size":
-        size = super().__new__(cls, value)
-        size.watcher = watcher
-        return size
+    def __bool__(self) -> bool:
+        return self != 0
 
 
-def _comparison(method: Callable[[int, Any], Any]) -> Callable[[_Size, Any], Any]:
-    def compare(self: _Size, other: Any) -> Any:
+class _Size(_Watched, int):
+    __hash__ = int.__hash__
+
+
+class _Ratio(_Watched, float):
+    __hash__ = float.__hash__
+
+
+def _watch(value: Any, watcher: _BranchWatcher, is_product: bool) -> Any:
+    if not isinstance(value, int | float):
+        return value
+    number = _Size(value) if isinstance(value, int) else _Ratio(value)
+    number.watcher, number.is_product = watcher, is_product
+    return number
+
+
+def _plain(value: Any) -> Any:
+    """Without its watcher, a number mixes with the other type as usual."""
+    return value.real if isinstance(value, _Size | _Ratio) else value
+
+
+def _comparison(function: Callable[[Any, Any], Any]) -> Callable[[_Watched, Any], Any]:
+    def compare(self: _Watched, other: Any) -> Any:
         # Tests for an empty input, and for two tensors of one shape, choose no formula.
-        is_alike = isinstance(other, _Size) and int(other) == int(self)
-        if isinstance(other, int | float) and other and not is_alike:
-            self.watcher.reason = "its forward may branch on its input's sizes"
-        return method(self, other)
+        is_alike = isinstance(other, _Watched) and _plain(other) == _plain(self)
+        if isinstance(other, int | float) and not is_alike:
+            asks_if_empty = self.is_product and _plain(other) == 0
+            if not asks_if_empty:
+                self.watcher.branch = _ON_SIZES
+        return function(_plain(self), _plain(other))
 
     return compare
 
 
-def _arithmetic(method: Callable[[int, Any], Any]) -> Callable[[_Size, Any], Any]:
-    def compute(self: _Size, other: Any) -> Any:
-        result = method(self, other)
-        return _Size(result, self.watcher) if isinstance(result, int) else result
+def _arithmetic(name: str, is_reflected: bool) -> Callable[[_Watched, Any], Any]:
+    def compute(self: _Watched, other: Any) -> Any:
+        operands = (other, self) if is_reflected else (self, other)
+        result = getattr(operator, name)(*map(_plain, operands))
+        is_product = name in _PRODUCTS and all(getattr(n, "is_product", True) for n in operands)
+        return _watch(result, self.watcher, is_product)
 
     return compute
 
 
 for _name in _COMPARISONS:
-    setattr(_Size, f"__{_name}__", _comparison(getattr(int, f"__{_name}__")))
-for _name in (*_ARITHMETIC, *(f"r{each}" for each in _ARITHMETIC)):
-    setattr(_Size, f"__{_name}__", _arithmetic(getattr(int, f"__{_name}__")))
+    setattr(_Watched, f"__{_name}__", _comparison(getattr(operator, _name)))
+for _name in _ARITHMETIC:
+    setattr(_Watched, f"__{_name}__", _arithmetic(_name, is_reflected=False))
+    setattr(_Watched, f"__r{_name}__", _arithmetic(_name, is_reflected=True))

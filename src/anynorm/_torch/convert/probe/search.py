@@ -222,6 +222,7 @@ class _Trial(NamedTuple):
     contiguous: bool = True
     has_gate: bool = True  # If the blueprint has one.
     has_own_eps: bool = False  # The module's own, in place of a large one.
+    has_zeros: bool = False  # As its input, on which a class may avoid 0 / 0 in its own way.
     gain: float = 1.0  # The size of the weights and the gate. A large one reveals a clamp.
     records_gradient: bool = True
     tolerance: float = 1e-4
@@ -238,6 +239,7 @@ _TRIALS = (
 _FURTHER_TRIALS = (
     _Trial(contiguous=False, gain=100.0, tolerance=1e-3),
     _Trial(training=False, has_own_eps=True, records_gradient=False, tolerance=1e-3),
+    _Trial(has_own_eps=True, has_zeros=True, records_gradient=False, tolerance=1e-3),
 )
 
 
@@ -253,6 +255,8 @@ def _results(
     if subject.eps is not None and not trial.has_own_eps:
         setattr(module, subject.eps, EPS)
     x = example_input(subject, blueprint.form, rank, eps)
+    if trial.has_zeros:
+        x.zero_()
     inputs = [x, 2 * trial.gain * noise(x.shape, 5)] if blueprint.gate and trial.has_gate else [x]
     if not trial.contiguous:
         inputs = [permuted(each, blueprint.form, blueprint.weight_rank) for each in inputs]
@@ -312,6 +316,8 @@ def _agrees_at(
             if trial is trials[0]:
                 return None
             continue  # It may need its gate, or a layout that it can view.
+        if trial.has_zeros and expected[0].isnan().any():
+            continue  # It has no eps.
         found = _results(subject, ours, blueprint, rank, trial)
         if not (found and agree(found, expected, trial.tolerance)):
             return False
