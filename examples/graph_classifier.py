@@ -21,7 +21,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader
 from torch_geometric.nn import GINConv, GraphNorm, global_mean_pool
 
-CLASSES, FEATURES, EPOCHS = 3, 8, 6
+CLASSES, FEATURES, EPOCHS = 3, 8, 8
 
 
 class GIN(nn.Module):
@@ -49,7 +49,7 @@ def ring(nodes, label):
     alike = torch.empty_like(starts)
     by_colour = colours.argsort()
     alike[by_colour] = by_colour.roll(1)
-    ends = torch.where(torch.rand(nodes) < 0.4 * label, alike, torch.randperm(nodes))
+    ends = torch.where(torch.rand(nodes) < 0.5 * label, alike, torch.randperm(nodes))
     edges = torch.stack([starts.repeat(2), torch.cat([starts.roll(1), ends])])
     x = F.one_hot(colours, FEATURES).float()
     return Data(x, torch.cat([edges, edges.flip(0)], 1), y=torch.tensor([label]))
@@ -83,7 +83,7 @@ def accuracy(model, batches):
 def main():
     torch.manual_seed(0)
     graphs = [ring(int(torch.randint(25, 201, ())), index % CLASSES) for index in range(1024)]
-    training, held_out = (list(DataLoader(part, 32)) for part in (graphs[:640], graphs[640:]))
+    training, held_out = (list(DataLoader(part, 8)) for part in (graphs[:640], graphs[640:]))
     stock = GIN()
     models = {"stock": stock, "converted": anynorm.convert(copy.deepcopy(stock))}
     found = {}
