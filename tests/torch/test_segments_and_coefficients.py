@@ -343,3 +343,18 @@ def test_an_exported_program_takes_other_offsets(norm, strict):
 
     given = operands(LENGTHS[::-1])
     assert_close(program(*given), norm(*given))
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_read_a_count_that_changes_and_is_returned():
+    def unbiased(stats):
+        return stats.mean, (stats.var * stats.count / (stats.count - 1) + 1).rsqrt()
+
+    def norm(x):
+        y, stats = anynorm.standardize(x, 0, coefficients=unbiased, return_stats=True)
+        return y, stats.var
+
+    compiled = torch.compile(norm, dynamic=True, fullgraph=True, backend="aot_eager")
+    for rows in (5, 9):
+        x = torch.linspace(-1, 2, rows * 8).view(rows, 8).clone().requires_grad_()
+        torch.testing.assert_close(compiled(x), norm(x))

@@ -97,6 +97,8 @@ def _copied(stats: Stats[Any]) -> Stats[Any]:
 
 def _copy(value: Any) -> Any:
     """Numbers and JAX's arrays cannot be written to."""
+    if value is None or isinstance(value, int):  # Dynamo has no `hasattr` for a symbolic count.
+        return value
     if isinstance(value, np.ndarray):
         return value.copy()
     return value.clone() if hasattr(value, "requires_grad") else value
