@@ -13,6 +13,7 @@ from .arithmetic import compute, pack
 from .ptx import TYPES
 
 WARP = 32
+STACK_BYTES = 256  # For each thread.
 MOST_THREADS = 1 << 15  # In step. The arrays of more would outgrow the processor's cache.
 
 _TOGETHER = ("bar", "barrier", "shfl", "redux", "ldmatrix", "stmatrix")
@@ -176,7 +177,7 @@ class Machine:
     def elements(self, modifiers, operand, count, is_store):
         """The memory as elements of the instruction's type, and each active thread's first."""
         width = TYPES[modifiers[-1]].itemsize
-        if "global" in modifiers:
+        if not any(each.startswith("shared") for each in modifiers):  # Global, or a stack.
             memory, offsets = self.in_global(operand, width * count, self.chosen, is_store)
         else:
             memory, offsets = self.in_shared(operand, width * count, self.chosen)
@@ -190,6 +191,12 @@ class Machine:
             self.loads, self.stores = [], []
 
     _barrier = _bar
+
+    def _cvta(self, modifiers, target, source):
+        """The address of each thread's stack, where LLVM sometimes packs a mask's bytes."""
+        assert modifiers[0] == "local", "only a stack's address is emulated"
+        self.stacks = np.full((self.size, STACK_BYTES), 0xFF, np.uint8)
+        self.put(target, self.ids.astype(np.uint64) * STACK_BYTES + self.stacks.ctypes.data)
 
     def _ld(self, modifiers, targets, address):
         dtype, targets = TYPES[modifiers[-1]], _as_list(targets)
