@@ -18,7 +18,8 @@ def _import_jax() -> ModuleType:
     return framework
 
 
-LIBRARIES["jax"] = Library(_import_jax, array_class="Array", hook="aval", is_staging=True)
+# PyTorch is asked first, since a proxy of `torch.fx` claims to have every attribute.
 LIBRARIES["torch"] = Library(
     _import_pytorch, array_class="Tensor", size_class="SymInt", hook="__torch_function__"
 )
+LIBRARIES["jax"] = Library(_import_jax, array_class="Array", hook="aval", is_staging=True)

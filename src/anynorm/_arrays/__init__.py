@@ -41,17 +41,20 @@ def find_framework(value: Any) -> Framework | None:
 
 def find_integration(value: Any) -> Integration | None:
     """The framework that has a say in a call with `value`, which need not be an array."""
-    for library in LIBRARIES.values():
-        if hasattr(value, library.hook):
-            return library.load()
-    return None
+    library = _hooked_library(value)
+    return None if library is None else library.load()
 
 
 def find_staging(value: Any) -> Staging | None:
     """The framework of `value`, if that stages calls for a compiler of its own."""
-    for library in LIBRARIES.values():
-        if library.is_staging and hasattr(value, library.hook):
-            return library.load()
+    library = _hooked_library(value)
+    return library.load() if library is not None and library.is_staging else None
+
+
+def _hooked_library(value: Any) -> Library | None:
+    for name, library in LIBRARIES.items():
+        if name in sys.modules and hasattr(value, library.hook):
+            return library
     return None
 
 
