@@ -39,16 +39,28 @@ forks = int(_may_be_a_fork())
 
 
 @cache
-def madvise() -> Callable[[int, int, int], int]:
+def huge_page_advice() -> tuple[Callable[[int, int, int], int], int]:
+    """Linux's function that takes an address, a length and an advice, and the advice to give."""
     prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return prototype(("madvise", ctypes.CDLL(None)))
+    return prototype(("madvise", ctypes.CDLL(None))), mmap.MADV_HUGEPAGE
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
     # Fresh pages read as zero. Memory in use before has had its faults, and is spared the call.
     if sys.platform == "linux" and not ctypes.c_int64.from_address(address + nbytes - 64).value:
         skip = -address % mmap.PAGESIZE
-        madvise()(address + skip, nbytes - skip, mmap.MADV_HUGEPAGE)
+        advise, advice = huge_page_advice()
+        advise(address + skip, nbytes - skip, advice)
+
+
+def reset_peak_resident_bytes() -> None:
+    """It raises `OSError` on any system but Linux."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_resident_bytes() -> int:
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def allowed_cores() -> int:

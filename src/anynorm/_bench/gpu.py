@@ -3,7 +3,6 @@
 import platform
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -46,7 +45,9 @@ def machine(settings: Settings) -> dict[str, Any]:
 
 def versions() -> dict[str, str]:
     """From the modules, since the distributions have other names for ROCm and on Windows."""
-    found = {name: str(import_module(name).__version__) for name in ("torch", "triton")}
+    import triton  # It may be missing, which `machine` reports.
+
+    found = {"torch": str(torch.__version__), "triton": triton.__version__}
     toolkits = {"cuda": torch.version.cuda, "hip": torch.version.hip}
     return found | {name: version for name, version in toolkits.items() if version}
 

@@ -35,11 +35,12 @@ def allocate(routine: Routine, spec: TensorSpec, device: torch.device, recycles:
     tensor = routine.call(compat.empty_strided_cpu, shape, strides, dtype)
     if sys.platform == "linux":
         # This is `advise_huge_pages`, without its frame.
+        advise, advice = _system.huge_page_advice()
         routine.do(
             "if {1} >= {2} and not {3}((start := {0}.data_ptr()) + {1} - 64).value: "
             "{4}(start + -start % {5}, {1} - -start % {5}, {6})",
             *(tensor, spec.nbytes, _system.HUGE_PAGES_FROM, routine.constant("int64_at", INT64_AT)),
-            *(routine.constant("madvise", _system.madvise()), mmap.PAGESIZE, mmap.MADV_HUGEPAGE),
+            *(routine.constant("advise", advise), mmap.PAGESIZE, advice),
         )
     return tensor
 

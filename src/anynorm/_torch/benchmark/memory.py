@@ -2,10 +2,8 @@
 
 import mmap
 import platform
-import re
 import time
 from collections.abc import Collection
-from pathlib import Path
 
 import torch
 
@@ -39,13 +37,12 @@ class Peak:
         for device in self._devices:
             torch.get_device_module(device).reset_peak_memory_stats(device)
         if not self._devices:
-            Path("/proc/self/clear_refs").write_text("5")
+            _system.reset_peak_resident_bytes()
 
     def _highest(self) -> int:
         if self._devices:
             return sum(torch.get_device_module(d).max_memory_allocated(d) for d in self._devices)
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0])
+        return _system.peak_resident_bytes()
 
 
 def page_faults() -> int:
