@@ -119,4 +119,5 @@ def test_the_public_names_are_those_of_the_interface():
         "empty_cache",
         "normalize",
         "testing",
+        "zscore",
     }

@@ -194,7 +194,7 @@ def test_statistics_saved_under_a_mask_are_refused_without_it():
     x = noise((2, 3, 5))
     stats = moments(instance_norm, x, mask=x > -1)
 
-    with pytest.raises(ValueError, match="the forward's mask must be given"):
+    with pytest.raises(ValueError, match="the forward's mask or segments must be given"):
         backward(instance_norm, x, x, saved=stats)
 
 

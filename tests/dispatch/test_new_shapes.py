@@ -3,7 +3,6 @@
 import itertools
 import operator
 import random
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -189,7 +188,7 @@ def test_what_is_computed_from_symbolic_sizes_holds_wherever_the_guard_passes():
         with routine.trace.active():
             sizes = [routine.trace.symbol(f"values[{i}]", n) for i, n in enumerate(example)]
             result = compute(sizes, seed)
-        function = routine.function(result, False, nullcontext, guarded=True)
+        function = routine.function(result)
         assert function(example, {}) == substitute(result, routine.trace.examples)
         for others in itertools.product(range(1, 7), (2, 3, 6), (2, 5)):
             found = function(others, {})

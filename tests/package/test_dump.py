@@ -4,7 +4,6 @@ import gc
 import linecache
 import re
 import traceback
-from contextlib import nullcontext
 from inspect import unwrap
 
 import numpy as np
@@ -36,7 +35,7 @@ def routine_of(*constants, names=()):
     values = routine.unpack(max(len(names), 1), "values")
     routine.name(dict(zip(names or ["divisor"], values, strict=True)))
     result = routine.evaluate("int(1 / {})", values[0]), *values[1:], *constants
-    return routine.function(result, False, nullcontext, guarded=True, label="divide")
+    return routine.function(result, "divide")
 
 
 def text_of(function):

@@ -30,8 +30,8 @@ def run(*command, status=0):
 @pytest.mark.parametrize(
     "arguments",
     [
-        "sm_90",
-        "gfx942 --one-per-tile",
+        "sm_90 --one-per-tile",
+        pytest.param("sm_90", marks=pytest.mark.slow),
         pytest.param("sm_80", marks=pytest.mark.slow),
         pytest.param("gfx942", marks=pytest.mark.slow),
         pytest.param("sm_90 --counted", marks=pytest.mark.slow),

@@ -173,11 +173,8 @@ def test_the_operators_across_ranks_pass_opcheck():
 def fuse_and_evaluate():
     x = images(5, 4, 3, 5)
     model = nn.Sequential(nn.SyncBatchNorm(4), nn.SiLU())
-    fused = (
-        anynorm._torch.convert.modules.fusing.sequence
-    )  # The forward that MONAI's and torchvision's blocks get.
 
-    y = fused(anynorm.convert(model), x.split((3, 2))[dist.get_rank()])
+    y = anynorm.convert(model)(x.split((3, 2))[dist.get_rank()])
 
     exact = nn.Sequential(nn.BatchNorm2d(4), nn.SiLU()).double()
     assert_close(y, exact(x.double()).split((3, 2))[dist.get_rank()])
