@@ -190,7 +190,7 @@ def _free_settings(
     has_number = isinstance(blueprint.eps, str) and isinstance(
         subject.settings[blueprint.eps], _NUMBERS
     )
-    if has_number and agrees_with(str(blueprint.eps), 1e-12, _FURTHER_TRIALS[-1]):
+    if has_number and agrees_with(str(blueprint.eps), 1e-12, _WITH_OWN_EPS):
         yield str(blueprint.eps), _NUMBERS
     has_momentum = blueprint.form.needs == "momentum"
     if has_momentum and all(agrees_with("momentum", each, _Trial()) for each in (None, 0.0, 0.7)):
@@ -235,10 +235,11 @@ _TRIALS = (
     _Trial(training=False, contiguous=False),
     _Trial(has_gate=False),
 )
+_WITH_OWN_EPS = _Trial(training=False, has_own_eps=True, records_gradient=False, tolerance=1e-3)
 # These run at the first rank that the class accepts. Their extreme values magnify its own rounding.
 _FURTHER_TRIALS = (
     _Trial(contiguous=False, gain=100.0, tolerance=1e-3),
-    _Trial(training=False, has_own_eps=True, records_gradient=False, tolerance=1e-3),
+    _WITH_OWN_EPS,
     _Trial(has_own_eps=True, has_zeros=True, records_gradient=False, tolerance=1e-3),
 )
 
