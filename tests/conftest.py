@@ -1,5 +1,6 @@
 """One suite for every back end: a test that takes `backend` runs on each of them."""
 
+import gc
 import importlib
 import os
 import random
@@ -69,6 +70,12 @@ def pytest_collection_modifyitems(config, items):
     seed = config.getoption("shuffle")
     if seed is not None:
         random.Random(seed).shuffle(items)
+
+
+def pytest_collection_finish(session):
+    # The libraries and the tests live to the end, and each full collection would walk them all.
+    gc.collect()
+    gc.freeze()
 
 
 def _without_unmarked_interpreter_tests(items):

@@ -227,6 +227,7 @@ def test_the_other_peers_do_the_same_work(peer, tmp_path):
             assert row["contenders"][name].get("error", 1) < 1e-5, row
 
 
+@pytest.mark.slow
 def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(HIDE_THE_PEERS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -247,6 +248,7 @@ def test_it_runs_with_numpy_alone(tmp_path, monkeypatch, capsys):
     assert row["case"] in printed and capsys.readouterr().out == printed
 
 
+@pytest.mark.slow
 def test_the_scaling_checks_can_be_skipped(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(HIDE_THE_PEERS)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -167,6 +167,7 @@ def test_a_sets_own_tile_size_changes_no_bit(use, instruction_set):
 
 @pytest.mark.parametrize(("sweep", "dtype", "fusion"), [*FUSED[:2], ("layer", "float16", "mask")])
 @every_set
+@pytest.mark.slow
 def test_summing_the_next_tile_early_changes_no_bit_and_stays_inside_the_arrays(
     use,
     guard,  # noqa: F811

@@ -48,6 +48,7 @@ def test_a_module_has_the_stock_ones_float64_results(backend, module_db, name, t
 
 
 @modes
+@pytest.mark.slow
 def test_a_module_passes_gradcheck_and_gradgradcheck(backend, module_db, name, training):
     for ours, _, x in cases(module_db, name, backend, torch.float64, training):
         parameters = dict(ours.named_parameters())

@@ -76,6 +76,7 @@ def test_the_samples_give_pytorchs_output_and_running_statistics_in_float64(back
 @on_kernels
 @functions
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's own use of it.
+@pytest.mark.slow
 def test_the_samples_pass_gradcheck_and_gradgradcheck(backend, op_db, fn):
     for given in map(backend.place, samples(op_db, fn, "float64")):
         names = [name for name in ("input", "weight", "bias") if given.get(name) is not None]

@@ -66,6 +66,7 @@ def under_load(program, modules, **options):
 
 @linux
 @pytest.mark.parametrize("modules", ["anynorm", "torch anynorm", "anynorm torch"])
+@pytest.mark.slow
 def test_threads_fork_spawn_ctrl_c_and_exit_change_no_bit_and_never_hang(modules):
     outcomes = dict(map(str.split, under_load("life", modules).splitlines()))
 

@@ -17,13 +17,15 @@ __all__ = ["empty_registry", "fresh_dynamo", "masked_is_unused", "seeded"]
 
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(0)
+    # Seeding devices that are not there takes longer than most tests do.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     """Dynamo remembers a function's graphs and sizes, and gives up on it after eight graphs."""
-    if "torch._dynamo" in sys.modules:  # Importing it takes seconds.
+    frames = sys.modules.get("torch._dynamo.convert_frame")  # Importing it takes seconds.
+    if frames and (frames.FRAME_COUNTER or frames.input_codes.seen):
         torch.compiler.reset()
 
 

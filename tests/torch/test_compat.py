@@ -23,6 +23,7 @@ REQUIRED, OPTIONAL = (
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_without_private_names_results_are_right_and_at_most_one_warning_comes():
     one = "torch._C._dynamo.guards:TensorGuards"
     cases = [OPTIONAL, [one], REQUIRED + OPTIONAL]

@@ -76,6 +76,7 @@ def normalize(samples):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_dataloader_workers_give_the_same_bits(start):
     # Large enough that the parent has used its threads before the fork.
     samples = list(images(2, 512, 1024))
@@ -140,6 +141,7 @@ assert graphs["unique_graphs"] == 1
     ],
     ids=["anynorm first", "torch first", "entry point alone"],
 )
+@pytest.mark.slow
 def test_the_first_call_may_be_a_compiled_one_and_needs_no_compiler(imports, call, compiler):
     script = FIRST_CALL.format(imports=imports, call=call, backend=compiler)
     nowhere = {"PATH": "", "CXX": "none", "CC": "none"}

@@ -58,6 +58,7 @@ def test_kernels_compile_with_128_bit_accesses_and_no_spills(arguments):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_kernels_of_segments_compile_likewise(arguments):
     kernels = compiled(*arguments.split())
 
@@ -97,6 +98,7 @@ def assert_wide_and_unspilled(kernels):
             assert set(widths) == {64 if is_narrow else 128}, (name, kernel)
 
 
+@pytest.mark.slow
 def test_the_compiler_sums_a_sample_in_one_order_whatever_the_batch():
     workloads = ["modulation", "instance 1x64x128x128 channels_last"]
     orders = {}

@@ -260,6 +260,7 @@ def test_a_float64_mean_and_variance_of_any_size_are_applied_in_float32(backend,
     ("sweep", "lane", "run"),
     [("layer", 200, 5), ("group", 32, 5), ("group", 96, 3), ("layer-transposed", 8, 40)],
 )
+@pytest.mark.slow
 def test_a_statistic_may_be_held_as_several_tiles(backend, sweep, lane, run):
     fn, given = sweep_case(sweep, lane, run, mean=1e4)
 
@@ -295,6 +296,7 @@ def test_a_broadcast_gradient_is_summed_in_the_kernel(
 
 
 @pytest.mark.parametrize("sweep", ["layer", "group", "group-last", "channels-first"])
+@pytest.mark.slow
 def test_a_sample_keeps_its_bits_in_a_batch_that_is_split(backend, small_tiles, sweep):
     fn, given = long_case(sweep, length=300)
     x, dy = given["input"], given["input"] ** 2

@@ -20,6 +20,7 @@ def costs(*arguments, status=0):
     return run(sys.executable, "-m", "benchmarks.gpu.cost", *arguments, status=status)
 
 
+@pytest.mark.slow
 def test_a_few_cases_keep_the_bounds_on_their_cost():
     output = costs(
         "layer 16384x5120 bfloat16 both",
@@ -34,6 +35,7 @@ def test_a_few_cases_keep_the_bounds_on_their_cost():
     assert all(float(each) > 0 for each in re.findall(r"for each value: ([\d.]+)", output))
 
 
+@pytest.mark.slow
 def test_a_broken_bound_is_named_and_fails_the_count():
     output = costs("layer 4194304x4 float32", "--target", "sm_89", status=1)
 

@@ -442,6 +442,7 @@ def test_every_norm_add_and_relu_of_a_resnet_is_fused(library, training):
     assert not {"batch_norm", "relu"} & set(graph.operations)
 
 
+@pytest.mark.slow
 def test_every_norm_add_and_relu6_of_a_mobilenet_is_fused(library):
     torch.manual_seed(0)
     transformers = library("transformers")

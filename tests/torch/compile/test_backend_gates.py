@@ -142,6 +142,7 @@ def test_a_gate_that_is_overwritten_before_backward_is_left_alone():
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "anynorm"])
 @pytest.mark.parametrize("scale", ["row", 0.02, torch.tensor(0.02)], ids=str)
+@pytest.mark.slow
 def test_an_8_bit_output_compiles_with_all_its_results(compiler, scale):
     def norm(x, skip):
         options = {"return_sum": True, "return_stats": True, "out_scale": scale}

@@ -32,6 +32,7 @@ def compiled(function, compiler="aot_eager", **options):
 
 
 @every_case
+@pytest.mark.slow
 def test_every_keyword_compiles_with_dynamic_shapes(name):
     check_through(lambda fn: compiled(fn, dynamic=True), name)
 
@@ -48,6 +49,7 @@ def test_mixed_dtypes_compile():
 
 # Between them, these have every operand, result and source of statistics.
 @pytest.mark.parametrize("name", ["batch-eval", "group-given", "rms", "masked"])
+@pytest.mark.slow
 def test_the_operators_pass_opcheck(name):
     opcheck(*differentiable(name))
 
@@ -245,6 +247,7 @@ def test_compiled_autograd_captures_a_frozen_norm_that_has_kept_no_input():
 
 
 @pytest.mark.parametrize("groups", [np.int64, np.int32, torch.tensor])
+@pytest.mark.slow
 def test_a_number_of_groups_that_dynamo_takes_for_a_tensor_is_read_on_every_call(groups):
     run = torch.compile(lambda x, count: anynorm.group_norm(x, count), backend="aot_eager")
     for count in (2, 3):

@@ -344,6 +344,7 @@ def test_converting_to_sync_batch_norm_drops_no_activation(build, library):
 
 
 @pytest.mark.parametrize("case", [CASES[i] for i in (1, 5, 13, 21, -4)], ids=lambda case: case[0])
+@pytest.mark.slow
 def test_an_adapter_compiles_whole(build, case):
     path, args, kwargs, shape, _ = case
     torch.compiler.reset()
@@ -353,6 +354,7 @@ def test_an_adapter_compiles_whole(build, case):
     assert_like_float64(compiled, stock, noise(*shape), steps=2)
 
 
+@pytest.mark.slow
 def test_a_converted_model_loads_in_a_fresh_process(build, tmp_path):
     parts = build(BATCH_NORM_ACT, 8), nn.GroupNorm(2, 8), build("timm.layers.RmsNorm", 7)
     model, x = anynorm.convert(nn.Sequential(*parts)).eval(), noise(*IMAGE)

@@ -167,6 +167,7 @@ def flatten_before_and_after_converting():
             assert_close(y.detach(), stock.double()(X.double()).detach(), scale=4)
 
 
+@pytest.mark.slow
 def test_a_model_with_flattened_shards_converts_verifies_and_reverts():
     on_ranks(2, flatten_before_and_after_converting)
 
