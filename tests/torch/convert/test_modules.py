@@ -38,6 +38,8 @@ NAMES = sorted({case[0] for case in CASES})
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(("name", "args", "kwargs", "shape"), CASES)
 def test_a_module_behaves_as_pytorchs_does_in_float64(name, args, kwargs, shape, training):
+    if "bias" in kwargs and "bias" not in inspect.signature(getattr(nn, name)).parameters:
+        pytest.skip("this version of PyTorch has no such argument")
     stock = shaken(getattr(nn, name)(*args, **kwargs)).train(training)
     ours = getattr(anynorm.nn, name)(*args, **kwargs).train(training)
     ours.load_state_dict(stock.state_dict())
