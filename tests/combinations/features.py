@@ -144,6 +144,24 @@ class Coefficients(_OfTheFunctions):
             block.norm.has_gain = True
 
 
+class _OfConvert(Feature):
+    group = "converted formula"
+
+    @staticmethod
+    def suits(route):
+        return route.converts
+
+
+class GraphNorm(_OfConvert):
+    """A converted module that has both segments and coefficients."""
+
+    block = Design("graph", "silu")
+
+
+class ResponseNorm(_OfConvert):
+    block = Design("response", residual=True)
+
+
 # Checkpointing
 
 

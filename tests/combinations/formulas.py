@@ -1,15 +1,22 @@
-"""Masked batch, instance and group norm in plain operators, as the oracle for masked models."""
+"""The norms that take a mask, in plain operators, as the oracle for masked models."""
 
 import torch
 from torch import nn
 
 
 def takes_a_mask(norm):
-    return isinstance(norm, nn.GroupNorm) or hasattr(norm, "running_mean")
+    return isinstance(norm, nn.GroupNorm) or hasattr(norm, "running_mean") or _is_response(norm)
+
+
+def _is_response(norm):
+    return type(norm).__name__ == "GlobalResponseNorm"
 
 
 def masked_norm(norm, x, mask):
     """What the stock module `norm` would give if only the positions in `mask` existed."""
+    if _is_response(norm):  # It takes its channels last.
+        counts = mask.unsqueeze(-1)
+        return torch.where(counts, type(norm).forward(norm, torch.where(counts, x, 0)), 0)
     counts = mask.unsqueeze(1).expand(x.shape)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if isinstance(norm, nn.GroupNorm):

@@ -56,6 +56,19 @@ class WrittenLayerNorm(nn.Module):
         return (normalized * self.weight).to(x.dtype)
 
 
+class OverNodes(nn.Module):
+    """One of PyTorch Geometric's norms, for which each sample is a graph of its tokens."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.norm = getattr(_library("torch_geometric.nn"), name)(CHANNELS, eps=EPS)
+
+    def forward(self, x):
+        nodes = x.flatten(0, -2)
+        batch = torch.arange(len(nodes)) // (len(nodes) // len(x))
+        return self.norm(nodes, batch, len(x)).view(x.shape).clone()
+
+
 def _registered(cls):
     anynorm.nn.register(cls)
     return cls
@@ -78,6 +91,9 @@ TOKEN_NORMS = {
     "written rms": lambda: _registered(WrittenRMSNorm)(CHANNELS),
     "written layer": lambda: _registered(WrittenLayerNorm)(CHANNELS),
     "diffusers rms": lambda: _library("diffusers.models.normalization").RMSNorm(CHANNELS, EPS),
+    "graph": lambda: OverNodes("GraphNorm"),
+    "graph layer": lambda: OverNodes("LayerNorm"),
+    "response": lambda: _library("timm.layers.grn").GlobalResponseNorm(CHANNELS, EPS),
 }
 # Each of these is given the class of its activation.
 NORMS_WITH_ACTIVATION = {

@@ -1,7 +1,6 @@
 """A problem bound to a back end."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from math import prod
 
 from .._arrays.protocol import Variables
@@ -68,7 +67,7 @@ class Call:
             arrays["checksum"] = self._checksum(arrays)
         if problem.has_out:
             self.routine.call(self.framework.mark_written, arrays["y"])
-        if (problem.given or problem.frozen) and (keep_stats or problem.request.return_stats):
+        if self._copies_constants(keep_stats):
             arrays |= self._keep_constants(arrays)
         self.routine.mark_end_of_writes()
         return arrays
@@ -119,16 +118,14 @@ class Call:
     def _normalize(
         self, arrays: Variables, keep_stats: bool, update: Update | None, checksum: bool
     ) -> Variables:
-        as_raw = self.problem.statistics if keep_stats and self._may_keep_raw() else ()
-        if self._kernel_copies_constants(keep_stats):
-            job = self.problem.forward_with_copies()
-        else:
-            job = self.problem.forward(keep_stats=keep_stats)
-        if keep_stats or not self._may_overwrite_dead():
-            return self.executor.run(job, arrays, as_raw, update, checksum)
-        # The operand may be a view, which the result must not be.
-        found = {"y": self.routine.evaluate("{}.detach()", arrays[str(self.problem.request.dead)])}
-        job = replace(job, fresh={name: spec for name, spec in job.fresh.items() if name != "y"})
+        problem, found = self.problem, {}
+        as_raw = problem.statistics if keep_stats and self._may_keep_raw() else ()
+        if not keep_stats and self._may_overwrite_dead():
+            # The operand may be a view, which the result must not be.
+            found["y"] = self.routine.evaluate("{}.detach()", arrays[str(problem.request.dead)])
+        job = problem.forward(keep_stats=keep_stats, has_y="y" in found)
+        if self._copies_constants(keep_stats) and self._kernel_makes_copies():
+            job = problem.with_copied_statistics(job)
         return found | self.executor.run(job, arrays | found, as_raw, update, checksum)
 
     def _may_overwrite_dead(self) -> bool:
@@ -169,13 +166,14 @@ class Call:
             and prod(problem.norm.stats_shape) <= _MOST_RAW_STATISTICS
         )
 
-    def _kernel_copies_constants(self, keep_stats: bool) -> bool:
-        """On a device, each copy would otherwise cost a launch."""
+    def _copies_constants(self, keep_stats: bool) -> bool:
+        """Whether statistics that the caller owns are needed after the call."""
         problem = self.problem
-        is_copied = keep_stats or problem.request.return_stats
-        needs_copies = is_copied and (problem.given or problem.frozen)
-        is_on_device = needs_copies and isinstance(self.executor.backend, DeviceBackend)
-        return is_on_device and problem.specs["x"].size > 0
+        return (problem.given or problem.frozen) and (keep_stats or problem.request.return_stats)
+
+    def _kernel_makes_copies(self) -> bool:
+        """On a device, each copy would otherwise cost a launch."""
+        return isinstance(self.executor.backend, DeviceBackend) and self.problem.specs["x"].size > 0
 
     def _keep_constants(self, arrays: Variables) -> Variables:
         """`_copy_constants`, unless the kernel has made them, or a copy of the bytes will do."""

@@ -112,10 +112,14 @@ class Problem:
         """Whether the operand `name` is given, and has the input's shape."""
         return name in self.specs and self.specs[name].shape == self.norm.input_shape
 
-    def forward(self, *, keep_stats: bool = False) -> Job:
-        """If the input is partial, this job reads the statistics of the whole."""
+    def forward(self, *, keep_stats: bool = False, has_y: bool = False) -> Job:
+        """If the input is partial, this job reads the statistics of the whole.
+
+        With `has_y`, the caller brings an array like `self.y` for the output.
+        """
         views = {name: view for name, view in self.views.items() if name not in RUNNING}
-        fresh = {} if self.has_out else {"y": self.y}
+        views |= self._views({"y": self.y} if has_y else {})
+        fresh = {} if self.has_out or has_y else {"y": self.y}
         if self.request.return_sum:
             fresh["sum"] = self.y.like(self.sum_dtype)
         if self.scales_rows:
@@ -132,9 +136,9 @@ class Problem:
         views |= self._views(fresh)
         return self._job("forward", views, tuple({"y": self.y} | fresh), fresh)
 
-    def forward_with_copies(self) -> Job:
-        """`forward` from constant statistics, which also writes `COPIED_STATISTICS`."""
-        job, copies = self.forward(), self.statistics_specs(COPIED_STATISTICS)
+    def with_copied_statistics(self, job: Job) -> Job:
+        """A forward `job` from constant statistics, which then also writes `COPIED_STATISTICS`."""
+        copies = self.statistics_specs(COPIED_STATISTICS)
         views, outputs = job.views | self._views(copies), (*job.outputs, *copies)
         return replace(job, views=views, outputs=outputs, fresh=job.fresh | copies)
 

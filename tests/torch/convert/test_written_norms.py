@@ -1,6 +1,7 @@
 """`register` measures the norms that people write out, and `report` recognizes them."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -288,6 +289,10 @@ HIDDEN = {
     "a branch by seconds": (unless(lambda x: x.shape[1] / 16000 > 30), "sizes"),
     "a branch by a difference": (unless(lambda x: x.shape[1] - 512 > 0), "sizes"),
     "a branch by a quotient": (unless(lambda x: x.shape[1] // 512), "sizes"),
+    "a branch by a negated size": (unless(lambda x: -x.shape[1] < -999), "sizes"),
+    "a branch by int": (lambda self, x: x if int(x.shape[1]) > 999 else layer(self, x), "sizes"),
+    "a branch by a root": (unless(lambda x: math.sqrt(x.shape[1]) > 99), "sizes"),
+    "a branch by a shape's product": (unless(lambda x: x.shape[:2].numel() // 999), "sizes"),
     "a second eps": (
         lambda self, x: (
             (x - x.mean(-1, keepdim=True))

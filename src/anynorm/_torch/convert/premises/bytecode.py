@@ -1,6 +1,7 @@
 """The dotted names, such as `self.config.eps` or `F.layer_norm`, that a function's code reads."""
 
 import dis
+import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 _PREFIXES = ("EXTENDED_ARG", "TO_BOOL")  # These only prepare the next instruction.
 _JUMPS_IF_FALSE = ("POP_JUMP_IF_FALSE", "POP_JUMP_FORWARD_IF_FALSE")
+_ROUNDING_OPERATORS = ("//", "%", ">>", "&")  # Each gives 0, which is false, for some numbers.
 
 
 class Read(NamedTuple):
@@ -62,6 +64,19 @@ def _live_instructions(code: CodeType, switched_off: frozenset[str]) -> list[dis
             if not any(each.argval in span and each.offset not in span for each in jumps):
                 dead.update(range(jump.offset + 1, jump.argval))
     return [each for each in instructions if each.offset not in dead]
+
+
+def compares_numbers(code: CodeType) -> bool:
+    """Whether `code`, or a function that it defines, may choose by the value of a number."""
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        is_with_text = before.opname == "LOAD_CONST" and isinstance(before.argval, str)
+        if instruction.opname in ("COMPARE_OP", "CONTAINS_OP") and not is_with_text:
+            return True
+        if instruction.opname == "BINARY_OP" and instruction.argrepr in _ROUNDING_OPERATORS:
+            return True
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("min", "max"):
+            return True
+    return any(compares_numbers(each) for each in code.co_consts if isinstance(each, CodeType))
 
 
 def constants(code: CodeType | tuple[Any, ...]) -> Iterator[Any]:

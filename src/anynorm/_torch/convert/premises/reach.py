@@ -59,6 +59,7 @@ class Reach:
         self.settings: dict[Path, Setting] = {}
         self.patches: list[Binding] = []
         self.words: set[str] = set()  # The attributes and strings in the code outside PyTorch.
+        self.functions: list[FunctionType] = []  # Those outside PyTorch.
         self._literals: list[Any] = []
         self._cls, self._module, self._ignoring = cls, module, ignoring
         # The code behind these cannot run while they are false, which is itself a premise.
@@ -130,6 +131,7 @@ class Reach:
         if not is_pytorchs:
             strings = (each for each in constants(code) if isinstance(each, str))
             self.words.update(each for each in strings if each.isidentifier())
+            self.functions.append(function)
             self._literals += constants(code)
             self._read_defaults(function)
         for read in reads(code, self._switched_off if path == () else frozenset()):

@@ -8,11 +8,14 @@ of a small example. So a forward may apply only the functions that are listed he
 import operator
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from ..premises.bytecode import Read, compares_numbers, reads
 
 # Functions are named without their outer underscores.
 _TREATS_ALL_INPUTS_ALIKE = {
@@ -48,16 +51,48 @@ _GIVES_SIZES = {"shape", "size", "numel", "nelement"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _PRODUCTS = ("mul", "truediv", "pow")
 _ARITHMETIC = (*_PRODUCTS, "add", "sub", "floordiv", "mod")
+# These make a plain number of a watched one.
+_PLAIN_BUILTINS = {"int", "float", "round", "abs", "divmod", "range"}
+_PLAIN_PACKAGES = {"math", "numpy"}
 _ON_SIZES = "its forward may branch on its input's sizes"
 
 
-def hidden_branch(module: nn.Module, inputs: list[Tensor], fixed: Collection[int]) -> str | None:
-    """Why trials cannot speak for all inputs, or None. The module has settled the sizes `fixed`."""
+def hidden_branch(
+    module: nn.Module, inputs: list[Tensor], fixed: Collection[int], code: list[FunctionType]
+) -> str | None:
+    """Why trials cannot speak for all inputs, or None.
+
+    The module has settled the sizes `fixed`, and its forward reaches the functions in `code`.
+    """
     shapes = {inputs[0].shape, *(each.shape for each in module.parameters())}
     watcher = _BranchWatcher(inputs[0].numel(), shapes, fixed)
     with suppress(Exception), watcher:  # The class may refuse one of the two modes.
         module.forward(*inputs)
+    if watcher.has_given_a_size and _may_compare_unwatched(code):
+        return watcher.branch or watcher.function or _ON_SIZES
     return watcher.branch or watcher.function
+
+
+def _may_compare_unwatched(code: list[FunctionType]) -> bool:
+    """After `int(size)` or `math.sqrt(size)`, nothing tells which comparison a size takes part in."""
+    loses_watch = any(
+        _gives_plain_number(read, function)
+        for function in code
+        for read in reads(function.__code__)
+    )
+    return loses_watch and any(compares_numbers(function.__code__) for function in code)
+
+
+def _gives_plain_number(read: Read, function: FunctionType) -> bool:
+    if not read.is_global:
+        # The `numel` of a tensor is watched, but not that of a shape.
+        is_of_a_shape = not read.variable or "shape" in read.attributes
+        return "numel" in read.attributes and is_of_a_shape
+    if read.variable not in function.__globals__:
+        return read.variable in _PLAIN_BUILTINS
+    value = function.__globals__[read.variable]
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(home).partition(".")[0] in _PLAIN_PACKAGES
 
 
 class _BranchWatcher(TorchFunctionMode):
@@ -65,6 +100,7 @@ class _BranchWatcher(TorchFunctionMode):
         super().__init__()
         self.branch: str | None = None
         self.function: str | None = None
+        self.has_given_a_size = False  # One that differs between inputs.
         self._count, self._shapes, self._fixed = count, shapes, fixed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,7 +141,10 @@ class _BranchWatcher(TorchFunctionMode):
         return tensor.numel() < self._count and tensor.shape not in self._shapes
 
     def _watched(self, size: int) -> Any:
-        return size if size in self._fixed else _watch(size, self, is_product=True)
+        if size in self._fixed:
+            return size
+        self.has_given_a_size = True
+        return _watch(size, self, is_product=True)
 
 
 def _has_tensors(result: Any) -> bool:
@@ -130,6 +169,9 @@ class _Watched:
 
     def __bool__(self) -> bool:
         return self != 0
+
+    def __neg__(self) -> Any:
+        return self * -1  # type: ignore[operator]
 
 
 class _Size(_Watched, int):

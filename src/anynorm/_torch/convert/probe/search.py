@@ -120,7 +120,7 @@ def _probe(subject: Subject, reach: Reach, may_survey: bool) -> Blueprint | str:
             with isolated():
                 measured = surveyed(subject, reach.numbers()) if may_survey else ()
                 candidates = itertools.chain(_candidates(subject), measured)
-                _FOUND[key] = _search(candidates, subject, reach.words)
+                _FOUND[key] = _search(candidates, subject, reach)
         except DrawsRandomNumbers:
             _FOUND[key] = "it draws random numbers"
     return _FOUND[key]
@@ -138,12 +138,12 @@ def _close(a: Tensor | None, b: Tensor | None, tolerance: float) -> bool:
     return a.shape == b.shape and bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def _search(candidates: Iterable[Blueprint], subject: Subject, words: set[str]) -> Blueprint | str:
-    """Try each candidate in turn. `words` are the names and strings in the class's code."""
+def _search(candidates: Iterable[Blueprint], subject: Subject, reach: Reach) -> Blueprint | str:
+    """Try each candidate in turn."""
     for blueprint in candidates:
         if not (ranks := _matching_ranks(blueprint, subject)):
             continue
-        if reason := _hidden_branch(blueprint, subject, ranks):
+        if reason := _hidden_branch(blueprint, subject, ranks, reach):
             return reason
         watcher = Watcher()
         if not (dtypes := accepted_dtypes(blueprint, subject, ranks[0], watcher)):
@@ -155,19 +155,20 @@ def _search(candidates: Iterable[Blueprint], subject: Subject, words: set[str]) 
             ranks=None if ranks == (*_USUAL_RANKS, *_OTHER_RANKS) else ranks,
             dtypes=dtypes,
             follows_autocast=y.dtype == torch.float64,
-            is_for_cpu=_asks_for_the_device(watcher.used, words),
+            is_for_cpu=_asks_for_the_device(watcher.used, reach.words),
             free_settings=tuple(_free_settings(blueprint, subject, ranks[0])),
         )
     return _NO_FORMULA
 
 
-def _hidden_branch(blueprint: Blueprint, subject: Subject, ranks: tuple[int, ...]) -> str | None:
+def _hidden_branch(
+    blueprint: Blueprint, subject: Subject, ranks: tuple[int, ...], reach: Reach
+) -> str | None:
     for rank, training in itertools.product(ranks, (True, False)):
         x = example_input(subject, blueprint.form, rank)
         inputs = [x, x.clone()] if blueprint.gate else [x]
-        if reason := hidden_branch(
-            stand_in(subject).train(training), inputs, settled_sizes(subject)
-        ):
+        module = stand_in(subject).train(training)
+        if reason := hidden_branch(module, inputs, settled_sizes(subject), reach.functions):
             return reason
     return None
 
