@@ -33,7 +33,7 @@ from anynorm._torch.benchmark import timing
 
 from . import memory
 from .cases import CASES, SLOWEST
-from .contenders import CONTENDERS, Process, peak_megabytes, set_up, take_turn
+from .contenders import CONTENDERS, Process, is_warm, peak_megabytes, set_up, take_turn
 
 
 def validate(case, outputs):
@@ -182,8 +182,7 @@ def main():
     if arguments.freezing:
         os.environ["TORCHINDUCTOR_FREEZING"] = "1"
 
-    is_warm = "MALLOC_MMAP_MAX_" in os.environ or WARM_ALLOCATOR.items() <= os.environ.items()
-    allocator = "warm" if is_warm else "default"
+    allocator = "warm" if is_warm() else "default"
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {allocator} allocator.")
     print("Speed-ups are medians, with their 95% confidence intervals.\n")
     header, body = titles(contenders), rows(cases, contenders, arguments)

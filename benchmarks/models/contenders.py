@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 
 import anynorm
+from anynorm._bench.process import WARM_ALLOCATOR
 from anynorm._torch.benchmark.memory import Peak
 from anynorm._torch.benchmark.steps import tensors_in
 from anynorm._torch.benchmark.timing import time_steps
@@ -98,8 +99,16 @@ def set_up(case, contender):
     return torch.cat([y.detach().flatten() for y in outputs]).numpy()
 
 
+def is_warm():
+    return "MALLOC_MMAP_MAX_" in os.environ or WARM_ALLOCATOR.items() <= os.environ.items()
+
+
 def take_turn():
     """The seconds that a step takes. Of several, the first has cold caches: hence the median."""
+    if not is_warm():
+        # While the process was paused, a virtual machine may have handed its free huge pages back
+        # to the host. The next step pays for them, which no step of a running program does.
+        _step()
     return statistics.median_low(time_steps(_step))
 
 
