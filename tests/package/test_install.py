@@ -135,6 +135,14 @@ def test_a_git_url_works_with_the_oldest_dependencies(tmp_path, repository):
     environment.check_export()
 
 
+def test_the_wheel_works_with_the_flax_extra_and_with_dask(tmp_path, wheel):
+    environment = Environment(tmp_path, PYTHONS[0])
+    environment.install(f"{wheel}[flax]", "dask[array]", "xarray")
+    for page in ("jax.md", "zscore.md"):
+        program = "\n".join(blocks(ROOT / "docs" / page, "python"))
+        environment.run("python", "-W", "error::RuntimeWarning", "-c", program)
+
+
 @pytest.mark.parametrize("python", PYTHONS)
 def test_a_git_url_works_with_pytorch(tmp_path, repository, python):
     environment = Environment(tmp_path, python)

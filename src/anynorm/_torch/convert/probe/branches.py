@@ -74,7 +74,7 @@ def hidden_branch(
 
 
 def _may_compare_unwatched(code: list[FunctionType]) -> bool:
-    """After `int(size)` or `math.sqrt(size)`, nothing tells which comparison a size takes part in."""
+    """After `int(size)` or `math.sqrt(size)`, nothing tells which comparisons a size reaches."""
     loses_watch = any(
         _gives_plain_number(read, function)
         for function in code
