@@ -109,9 +109,10 @@ def _with_usual_segments(plan: Plan) -> Plan:
         else:
             plan = replace(plan, outer=(*plan.outer[:-1], plan.lane), lane=plan.outer[-1])
             cut, key = cut._replace(loop=OUTER_LOOPS - 1), key._replace(sweep="rows")
+    key = key._replace(segments=cut)
     # What changes from call to call is the rows. A model fixes the shape of each.
     variable = ("run",) if key.reduces_segments else ()
-    return replace(plan, key=key._replace(segments=cut), variable_loops=variable, pools_batch=False)
+    return replace(plan, key=key, variable_loops=variable, pools_batch=False)
 
 
 def _number_statistics(plan: Plan) -> Plan:
