@@ -15,6 +15,7 @@ from tests.support import (
     evaluate,
     noise,
     on_kernels,
+    oracle,
     sweep_case,
     transposed,
 )
@@ -116,6 +117,17 @@ def test_the_sum_is_rounded_only_where_there_is_a_pre_add(backend):
 
     assert_same_bits(alone.sum, exact.astype(x.dtype))
     assert_same_bits(added.sum, (exact + x.astype(np.float64)).astype(x.dtype))
+
+
+@on_kernels
+def test_at_a_large_mean_the_bounds_hold_for_the_gated_input_as_it_is_computed(backend):
+    x, pre_gate = noise(TOKENS, mean=1000), noise((2, 5, 1), seed=5, mean=3)
+    found = evaluate(backend, layer_norm, x, TOKENS[-1:], pre_gate=pre_gate, return_sum=True)
+
+    exact = oracle.Truth("layer_norm", input=x, normalized_shape=TOKENS[-1:], pre_gate=pre_gate)
+    assert_close(found.sum, exact.sum)
+    computed = oracle.Truth("layer_norm", input=found.sum, normalized_shape=TOKENS[-1:])
+    assert_close(found.y, computed.y.value)
 
 
 def test_a_pre_gate_widens_the_result_and_a_gate_does_not():

@@ -107,7 +107,12 @@ def cases(draw, fused):
             case["mask"] = draw(arrays(draw(added), st.just("bool")))
     else:
         case["dy"] = draw(arrays(shape, dtypes))
-    return fn, case | {name: draw(arrays(size, dtypes)) for name, size in operands.items()}
+    case |= {name: draw(arrays(size, dtypes)) for name, size in operands.items()}
+    # The bounds are for the gated input as it is computed, and the oracle's is exact. A large mean
+    # magnifies the difference, so test_gates.py tests that case against the computed one.
+    if "pre_gate" in case and oracle.Truth(fn.__name__, **case).ratio.max() > 4:
+        del case["pre_gate"]
+    return fn, case
 
 
 # Tensors have no negative strides, so NumPy arrays cover more.
