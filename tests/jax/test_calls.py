@@ -83,6 +83,20 @@ def test_saved_stats_change_no_bit_of_an_explicit_backward():
     assert_same_bits(run(stats).input, expected.input)
 
 
+@pytest.mark.slow
+def test_scan_merges_tiles_once_their_count_is_an_array():
+    x, zeros = jnp.asarray(noise((3, 4, 40), mean=1e6)), jnp.zeros(4)
+
+    def add(total, tile):
+        return total + moments(standardize, tile, 1), None
+
+    first, _ = add(Stats(zeros, zeros, zeros), x[0])
+    stats, _ = jax.lax.scan(add, first, x[1:])
+
+    expected = oracle.Truth("standardize", input=np.asarray(x), axes=(0, 2)).y.value
+    assert_close(standardize(x, (0, 2), stats=stats), expected)
+
+
 @pytest.mark.parametrize(
     ("mean", "spread"), [(1e6, 1), pytest.param(0, 1e25, marks=pytest.mark.slow)]
 )

@@ -152,6 +152,30 @@ def test_what_has_no_values_changes_no_statistic():
     assert (ours.mean[0], ours.var[0]) == before
 
 
+def test_a_sample_with_no_values_gives_the_bias():
+    ours = pair("InstanceNorm")[0]
+    mask = np.arange(len(X)).reshape(-1, 1, 1, 1) > 0
+
+    y = nnx.jit(lambda norm: norm(X, mask=mask))(ours)
+
+    np.testing.assert_array_equal(y[0], np.broadcast_to(ours.bias[...], y[0].shape))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["LayerNorm", "BatchNorm"])
+def test_a_module_that_was_made_outside_a_mesh_takes_sharded_channels(name):
+    ours, unsharded = pair(name)[0], pair(name)[0]
+    y, state, grads = step(unsharded, X, lambda module, x: module(x))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), devices=jax.devices()[:2])):
+        x = jax.device_put(X, jax.P(None, None, None, "model"))
+        found_y, found_state, found_grads = step(ours, x, lambda module, x: module(x))
+
+    assert_close(found_y, y, scale=4)
+    jax.tree.map(assert_close, found_state, state)
+    jax.tree.map(lambda a, b: assert_close(a, b, gradient=True), found_grads, grads)
+
+
 def test_an_empty_batch_moves_no_running_average():
     ours, untouched = pair("BatchNorm")
 

@@ -321,3 +321,22 @@ def test_jit_reduces_across_the_devices_of_a_sharded_input_without_gathering_it(
     grads = anynorm.backward(anynorm.batch_norm, DY, X, None, None, WEIGHT, BIAS, True, **OPTIONS)
     for actual, wanted in zip(found, (grads.input, grads.weight, grads.bias), strict=True):
         assert_close(actual, wanted, gradient=True)
+
+
+@pytest.mark.slow
+def test_packed_rows_may_be_sharded_over_an_explicit_axis():
+    x, dy, segments = X.reshape(-1, 6), DY.reshape(-1, 6), np.array([0, 9, 9, 100, 140])
+
+    def norm(x, weight, bias):
+        return anynorm.instance_norm(x, weight=weight, bias=bias, segments=segments)
+
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        operands = jax.device_put(x, NamedSharding(mesh, P("batch"))), WEIGHT, BIAS
+        y, found = jax.jit(lambda *each: (norm(*each), gradients(norm, dy)(*each)))(*operands)
+
+    assert_close(y, norm(x, WEIGHT, BIAS), scale=4)
+    grads = anynorm.backward(
+        anynorm.instance_norm, dy, x, weight=WEIGHT, bias=BIAS, segments=segments
+    )
+    for actual, wanted in zip(found, (grads.input, grads.weight, grads.bias), strict=True):
+        assert_close(actual, wanted, gradient=True)

@@ -92,6 +92,14 @@ def remainder(exact: Array, rounded: Array) -> Array:
         return (converted(exact, "float64") - wide).astype(rounded.dtype)
 
 
+def with_sharding(array: Array, spec: Any) -> Array:
+    """Shard `array` so over its mesh's explicit axes, along which JAX moves nothing unasked."""
+    sharding = jax.typeof(array).sharding
+    if sharding.spec == spec:
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=spec))
+
+
 def varying_like(array: Array, *others: Array) -> Array:
     """Inside `shard_map`, mark `array` as differing between the devices wherever `others` do.
 

@@ -17,7 +17,7 @@ from .._plan.spec import Shape
 from .._stats import Stats
 from ..functional import standardize
 from . import formula
-from .arrays import remainder
+from .arrays import remainder, with_sharding
 from .calls import differentiable_moments
 from .stats import exact
 
@@ -128,8 +128,10 @@ class BatchNorm(nnx.BatchNorm):
         y, stats, has_values = call.normalize_with_stats(axes, mask)
         for average, new in ((self.mean, stats.mean), (self.var, stats.var)):
             new = new.astype(jnp.promote_types(call.dtype, jnp.float32))
-            moved = self.momentum * average[...] + (1 - self.momentum) * new
-            average[...] = jnp.where(has_values, moved, average[...])
+            old, spec = average[...], jax.typeof(average[...]).sharding.spec
+            moved = self.momentum * old + (1 - self.momentum) * with_sharding(new, spec)
+            is_moved = with_sharding(jnp.broadcast_to(has_values, old.shape), spec)
+            average[...] = jnp.where(is_moved, moved, old)
         return y
 
 
@@ -216,7 +218,8 @@ class _Call:
         rest = average(own_rest)
         var = average(own.var.astype(dtype) + jnp.square(own_rest - rest))
 
-        scale = jax.lax.rsqrt(var + self.module.epsilon)
+        # With no values to go by, each layer would multiply a padded sample by 1 / sqrt(epsilon).
+        scale = jnp.where(share > 0, jax.lax.rsqrt(var + self.module.epsilon), 0)
         second_half = {HALF: "apply", "_scale": scale}
         if self.center:
             second_half |= {"_center": rest, "pre_add": jnp.expand_dims(-pivot, axes)}

@@ -22,7 +22,7 @@ from .._plan.dtypes import QUANTIZED
 from .._plan.operands import IN_SUM
 from .._plan.problem import Problem
 from . import ffi, formula
-from .arrays import BITS, remainder, shape_as, statistic_shape
+from .arrays import BITS, remainder, shape_as, statistic_shape, with_sharding
 from .step import Result, Step, linear
 
 _primitive = Primitive("anynorm")
@@ -207,8 +207,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, step: Step) -> list[Ar
     kind = "backward" if step.kind == "tangent" else "tangent"
     found = dict(zip(wanted, bind(step.problem, kind, kept | given, results), strict=True))
     for name, aval in wanted.items():
-        if jax.typeof(found[name]).sharding.spec != aval.sharding.spec:
-            found[name] = jax.sharding.reshard(found[name], aval.sharding)
+        found[name] = with_sharding(found[name], aval.sharding.spec)
     return [found.get(name) for name in step.operands]
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from .._arrays.protocol import Array
 from .._plan.spec import Shape
+from .arrays import with_sharding
 
 
 class Reduction:
@@ -58,10 +59,14 @@ class Segments:
         return jnp.take(array, self._of_row, 0, mode="clip") if len(array) > 1 else array
 
     def sum(self, rows: Array) -> Array:
-        return jax.ops.segment_sum(rows, self._of_row, self.size, indices_are_sorted=True)
+        return jax.ops.segment_sum(
+            _gathered(rows), self._of_row, self.size, indices_are_sorted=True
+        )
 
     def max(self, rows: Array) -> Array:
-        return jax.ops.segment_max(rows, self._of_row, self.size, indices_are_sorted=True)
+        return jax.ops.segment_max(
+            _gathered(rows), self._of_row, self.size, indices_are_sorted=True
+        )
 
 
 class SegmentReduction(Reduction):
@@ -85,3 +90,8 @@ class SegmentReduction(Reduction):
 
     def _total(self, values: Array) -> Array:
         return self._segments.sum(super()._total(values))
+
+
+def _gathered(rows: Array) -> Array:
+    """JAX's reductions over segments take no array that is sharded over an explicit axis."""
+    return with_sharding(rows, jax.P(*[None] * rows.ndim))

@@ -129,8 +129,8 @@ def _run(function: Function, keyword: str) -> Node:
             raise TypeError("it returns a comparison")
     except (TypeError, AttributeError) as error:
         raise TypeError(
-            f"{keyword}={function!r} must be a function of (z, m) made of arithmetic and "
-            f"m.exp, tanh, sigmoid, erf, maximum, minimum and where: {error}"
+            f"{keyword}={function!r} must be a name such as 'silu', or a function of (z, m) made "
+            f"of arithmetic and m.exp, tanh, sigmoid, erf, maximum, minimum and where: {error}"
         ) from error
     except LimitError as error:
         raise ValueError(f"{keyword}={function!r} cannot be compiled: {error}") from None
