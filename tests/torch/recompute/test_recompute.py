@@ -356,6 +356,19 @@ def test_checkpointing_gives_the_same_bits(place, reentrant):
     assert_same([each.grad for each in found], [each.grad for each in expected])
 
 
+@pytest.mark.parametrize("activation", [F.relu, F.silu])
+def test_a_checkpoint_is_unpacked_once_if_an_output_is_read_before_its_activation(activation):
+    def fork(x, weight, bias, factor):
+        y = norm(x, weight, bias)
+        return (activation(y) * factor).sum() + (y * factor).sum()
+
+    found, expected = leaves(), leaves()
+    checkpoint(recomputing(fork), *found, use_reentrant=False).backward()
+    fork(*expected).backward()
+
+    assert_same([each.grad for each in found], [each.grad for each in expected])
+
+
 @sees_outer_hooks
 def test_hooks_outside_see_all_that_is_kept_once_and_may_change_its_layout():
     packed, unpacked = [], []

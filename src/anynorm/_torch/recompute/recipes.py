@@ -79,7 +79,8 @@ class Recipe:
         # It is made late, so that an output which nobody saves has no handles on its ingredients.
         if self._source is None:
             handles = [new_handle() for new_handle in self.ingredients]
-            self._source = Fetched(partial(_made, self.make, handles), self.depth)
+            make = partial(_made, self.make, handles)
+            self._source = Fetched(make, self.depth, can_repeat=self.hooks is None)
         return self._source
 
     def attach_to(self, node: Any) -> None:

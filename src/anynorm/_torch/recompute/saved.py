@@ -82,9 +82,14 @@ class Kept:
 class Fetched:
     """A tensor that is fetched once for all its handles, and freed when the last has read it."""
 
-    def __init__(self, fetch: Callable[[], Tensor], depth: int = 0) -> None:
-        """`depth` counts the operators that `fetch` runs, one after another."""
-        self.fetch, self.depth = fetch, depth
+    def __init__(
+        self, fetch: Callable[[], Tensor], depth: int = 0, can_repeat: bool = False
+    ) -> None:
+        """`depth` counts the operators that `fetch` runs, one after another.
+
+        Unless it `can_repeat`, it runs once in a backward pass: a checkpoint unpacks only once.
+        """
+        self.fetch, self.depth, self.can_repeat = fetch, depth, can_repeat
         self.handles: list[weakref.ref[Handle]] = []
 
     def read(self, handle: Handle) -> Tensor:
@@ -96,8 +101,8 @@ class Fetched:
                     reader.waiting = tensor
         if not isinstance(handle, PristineHandle):
             for reader in readers:
-                if isinstance(reader, PristineHandle):
-                    reader.waiting = None
+                if isinstance(reader, PristineHandle) and reader.waiting is tensor:
+                    reader.waiting = None if self.can_repeat else tensor.detach().clone()
         return tensor
 
     def readers(self) -> list[Handle]:
