@@ -104,7 +104,7 @@ def test_openmp_uses_its_threads_and_changes_no_bit(tmp_path, monkeypatch):
 
 
 def test_dx_may_replace_an_input_though_it_keeps_dz(tmp_path):
-    chosen = export(tmp_path, (["group"], "float32", "silu"))
+    chosen = export(tmp_path, (["group"], "float32", "silu", False))
     function = next(each for each in chosen if each.mode == "backward")
 
     with Library(chosen, link_runner(tmp_path, chosen)) as library:
