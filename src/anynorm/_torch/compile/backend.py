@@ -113,7 +113,7 @@ def _rewrite(graph: Graph, setting: _Setting) -> None:
             replaced.update(_rewrite_norm(graph, effects, match, setting))
         elif (match := patterns.called(node)) and isinstance(problem := match.validated(), Problem):
             if problem.applies_coefficients:
-                replaced.update(_rewrite_second_half(graph, effects, match))
+                replaced.update(_rewrite_second_half(graph, effects, match, problem))
             elif problem.request.half is None:
                 _note(match, True, f"{outcomes.fused_into(problem)}, as it was called")
     for node in graph.nodes if setting.recompute and setting.aot_autograd else ():
@@ -167,12 +167,14 @@ def _rewrite_norm(
     return match.nodes
 
 
-def _rewrite_second_half(graph: Graph, effects: Effects, call: Match) -> tuple[Node, ...]:
-    """The same for the node that applies coefficients."""
+def _rewrite_second_half(
+    graph: Graph, effects: Effects, call: Match, problem: Problem
+) -> tuple[Node, ...]:
+    """The same for the node that applies coefficients. Its result may be a tuple, with the sum."""
     fitting = (m for m in halves.activated(call) if not (m.refusal or effects.objection(m)))
-    match = next(fitting, call)
-    _note(call, True, outcomes.fused_into(match.problem))
-    if match is call:
+    match = next(fitting, None)
+    _note(call, True, outcomes.fused_into(match.problem if match else problem))
+    if match is None:
         return ()
     halves.tell_first_half(match)
     _replace(graph, match, dynamo.norm)
