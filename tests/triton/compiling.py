@@ -81,9 +81,9 @@ def stream_accesses(binary, code, plan):
         bits = _bits(instruction)
         if line in widths and bits:
             widths[line].add(bits)
-        elif bits and not re.search(r"(weight|bias|slope)_ptr", lines[line - 1]):
+        elif bits and not (line and re.search(r"(weight|bias|slope)_ptr", lines[line - 1])):
             strays.append(bits)
-    # For AMD, LLVM gives some accesses a neighbour's line. Those serve the lines without any.
+    # For AMD, LLVM gives some accesses a neighbour's line, or 0. Those serve the lines without any.
     strays.sort()
     found = {name: [] for name in accesses.values()}
     for line, name in accesses.items():
