@@ -158,7 +158,9 @@ def test_a_local_cluster():
 @pytest.mark.slow
 @pytest.mark.parametrize("scheduler", ["threads", "cluster"])
 def test_the_example_takes_a_fraction_of_its_arrays_size(scheduler):
-    command = [sys.executable, ROOT / "examples/large_zscore.py", "--gigabytes=3"]
+    # On Linux a process's peak starts at its parent's size, so a small parent goes between.
+    parent = [sys.executable, "-c", "import subprocess, sys; subprocess.check_call(sys.argv[1:])"]
+    command = [*parent, sys.executable, ROOT / "examples/large_zscore.py", "--gigabytes=3"]
     lines = subprocess.check_output([*command, "--scheduler", scheduler], text=True).splitlines()
     assert float(lines[-2].split()[-1]) < 1e-6
     assert float(lines[-1].split()[2]) < 700
