@@ -196,7 +196,7 @@ def test_a_gate_activation_that_changes_is_traced_again():
         ({"gate": noise((5, 3))}, r"gate has shape \(5, 3\), but must broadcast"),
         ({"pre_gate": noise((3, 2, 5, 37))}, "pre_gate has shape"),
         ({"gate_activation": "sliu"}, "gate_activation='sliu' must be None, a function"),
-        ({"gate_activation": lambda z, m: m.cos(z)}, "gate_activation=.* must be a function"),
+        ({"gate_activation": lambda z, m: m.cos(z)}, "gate_activation=.* or a function"),
         (
             {"activation": "leaky_relu", "negative_slope": noise(37), "gate": noise(37)}
             | {"gate_activation": "leaky_relu"},

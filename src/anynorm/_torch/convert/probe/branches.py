@@ -51,8 +51,8 @@ _GIVES_SIZES = {"shape", "size", "numel", "nelement"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _PRODUCTS = ("mul", "truediv", "pow")
 _ARITHMETIC = (*_PRODUCTS, "add", "sub", "floordiv", "mod")
-# These make a plain number of a watched one.
-_PLAIN_BUILTINS = {"int", "float", "round", "abs", "divmod", "range"}
+# These make a plain number of a watched one. So does `int`, but that call is seen when it happens.
+_PLAIN_BUILTINS = {"float", "round", "abs", "divmod", "range"}
 _PLAIN_PACKAGES = {"math", "numpy"}
 _ON_SIZES = "its forward may branch on its input's sizes"
 
@@ -68,14 +68,14 @@ def hidden_branch(
     watcher = _BranchWatcher(inputs[0].numel(), shapes, fixed)
     with suppress(Exception), watcher:  # The class may refuse one of the two modes.
         module.forward(*inputs)
-    if watcher.has_given_a_size and _may_compare_unwatched(code):
+    if watcher.has_given_a_size and _may_compare_unwatched(code, watcher.has_lost_a_size):
         return watcher.branch or watcher.function or _ON_SIZES
     return watcher.branch or watcher.function
 
 
-def _may_compare_unwatched(code: list[FunctionType]) -> bool:
+def _may_compare_unwatched(code: list[FunctionType], has_lost_a_size: bool) -> bool:
     """After `int(size)` or `math.sqrt(size)`, nothing tells which comparisons a size reaches."""
-    loses_watch = any(
+    loses_watch = has_lost_a_size or any(
         _gives_plain_number(read, function)
         for function in code
         for read in reads(function.__code__)
@@ -101,6 +101,7 @@ class _BranchWatcher(TorchFunctionMode):
         self.branch: str | None = None
         self.function: str | None = None
         self.has_given_a_size = False  # One that differs between inputs.
+        self.has_lost_a_size = False  # To `int`.
         self._count, self._shapes, self._fixed = count, shapes, fixed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -169,6 +170,10 @@ class _Watched:
 
     def __bool__(self) -> bool:
         return self != 0
+
+    def __int__(self) -> int:
+        self.watcher.has_lost_a_size = True
+        return int(_plain(self))
 
     def __neg__(self) -> Any:
         return self * -1  # type: ignore[operator]
