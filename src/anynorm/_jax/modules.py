@@ -128,7 +128,8 @@ class BatchNorm(nnx.BatchNorm):
         y, stats, has_values = call.normalize_with_stats(axes, mask)
         for average, new in ((self.mean, stats.mean), (self.var, stats.var)):
             new = new.astype(jnp.promote_types(call.dtype, jnp.float32))
-            old, spec = average[...], jax.typeof(average[...]).sharding.spec
+            old = average[...]
+            spec = jax.typeof(old).sharding.spec
             moved = self.momentum * old + (1 - self.momentum) * with_sharding(new, spec)
             is_moved = with_sharding(jnp.broadcast_to(has_values, old.shape), spec)
             average[...] = jnp.where(is_moved, moved, old)

@@ -66,6 +66,7 @@ def _live_instructions(code: CodeType, switched_off: frozenset[str]) -> list[dis
     return [each for each in instructions if each.offset not in dead]
 
 
+@lru_cache(maxsize=256)
 def compares_numbers(code: CodeType) -> bool:
     """Whether `code`, or a function that it defines, may choose by the value of a number."""
     for before, instruction in itertools.pairwise(dis.get_instructions(code)):

@@ -91,14 +91,14 @@ class Premises:
 
     def why_not(self, module: nn.Module) -> str:
         """The reason for `report`, once `hold` has failed."""
-        return self._failure(module) or "its code or settings have changed"
+        return self.failure(module) or "its code or settings have changed"
 
     def hold(self, module: nn.Module) -> bool:
         if self._quick_test is None:
             routine = Routine(static=True)
             self.require(routine, routine.read("values[0]"))
             self._quick_test = routine.function(True, "premises")
-        return bool(self._quick_test((module,), None)) or self._failure(module) is None
+        return bool(self._quick_test((module,), None)) or self.failure(module) is None
 
     def require(self, routine: Routine, module: Variable, pinned: Container[str] = ()) -> None:
         """Guard `routine` by quick tests that are sufficient. It tests the attributes `pinned`."""
@@ -113,7 +113,8 @@ class Premises:
             if len(setting.path) > 1 or setting.path[0] not in pinned:
                 _require_setting(routine, module, setting)
 
-    def _failure(self, module: nn.Module) -> str | None:
+    def failure(self, module: nn.Module) -> str | None:
+        """The premise that fails, or None. For a single test, this spares `hold`'s compiling."""
         if (binding := self._replaced()) is not None:
             return (
                 f"{binding.label} has been {'changed' if binding.test == 'equal' else 'replaced'}"

@@ -72,8 +72,8 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
     except Unfollowable as error:
         return str(error)
     before = Premises(reach.bindings.values(), reach.settings.values(), reach.patches)
-    if not before.hold(module):
-        return before.why_not(module)
+    if reason := before.failure(module):
+        return reason
     for setting in before.settings:
         if setting.expected is Tensor and setting.path[0] not in subject.tensors:
             return f"its {setting.path[0]} is a tensor"
@@ -84,7 +84,7 @@ def identify(module: nn.Module, at_own_width: bool = False) -> Finding | str:
         found = _probe(subject, reach, may_survey=True)
     if isinstance(found, str):
         return found
-    if not before.hold(module):
+    if before.failure(module):
         return "its forward changes what it reads"
     # A weight or bias that is None and is never read must stay without effect if it is set later.
     if (found.weight,) not in reach.settings and _is_none(subject, found.weight):
