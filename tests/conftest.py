@@ -1,11 +1,14 @@
 """One suite for every back end: a test that takes `backend` runs on each of them."""
 
+import dataclasses
 import gc
 import importlib
+import math
 import os
 import random
 import sys
 import tempfile
+from collections import defaultdict
 
 import pytest
 
@@ -67,6 +70,8 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     items[:] = filter(_suits_jax, _without_unmarked_interpreter_tests(items))
+    if config.getoption("device") == "cpu":
+        _move_costly_cases_to_the_slow_set(items)
     seed = config.getoption("shuffle")
     if seed is not None:
         random.Random(seed).shuffle(items)
@@ -85,7 +90,7 @@ def _without_unmarked_interpreter_tests(items):
     """
     kept = []
     for item in items:
-        if _backend_of(item) == Backend("triton", "torch", "cpu"):
+        if _is_interpreted(item):
             marks = list(item.iter_markers("interpreter"))
             if not marks:
                 continue
@@ -93,6 +98,27 @@ def _without_unmarked_interpreter_tests(items):
                 item.add_marker(pytest.mark.slow)
         kept.append(item)
     return kept
+
+
+def _move_costly_cases_to_the_slow_set(items):
+    """Of a costly test's sets of parameters, the quick set keeps a share on each back end.
+
+    The choice depends on the test's name alone, so every worker and every run makes the same one.
+    """
+    groups = defaultdict(list)
+    for item in items:
+        is_costly = _is_interpreted(item) or item.get_closest_marker("sampled")
+        if is_costly and not item.get_closest_marker("slow"):
+            groups[item.path, item.originalname, _backend_of(item)].append(item)
+    for cases in groups.values():
+        share = 1 / 3 if _is_interpreted(cases[0]) else 1 / 2
+        random.Random(cases[0].originalname).shuffle(cases)
+        for item in cases[math.ceil(share * len(cases)) :]:
+            item.add_marker(pytest.mark.slow)
+
+
+def _is_interpreted(item):
+    return _backend_of(item) == Backend("triton", "torch", "cpu")
 
 
 def _suits_jax(item):
@@ -115,6 +141,15 @@ def float64_in_jax(request):
         return
     with importlib.import_module("jax").enable_x64(True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_idle_overflow_checks(request, monkeypatch):
+    """The interpreter spends a fifth of its time on these, and ignores what they find."""
+    if _is_interpreted(request.node):
+        builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        monkeypatch.setattr(builder, "options", options)
 
 
 @pytest.fixture(scope="session")

@@ -118,7 +118,7 @@ def cases(draw, fused):
 # Tensors have no negative strides, so NumPy arrays cover more.
 @pytest.mark.only("numpy")
 @pytest.mark.only("cpu")
-@examples(150)
+@examples(100)
 @given(case=cases(fused=False))
 def test_any_rank_axes_and_strides_are_right(backend, case):
     fn, arguments = case
@@ -129,7 +129,7 @@ def test_any_rank_axes_and_strides_are_right(backend, case):
 # Nearly every example compiles two kernels of its own, so the long run is in the slow set.
 @pytest.mark.only("torch")
 @pytest.mark.only("cpu", "reference")
-@examples(25)
+@examples(15)
 @given(case=cases(fused=True))
 def test_any_dtypes_and_options_are_right(backend, case):
     fn, arguments = case

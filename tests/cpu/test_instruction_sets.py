@@ -33,6 +33,8 @@ from tests.support.masks import random_mask
 
 from .test_memory import guard  # noqa: F401 (fixture)
 
+pytestmark = pytest.mark.sampled
+
 CPU = Backend("cpu")
 # NEON's loads and stores are the portable ones, so they run here whatever the machine.
 SETS = [*runnable_instruction_sets(), PORTABLE]

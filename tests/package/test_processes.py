@@ -132,6 +132,7 @@ def test_a_process_ends_only_once_a_daemon_thread_has_left_the_compiler():
 
 
 @linux
+@pytest.mark.slow
 def test_a_loaded_kernel_keeps_less_than_200_kb():
     kept = script("""
         import gc, os, numpy as np, anynorm

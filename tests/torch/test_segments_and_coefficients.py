@@ -15,6 +15,8 @@ from anynorm._backends.executor import Executor
 from tests.support import assert_same_bits
 from tests.support.coefficients import graph_norm
 
+pytestmark = pytest.mark.sampled
+
 slow = pytest.mark.slow
 LENGTHS = (4, 0, 1, 7)
 

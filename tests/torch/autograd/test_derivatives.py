@@ -9,6 +9,8 @@ import anynorm
 from anynorm.testing import assert_close
 from tests.torch.cases import check_through, differentiable, every_case, images, network
 
+pytestmark = pytest.mark.sampled
+
 
 def plain_norm(x, axes=-1, center=True):
     centered = x - x.mean(axes, keepdim=True) if center else x

@@ -12,6 +12,8 @@ from anynorm._torch.compile.backend import compile_graph
 from anynorm._torch.compile.fusion.graph import operation
 from tests.torch.cases import IMAGE, assert_same_step, images, network, step
 
+pytestmark = pytest.mark.sampled
+
 FUSED = ("weight", "bias", "weight_offset", "pre_add", "return_sum", "residual", "negative_slope")
 FUSED += ("pre_gate", "gate")
 

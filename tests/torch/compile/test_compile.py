@@ -26,6 +26,8 @@ from tests.torch.cases import (
     step,
 )
 
+pytestmark = pytest.mark.sampled
+
 
 def compiled(function, compiler="aot_eager", **options):
     return torch.compile(function, backend=compiler, fullgraph=True, **options)

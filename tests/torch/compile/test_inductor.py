@@ -21,6 +21,8 @@ from anynorm._torch.meta import check_traced
 from anynorm.testing import assert_close
 from tests.torch.cases import assert_same_step, exact_step, images, network, step
 
+pytestmark = pytest.mark.sampled
+
 both_routes = pytest.mark.parametrize("route", ["convert", "back end"])
 
 

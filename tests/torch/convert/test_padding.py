@@ -18,6 +18,8 @@ from anynorm.testing import assert_close
 
 from .common import noise
 
+pytestmark = pytest.mark.sampled
+
 LENGTH = 6  # Of 9 positions.
 MASK = torch.arange(9).expand(2, 9) < LENGTH
 

@@ -19,6 +19,8 @@ from anynorm.testing import assert_close
 
 from .common import converted, noise, shaken
 
+pytestmark = pytest.mark.sampled
+
 OPTIONS = types.SimpleNamespace(factor=1)
 IS_DOUBLED = False
 

@@ -172,5 +172,6 @@ def test_a_model_with_flattened_shards_converts_verifies_and_reverts():
     on_ranks(2, flatten_before_and_after_converting)
 
 
+@pytest.mark.slow
 def test_a_sharded_norm_converts_verifies_and_reverts():
     on_ranks(2, shard_before_and_after_converting)

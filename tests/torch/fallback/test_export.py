@@ -11,7 +11,10 @@ import anynorm
 from anynorm.testing import assert_close
 from tests.torch.cases import CPU, assert_same_step, case, every_case, images, network
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.sampled,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 
 
 class Calling(torch.nn.Module):

@@ -26,6 +26,8 @@ from tests.torch.cases import Operators, images
 from .processes import new_process, on_each, on_ranks, shared_process, start
 from .shards import SHARES, cases, check_shards, compare, evaluate_shard, masked, shards
 
+pytestmark = pytest.mark.sampled
+
 REFERENCE = Backend("reference", "torch")
 MESSAGE = 2080  # The words that begin every exchange on the CPU.
 

@@ -17,9 +17,13 @@ from tests.support import oracle
 from tests.support.saved import kept_bytes
 from tests.torch.cases import CPU, NAMES, case, images, step
 
-pytestmark = pytest.mark.skipif(
-    torch.__version__ < "2.8", reason="PyTorch 2.7 hides the hooks that count bytes from inner ones"
-)
+pytestmark = [
+    pytest.mark.sampled,
+    pytest.mark.skipif(
+        torch.__version__ < "2.8",
+        reason="PyTorch 2.7 hides the hooks that count bytes from inner ones",
+    ),
+]
 
 
 def assert_same(found, expected):
