@@ -58,16 +58,20 @@ def transpose(
     target. Then its stores are non-temporal, if that is asked for and they fill whole cache lines.
     """
     itemsize = ITEMSIZE[source.dtype]
-    register_bytes = max(source.instruction_set.register_bytes, _NARROWEST_REGISTER)
+    vector_bytes = max(source.instruction_set.register_bytes, _NARROWEST_REGISTER)
+    if not follow_source and itemsize >= 4:
+        # Writing each cache line at one go gains up to a third with AVX2, most where the target's
+        # rows are a power of two apart. A block of a half type would not fit the registers then.
+        vector_bytes = CACHE_LINE
     name = f"transpose_{itemsize}_{'in' if follow_source else 'out'}"
     # A function of its own: inlined for each operand and pass, it doubles the compile time.
-    function = rows.code.define(name, lambda: _trace(name, itemsize, register_bytes, follow_source))
+    function = rows.code.define(name, lambda: _trace(name, itemsize, vector_bytes, follow_source))
     rows.code.call(
         None, function, source.address, target.address, *strides, rows, columns, non_temporal
     )
 
 
-def _trace(name: str, itemsize: int, register_bytes: int, follow_source: bool) -> str:
+def _trace(name: str, itemsize: int, vector_bytes: int, follow_source: bool) -> str:
     code = Code(name, [ADDRESS] * 2 + [INDEX] * 5)
     source_address, target_address, source_stride, target_stride, *rest = code.arguments
     rows, columns, wants_non_temporal = rest
@@ -83,10 +87,10 @@ def _trace(name: str, itemsize: int, register_bytes: int, follow_source: bool) -
             for address, vector in zip(target.down(column, row, width), vectors, strict=True):
                 write(address, vector)
 
-    height, width = register_bytes // itemsize, _SHUFFLE_BYTES // itemsize
+    height, width = vector_bytes // itemsize, _SHUFFLE_BYTES // itemsize
     non_temporal = None
     # A processor gathers non-temporal stores for only a few unfinished cache lines at a time.
-    if not follow_source and (register_bytes == CACHE_LINE or width <= 4):
+    if not follow_source and (vector_bytes == CACHE_LINE or width <= 4):
         ends = target_address.to("i64") | (target_stride | rows) * itemsize
         non_temporal = (wants_non_temporal > 0) & (ends % CACHE_LINE).equals(0)
     for is_large in code.branch((rows >= height) & (columns >= width)):
