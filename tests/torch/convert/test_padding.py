@@ -134,7 +134,7 @@ def gradient_of_two_batches(model, run, first, second, around_backward):
 
 
 def checkpointed_cases():
-    """Compiling takes seconds, so the quick set compiles each kind of checkpoint only once."""
+    """Compiling takes seconds, so the quick set compiles each kind of checkpoint at most once."""
     quick = {("reentrant", True), ("plain", False), ("own", True), ("reentrant in plain", True)}
     for case in itertools.product(CHECKPOINTS, [False, True]):
         yield pytest.param(*case, False)

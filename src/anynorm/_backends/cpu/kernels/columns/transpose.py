@@ -90,7 +90,7 @@ def _trace(name: str, itemsize: int, vector_bytes: int, follow_source: bool) -> 
     height, width = vector_bytes // itemsize, _SHUFFLE_BYTES // itemsize
     non_temporal = None
     # A processor gathers non-temporal stores for only a few unfinished cache lines at a time.
-    if not follow_source and (vector_bytes == CACHE_LINE or width <= 4):
+    if not follow_source and vector_bytes == CACHE_LINE:
         ends = target_address.to("i64") | (target_stride | rows) * itemsize
         non_temporal = (wants_non_temporal > 0) & (ends % CACHE_LINE).equals(0)
     for is_large in code.branch((rows >= height) & (columns >= width)):
